@@ -1,0 +1,179 @@
+"""Runs variants of a Trainer side by side, one step at a time.
+
+Each variant has processes of its own, so that its peak memory is its own. They take turns, so that a machine whose
+speed drifts slows all of them alike. Linux only: memory is read from /proc.
+"""
+
+import logging
+import multiprocessing
+import os
+import socket
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+MIB = 2**20
+WARM_UP_STEPS = 2
+
+
+class LanguageModel(L.LightningModule):
+    def __init__(self, net: torch.nn.Module) -> None:
+        super().__init__()
+        self.net = net.train()
+
+    def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        return self.net(input_ids=batch, labels=batch).loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-5)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`build` returns the model and the strategy. It must be picklable."""
+
+    build: Callable[[], tuple[L.LightningModule, Any]]
+    batch_shape: tuple[int, int]
+    ranks: int = 1
+
+
+@dataclass
+class Result:
+    """Memory is the largest over ranks, in bytes."""
+
+    seconds: list[float] = field(default_factory=list)
+    first_step_seconds: float = 0.0
+    loss: float = 0.0
+    imports: int = 0
+    peak: int = 0  # over the steps after the warm-up
+    lifetime_peak: int = 0  # from the start of the process to the end of `fit`
+
+    def speed_against(self, other: "Result") -> float:
+        return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=True))
+
+
+def memory(field_name: str) -> int:
+    """A figure of /proc/self/status, such as VmRSS, VmHWM or RssAnon, in bytes."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field_name}:"))
+
+
+def reset_peak_memory() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def join_ranks(rank: int, size: int, port: int) -> None:
+    """Sets up this process as one of `size`, with its share of the cores and without start-up noise."""
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.set_num_threads(max(1, torch.get_num_threads() // size))
+    logging.getLogger("lightning").setLevel(logging.ERROR)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", module="lightning")
+
+
+def bare_trainer(**settings: Any) -> L.Trainer:
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return L.Trainer(**quiet | {"use_distributed_sampler": False} | settings)
+
+
+def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu") -> dict[str, Result]:
+    context = multiprocessing.get_context("spawn")
+    results = {name: Result() for name in variants}
+    lines: dict[str, list[Connection]] = {}
+    processes = []
+
+    def take_turn(name: str) -> list[Any]:
+        for line in lines[name]:
+            line.send(None)
+        return [line.recv() for line in lines[name]]
+
+    try:
+        for name, variant in variants.items():
+            port, pipes = free_port(), [context.Pipe() for _ in range(variant.ranks)]
+            for rank, (_, theirs) in enumerate(pipes):
+                processes.append(context.Process(target=_train, args=(variant, steps, accelerator, rank, port, theirs)))
+                processes[-1].start()
+                theirs.close()
+            lines[name] = [ours for ours, _ in pipes]
+            warm_up = [take_turn(name) for _ in range(WARM_UP_STEPS)]
+            results[name].first_step_seconds = max(seconds for seconds, _ in warm_up[0])
+        for _ in range(steps):
+            for name, result in results.items():
+                turn = take_turn(name)
+                result.seconds.append(max(seconds for seconds, _ in turn))
+                result.loss = turn[0][1]
+        for name, result in results.items():
+            result.imports, result.peak, result.lifetime_peak = map(max, zip(*take_turn(name), strict=True))
+    finally:
+        for process in processes:
+            process.join(5)
+            process.kill()
+    return results
+
+
+def print_table(rows: list[list[str]]) -> None:
+    """In Markdown, as the docs have it."""
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("| " + " | ".join(row) + " |")
+
+
+class _TakeTurns(L.Callback):
+    def __init__(self, line: Connection) -> None:
+        self._line = line
+        self.early_peak = self.peak = 0
+
+    def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, index: int) -> None:
+        self._line.recv()
+        if index == WARM_UP_STEPS:
+            self.early_peak = memory("VmHWM")
+            reset_peak_memory()
+        self._start = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: L.Trainer, model: L.LightningModule, output: Any, *_: Any) -> None:
+        loss = output["loss"].item()  # also waits for the device
+        self._line.send((time.perf_counter() - self._start, loss))
+
+    def on_train_epoch_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        self.peak = torch.cuda.max_memory_allocated() if model.on_gpu else memory("VmHWM")
+        self._line.recv()
+
+
+def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int, line: Connection) -> None:
+    join_ranks(rank, variant.ranks, port)
+    imports = memory("VmRSS") if accelerator == "cpu" else 0
+    torch.manual_seed(0)
+    model, strategy = variant.build()
+    generator = torch.Generator().manual_seed(rank)
+    batches = torch.randint(1000, (WARM_UP_STEPS + steps, *variant.batch_shape), generator=generator)
+    turns = _TakeTurns(line)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        trainer = bare_trainer(
+            accelerator=accelerator,
+            devices=variant.ranks,
+            strategy=strategy,
+            max_epochs=1,
+            callbacks=[turns],
+            default_root_dir=folder,
+        )
+        trainer.fit(model, DataLoader(list(batches), batch_size=None))
+    line.send((imports, turns.peak, max(turns.early_peak, memory("VmHWM"))))

@@ -1,0 +1,157 @@
+"""Every private PyTorch API that the package uses."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx, nn
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.exc import RestartAnalysis, TorchDynamoException
+from torch._functorch import config as functorch_config
+from torch._ops import OpOverload
+from torch.fx.experimental import _config as shape_config
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["OpOverload", "RestartAnalysis", "TorchDispatchMode", "TorchDynamoException"]
+
+UNLIMITED = 1 << 30
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+FORWARD_HOOK_FIELDS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+# Tensors and modules
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter that in-place operators raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def written_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not operator._schema.is_mutable:
+        return []
+    return tensors_in(
+        [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(operator._schema.arguments)
+            if argument.is_write
+        ]
+    )
+
+
+def named_argument(operator: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The value of an argument however it was passed, or None."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False), **kwargs).get(name)
+
+
+def is_mutating(operator: OpOverload) -> bool:
+    return operator._schema.is_mutable
+
+
+def detach_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Gives a shallow copy of an optimizer empty hook tables of its own."""
+    for name, table in list(vars(optimizer).items()):
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            setattr(optimizer, name, type(table)())
+
+
+# Capture
+
+
+@contextmanager
+def capture_settings(*, whole: bool) -> Iterator[None]:
+    """What Dynamo and AOTAutograd need to keep eager semantics. `whole` lets capture errors through."""
+    with ExitStack() as stack:
+        stack.enter_context(
+            dynamo_config.patch(
+                # The engine has its own limit, which it reports; Dynamo's would fall back in silence.
+                accumulated_recompile_limit=UNLIMITED,
+                optimize_ddp=False,
+                skip_nnmodule_hook_guards=False,
+                specialize_float=True,
+                suppress_errors=not whole,
+            )
+        )
+        stack.enter_context(
+            functorch_config.patch(
+                backward_pass_autocast="off",
+                donated_buffer=False,  # for retain_graph
+                enable_autograd_cache=False,
+                force_non_lazy_backward_lowering=True,  # these settings are gone by the first backward
+                recompute_views=True,  # a saved view of a weight would keep it gathered under ZeRO-3
+            )
+        )
+        # Sizes that happen to be equal must not share a symbol, or a replay could pick another graph.
+        stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+        yield
+
+
+def compile_forward_and_backward(
+    graph: fx.GraphModule, inputs: Sequence[Any], rewrite: Callable[[fx.GraphModule], fx.Graph], *, selective: bool
+) -> Callable[..., Any]:
+    """Derives ATen graphs for both directions, and runs what `rewrite` makes of each."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+
+    def boxed(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        rewritten = rewrite(module)
+        # Boxed code empties its argument list, so a saved activation is freed at its last use.
+        rewritten.set_codegen(fx.graph._BoxedCodeGen())
+        forward = fx.GraphModule(module, rewritten).forward
+
+        def run(arguments: list[Any]) -> Any:
+            return forward(arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    partition = min_cut_rematerialization_partition if selective else default_partition
+    return aot_autograd(fw_compiler=boxed, bw_compiler=boxed, partition_fn=partition)(graph, inputs)
+
+
+def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    settings = {"fallback_random": True, "emulate_precision_casts": True}
+    return compile_fx(graph, inputs, config_patches=settings)  # type: ignore[return-value]
+
+
+# Process groups
+
+
+def broadcast_together(tensors: list[Tensor]) -> None:
+    """Overwrites `tensors` with rank 0's, as DDP does its buffers."""
+    dist._broadcast_coalesced(dist.group.WORLD, tensors, 1 << 26, 0)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def sever_process_groups() -> None:
+    """Makes the collectives that other ranks have pending with this one fail."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if dist.get_backend(group) != "gloo":
+            group.abort()
+        elif group.size() > 1:
+            # Gloo has no abort, but it closes all of a group's connections when a receive times out.
+            with suppress(RuntimeError):
+                peer = (group.rank() + 1) % group.size()
+                group.recv([torch.zeros(1)], peer, UNLIMITED).wait(timedelta(milliseconds=1))

@@ -1,0 +1,1 @@
+"""One logical state for every checkpoint format, and for a live run."""

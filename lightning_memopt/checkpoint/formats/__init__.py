@@ -1,0 +1,1 @@
+"""A module per checkpoint format."""

@@ -1,0 +1,41 @@
+"""Room for whole tensors that should not all be in memory."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightning_memopt.errors import CheckpointError
+
+_SMALL = 1 << 16  # not worth a mapping, of which a process may have only so many
+
+
+class Spill:
+    """Copies tensors to host memory until `memory_bytes` are used, and from then on to files in `folder`.
+
+    Each file is mapped and removed at once, so its disk space goes with the tensor, even if the process is killed.
+    """
+
+    def __init__(self, folder: Path, memory_bytes: int) -> None:
+        self._folder = folder
+        self._room = memory_bytes
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if tensor.nbytes <= max(self._room, _SMALL):
+            self._room -= tensor.nbytes
+            return tensor.to("cpu", copy=True)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".memopt-") as file:
+                file.write(raw_bytes(tensor))
+                file.flush()
+                return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+        except OSError as error:
+            raise CheckpointError(f"Gathered tensors cannot be written to {self._folder}: {error}") from error
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The elements in row-major order, without a copy where they already lie so."""
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,1 @@
+"""Capture a block, split its graphs into regions, lower them to ONNX and run them."""

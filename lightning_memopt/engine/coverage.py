@@ -1,0 +1,56 @@
+"""How much of a graph runs on the engine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils.flop_counter import flop_registry
+
+aten = torch.ops.aten
+
+# PyTorch has formulas for the CUDA kernels of fused attention only.
+_SAME_FLOPS = {
+    aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
+}
+
+
+@dataclass(eq=False)
+class Coverage:
+    """Counts over the forward and backward of one captured graph, at the sizes it was captured with."""
+
+    operators: int = 0
+    operators_on_runtime: int = 0
+    flops: int = 0
+    flops_on_runtime: int = 0
+    lacking: dict[str, None] = field(default_factory=dict)  # operators and dtypes that the runtime lacks, in order
+    linear_in_pytorch: bool = False
+    failure: str | None = None  # why the whole graph runs in PyTorch
+
+    def count(self, flops: int, obstacle: str | None, *, is_linear: bool) -> None:
+        self.operators += 1
+        self.flops += flops
+        if obstacle is None:
+            self.operators_on_runtime += 1
+            self.flops_on_runtime += flops
+        elif obstacle:
+            self.lacking[obstacle] = None
+            self.linear_in_pytorch |= is_linear
+
+
+def flops_of(node: fx.Node) -> int:
+    """By PyTorch's formulas, which count matrix products, convolutions and attention."""
+    packet = getattr(node.target, "overloadpacket", None)
+    formula = flop_registry.get(_SAME_FLOPS.get(packet, packet))
+    if formula is None:
+        return 0
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _sizes(source.meta["val"]))
+    return formula(*args, **kwargs, out_val=fx.node.map_aggregate(node.meta["val"], _sizes))
+
+
+def _sizes(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.Size(optimization_hint(size) for size in value.shape)
+    return optimization_hint(value) if isinstance(value, torch.SymInt) else value

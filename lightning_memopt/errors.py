@@ -1,0 +1,25 @@
+"""What the package raises and warns with."""
+
+
+class MemOptError(Exception):
+    """The root of every error that this package raises."""
+
+
+class ConfigurationError(MemOptError, ValueError):
+    """An option is wrong, or conflicts with another option, the Trainer or the model."""
+
+
+class EngineError(MemOptError, RuntimeError):
+    """The engine cannot run what it was asked to run."""
+
+
+class CheckpointError(MemOptError, RuntimeError):
+    """A checkpoint cannot be written, or does not fit the run that resumes from it."""
+
+
+class RankError(MemOptError, RuntimeError):
+    """Another rank failed, or did not take part in something that needs every rank."""
+
+
+class MemOptWarning(UserWarning):
+    """A fallback, a difference from `ddp`, or advice."""

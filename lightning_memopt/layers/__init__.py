@@ -1,0 +1,1 @@
+"""Finds a model's repeated blocks, and installs and removes a forward on them."""

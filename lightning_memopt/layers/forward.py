@@ -1,0 +1,36 @@
+"""Routes a block's forward through a runner, leaving the module tree, its names and its hooks alone."""
+
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_memopt._scoped import attributes
+
+Forward = Callable[..., Any]
+Runner = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def routed(block: nn.Module, runner: Runner) -> AbstractContextManager[None]:
+    """Within this context `block(...)` calls `runner(original_forward, args, kwargs)`."""
+    return attributes(block, forward=_RoutedForward(block, runner))
+
+
+class _RoutedForward:
+    def __init__(self, block: nn.Module, runner: Runner) -> None:
+        self._block = block
+        self._runner = torch.compiler.disable(runner)  # a user's own torch.compile stops at the block
+        self._replaces_instance_forward = "forward" in vars(block)
+        self.__wrapped__ = block.forward  # `inspect.signature` follows this
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._runner(self.__wrapped__, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or pickle of the block gets its own plain forward, and no reference to this package."""
+        if self._replaces_instance_forward:
+            return operator.itemgetter(0), ([self.__wrapped__],)
+        return getattr, (self._block, "forward")

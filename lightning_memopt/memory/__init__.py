@@ -1,0 +1,1 @@
+"""Recompute, and measuring what it saves."""

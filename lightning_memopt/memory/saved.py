@@ -1,0 +1,24 @@
+"""Watches what autograd saves for the backward pass."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_memopt._saved_tensors import pack_checked, unpack_checked
+
+
+class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
+    """Adds up the storages saved within it, each once, except those of `ignored`."""
+
+    def __init__(self, ignored: Iterable[Tensor]) -> None:
+        self.total = 0
+        self._seen = {tensor.untyped_storage().data_ptr() for tensor in ignored if tensor.layout == torch.strided}
+        super().__init__(self._count, unpack_checked)
+
+    def _count(self, tensor: Tensor) -> Any:
+        if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
+            self._seen.add(storage.data_ptr())
+            self.total += storage.nbytes()
+        return pack_checked(tensor)

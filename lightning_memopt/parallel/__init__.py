@@ -1,0 +1,1 @@
+"""ZeRO and offload through DeepSpeed, and what ranks must agree on."""

@@ -1,0 +1,363 @@
+"""Everything that touches DeepSpeed. Set `DS_ACCELERATOR` before the first import of this module."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.comm import comm as deepspeed_comm
+from deepspeed.comm import torch as deepspeed_torch
+from deepspeed.runtime.zero import parameter_offload, partition_parameters
+from deepspeed.utils import groups
+from torch import Tensor, nn
+
+from lightning_memopt._scoped import attributes
+from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS
+from lightning_memopt.parallel.layout import Partition, Piece
+
+_Status = partition_parameters.ZeroParamStatus
+
+_MODULE_MARKS = ("ds_", "_ds_", "_z3_leaf", "_external_params", "_original_parameters", "applied_pre_backward")
+_MODULE_MARKS += ("pre_bwd_fn", "post_bwd_fn", "all_parameters")
+
+
+def accelerator_name() -> str:
+    return deepspeed.get_accelerator().device_name()
+
+
+@contextmanager
+def communicating(backend: str) -> Iterator[None]:
+    """Lends DeepSpeed the process group, and takes it back so that a later run can bring another."""
+    was_initialized = deepspeed_comm.cdb is not None
+    # On a CPU this would compile a shared-memory collective, with no switch to stop it.
+    with _quiet(), attributes(deepspeed_torch, build_shm_op=lambda: None):
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    try:
+        with attributes(groups, _WORLD_GROUP=torch.distributed.group.WORLD):
+            yield
+    finally:
+        if not was_initialized:
+            deepspeed_comm.cdb = None
+
+
+def load_disk_operator() -> None:
+    """Compiles the asynchronous file operator on first use."""
+    with _quiet():
+        deepspeed.ops.op_builder.AsyncIOBuilder().load(verbose=False)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logger = deepspeed.utils.logger
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+# Stage 3: partitioned weights
+
+
+def is_partitioned(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def is_absent(parameter: Any) -> bool:
+    return is_partitioned(parameter) and parameter.ds_status == _Status.NOT_AVAILABLE
+
+
+def whole_shape(parameter: Any) -> torch.Size:
+    return parameter.ds_shape if is_partitioned(parameter) else parameter.shape
+
+
+def gather(parameters: Sequence[Any]) -> None:
+    with torch.inference_mode(False), torch.no_grad():  # an inference tensor could never be trained again
+        if parameters and parameters[0].nvme_swapper is None:
+            parameters[0].all_gather_coalesced(list(parameters)).wait()
+        else:
+            for parameter in parameters:
+                parameter.all_gather()
+
+
+def release(parameters: Sequence[Any], *, changed: bool = False) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        for parameter in parameters:
+            parameter.partition(has_been_updated=changed)
+
+
+def partition(model: nn.Module, config: dict[str, Any]) -> None:
+    """Partitions the parameters that are not yet."""
+    done = [parameter for parameter in model.parameters() if is_partitioned(parameter)]
+    rest = [parameter for parameter in model.parameters() if not is_partitioned(parameter)]
+    if done:
+        done[0].convert_to_zero_parameters(param_list=rest)  # type: ignore[attr-defined]
+    else:
+        with _quiet():
+            deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=rest[0].dtype)
+
+
+@contextmanager
+def partitioning_new_modules(config: dict[str, Any]) -> Iterator[None]:
+    """`zero.Init`, and a clean-up of what it leaves on classes."""
+    try:
+        with _quiet(), deepspeed.zero.Init(config_dict_or_path=config, tensor_overrides=[]):
+            yield
+    finally:
+        for module_class in partition_parameters.get_all_subclasses(nn.Module):
+            for name in ("_old_init", "_old_init_subclass", "_old_apply"):
+                if name in vars(module_class):
+                    delattr(module_class, name)
+        del nn.Module.__init_subclass__
+        del torch.Tensor.__old_new__  # type: ignore[attr-defined]
+
+
+def move_weights_to_disk(model: nn.Module, config: dict[str, Any]) -> None:
+    """For weights partitioned in memory, when the sizes that the swap buffers need were not yet known."""
+    with _quiet():
+        on_disk = deepspeed.zero.Init(config_dict_or_path=config, dtype=next(model.parameters()).dtype)
+    for parameter in model.parameters():
+        gather([parameter])
+        strip_parameter(parameter)
+        on_disk._convert_to_zero_parameters([parameter])
+
+
+# Undoing it all
+
+
+def plain_module_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes without DeepSpeed's."""
+    plain = {name: value for name, value in state.items() if not name.startswith(_MODULE_MARKS)}
+    plain["_parameters"] = dict(state["_parameters"].items())
+    for table in FORWARD_HOOK_FIELDS:
+        hooks = state[table]
+        plain[table] = type(hooks)((key, hook) for key, hook in hooks.items() if not _is_deepspeeds(hook))
+    return plain
+
+
+def plain_parameter_state(parameter: nn.Parameter) -> dict[str, Any]:
+    names = ("grad_accum", "param_idx_in_group", "is_external_param", "nvme_swapper", "_index_in_param_group")
+    prefixes = ("ds_", "_ds_", "_hp_", "_dp_group", "_z3_", "_zero_")
+    return {
+        name: value
+        for name, value in vars(parameter).items()
+        if name not in names and not name.startswith(prefixes) and not _is_deepspeeds(value)
+    }
+
+
+def strip_module(module: nn.Module) -> None:
+    state = plain_module_state(vars(module))
+    state.update({table: vars(module)[table] for table in FORWARD_HOOK_FIELDS})  # users hold handles to these
+    vars(module).clear()
+    vars(module).update(state)
+
+
+def strip_parameter(parameter: nn.Parameter) -> None:
+    parameter.__dict__ = plain_parameter_state(parameter)
+
+
+def _is_deepspeeds(function: Any) -> bool:
+    return callable(function) and (getattr(function, "__module__", None) or "").startswith(("deepspeed.", __name__))
+
+
+class _Root(nn.Module):
+    """What DeepSpeed wraps and hooks in place of the LightningModule, whose steps are not its `forward`."""
+
+    step: Callable[[], Any]
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self) -> Any:
+        return self.step()
+
+
+class ZeroEngine:
+    """A DeepSpeed engine whose step is taken apart, so that Lightning's hooks see reduced gradients."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], config: dict[str, Any]
+    ) -> None:
+        self.stage: int = config["zero_optimization"]["stage"]
+        self._root = _Root(model)
+        self._blocks = blocks
+        for block in blocks if self.stage == 3 else ():
+            deepspeed.utils.set_z3_leaf_module(block, True)
+        # DeepSpeed would cast the buffers along with 16-bit weights; Lightning has already cast what it should.
+        with _quiet(), attributes(deepspeed, DeepSpeedEngine=_EngineWithoutCasts):
+            self._engine, self._zero, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=config)
+        self._overrides = ExitStack()
+        if self.stage == 3:
+            self._reduce_by_parameter()
+            self._gather_one_by_one_from_disk()
+            for block in blocks:
+                self._overrides.enter_context(block.register_forward_pre_hook(_watch_keyword_inputs, with_kwargs=True))
+        else:
+            self._share_master_weights()
+        self.partitions = list(self._stage_3_partitions() if self.stage == 3 else self._flat_partitions())
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._zero.optimizer
+
+    def forward(self, step: Callable[[], Any]) -> Any:
+        """Runs a training step. A plain `backward()` of its result then reduces the gradients."""
+        with attributes(self._root, step=step):
+            return self._engine()
+
+    def reduce_gradients(self) -> list[Tensor]:
+        """Ends the accumulation. Returns this rank's share of the mean gradient, to be changed in place."""
+        zero = self._zero
+        if self.stage == 3:
+            shares = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+            return [shares[key] for key in sorted(zero._offload_boundary_param_ids)]
+        if self.stage == 2:
+            zero.finalize_gradient_accumulation_boundary()
+        else:
+            with attributes(self._engine, _running_engine_step=True):
+                self._engine.allreduce_gradients()
+        if zero.cpu_offload:
+            return [master.grad for master in zero.single_partition_of_fp32_groups]
+        return [share for shares in zero.averaged_gradients.values() for share in shares]
+
+    def step(self, *, apply: bool) -> None:
+        """Follows `reduce_gradients`, and clears the gradients. Without `apply` it does only that."""
+        overrides: dict[str, Any] = {} if apply else {"_optimizer_step": _nothing}
+        if self.stage < 3:
+            overrides["finalize_gradient_accumulation_boundary"] = _nothing
+        with _quiet(), attributes(self._zero, **overrides), attributes(self._engine, allreduce_gradients=_nothing):
+            self._engine.step()
+
+    def close(self) -> None:
+        self._overrides.close()
+        self._engine.destroy()
+
+    # Stage 3
+
+    def release_all(self) -> None:
+        self._zero.parameter_offload.partition_all_parameters()
+
+    def hooks_off(self) -> AbstractContextManager[None]:
+        """Modules neither gather nor release their weights within this context."""
+        return attributes(
+            self._zero.parameter_offload,
+            pre_sub_module_forward_function=parameter_offload.FWD_MODULE_STACK.append,
+            post_sub_module_forward_function=_nothing,
+            pre_sub_module_backward_function=_nothing,
+            post_sub_module_backward_function=_nothing,
+        )
+
+    def _reduce_by_parameter(self) -> None:
+        """A leaf's gradients are reduced by a module hook, which fires too early if its input needs no gradient."""
+        zero = self._zero
+        for hook in zero._leaf_module_hooks + zero._grad_acc_hooks:
+            hook.remove()
+        for block in self._blocks:
+            block._is_full_backward_hook = None
+            for parameter in block.parameters():
+                vars(parameter).pop("ds_z3_leaf_module", None)
+        zero.create_reduce_and_remove_grad_hooks()
+
+    def _gather_one_by_one_from_disk(self) -> None:
+        """Gathering a block at once takes a swap buffer per weight, each the size of the model's largest."""
+        if not self._zero.params_in_nvme_and_cpu:
+            return
+        coordinator = self._zero.parameter_offload.get_param_coordinator()
+
+        def fetch(parameters: Any, forward: bool) -> None:
+            gather(sorted(filter(is_absent, parameters), key=lambda parameter: parameter.ds_id))
+
+        self._overrides.enter_context(
+            attributes(coordinator, _PartitionedParameterCoordinator__all_gather_params=fetch)
+        )
+
+    # This rank's share of the optimizer
+
+    def _share_master_weights(self) -> None:
+        """At stages 1 and 2 a float32 master is a needless copy of the rank's slice of the weights."""
+        zero, rank = self._zero, torch.distributed.get_rank()
+        for master, slices in zip(
+            zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True
+        ):
+            if (master.dtype, master.device) == (slices[rank].dtype, slices[rank].device):
+                master.data = slices[rank].data
+        if zero.cpu_offload and accelerator_name() == "cpu" and zero.dtype == torch.float32:
+            zero.param_buffer_of_bit16_for_cpu_offload_groups = list(zero.single_partition_of_fp32_groups)
+
+    def _flat_partitions(self) -> Iterator[Partition]:
+        zero, rank = self._zero, torch.distributed.get_rank()
+        for group, master in enumerate(zero.single_partition_of_fp32_groups):
+            first, size = rank * master.numel(), master.numel()
+            pieces = []
+            members = zip(zero.round_robin_bit16_groups[group], zero.round_robin_bit16_offsets[group], strict=True)
+            for parameter, offset in members:
+                start = min(max(first - offset, 0), parameter.numel())
+                stop = max(min(first + size - offset, parameter.numel()), start)
+                pieces.append(Piece(parameter, start, stop, max(offset - first, 0)))
+            is_weights = master.data_ptr() == zero.parallel_partitioned_bit16_groups[group][rank].data_ptr()
+            yield Partition(group, master, size, pieces, master_is_weights=is_weights)
+
+    def _stage_3_partitions(self) -> Iterator[Partition]:
+        zero, rank = self._zero, torch.distributed.get_rank()
+        for index, members in enumerate(zero.fp16_groups):
+            pieces, offset = [], 0
+            for parameter in members:
+                share = parameter.partition_numel()
+                start, stop = (min(edge * share, parameter.ds_numel) for edge in (rank, rank + 1))
+                pieces.append(Piece(parameter, start, stop, offset))
+                offset += share
+            master, is_weights = zero.fp32_partitioned_groups_flat[index], index in zero.aliased_fp32_sub_groups
+            yield Partition(zero.sub_group_to_group_id[index], master, offset, pieces, master_is_weights=is_weights)
+
+    def read(self, index: int) -> tuple[Tensor, dict[str, Any]]:
+        """A partition's master weights and optimizer state. What is on disk is mapped, not loaded."""
+        partition = self.partitions[index]
+        files: dict[int, Path] = {}
+        if self._is_on_disk(index):
+            swapped = self._zero.optimizer_swapper._get_param_swap_info(partition.master).tensors
+            files = {id(entry.compute_tensor): entry.swap_path for entry in swapped}
+
+        def readable(value: Any) -> Any:
+            if id(value) in files:
+                return torch.from_file(files[id(value)], size=partition.size, dtype=value.dtype)
+            return value.detach() if isinstance(value, Tensor) else value
+
+        state = self.optimizer.state.get(partition.master, {})
+        return readable(partition.master), {key: readable(value) for key, value in state.items()}
+
+    @contextmanager
+    def writing(self, index: int) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        """Like `read`, for changing them."""
+        master = self.partitions[index].master
+        with self._swapped_in(index) if self._is_on_disk(index) else nullcontext():
+            yield master.data, self.optimizer.state[master]
+
+    @contextmanager
+    def _swapped_in(self, index: int) -> Iterator[None]:
+        self._zero._optimizer_states_and_gradient_swap_in(index)
+        yield
+        self._zero._writeback_swap_state(index, write_opt_state=True, write_gradients=False)
+
+    def _is_on_disk(self, index: int) -> bool:
+        return self.stage == 3 and self._zero._swappable_optimizer_subgroup(index)
+
+
+class _EngineWithoutCasts(deepspeed.DeepSpeedEngine):
+    _cast_module_mixed_precision = _DeepSpeedEngine__check_params = staticmethod(lambda *args: None)
+
+
+def _watch_keyword_inputs(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """DeepSpeed learns that a block's backward is over from its inputs, but looks only at the positional ones."""
+    return args, {
+        name: block.post_bwd_fn.apply(value) if isinstance(value, Tensor) and value.requires_grad else value
+        for name, value in kwargs.items()
+    }
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass

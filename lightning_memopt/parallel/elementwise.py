@@ -1,0 +1,78 @@
+"""ZeRO hands an optimizer flat slices. Only one that treats every element alike learns the same from them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from lightning_memopt._torch_internals import detach_optimizer_hooks
+from lightning_memopt.errors import ConfigurationError
+
+_KNOWN = (
+    optim.ASGD,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+)
+_SHAPES = ((160, 144), (144,))  # some optimizers factor only matrices of at least 128 x 128
+_STEPS = 8
+
+
+def twin_of(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
+    """The same optimizer over other groups, without its state, its hooks or a scheduler's wrapper of `step`."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=groups, state=defaultdict(dict))
+    vars(twin).pop("step", None)
+    detach_optimizer_hooks(twin)
+    return twin
+
+
+def require_elementwise(optimizer: optim.Optimizer) -> None:
+    """Tries an unknown optimizer on a toy, shaped against flat and split."""
+    if type(optimizer) in _KNOWN:
+        return
+    name = type(optimizer).__name__
+    advice = "Use an element-wise optimizer such as AdamW or SGD, or set zero_stage=0."
+    try:
+        with torch.random.fork_rng(devices=[]):
+            agrees = all(_agrees(optimizer, group) for group in optimizer.param_groups if group["params"])
+    except Exception as error:
+        raise ConfigurationError(
+            f"ZeRO steps the optimizer on flat slices of the weights and without a closure, and {name} cannot be "
+            f"stepped like that ({type(error).__name__}: {error}). {advice}"
+        ) from error
+    if not agrees:
+        raise ConfigurationError(
+            f"{name} is not element-wise: on ZeRO's flat slices of the weights it learns something else. {advice}"
+        )
+
+
+def _agrees(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    sizes = [torch.Size(shape).numel() for shape in _SHAPES]
+    start, *gradients = torch.randn(1 + _STEPS, sum(sizes), generator=generator, dtype=torch.float32)
+    settings = {**group, "lr": 0.1} if group.get("lr") is not None else group  # a warm-up starts at 0
+
+    def update(lengths: Sequence[int], shapes: Sequence[Any], *, together: bool) -> Tensor:
+        weights = [part.view(shape).clone().requires_grad_() for part, shape in zip(start.split(lengths), shapes)]  # noqa: B905
+        twin = twin_of(optimizer, [])
+        for gradient in gradients:
+            for weight, part in zip(weights, gradient.split(lengths), strict=True):
+                weight.grad = part.view_as(weight).clone()
+            for members in [weights] if together else [[weight] for weight in weights]:
+                twin.param_groups = [{**settings, "params": members}]
+                twin.step()
+        return torch.cat([weight.detach().flatten() for weight in weights]) - start
+
+    shaped = update(sizes, _SHAPES, together=True)
+    sliced = update([1000, sum(sizes) - 1000], [-1, -1], together=False)
+    return bool((shaped - sliced).norm() < 1e-4 * shaped.norm())

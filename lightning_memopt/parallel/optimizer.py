@@ -1,0 +1,116 @@
+"""The user's optimizer under ZeRO."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_memopt._notices import Notices, listed
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.deepspeed_internals import ZeroEngine, whole_shape
+from lightning_memopt.parallel.elementwise import require_elementwise, twin_of
+from lightning_memopt.parallel.gradients import GradientUse, ShardedGradient
+from lightning_memopt.parallel.shards import update_masters
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def trainable(group: Mapping[str, Any]) -> list[nn.Parameter]:
+    return [weight for weight in group["params"] if weight.requires_grad and whole_shape(weight).numel()]
+
+
+def check_optimizer(optimizer: Optimizer, model: nn.Module) -> torch.dtype:
+    """Raises unless ZeRO can step it. Returns the dtype of the weights that it trains."""
+    weights = [weight for group in optimizer.param_groups for weight in trainable(group)]
+    if not weights:
+        raise ConfigurationError("ZeRO needs an optimizer with a trainable weight. Set zero_stage=0.")
+    if not set(weights) <= set(model.parameters()):
+        raise ConfigurationError(
+            "Under ZeRO the optimizer may only train parameters of the LightningModule. Register the others on it, "
+            "or set zero_stage=0."
+        )
+    dtypes = {weight.dtype for weight in weights}
+    if len(dtypes) > 1 or weights[0].dtype not in _DTYPES:
+        raise ConfigurationError(
+            f"ZeRO trains weights that are all float32, all bfloat16 or all float16, not {sorted(map(str, dtypes))}. "
+            "Cast them, choose another `precision`, or set zero_stage=0."
+        )
+    if sparse := [name for name, module in model.named_modules() if getattr(module, "sparse", None) is True]:
+        raise ConfigurationError(f"ZeRO cannot reduce the sparse gradients of {listed(sparse)}. Set sparse=False.")
+    require_elementwise(optimizer)
+    return weights[0].dtype
+
+
+class ZeroOptimizer:
+    """DeepSpeed steps a twin of the user's optimizer. The original keeps its groups, so schedulers and loggers work."""
+
+    def __init__(
+        self,
+        original: Optimizer,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        config: dict[str, Any],
+        device: torch.device,
+        notices: Notices,
+    ) -> None:
+        self.original = original
+        self.names = {weight: name for name, weight in model.named_parameters()}
+        self.weights_changed = False  # by something other than a step
+        self._device, self._notices = device, notices
+        self._members = self._current_members(original)
+        self._group_indices = [index for index, members in enumerate(self._members) if members]
+        groups = [
+            {**original.param_groups[index], "params": trainable(original.param_groups[index])}
+            for index in self._group_indices
+        ]
+        self._trained = [weight for group in groups for weight in group["params"]]
+        self.engine = ZeroEngine(model, twin_of(original, groups), blocks, config)
+        self.engine.optimizer.register_step_pre_hook(self._follow_original)
+        self._twin_groups = list(self.engine.optimizer.param_groups)
+        self.use = GradientUse({weight: self.names[weight] for weight in self._trained}, device)
+
+    def require_unchanged(self, optimizer: Optimizer) -> None:
+        members = self._current_members(optimizer)
+        if optimizer is not self.original or members != self._members:
+            moved = set().union(*members) ^ set().union(*self._members)
+            names = [name for weight, name in self.names.items() if id(weight) in moved]
+            raise ConfigurationError(
+                f"ZeRO lays out the optimizer's weights once, but they changed during `fit` ({listed(names) or 'new ones'}): "
+                "freezing, unfreezing, `add_param_group` and a new optimizer are not possible. Start another `fit` "
+                "for each phase, or set zero_stage=0."
+            )
+
+    def reduce(self, loss_scale: float) -> ShardedGradient:
+        if self.engine.stage == 1:  # ranks may have used different weights
+            for weight in self._trained:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        if unused := self.use.end_step(self.engine.stage):
+            self._notices.say(
+                "unused",
+                f"{listed(unused)} got no gradient in a step. ZeRO takes it as zero, so weight decay and momentum "
+                "still move these weights, which they would not under `ddp`. Freeze them, or set zero_stage=0.",
+            )
+        gradient = ShardedGradient(self.engine.reduce_gradients(), self._device, loss_scale)
+        for weight in self._trained:
+            weight.grad = None  # a piece of a gradient would only mislead a hook
+        return gradient
+
+    def step(self, *, apply: bool) -> None:
+        self.engine.step(apply=apply)
+
+    def adopt_changed_weights(self) -> None:
+        """Call before the forward. A step overwrites weights from separate masters, and with them any edit by hand."""
+        is_cheap = self.engine.stage < 3 and self.engine.partitions[0].master.device == self._device
+        if self.weights_changed or is_cheap:
+            update_masters(self.engine)
+            self.weights_changed = False
+
+    def _follow_original(self, *_: Any) -> None:
+        for group, index in zip(self._twin_groups, self._group_indices, strict=True):
+            group.update({key: value for key, value in self.original.param_groups[index].items() if key != "params"})
+
+    @staticmethod
+    def _current_members(optimizer: Optimizer) -> list[list[int]]:
+        return [list(map(id, trainable(group))) for group in optimizer.param_groups]

@@ -1,0 +1,110 @@
+"""Keeps ranks from waiting for each other in vain.
+
+Everything here goes through the rendezvous store, which still answers when collectives no longer line up.
+"""
+
+import pickle
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_memopt._torch_internals import default_store, sever_process_groups
+from lightning_memopt.errors import MemOptWarning, RankError
+
+_SECONDS_TO_FAIL_TOGETHER = 3.0
+_SECONDS_TO_ACKNOWLEDGE = 10.0
+_SECONDS_UNTIL_WARNING = 60.0
+
+
+class Ranks:
+    """Build it on every rank, once the process group exists."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # The others may be waiting in a collective. Give up first, so that they hear the cause and not a time-out.
+        self._patience = 0.8 * timeout.total_seconds()
+        self._meetings = 0
+        self._store = dist.PrefixStore(f"memopt/{self.gather(uuid.uuid4().hex)[0]}", default_store())
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def meet(self, purpose: str) -> None:
+        """A barrier that says what it was for when a rank stays away."""
+        if self.size == 1:
+            return
+        self._meetings += 1
+        key = f"meeting/{self._meetings}/{purpose}"
+        self._store.add(key, 1)
+        advice = f"{purpose} needs every rank: do not put it behind `is_global_zero` or `rank_zero_only`."
+
+        def is_over() -> bool:
+            return self._store.add(key, 0) == self.size or self._store.check(["failure"])
+
+        if not _wait(is_over, min(self._patience, _SECONDS_UNTIL_WARNING)) and self._patience > _SECONDS_UNTIL_WARNING:
+            warnings.warn(f"Rank {self.rank} is waiting for the others. {advice}", MemOptWarning, stacklevel=2)
+            _wait(is_over, self._patience - _SECONDS_UNTIL_WARNING)
+        if (arrived := self._store.add(key, 0)) < self.size:
+            raise RankError(f"Only {arrived} of {self.size} ranks arrived. {advice}")
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error on any rank within this context is raised on all. There must be no collective inside."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(self._pack(error))
+            raise
+        for packed in self.gather(None):
+            if packed:
+                raise pickle.loads(packed)
+
+    def report_failure(self, error: Exception) -> Exception | None:
+        """Ends the other ranks too, and returns the error that started it, or None if all ranks failed by themselves.
+
+        In that last case the process group is still usable.
+        """
+        if self.size == 1:
+            return None
+        cause = error
+        with suppress(dist.DistError):  # the store goes with the rank that hosts it
+            if not self._store.check(["failure"]):
+                self._store.add("failed", 1)
+                if _wait(lambda: self._store.add("failed", 0) == self.size, _SECONDS_TO_FAIL_TOGETHER):
+                    return None
+            own = self._pack(error)
+            first = self._store.compare_set("failure", "", own)  # type: ignore[arg-type]
+            cause = error if first == own else pickle.loads(first)
+            self._store.add("informed", 1)
+        sever_process_groups()
+        with suppress(dist.DistError):
+            _wait(lambda: self._store.add("informed", 0) == self.size, _SECONDS_TO_ACKNOWLEDGE)
+        return cause
+
+    def _pack(self, error: Exception) -> bytes:
+        try:
+            copy = pickle.loads(pickle.dumps(error))
+        except Exception:
+            copy = RankError(f"{type(error).__name__}: {error}")
+        copy.add_note(f"Raised on rank {self.rank}.")
+        return pickle.dumps(copy)
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+    return True

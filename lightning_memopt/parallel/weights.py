@@ -1,0 +1,154 @@
+"""A model's weights under ZeRO: whole when someone needs them so, and ordinary again afterwards."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_memopt._saved_tensors import pack_checked, unpack_checked
+from lightning_memopt._scoped import attributes
+from lightning_memopt._torch_internals import base_of
+from lightning_memopt.checkpoint.spill import Spill
+from lightning_memopt.parallel import deepspeed_internals as deepspeed
+from lightning_memopt.parallel.ranks import Ranks
+
+
+@contextmanager
+def gathered(parameters: Sequence[nn.Parameter], *, changed: bool = False) -> Iterator[None]:
+    """Makes partitioned parameters whole. Every rank must enter it."""
+    absent = list(filter(deepspeed.is_absent, parameters))
+    for parameter in absent:
+        deepspeed.gather([parameter])
+    try:
+        yield
+    finally:
+        deepspeed.release(absent, changed=changed)
+
+
+def whole(parameter: nn.Parameter) -> Tensor:
+    with gathered([parameter]):
+        return parameter.data
+
+
+@contextmanager
+def true_shapes(model: nn.Module) -> Iterator[None]:
+    """Gives absent parameters their shapes but no data, for code that counts them or sorts them by `ndim`."""
+    empties = {parameter: parameter.data for parameter in model.parameters() if deepspeed.is_absent(parameter)}
+    for parameter in empties:
+        parameter.data = parameter.new_full((), torch.nan).expand(deepspeed.whole_shape(parameter))
+    try:
+        yield
+    finally:
+        for parameter, empty in empties.items():
+            parameter.data = empty
+
+
+def saving_weights_by_reference() -> AbstractContextManager[Any]:
+    """A linear layer saves a transposed view of its weight, which would keep the gathered copy alive."""
+
+    def pack(tensor: Tensor) -> Any:
+        base = base_of(tensor)
+        if not deepspeed.is_partitioned(base):
+            return partial(unpack_checked, pack_checked(tensor))
+        shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
+
+        def view() -> Tensor:
+            data = whole(base)  # type: ignore[arg-type]
+            return data.as_strided(shape, strides, data.storage_offset() + offset)
+
+        return view
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+
+
+@contextmanager
+def copyable(model: nn.Module, ranks: Ranks) -> Iterator[None]:
+    """Within this context a deep copy or a pickle of the model, or of any part of it, is an ordinary one."""
+
+    def module_state(module: nn.Module) -> dict[str, Any]:
+        state = deepspeed.plain_module_state(type(module).__getstate__(module))
+        del state["__getstate__"]
+        return state
+
+    def plain(parameter: nn.Parameter) -> nn.Parameter:
+        if deepspeed.is_absent(parameter):
+            ranks.meet("Under zero_stage=3, copying or pickling a model outside `strategy.gathered_weights()`")
+        ordinary = nn.Parameter(whole(parameter).clone(), parameter.requires_grad)
+        vars(ordinary).update(deepspeed.plain_parameter_state(parameter))
+        del ordinary.__deepcopy__, ordinary.__reduce_ex__
+        return ordinary
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(attributes(module, __getstate__=partial(module_state, module)))
+        for parameter in model.parameters():
+            stack.enter_context(
+                attributes(
+                    parameter,
+                    __deepcopy__=lambda memo, source=parameter: plain(source),
+                    __reduce_ex__=lambda protocol, source=parameter: plain(source).__reduce_ex__(protocol),
+                )
+            )
+        yield
+
+
+def make_ordinary(model: nn.Module, spill: Spill) -> None:
+    """Gives every parameter its whole value in host storage of its own, and removes DeepSpeed's marks."""
+    for parameter in model.parameters():
+        if deepspeed.is_partitioned(parameter) or parameter.untyped_storage().nbytes() != parameter.nbytes:
+            parameter.data = spill.keep(whole(parameter))
+        deepspeed.strip_parameter(parameter)
+    for module in model.modules():
+        deepspeed.strip_module(module)
+
+
+@contextmanager
+def built_partitioned(config: dict[str, Any]) -> Iterator[None]:
+    """Modules made within this context are partitioned as soon as each is initialized."""
+    with ExitStack() as stack:
+        if "transformers" in sys.modules:
+            stack.enter_context(_hugging_face_knows(config))
+        stack.enter_context(deepspeed.partitioning_new_modules(config))
+        stack.enter_context(_InitializePartitioned())
+        yield
+
+
+@contextmanager
+def _hugging_face_knows(config: dict[str, Any]) -> Iterator[None]:
+    """`from_pretrained` and the default initialization gather weights only while such an object is alive."""
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+    alive = HfDeepSpeedConfig(copy.deepcopy(config))
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+        del alive
+
+
+class _InitializePartitioned(TorchFunctionMode):
+    """A parent that initializes its children's weights finds them partitioned, and would write to empty tensors."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        owner = getattr(target, "_data_of", target)
+        if not deepspeed.is_absent(owner):
+            return function(*args, **kwargs)
+        name = function.__name__
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_"):
+            with gathered([owner], changed=True):
+                function(owner.data, *args[1:], **{key: value for key, value in kwargs.items() if key != "tensor"})
+                torch.distributed.broadcast(owner.data, 0)
+            return target
+        result = function(*args, **kwargs)
+        if name == "detach" or getattr(function, "__self__", None) is Tensor.data:
+            if result is not None:
+                result._data_of = owner
+        return result

@@ -1,0 +1,1 @@
+"""The Lightning strategy: wiring between the Trainer and the rest of the package."""

@@ -1,0 +1,170 @@
+"""Puts engine and recompute together on a model's blocks."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_memopt._notices import Notices, listed
+from lightning_memopt.engine.capture import CapturedBlock, Engine
+from lightning_memopt.errors import EngineError
+from lightning_memopt.layers.checkpointing import without_own_checkpointing
+from lightning_memopt.layers.discovery import find_blocks
+from lightning_memopt.layers.forward import Forward, routed
+from lightning_memopt.memory.advice import RecomputeAdvice
+from lightning_memopt.memory.recompute import recompute
+from lightning_memopt.strategy.options import Options
+from lightning_memopt.strategy.report import LayerReport, Report
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Blocks:
+    """The blocks of one model, for one run of the Trainer."""
+
+    def __init__(self, model: nn.Module, options: Options, device: torch.device, notices: Notices) -> None:
+        self.options = options
+        self.engine = _build_engine(options, device, notices)
+        self.advice = RecomputeAdvice() if options.recompute is None else None
+        self.in_step = False
+        self._notices = notices
+        self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self._trainable_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+        self._runners = [_Runner(name, block, self) for name, block in find_blocks(model, options.layers).items()]
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [runner.block for runner in self._runners]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.engine:
+                stack.callback(self.engine.backend.close)
+            for runner in self._runners:
+                stack.enter_context(routed(runner.block, runner.run))
+            yield
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self.in_step = True
+        try:
+            yield
+        finally:
+            self.in_step = False
+
+    def review_first_training_step(self, world_size: int) -> None:
+        if self.advice and (message := self.advice.message(self._state_bytes(world_size))):
+            self._notices.say("advice", message)
+        self.advice = None
+        wants_blocks = self.engine or self.options.recompute in ("selective", "layer")
+        if wants_blocks and not any(runner.calls for runner in self._runners):
+            message = (
+                f"`training_step` called none of the blocks ({listed(runner.name for runner in self._runners) or 'the model has none'}), "
+                "so it ran in plain PyTorch without recompute. Set `layers` to modules that it calls."
+            )
+            if self.options.strict and self.engine:
+                raise EngineError(f"strict=True, but {message}")
+            self._notices.say("no blocks", message)
+
+    def _state_bytes(self, world_size: int) -> int:
+        """Weights, gradients and two moments on this rank, by the ZeRO paper's formula."""
+        stage = self.options.zero.stage
+        copies = (2 / (world_size if stage >= 1 else 1), 1 / (world_size if stage >= 2 else 1))
+        weights = self._weight_bytes / (world_size if stage == 3 else 1)
+        return int(weights + self._trainable_bytes * sum(copies))
+
+    def report(self) -> Report:
+        engine, zero = self.engine, self.options.zero
+        counts = (engine.compilations, engine.backend.exports, engine.backend.cache_hits) if engine else (0, 0, 0)
+        return Report(tuple(runner.report() for runner in self._runners), zero.stage, zero.offload, *counts)
+
+
+class _Runner:
+    """One block's forward: the cache set aside, then recompute, then the engine."""
+
+    def __init__(self, name: str, block: nn.Module, blocks: Blocks) -> None:
+        self.name, self.block = name, block
+        self.calls = 0
+        self._blocks = blocks
+        self._mode = blocks.options.recompute or "off"
+        self._captured = CapturedBlock(name, block, blocks.engine) if blocks.engine else None
+        self._deferral = None
+        if "transformers.cache_utils" in sys.modules and (self._captured or self._mode != "off"):
+            from lightning_memopt.layers.kv_cache import CacheDeferral
+
+            self._deferral = CacheDeferral(block)
+
+    def run(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        # Outside a step lie callbacks and the model summary. With gradients on, also the replay of a user's own
+        # checkpointing, which must take the path that its forward took.
+        if not self._blocks.in_step and not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        self.calls += 1
+        if self._deferral is None:
+            return self._compute(forward, args, kwargs)
+        return self._deferral(partial(self._compute, forward), partial(self._with_real_cache, forward), args, kwargs)
+
+    def _with_real_cache(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        if torch.is_grad_enabled():
+            return self._compute(forward, args, kwargs)
+        # Each block would need a graph of its own, for a token at a time.
+        if self._captured:
+            self._captured.fall_back("decoding from a key-value cache")
+        return forward(*args, **kwargs)
+
+    def _compute(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        plain: Callable[[], Any] = partial(forward, *args, **kwargs)
+        call = self._captured.prepare(forward, args, kwargs) if self._captured else plain
+        if not torch.is_grad_enabled():
+            return call()
+        if advice := self._blocks.advice:
+            return advice.measure(self.block, (args, kwargs), call, plain)
+        if self._mode == "off":
+            return call()
+        with without_own_checkpointing(self.block):
+            if self._mode == "selective" and self._captured:
+                return call()  # the graph was partitioned that way
+            return recompute(call, self.block, (args, kwargs), keep_costly=self._mode == "selective")
+
+    def report(self) -> LayerReport:
+        graphs = self._captured.graphs if self._captured else []
+        on_engine = any(graph.failure is None for graph in graphs)
+        return LayerReport(
+            name=self.name,
+            engine=self._blocks.options.engine if on_engine else "torch",
+            ort_operator_share=_share([(graph.operators_on_runtime, graph.operators) for graph in graphs]),
+            ort_flop_share=_share([(graph.flops_on_runtime, graph.flops) for graph in graphs]),
+            recompute=self._mode,
+            fallback="; ".join(self._captured.fallbacks) or None if self._captured else None,
+            calls=self.calls,
+        )
+
+
+def _share(parts: list[tuple[int, int]]) -> float:
+    return sum(part for part, _ in parts) / (sum(whole for _, whole in parts) or 1)
+
+
+def _build_engine(options: Options, device: torch.device, notices: Notices) -> Engine | None:
+    if options.engine == "torch":
+        return None
+    from lightning_memopt.engine.backends import Backend, InductorBackend, OnnxRuntimeBackend
+
+    backend: Backend = InductorBackend()
+    if options.engine == "ort":
+        profile_dir = os.environ.get("MEMOPT_ORT_PROFILE_DIR")
+        backend = OnnxRuntimeBackend(
+            device,
+            options.cache_dir,
+            notices,
+            selective=options.recompute == "selective",
+            profile_dir=Path(profile_dir) if profile_dir else None,
+        )
+    return Engine(options.engine, backend, notices, strict=options.strict)

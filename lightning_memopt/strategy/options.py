@@ -1,0 +1,155 @@
+"""The strategy's options, checked when it is built."""
+
+import difflib
+import inspect
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.layers.discovery import Selector
+from lightning_memopt.parallel.config import ZeroSettings, check_against_strategy, leaves
+
+PathLike = str | os.PathLike[str]
+
+_LEVEL_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL"
+_LEVELS = {"0": "off", "1": "layer", "2": "layer"}
+_ALSO_UNDER_ZERO = {"broadcast_buffers", "find_unused_parameters"}
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: str
+    strict: bool
+    layers: tuple[Selector, ...] | None
+    recompute: str | None  # None if the user has not chosen
+    zero: ZeroSettings
+    cache_dir: Path
+
+
+def resolve(
+    *,
+    engine: str,
+    strict: bool,
+    layers: Selector | Sequence[Selector] | None,
+    recompute: str | None,
+    zero_stage: int | None,
+    offload: str | None,
+    offload_path: PathLike | None,
+    deepspeed_config: Mapping[str, Any] | PathLike | None,
+    cache_dir: PathLike | None,
+) -> Options:
+    _require_one_of("engine", engine, ("ort", "torch", "inductor"))
+    _require_one_of("strict", strict, (False, True))
+    _require_one_of("recompute", recompute, (None, "off", "selective", "layer"))
+    _require_one_of("zero_stage", zero_stage, (None, 0, 1, 2, 3))
+    _require_one_of("offload", offload, (None, "optimizer", "all"))
+    return Options(
+        engine=engine,
+        strict=strict,
+        layers=_selectors(layers),
+        recompute=recompute or _recompute_from_environment(),
+        zero=_zero_settings(zero_stage, offload, _path("offload_path", offload_path), _read_config(deepspeed_config)),
+        cache_dir=_path("cache_dir", cache_dir) or platformdirs.user_cache_path("lightning-memopt"),
+    )
+
+
+def check_ddp_arguments(arguments: Mapping[str, Any], zero_stage: int) -> None:
+    """DDPStrategy passes on what it does not know, so a misspelt option would fail late, or with one process never."""
+    of_strategy = set(inspect.signature(DDPStrategy).parameters) - {"kwargs"}
+    of_wrapper = set(inspect.signature(nn.parallel.DistributedDataParallel).parameters) - {"module", "device_ids"}
+    known = of_strategy | of_wrapper | set(inspect.signature(resolve).parameters)
+    for name, value in arguments.items():
+        if name not in known:
+            guess = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, known, n=1))
+            raise ConfigurationError(f"MemOptStrategy has no option `{name}`.{guess}")
+        only_ddp = name.startswith(("ddp_comm", "model_averaging")) or name in of_wrapper - _ALSO_UNDER_ZERO
+        if zero_stage and only_ddp and value:
+            raise ConfigurationError(
+                f"`{name}` configures DistributedDataParallel, which zero_stage={zero_stage} replaces. "
+                "Remove it, or set zero_stage=0."
+            )
+    if not isinstance(arguments.get("timeout"), timedelta | None):
+        raise ConfigurationError(f"timeout={arguments['timeout']!r} is not valid. Give a `datetime.timedelta`.")
+    _require_one_of("start_method", arguments.get("start_method", "popen"), ("popen", "spawn", "fork", "forkserver"))
+
+
+def _require_one_of(option: str, value: Any, allowed: Sequence[Any]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in allowed):  # True is not stage 1
+        raise ConfigurationError(f"{option}={value!r} is not valid. Use one of {', '.join(map(repr, allowed))}.")
+
+
+def _path(option: str, value: PathLike | None) -> Path | None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise ConfigurationError(f"{option}={value!r} is not valid. Give the path of a folder, or None.")
+    return None if value is None else Path(value).expanduser().absolute()
+
+
+def _selectors(layers: Any) -> tuple[Selector, ...] | None:
+    if layers is None:
+        return None
+    is_several = isinstance(layers, Sequence | set | frozenset) and not isinstance(layers, str)
+    selectors = tuple(layers) if is_several else (layers,)
+    if not selectors or not all(
+        isinstance(selector, str) or (isinstance(selector, type) and issubclass(selector, nn.Module))
+        for selector in selectors
+    ):
+        raise ConfigurationError(
+            f'layers={layers!r} is not valid. Give module classes or name globs such as "model.layers.*", or None.'
+        )
+    return selectors
+
+
+def _recompute_from_environment() -> str | None:
+    level = os.environ.get(_LEVEL_VARIABLE, "").strip()
+    if level and level not in _LEVELS:
+        raise ConfigurationError(
+            f"{_LEVEL_VARIABLE}={level!r} is not valid. Use 0 (off), or 1 or 2 (layer), or set `recompute`."
+        )
+    return _LEVELS.get(level)
+
+
+def _read_config(config: Any) -> Mapping[str, Any] | None:
+    if isinstance(config, str | os.PathLike):
+        try:
+            config = json.loads(Path(config).expanduser().read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigurationError(
+                f"deepspeed_config={str(config)!r} is not a readable JSON file: {error}"
+            ) from error
+    if config is not None and not isinstance(config, Mapping):
+        raise ConfigurationError(f"deepspeed_config={config!r} is not valid. Give a dict or the path of a JSON object.")
+    return config
+
+
+def _zero_settings(
+    stage: int | None, offload: str | None, offload_path: Path | None, config: Mapping[str, Any] | None
+) -> ZeroSettings:
+    if offload_path and not offload:
+        raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
+    needs = {
+        "`deepspeed_config`": 1 if config is not None else 0,
+        f"offload={offload!r}": {None: 0, "optimizer": 1, "all": 3}[offload],
+        "`offload_path`": 3 if offload_path else 0,
+    }
+    if stage is None:
+        configured = dict(leaves(config or {})).get("zero_optimization.stage", 0)
+        _require_one_of("deepspeed_config's zero_optimization.stage", configured, (0, 1, 2, 3))
+        stage = max(configured, *needs.values())
+    for option, lowest in needs.items():
+        if stage < lowest:
+            raise ConfigurationError(
+                f"{option} needs zero_stage={lowest}{' or higher' if lowest < 3 else ''}, not {stage}. "
+                "Raise `zero_stage`, or leave it unset."
+            )
+    settings = ZeroSettings(stage, offload, offload_path, config or {})
+    check_against_strategy(settings)
+    return settings

@@ -1,0 +1,48 @@
+"""What ran where."""
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """Shares count the forward and backward of the latest training call. They are 0 on other engines."""
+
+    name: str
+    engine: str
+    ort_operator_share: float
+    ort_flop_share: float
+    recompute: str
+    fallback: str | None
+    calls: int
+
+
+@dataclass(frozen=True)
+class Report:
+    layers: tuple[LayerReport, ...]
+    zero_stage: int
+    offload: str | None
+    compilations: int  # graphs captured in this process
+    exports: int  # ONNX graphs that the cache did not have
+    cache_hits: int
+
+    def __str__(self) -> str:
+        rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
+        for _, group in groupby(self.layers, lambda layer: _cells(replace(layer, name=""))):
+            first, *rest = group
+            name = f"{first.name} .. {rest[-1].name} ({len(rest) + 1})" if rest else first.name
+            rows.append(_cells(replace(first, name=name)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        summary = (
+            f"ZeRO stage {self.zero_stage}, offload: {self.offload or 'none'}. Compilations: {self.compilations}. "
+            f"ONNX graphs: {self.exports} exported, {self.cache_hits} from the cache."
+        )
+        return "\n".join([*lines, summary])
+
+
+def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str]:
+    if not layer.calls:
+        return layer.name, "not called", "-", "-", layer.recompute, "-"
+    shares = f"{layer.ort_operator_share:.0%}", f"{layer.ort_flop_share:.0%}"
+    return layer.name, layer.engine, *shares, layer.recompute, layer.fallback or "-"

@@ -1,0 +1,347 @@
+"""The strategy that users pass to the Trainer."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_memopt._notices import Notices
+from lightning_memopt._scoped import environment
+from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.errors import CheckpointError, MemOptError
+from lightning_memopt.layers.discovery import Selector
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.strategy import lightning_internals, options
+from lightning_memopt.strategy.blocks import Blocks
+from lightning_memopt.strategy.options import PathLike
+from lightning_memopt.strategy.report import Report
+
+if TYPE_CHECKING:
+    from lightning_memopt.strategy.zero_run import ZeroRun
+
+
+class MemOptStrategy(DDPStrategy):
+    """Data-parallel training with ONNX Runtime, recompute and ZeRO. No option changes what is learned.
+
+    Args:
+        engine: What runs the forward and backward of the model's blocks.
+        strict: Raise unless the linear layers of every block really run on `engine`.
+        layers: The blocks, as module classes or name globs. By default the repeated ones are found.
+        recompute: `"layer"` keeps only each block's inputs for the backward pass, and `"selective"` recomputes the
+            cheap operators. By default `ORTMODULE_MEMORY_OPT_LEVEL` decides, or it is off, with advice if it would help.
+        zero_stage: Partitions optimizer state (1), also gradients (2), also weights (3). By default the lowest
+            that the other options need.
+        offload: Keeps optimizer state, or with `"all"` the weights too, in host memory.
+        offload_path: A folder to offload to instead of host memory.
+        deepspeed_config: Further DeepSpeed settings, as a dict or a JSON file.
+        cache_dir: Where ONNX graphs are cached. By default the platform's user cache.
+        **kwargs: As for `DDPStrategy`.
+    """
+
+    strategy_name = "memopt"
+
+    def __init__(
+        self,
+        *,
+        engine: Literal["ort", "torch", "inductor"] = "ort",
+        strict: bool = False,
+        layers: Selector | Sequence[Selector] | None = None,
+        recompute: Literal["off", "selective", "layer"] | None = None,
+        zero_stage: Literal[0, 1, 2, 3] | None = None,
+        offload: Literal["optimizer", "all"] | None = None,
+        offload_path: PathLike | None = None,
+        deepspeed_config: Mapping[str, Any] | PathLike | None = None,
+        cache_dir: PathLike | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._options = options.resolve(
+            engine=engine,
+            strict=strict,
+            layers=layers,
+            recompute=recompute,
+            zero_stage=zero_stage,
+            offload=offload,
+            offload_path=offload_path,
+            deepspeed_config=deepspeed_config,
+            cache_dir=cache_dir,
+        )
+        options.check_ddp_arguments(kwargs, self._options.zero.stage)
+        super().__init__(**kwargs)
+        self._notices = Notices()
+        self._forget_run()
+
+    def _forget_run(self) -> None:
+        self._ranks: Ranks | None = None
+        self._blocks: Blocks | None = None
+        self._zero: ZeroRun | None = None  # during a run
+        self._fitted_zero: ZeroRun | None = None  # holds the optimizer state of the latest `fit`
+        self._report: Report | None = None
+        self._run = ExitStack()
+        self._ranks_in_step = True
+        self._is_first_training_step = True
+        self._is_accumulating = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        live = {"_ranks": None, "_blocks": None, "_zero": None, "_fitted_zero": None, "_run": ExitStack()}
+        return super().__getstate__() | live
+
+    # Public
+
+    def report(self) -> Report:
+        """Where each block ran on this rank, in the current or latest run of the Trainer."""
+        report = self._blocks.report() if self._blocks else self._report
+        if report is None:
+            raise MemOptError("There is nothing to report until the Trainer has run in this process.")
+        return report
+
+    def grad_norm(self) -> Tensor:
+        """The 2-norm of the whole gradient, unscaled and before clipping. Call it in `on_before_optimizer_step`."""
+        if self._zero and self._zero.step:
+            return self._zero.step.grad_norm()
+        gradients = [weight.grad for weight in self._module.parameters() if weight.grad is not None]
+        return torch.nn.utils.get_total_norm(gradients)
+
+    def gathered_weights(self) -> AbstractContextManager[None]:
+        """Within this context, which every rank must enter, weights are whole and changes to them are kept."""
+        return self._zero.zero.gathered(changed=True) if self._zero else nullcontext()
+
+    # Setting up and tearing down
+
+    @property
+    def _module(self) -> pl.LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._module.trainer.state.fn == TrainerFn.FITTING
+
+    def _configure_launcher(self) -> None:
+        if self.world_size > 1:  # one process needs none, which lets it run in a notebook
+            super()._configure_launcher()
+
+    def setup_distributed(self) -> None:
+        if self.world_size > 1 or dist.is_initialized():
+            super().setup_distributed()
+            return
+        reset_seed()
+        self._process_group_backend = self._get_process_group_backend()
+        dist.init_process_group(self._process_group_backend, store=dist.HashStore(), rank=0, world_size=1)
+        self._run.callback(dist.destroy_process_group)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._ranks = Ranks(self._timeout or timedelta(minutes=30))
+        self._ranks_in_step = self._is_first_training_step = True
+        stage = self._options.zero.stage
+        if self._is_fitting:
+            self._fitted_zero = None
+        if stage == 3 or (stage and self._is_fitting):
+            device = self.root_device
+            self._run.enter_context(environment(LOCAL_RANK=str(device.index or 0), DS_ACCELERATOR=device.type))
+            from lightning_memopt.strategy.zero_run import ZeroRun
+
+            self._zero = ZeroRun(self._options.zero, self._module, self._ranks, device, self._notices, self._scratch)
+            self._zero.zero.open()
+
+    @property
+    def _scratch(self) -> Path:
+        """A local folder with room for whole tensors."""
+        root = self._module.trainer.default_root_dir
+        return self._options.zero.offload_path or (self._options.cache_dir if "://" in root else Path(root))
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self._zero.zero.building(torch.get_default_dtype()) if self._zero else nullcontext():
+            yield
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self._ranks
+        super().setup(trainer)
+        with self._ranks.failing_together(), self._zero.true_shapes() if self._zero else nullcontext():
+            self._blocks = Blocks(self._module, self._options, self.root_device, self._notices)
+        if self._zero:
+            self._zero.start(trainer, self._blocks.modules, fitting=self._is_fitting)
+            if self._is_fitting:
+                self._fitted_zero = self._zero
+        self._run.enter_context(self._blocks.installed())
+
+    def model_to_device(self) -> None:
+        if self._options.zero.stage < 3:
+            super().model_to_device()
+        else:
+            lightning_internals.move_all_but_parameters(self._module, self.root_device)
+
+    def configure_ddp(self) -> None:
+        if self.world_size > 1 and not self._zero:
+            super().configure_ddp()
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        with self._zero.true_shapes() if self._zero else nullcontext():
+            super().setup_optimizers(trainer)
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if "double backward" in str(exception) and self._options.engine != "torch":
+            exception.add_note('Captured graphs have no second derivative. Set MemOptStrategy(engine="torch").')
+        self._ranks_in_step = self.world_size == 1
+        if self._ranks and isinstance(exception, Exception):
+            cause = self._ranks.report_failure(exception)
+            self._ranks_in_step = cause is None
+            if cause is not None:
+                self._run.callback(dist.destroy_process_group)
+            if cause is not None and cause is not exception:
+                lightning_internals.abandon(self._module.trainer)
+                raise cause from None
+
+    def teardown(self) -> None:
+        zero, self._zero = self._zero, None
+        if self._blocks:
+            self._report, self._blocks = self._blocks.report(), None
+        with self._run:
+            if zero:
+                zero.close(in_step=self._ranks_in_step)
+        super().teardown()
+
+    # Steps
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._blocks
+        step = partial(super().training_step, *args, **kwargs)
+        with self._blocks.step():
+            if self._zero:
+                self._sync_buffers(again=not self._is_accumulating)
+            output = self._zero.zero.training_step(step) if self._zero else step()
+        if self._is_first_training_step:
+            self._is_first_training_step = False
+            self._blocks.review_first_training_step(self.world_size)
+        return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluation_step(partial(super().validation_step, *args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluation_step(partial(super().test_step, *args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluation_step(partial(super().predict_step, *args, **kwargs))
+
+    def _evaluation_step(self, step: Callable[[], Any]) -> Any:
+        assert self._blocks
+        with self._blocks.step():
+            if not self._zero:
+                return step()
+            self._sync_buffers(again=False)
+            return self._zero.zero.evaluation_step(step)
+
+    def _sync_buffers(self, *, again: bool) -> None:
+        if self._zero and self._ddp_kwargs.get("broadcast_buffers", True):
+            self._zero.zero.sync_buffers(again=again)
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        self._is_accumulating = True
+        try:
+            with super().block_backward_sync():
+                yield
+        finally:
+            self._is_accumulating = False
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        if self._zero and self._zero.step:
+            self._zero.step.before_backward(closure_loss)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self._zero and self._zero.step:
+            return self._zero.step(optimizer, closure, **kwargs)
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    # The user's collectives
+
+    def _before_collective(self) -> None:
+        if self._zero:
+            self._zero.zero.pause_evaluation()
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._before_collective()
+        return super().all_gather(*args, **kwargs)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._before_collective()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._before_collective()
+        return super().broadcast(obj, src)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._before_collective()
+        return super().reduce(*args, **kwargs)
+
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        zero = self._zero or self._fitted_zero
+        return zero.state_dict() if zero else super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._fitted_zero:
+            return self._fitted_zero.optimizer_state_dict(optimizer, self._parameter_names(optimizer))
+        return super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if "optimizer_states" in checkpoint:
+            lightning_format.note_parameter_names(checkpoint, list(map(self._parameter_names, self.optimizers)))
+        if self._ranks:
+            self._ranks.meet("Saving a checkpoint")
+        with self._ranks.failing_together() if self._ranks else nullcontext():
+            if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options is not None:
+                super().save_checkpoint(checkpoint, filepath, storage_options)
+            elif self.is_global_zero:
+                try:
+                    lightning_format.write(checkpoint, os.fspath(filepath))
+                except (OSError, RuntimeError) as error:
+                    raise CheckpointError(f"{filepath} could not be written: {error.__context__ or error}") from error
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        weights_only = weights_only is not False
+        if self._zero and type(self.checkpoint_io) is TorchCheckpointIO and Path(checkpoint_path).is_file():
+            return torch.load(checkpoint_path, map_location="cpu", weights_only=weights_only, mmap=True)
+        return super().load_checkpoint(checkpoint_path, weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._zero:
+            self._zero.load_state_dict(checkpoint["state_dict"], strict=strict)
+        else:
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if not self._zero:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        saved = lightning_format.by_name(checkpoint["optimizer_states"][0], self._parameter_names(self.optimizers[0]))
+        self._zero.load_optimizer(saved, checkpoint)
+
+    def _parameter_names(self, optimizer: Optimizer) -> list[list[str]]:
+        names = {weight: name for name, weight in self._module.named_parameters()}
+        return [
+            [
+                names.get(weight, f"<group {index}, parameter {position}>")
+                for position, weight in enumerate(group["params"])
+            ]
+            for index, group in enumerate(optimizer.param_groups)
+        ]

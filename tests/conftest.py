@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from tests.support.ranks import RankPool
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = RankPool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _graph_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    # What DeepSpeed compiles takes a minute, so it stays in the real cache.
+    os.environ.setdefault("TORCH_EXTENSIONS_DIR", os.path.expanduser("~/.cache/torch_extensions"))  # noqa: PTH111
+    os.environ.pop("ORTMODULE_MEMORY_OPT_LEVEL", None)
+
+
+@pytest.fixture(autouse=True)
+def _in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,194 @@
+"""ZeRO learns what DDP learns, on real processes."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_memopt import MemOptStrategy
+from tests.support.models import WIDTH, ConvNet, Residual, Stack, Task, gpt2, images, tokens
+from tests.support.training import assert_same_weights, fit, fit_like_plain, plain, zero
+
+STAGES = [1, 2, 3]
+
+
+def with_dropout():
+    return Stack([Residual(dropout=0.3) for _ in range(2)], tied=True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "recompute", "stage", "offload"),
+    [
+        ("torch", "off", 0, None),
+        ("torch", "selective", 1, "optimizer"),
+        ("torch", "layer", 2, None),
+        ("torch", "off", 3, "all"),
+        ("torch", "selective", 3, None),
+        ("ort", "layer", 0, None),
+        ("ort", "off", 1, None),
+        ("ort", "selective", 2, "optimizer"),
+        ("ort", "layer", 3, "all"),
+        ("ort", "off", 3, "optimizer"),
+        pytest.param("inductor", "selective", 0, None, marks=pytest.mark.slow),
+        pytest.param("inductor", "layer", 1, "optimizer", marks=pytest.mark.slow),
+        pytest.param("inductor", "off", 2, None, marks=pytest.mark.slow),
+        pytest.param("inductor", "selective", 3, "all", marks=pytest.mark.slow),
+    ],
+)
+def test_options_compose(ranks, engine, recompute, stage, offload):
+    def check():
+        strategy = MemOptStrategy(engine=engine, recompute=recompute, zero_stage=stage, offload=offload, strict=True)
+        run = fit_like_plain(with_dropout, strategy)
+        assert [(layer.engine, layer.recompute) for layer in run.report.layers] == [(engine, recompute)] * 2
+        assert run.notices == []
+
+    ranks.run(2, check)
+
+
+@pytest.mark.slow
+def test_gpt2_with_everything_on(ranks):
+    def check():
+        fit_like_plain(gpt2, MemOptStrategy(recompute="layer", offload="all", strict=True), validation=tokens()[:1])
+
+    ranks.run(2, check)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_one_process_needs_no_launcher_and_leaves_no_process_group(stage):
+    run = fit_like_plain(with_dropout, zero(stage), validation=tokens()[:2])
+    assert run.trainer.strategy.launcher is None
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_buffers_are_synced(ranks, stage):
+    def check():
+        fit_like_plain(ConvNet, zero(stage), images(5), validation=images(2), accumulate_grad_batches=2, max_epochs=2)
+
+    ranks.run(2, check)
+
+
+class Reusing(Stack):
+    """A frozen embedding, a block that is called twice, a bare parameter, and a weight read outside its module."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed.requires_grad_(False)
+        self.blocks[1].up.requires_grad_(False)
+        self.gain = nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, input_ids, labels):
+        hidden = self.blocks[0](x=self.body(self.embed(input_ids)))
+        logits = F.linear(hidden * self.gain, self.head.weight, self.head.bias)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize(("engine", "recompute"), [("torch", "off"), ("torch", "layer"), ("ort", "layer")])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_frozen_reused_and_external_weights(ranks, stage, engine, recompute):
+    ranks.run(2, lambda: fit_like_plain(Reusing, zero(stage, engine=engine, recompute=recompute)) and None)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_models_own_checkpointing(ranks, stage, reentrant):
+    def build():
+        net = gpt2()
+        net.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return net
+
+    ranks.run(2, lambda: fit_like_plain(build, zero(stage)) and None)
+
+
+class Watching(Stack):
+    """Notes which blocks still have gathered weights, by the storage itself, at the end of each direction."""
+
+    def __init__(self, by_keyword):
+        super().__init__()
+        self.by_keyword = by_keyword
+        self.storages, self.alive = [], []
+
+    def note(self, when):
+        gc.collect()
+        self.alive.append((when, sum(storage() is not None for storage in self.storages)))
+
+    def body(self, x):
+        x.register_hook(lambda _: self.note("backward"))
+        for block in self.blocks:
+            hook = block.register_forward_pre_hook(lambda module, _: self.watch(module))
+            x = block(x=x) if self.by_keyword else block(x)
+            hook.remove()
+        self.note("forward")
+        return x
+
+    def watch(self, block):
+        assert block.up.weight.shape == (2 * WIDTH + 1, WIDTH)
+        self.storages += [weakref.ref(weight.untyped_storage()) for weight in block.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("engine", "recompute", "by_keyword"),
+    [("torch", "off", False), ("torch", "layer", True), ("ort", "off", True), ("ort", "selective", False)],
+)
+def test_stage_3_releases_a_blocks_weights_after_each_direction(ranks, engine, recompute, by_keyword):
+    class Sized(Watching):
+        def note(self, when):
+            super().note(when)
+            assert sum(weight.numel() for weight in self.blocks.parameters()) == 0, when
+
+    def check():
+        run = fit(lambda: Sized(by_keyword), zero(3, engine=engine, recompute=recompute), tokens()[:3])
+        return run.model.net.alive
+
+    for alive in ranks.run(2, check):
+        assert alive[-4:] == [("forward", 0), ("backward", 0)] * 2
+
+
+class Copying(Task):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 2:
+            self.copies = [copy.deepcopy(self.net), pickle.loads(pickle.dumps(self)).net]
+            self.copies += [pickle.loads(pickle.dumps(self.copies[0]))]
+
+
+def assert_ordinary(model, twin):
+    """`twin` never met the strategy."""
+    for module, other in zip(model.modules(), twin.modules(), strict=True):
+        assert vars(module).keys() - {"forward"} == vars(other).keys()
+        assert module.forward.__self__ is module
+        assert type(module._parameters) is dict
+        assert not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    for weight in model.parameters():
+        assert not vars(weight)
+        assert not weight._post_accumulate_grad_hooks
+        assert weight.untyped_storage().nbytes() == weight.nbytes
+    torch.save(model, pickled := io.BytesIO())
+    assert b"deepspeed" not in pickled.getvalue() and b"lightning_memopt" not in pickled.getvalue()
+
+
+@pytest.mark.parametrize("stage", [0, *STAGES])
+def test_the_model_copies_during_fit_and_is_ordinary_after(ranks, stage):
+    def check():
+        def build():
+            return Copying(Stack(tied=True))
+
+        expected = fit(build, plain())
+        actual = fit(build, zero(stage, recompute="layer"))
+        batch = tokens()[0]
+        pairs = zip([actual.model.net, *actual.model.copies], [expected.model.net, *expected.model.copies], strict=True)
+        for net, twin in pairs:
+            assert_ordinary(net, Stack())
+            assert_same_weights(net, twin)
+            assert net.head.weight is net.embed.weight
+            torch.testing.assert_close(net(**batch), twin(**batch))
+        assert "forward" not in vars(actual.model.net.blocks[0])
+        actual.model.net(**batch).backward()
+        assert all(weight.grad is not None for weight in actual.model.net.parameters())
+
+    ranks.run(2, check)

@@ -1,0 +1,87 @@
+"""Runs a function on real gloo processes, which tests share because starting one takes seconds."""
+
+import gc
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+_PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "deepspeed", "tests.support.training"]
+
+
+class RankPool:
+    def __init__(self):
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(_PRELOADED)
+        self._workers = []
+
+    def run(self, size, function, *args, timeout=300, **kwargs):
+        """Returns each rank's result. A rank that raises, dies or hangs fails the test."""
+        while len(self._workers) < size:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        job = (size, free_port(), os.getcwd(), dict(os.environ), function, args, kwargs)  # noqa: PTH109
+        pending = {connection: rank for rank, (_, connection) in enumerate(self._workers[:size])}
+        for connection, rank in pending.items():
+            connection.send_bytes(cloudpickle.dumps((rank, *job)))
+        results, deadline = [None] * size, time.monotonic() + timeout
+        while pending:
+            ready = wait(list(pending), deadline - time.monotonic())
+            if not ready:
+                self._fail(f"ranks {sorted(pending.values())} hung")
+            for connection in ready:
+                rank = pending.pop(connection)
+                try:
+                    succeeded, results[rank] = cloudpickle.loads(connection.recv_bytes())
+                except EOFError:
+                    self._fail(f"rank {rank} died")
+                if not succeeded:
+                    self._fail(f"rank {rank} raised:\n{results[rank]}")
+        return results
+
+    def close(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers = []
+
+    def _fail(self, message):
+        self.close()
+        pytest.fail(message, pytrace=False)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(connection):
+    torch.set_num_threads(1)
+    gc.freeze()
+    while True:
+        rank, size, port, folder, environment, function, args, kwargs = cloudpickle.loads(connection.recv_bytes())
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment, LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        try:
+            dist.init_process_group("gloo", rank=rank, world_size=size, timeout=timedelta(seconds=120))
+            reply = cloudpickle.dumps((True, function(*args, **kwargs)))
+            if dist.is_initialized():
+                dist.barrier()
+                dist.destroy_process_group()
+        except BaseException as error:
+            frames = [frame for frame in traceback.format_exception(error) if "/lightning/pytorch/" not in frame]
+            reply = cloudpickle.dumps((False, "".join(frames[-12:])))
+        connection.send_bytes(reply)

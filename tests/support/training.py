@@ -1,0 +1,98 @@
+"""Runs a Trainer, and compares what two runs learned."""
+
+import warnings
+from dataclasses import dataclass
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+
+from lightning_memopt import MemOptStrategy
+from lightning_memopt.errors import MemOptWarning
+from tests.support.models import Task, tokens
+
+
+def world():
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def plain(**settings):
+    """The oracle: Lightning's own strategy for this many processes."""
+    return DDPStrategy(**settings) if world()[1] > 1 else "auto"
+
+
+def zero(stage, **settings):
+    return MemOptStrategy(**{"engine": "torch", "recompute": "off", "zero_stage": stage} | settings)
+
+
+def make_trainer(strategy, **settings):
+    defaults = {
+        "accelerator": "cpu",
+        "devices": world()[1],
+        "max_epochs": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "use_distributed_sampler": False,
+        "num_sanity_val_steps": 0,
+    }
+    plugins = [LightningEnvironment(), *settings.pop("plugins", [])]
+    return L.Trainer(strategy=strategy, plugins=plugins, **defaults | settings)
+
+
+def loader(batches):
+    """This rank's rows of each global batch."""
+    rank, size = world()
+    return DataLoader([{key: value[rank::size] for key, value in batch.items()} for batch in batches], batch_size=None)
+
+
+@dataclass
+class Run:
+    model: Task
+    trainer: L.Trainer
+    random_state: torch.Tensor
+    notices: list[str]
+
+    @property
+    def report(self):
+        return self.trainer.strategy.report()
+
+
+def fit(build, strategy, batches=None, *, validation=None, seed=0, ckpt_path=None, **settings):
+    """`build` returns a network for a `Task`, or a whole LightningModule."""
+    torch.manual_seed(seed)
+    model = build()
+    model = model if isinstance(model, L.LightningModule) else Task(model)
+    trainer = make_trainer(strategy, **settings)
+    torch.manual_seed(100 + world()[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MemOptWarning)
+        trainer.fit(model, loader(batches or tokens()), validation and loader(validation), ckpt_path=ckpt_path)
+    notices = [str(warning.message) for warning in caught if warning.category is MemOptWarning]
+    return Run(model, trainer, torch.get_rng_state(), notices)
+
+
+def assert_same_weights(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=10 * tolerance, atol=tolerance)
+
+
+def assert_same_training(actual, expected, tolerance=1e-5):
+    assert expected.model.losses
+    for losses in ("losses", "validation_losses"):
+        torch.testing.assert_close(
+            getattr(actual.model, losses), getattr(expected.model, losses), rtol=tolerance, atol=0
+        )
+    assert_same_weights(actual.model, expected.model, tolerance)
+    assert torch.equal(actual.random_state, expected.random_state)
+
+
+def fit_like_plain(build, strategy, batches=None, *, tolerance=1e-5, oracle=None, **settings):
+    """Fits with `strategy` and with plain Lightning, asserts that they agree, and returns the first run."""
+    expected = fit(build, oracle or plain(), batches, **settings)
+    actual = fit(build, strategy, batches, **settings)
+    assert_same_training(actual, expected, tolerance)
+    return actual
