@@ -30,7 +30,7 @@ def network(name: str) -> torch.nn.Module:
         sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4, "num_attention_heads": 4}
         config = LlamaConfig(vocab_size=1000, **sizes)
     else:
-        repository = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}[name]
+        repository = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}[name]
         config = AutoConfig.from_pretrained(repository)
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 

@@ -1,0 +1,1 @@
+"""Hydra configs for `memopt train`."""

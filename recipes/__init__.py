@@ -1,0 +1,1 @@
+"""The LightningModules and DataModules that the configs name. They use only the public API."""

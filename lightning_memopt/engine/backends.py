@@ -28,6 +28,9 @@ class Backend(Protocol):
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], coverage: Coverage) -> Callable[..., Any]:
         """Compiles both directions of a graph from Dynamo, and notes in `coverage` what runs where."""
 
+    def trim(self) -> None:
+        """Frees what was kept for reuse within a step."""
+
     def close(self) -> None: ...
 
 
@@ -52,6 +55,9 @@ class OnnxRuntimeBackend:
             graph, inputs, lambda direction: self._rewrite(direction, coverage), selective=self._selective
         )
 
+    def trim(self) -> None:
+        self._runtime.trim()
+
     def close(self) -> None:
         self._runtime.close()
 
@@ -72,6 +78,9 @@ class InductorBackend:
 
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], coverage: Coverage) -> Callable[..., Any]:
         return compile_with_inductor(graph, inputs)
+
+    def trim(self) -> None:
+        pass
 
     def close(self) -> None:
         pass

@@ -129,9 +129,10 @@ class OnnxGraph:
             if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
+        nodes = _without_output_copies(nodes[::-1])
         inputs = [value for value in self._inputs if value.name in needed]
         constants = [value for value in self._constants.values() if value.name in needed]
-        graph = helper.make_graph(nodes[::-1], "region", inputs, self._outputs, constants)
+        graph = helper.make_graph(nodes, "region", inputs, self._outputs, constants)
         opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
@@ -161,3 +162,19 @@ class OnnxGraph:
             for size in shape
         ]
         return helper.make_tensor_value_info(name, ONNX_TYPES[dtype], dims)
+
+
+def _without_output_copies(nodes: list[NodeProto]) -> list[NodeProto]:
+    """Has the node that computes an output write it, where `output` put an Identity, which the runtime would copy."""
+    computed = {name for node in nodes for name in node.output}
+    renamed: dict[str, str] = {}
+    kept = []
+    for node in nodes:
+        if node.op_type == "Identity" and node.input[0] in computed and node.input[0] not in renamed:
+            renamed[node.input[0]] = node.output[0]
+        else:
+            kept.append(node)
+    for node in kept:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    return kept

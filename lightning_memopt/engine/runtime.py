@@ -1,19 +1,25 @@
 """ONNX Runtime sessions for one device."""
 
+import ctypes
 import functools
 import hashlib
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import ModelProto
 
 from lightning_memopt.engine.cache import GraphCache
+from lightning_memopt.engine.onnx_graph import OnnxGraph
 from lightning_memopt.errors import EngineError
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_OMP_PAUSE_SOFT = 1
 
 
 class Runtime:
@@ -22,6 +28,7 @@ class Runtime:
         self.exports = 0
         self.cache_hits = 0
         self._ort = _import_runtime(device)
+        _share_one_arena(self._ort)
         self._cache = cache
         self._profile_dir = profile_dir
         self._sessions: dict[tuple[str, int], Any] = {}
@@ -62,14 +69,31 @@ class Runtime:
         return self._sessions[slot]
 
     def run(self, session: Any, binding: Any) -> None:
+        if self.device.type == "cpu":
+            _dismiss_openmp_threads()
         session.run_with_iobinding(binding, self._run_options)
+
+    def trim(self) -> None:
+        """Returns the arena's memory to the system, so that it does not add to the peak at the loss."""
+        if self._sessions and self.device.type == "cpu":
+            options = self._ort.RunOptions()
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+            self._trivial_session.run(None, {"x": np.zeros((), np.float32)}, options)
 
     def close(self) -> None:
         """Ends the sessions and their threads. A graph that is called again opens a new one."""
         if self._profile_dir:
             for session in self._sessions.values():
                 session.end_profiling()
+        self.trim()
         self._sessions.clear()
+
+    @functools.cached_property
+    def _trivial_session(self) -> Any:
+        """An arena shrinks only at the end of a run."""
+        graph = OnnxGraph()
+        graph.output("y", -graph.input("x", torch.float32, []), [])
+        return self._open(graph.model().SerializeToString(), self._options(threads=1))
 
     @functools.cached_property
     def _run_options(self) -> Any:
@@ -92,7 +116,7 @@ class Runtime:
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # errors arrive as exceptions
         options.enable_mem_pattern = False  # it keeps a plan for every shape
-        options.enable_cpu_mem_arena = False  # memory that the runtime has freed is PyTorch's to reuse
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # the cores are PyTorch's between runs
         if self.device.type == "cuda":
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
@@ -117,6 +141,25 @@ class Runtime:
 
     def _stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else 0
+
+
+@functools.cache
+def _share_one_arena(ort: ModuleType) -> None:
+    """Intermediates reuse pages instead of faulting in fresh ones. Only sessions that ask for this arena use it."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    with suppress(RuntimeError):  # the user has registered one already
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+
+
+def _dismiss_openmp_threads() -> None:
+    """After a parallel operator PyTorch's threads spin for milliseconds, on the cores that the runtime needs next."""
+    if pause := _openmp_pause():
+        pause(_OMP_PAUSE_SOFT)
+
+
+@functools.cache
+def _openmp_pause() -> Any:
+    return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
 
 
 def _import_runtime(device: torch.device) -> ModuleType:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._scoped import attributes
 from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS
+from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.layout import Partition, Piece
 
 _Status = partition_parameters.ZeroParamStatus
@@ -41,6 +42,14 @@ def communicating(backend: str) -> Iterator[None]:
     finally:
         if not was_initialized:
             deepspeed_comm.cdb = None
+
+
+def check_config(config: dict[str, Any]) -> None:
+    try:
+        with _quiet():
+            deepspeed.DeepSpeedConfig(config)
+    except (ValueError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
+        raise ConfigurationError(f"DeepSpeed does not accept `deepspeed_config` or the precision: {error}") from error
 
 
 def load_disk_operator() -> None:

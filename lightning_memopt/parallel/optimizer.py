@@ -57,6 +57,7 @@ class ZeroOptimizer:
     ) -> None:
         self.original = original
         self.names = {weight: name for name, weight in model.named_parameters()}
+        self.has_stepped = False
         self.weights_changed = False  # by something other than a step
         self._device, self._notices = device, notices
         self._members = self._current_members(original)
@@ -99,6 +100,7 @@ class ZeroOptimizer:
 
     def step(self, *, apply: bool) -> None:
         self.engine.step(apply=apply)
+        self.has_stepped = True
 
     def adopt_changed_weights(self) -> None:
         """Call before the forward. A step overwrites weights from separate masters, and with them any edit by hand."""

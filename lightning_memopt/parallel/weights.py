@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from lightning_memopt._saved_tensors import pack_checked, unpack_checked
 from lightning_memopt._scoped import attributes
 from lightning_memopt._torch_internals import base_of
 from lightning_memopt.checkpoint.spill import Spill
+from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel import deepspeed_internals as deepspeed
 from lightning_memopt.parallel.ranks import Ranks
 
@@ -49,13 +50,19 @@ def true_shapes(model: nn.Module) -> Iterator[None]:
             parameter.data = empty
 
 
-def saving_weights_by_reference() -> AbstractContextManager[Any]:
+def saving_weights_by_reference(names: Mapping[nn.Parameter, str]) -> AbstractContextManager[Any]:
     """A linear layer saves a transposed view of its weight, which would keep the gathered copy alive."""
 
     def pack(tensor: Tensor) -> Any:
         base = base_of(tensor)
         if not deepspeed.is_partitioned(base):
             return partial(unpack_checked, pack_checked(tensor))
+        if deepspeed.is_absent(base):
+            raise ConfigurationError(
+                f"{names.get(base)} is used while it is partitioned, and so empty. Under zero_stage=3 a weight is whole "
+                "in its module's forward, or when read as an attribute, but not through `parameters()`. Use the "
+                "optimizer's `weight_decay` for a penalty, or set zero_stage=2."
+            )
         shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
         def view() -> Tensor:

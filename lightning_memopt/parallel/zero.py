@@ -70,8 +70,11 @@ class Zero:
         dtype = check_optimizer(optimizer, model) if optimizer else next(model.parameters()).dtype
         sizes = config.ModelSizes(_sizes(model), [sum(_sizes(block)) for block in blocks])
         if self.settings.offload_path:
-            self._require_disk_room(self.settings.offload_path, sum(sizes.parameters), optimizer)
+            # Masters, a gradient and two moments; the weights; and every rank's whole copy of them at the end.
+            copies = (self.settings.offload == "all") + self._ranks.size
+            self._require_disk_room(4 * self._trainable_elements() * bool(optimizer) + copies * sum(sizes.parameters))
         settings = config.build(self.settings, sizes, dtype, self._device, self._ranks.size, self._swap_folder)
+        deepspeed.check_config(settings)
         if self.settings.stage == 3:
             if self._was_built_partitioned and self.settings.offload_device(weights=True) == "nvme":
                 deepspeed.move_weights_to_disk(model, settings)
@@ -112,7 +115,11 @@ class Zero:
     def training_step(self, step: Callable[[], Any]) -> Any:
         assert self.optimizer
         self.optimizer.adopt_changed_weights()
-        with weights.saving_weights_by_reference() if self.settings.stage == 3 else nullcontext():
+        if self.settings.stage < 3:
+            return self.optimizer.engine.forward(step)
+        if self.settings.offload_path and not self.optimizer.has_stepped:
+            self._require_disk_room(3 * self._trainable_elements())  # the first step makes the remaining files
+        with weights.saving_weights_by_reference(self.optimizer.names):
             return self.optimizer.engine.forward(step)
 
     def evaluation_step(self, step: Callable[[], Any]) -> Any:
@@ -172,15 +179,16 @@ class Zero:
     def _hooks_off(self) -> AbstractContextManager[None]:
         return self.optimizer.engine.hooks_off() if self.optimizer else nullcontext()
 
-    def _require_disk_room(self, offload_path: Path, elements: int, optimizer: Optimizer | None) -> None:
-        trained = sum(
-            size for size, weight in zip(_sizes(self._model), self._model.parameters()) if weight.requires_grad
-        )  # noqa: B905
-        # Master weights, a gradient and two moments; and the weights, which are also gathered there at the end.
-        needed = 4 * (4 * trained * bool(optimizer) + elements * (self.settings.offload == "all")) // self._ranks.size
-        sharing = self._ranks.gather((socket.gethostname(), offload_path.stat().st_dev))
+    def _trainable_elements(self) -> int:
+        return sum(deepspeed.whole_shape(weight).numel() for weight in self._model.parameters() if weight.requires_grad)
+
+    def _require_disk_room(self, elements: int) -> None:
+        """`elements` are float32, and spread over all ranks."""
+        path = self.settings.offload_path
+        assert path
+        disks = self._ranks.gather((socket.gethostname(), path.stat().st_dev))
         with self._ranks.failing_together():
-            disk.require_room(offload_path, (needed + 4 * elements) * sharing.count(sharing[self._ranks.rank]))
+            disk.require_room(path, 4 * elements * disks.count(disks[self._ranks.rank]) // self._ranks.size)
 
 
 def _sizes(module: nn.Module) -> list[int]:

@@ -265,6 +265,11 @@ class MemOptStrategy(DDPStrategy):
         if self._zero and self._zero.step:
             self._zero.step.before_backward(closure_loss)
 
+    def post_backward(self, closure_loss: Tensor) -> None:
+        super().post_backward(closure_loss)
+        if self._blocks and self._blocks.engine:
+            self._blocks.engine.backend.trim()
+
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self._zero and self._zero.step:
             return self._zero.step(optimizer, closure, **kwargs)

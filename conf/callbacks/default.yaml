@@ -1,0 +1,6 @@
+checkpoint:
+  _target_: lightning.pytorch.callbacks.ModelCheckpoint
+  dirpath: ${run_dir}/checkpoints
+  filename: last
+  enable_version_counter: false
+  every_n_train_steps: null

@@ -1,0 +1,5 @@
+_target_: lightning_memopt.recipes.causal_lm.CausalLM
+pretrained: distilbert/distilgpt2  # a name on the Hugging Face Hub, or a folder
+config: null
+learning_rate: 1.0e-4
+weight_decay: 0.01

@@ -1,0 +1,18 @@
+# @package _global_
+# distilgpt2 on two CPU processes, with everything on.
+strategy:
+  strict: true
+  recompute: layer
+  zero_stage: 2
+  offload: optimizer
+trainer:
+  accelerator: cpu
+  devices: 2
+  max_steps: 20
+  max_epochs: -1
+  limit_val_batches: 4
+  enable_progress_bar: false
+callbacks:
+  losses:
+    _target_: lightning_memopt.recipes.progress.PrintLoss
+    every_n_steps: 5

@@ -1,0 +1,10 @@
+_target_: lightning_memopt.MemOptStrategy
+engine: ort
+strict: false
+layers: null
+recompute: null
+zero_stage: null
+offload: null
+offload_path: null
+deepspeed_config: null
+cache_dir: null

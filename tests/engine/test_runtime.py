@@ -1,0 +1,85 @@
+"""The cache of lowered graphs, the binding of memory, and a runtime that is missing."""
+
+import sys
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from lightning_memopt import MemOptError, MemOptStrategy
+from lightning_memopt._notices import Notices
+from lightning_memopt.engine.cache import GraphCache
+from lightning_memopt.engine.runtime import Runtime
+from tests.support.models import Stack, gpt2, tokens
+from tests.support.training import assert_same_training, fit, fit_like_plain
+
+
+def train(cache_dir):
+    return fit(Stack, MemOptStrategy(recompute="off", strict=True, cache_dir=cache_dir), tokens()[:2])
+
+
+def entries(cache_dir):
+    return sorted((cache_dir / "graphs").iterdir())
+
+
+def test_a_second_run_exports_nothing_and_bad_entries_are_rebuilt(tmp_path, monkeypatch):
+    first = train(tmp_path)
+    count = first.report.exports
+    assert count == len(entries(tmp_path)) >= 3
+
+    second = train(tmp_path)
+    assert (second.report.exports, second.report.cache_hits) == (0, count)
+
+    truncated, flipped, swapped, *_ = entries(tmp_path)
+    swapped.write_bytes(flipped.read_bytes())
+    flipped.write_bytes(flipped.read_bytes().replace(b"Gemm", b"Gemn") + b"\0")
+    truncated.write_bytes(truncated.read_bytes()[:-20])
+    repaired = train(tmp_path)
+    assert repaired.report.exports == 3
+    assert_same_training(repaired, first)
+
+    monkeypatch.setattr(onnxruntime, "__version__", "0.0.1")
+    assert train(tmp_path).report.exports == count
+
+
+def test_ranks_fill_one_cache_together(ranks, tmp_path):
+    ranks.run(2, lambda: train(tmp_path).report)
+    assert all(path.suffix == ".graph" for path in entries(tmp_path))
+    assert [report.exports for report in ranks.run(2, lambda: train(tmp_path).report)] == [0, 0]
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    [notice] = train(tmp_path / "file").notices
+    assert "cache_dir" in notice
+
+
+def test_weights_are_bound_where_they_lie(tmp_path, monkeypatch):
+    addresses, bind = set(), onnxruntime.IOBinding.bind_input
+    monkeypatch.setattr(onnxruntime.IOBinding, "bind_input", lambda *args: addresses.add(args[-1]) or bind(*args))
+    assert {weight.data_ptr() for weight in train(tmp_path).model.net.blocks.parameters()} <= addresses
+    for path in entries(tmp_path):
+        graph = onnx.load_from_string(path.read_bytes()[32:]).graph
+        assert all(onnx.numpy_helper.to_array(constant).size <= 4 for constant in graph.initializer)
+        assert "Transpose" not in {node.op_type for node in graph.node}
+
+
+def test_without_the_runtime_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(MemOptError, match=r"lightning-memopt\[cpu\]"):
+        fit(Stack, MemOptStrategy())
+    fit_like_plain(Stack, MemOptStrategy(engine="torch"))
+
+
+@pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="has the CUDA provider")
+def test_without_the_cuda_provider_the_extra_is_named(tmp_path):
+    with pytest.raises(MemOptError, match=r"CUDAExecutionProvider.*lightning-memopt\[cuda\]"):
+        Runtime(torch.device("cuda"), GraphCache(tmp_path, Notices()))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("settings", [{}, {"zero_stage": 2, "offload": "optimizer"}, {"offload": "all"}])
+def test_on_cuda(settings):
+    strategy = MemOptStrategy(recompute="layer", strict=True, **settings)
+    fit_like_plain(gpt2, strategy, accelerator="cuda", tolerance=1e-4)

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from lightning_memopt import MemOptError, MemOptStrategy
+from tests.support.models import Stack
+from tests.support.training import fit
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": "onnx"}, "engine='onnx'.*'ort'"),
+        ({"recompute": True}, "recompute=True.*'layer'"),
+        ({"zero_stage": 4}, "zero_stage=4"),
+        ({"zero_stage": True}, "zero_stage=True"),
+        ({"strict": "yes"}, "strict='yes'"),
+        ({"offload": "cpu"}, "offload='cpu'.*'optimizer'"),
+        ({"offload": "optimizer", "zero_stage": 0}, "offload='optimizer' needs zero_stage=1"),
+        ({"offload": "all", "zero_stage": 2}, "offload='all' needs zero_stage=3"),
+        ({"offload_path": "swap"}, "offload_path.*set offload="),
+        ({"offload_path": "swap", "offload": "optimizer", "zero_stage": 2}, "offload_path.*needs zero_stage=3"),
+        ({"layers": [3]}, "layers=.*classes or name globs"),
+        ({"layers": []}, "layers="),
+        ({"cache_dir": 3}, "cache_dir=3"),
+        ({"recompte": "layer"}, "no option `recompte`. Did you mean `recompute`"),
+        ({"timeout": 30}, "timeout=30.*timedelta"),
+        ({"start_method": "thread"}, "start_method='thread'"),
+        ({"static_graph": True, "zero_stage": 1}, "static_graph.*zero_stage=0"),
+        ({"deepspeed_config": "absent.json"}, "absent.json.*not a readable JSON"),
+        ({"deepspeed_config": {}, "zero_stage": 0}, "deepspeed_config.*needs zero_stage=1"),
+        ({"deepspeed_config": {"zero_optimization": {"stage": 2}}, "zero_stage": 3}, "stage=2: zero_stage=3"),
+        ({"deepspeed_config": {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}}, "set `offload`"),
+        ({"deepspeed_config": {"optimizer": {"type": "Adam"}}}, "optimizer.type.*configure_optimizers"),
+        ({"deepspeed_config": {"train_batch_size": 8}}, "train_batch_size=8.*DataLoader"),
+        ({"deepspeed_config": {"fp16": {"loss_scale": 8}}}, "fp16.loss_scale=8.*precision"),
+    ],
+)
+def test_a_wrong_option_is_named_with_its_fix(options, message):
+    with pytest.raises(MemOptError, match=message):
+        MemOptStrategy(**options)
+
+
+def test_a_wrong_level_in_the_environment(monkeypatch):
+    monkeypatch.setenv("ORTMODULE_MEMORY_OPT_LEVEL", "3")
+    with pytest.raises(MemOptError, match="ORTMODULE_MEMORY_OPT_LEVEL='3'"):
+        MemOptStrategy()
+
+
+@pytest.mark.parametrize(
+    ("options", "stage"),
+    [({}, 0), ({"offload": "optimizer"}, 1), ({"offload": "all"}, 3), ({"deepspeed_config": "config.json"}, 2)],
+)
+def test_the_stage_is_the_lowest_that_the_options_need(options, stage, tmp_path):
+    config = {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}, "train_batch_size": "auto"}
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    assert fit(Stack, MemOptStrategy(engine="torch", **options)).report.zero_stage == stage
+
+
+def test_there_is_no_report_before_a_run():
+    with pytest.raises(MemOptError, match="nothing to report"):
+        MemOptStrategy().report()

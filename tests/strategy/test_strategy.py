@@ -1,0 +1,125 @@
+"""At stage 0 the strategy is DDP."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_memopt import MemOptStrategy
+from tests.support.models import Stack, Task, tokens
+from tests.support.training import fit, fit_like_plain, plain
+
+
+def run_script(source, **environment):
+    script = Path("script.py")
+    script.write_text(textwrap.dedent(source))
+    path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"PYTHONPATH": path} | environment
+    return subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_registered_by_name():
+    assert {layer.engine for layer in fit_like_plain(Stack, "memopt").report.layers} == {"ort"}
+
+
+class Adversaries(Task):
+    def __init__(self):
+        super().__init__(nn.ModuleList([Stack(), Stack()]))
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for net, optimizer in zip(self.net, self.optimizers(), strict=True):
+            with optimizer.toggle_model():
+                loss = net(**batch) * (1 + 0.1 * sum(other(**batch) for other in self.net))
+                optimizer.zero_grad()
+                self.manual_backward(loss)
+                self.clip_gradients(optimizer, 0.5)
+                optimizer.step()
+            self.losses.append(loss.item())
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(net.parameters(), lr=0.1) for net in self.net]
+
+
+def test_several_optimizers_with_manual_optimization(ranks):
+    def check():
+        strategy = MemOptStrategy(recompute="layer", strict=True, find_unused_parameters=True)
+        fit_like_plain(Adversaries, strategy, oracle=plain(find_unused_parameters=True))
+
+    ranks.run(2, check)
+
+
+def test_an_optimizer_with_a_closure(ranks):
+    def build():
+        return Task(Stack(), lambda model: torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=2))
+
+    ranks.run(
+        2, lambda: fit_like_plain(build, MemOptStrategy(recompute="layer"), tokens()[:2], tolerance=1e-4) and None
+    )
+
+
+def test_a_model_that_the_user_compiled():
+    def build():
+        net = Stack()
+        net.compile(backend="eager")
+        return net
+
+    assert {layer.engine for layer in fit_like_plain(build, MemOptStrategy(strict=True)).report.layers} == {"ort"}
+
+
+def test_the_model_summary_with_an_example_input_compiles_nothing():
+    class WithExample(Task):
+        def forward(self, **batch):
+            return self.net(**batch)
+
+    def build():
+        model = WithExample(Stack())
+        model.example_input_array = tokens()[0]
+        return model
+
+    assert fit(build, MemOptStrategy(strict=True), enable_model_summary=True).report.compilations == 1
+
+
+@pytest.mark.slow
+def test_trains_in_a_notebook_without_a_compiler_and_imports_lightly(tmp_path):
+    result = run_script(
+        """
+        import shutil, sys
+        sys.ps1 = ">>> "  # how Lightning recognizes a notebook
+        from lightning_memopt import MemOptStrategy
+        assert not {"deepspeed", "onnxruntime"} & set(sys.modules)
+        assert not any(map(shutil.which, ["c++", "g++", "gcc", "cc", "ninja"]))
+
+        from tests.support.models import Stack
+        from tests.support.training import fit_like_plain
+        fit_like_plain(Stack, MemOptStrategy(recompute="layer", offload="all", strict=True))
+        try:
+            fit_like_plain(Stack, MemOptStrategy(offload="all", offload_path="swap"))
+        except Exception as error:
+            print(error)
+        """,
+        PATH=str(tmp_path),
+        TORCH_EXTENSIONS_DIR=str(tmp_path / "extensions"),
+    )
+    assert result.returncode == 0, result.stderr
+    assert "libaio-dev g++" in result.stdout
+
+
+@pytest.mark.slow
+def test_spawned_processes_hand_back_a_whole_model():
+    result = run_script(
+        """
+        from tests.support.models import Stack
+        from tests.support.training import assert_same_weights, fit, zero
+
+        if __name__ == "__main__":
+            spawned = fit(Stack, zero(3, start_method="spawn"), devices=2)  # both ranks get the whole batch
+            assert_same_weights(spawned.model, fit(Stack, "auto").model)
+        """
+    )
+    assert result.returncode == 0, result.stderr
