@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.exc import RestartAnalysis, TorchDynamoException
 from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -123,14 +124,27 @@ def compile_forward_and_backward(
         return run
 
     partition = min_cut_rematerialization_partition if selective else default_partition
-    return aot_autograd(fw_compiler=boxed, bw_compiler=boxed, partition_fn=partition)(graph, inputs)
+    # These bans assume that recomputing is worthwhile only where a compiler can fuse it away.
+    with functorch_config.patch(
+        ban_recompute_long_fusible_chains=False,
+        ban_recompute_materialized_backward=False,
+        ban_recompute_used_far_apart=False,
+    ):
+        return _retainable(aot_autograd(fw_compiler=boxed, bw_compiler=boxed, partition_fn=partition)(graph, inputs))
 
 
 def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
     settings = {"fallback_random": True, "emulate_precision_casts": True}
-    return compile_fx(graph, inputs, config_patches=settings)  # type: ignore[return-value]
+    return _retainable(compile_fx(graph, inputs, config_patches=settings))
+
+
+def _retainable(compiled: Any) -> Callable[..., Any]:
+    """The backward reads `donated_buffer` again, when our setting is gone, and takes an unset list for a full one."""
+    if metadata := TracingContext.get().fw_metadata:
+        metadata.bw_donated_idxs = []
+    return compiled
 
 
 # Process groups

@@ -11,7 +11,7 @@ from typing import Any
 import hydra
 import lightning as L
 from hydra.errors import InstantiationException
-from lightning.pytorch.utilities.warnings import disable_possible_user_warnings
+from lightning.pytorch.utilities import disable_possible_user_warnings
 from omegaconf import DictConfig
 
 from lightning_memopt._scoped import attributes

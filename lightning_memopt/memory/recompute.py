@@ -57,7 +57,9 @@ class _Replay(AbstractContextManager[None]):
 
     @contextmanager
     def _replaying(self) -> Iterator[None]:
-        with self._snapshot.rewound(), self._kept.reusing() if self._kept else nullcontext():
+        # A replay stops at the last saved tensor. What it left unused would be out of place in the next one.
+        kept, self._kept = self._kept, None
+        with self._snapshot.rewound(), kept.reusing() if kept else nullcontext():
             yield
 
     def __enter__(self) -> None:

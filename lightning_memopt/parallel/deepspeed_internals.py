@@ -1,6 +1,7 @@
 """Everything that touches DeepSpeed. Set `DS_ACCELERATOR` before the first import of this module."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.comm import comm as deepspeed_comm
-from deepspeed.comm import torch as deepspeed_torch
 from deepspeed.runtime.zero import parameter_offload, partition_parameters
 from deepspeed.utils import groups
 from torch import Tensor, nn
@@ -34,12 +34,15 @@ def communicating(backend: str) -> Iterator[None]:
     """Lends DeepSpeed the process group, and takes it back so that a later run can bring another."""
     was_initialized = deepspeed_comm.cdb is not None
     # On a CPU this would compile a shared-memory collective, with no switch to stop it.
-    with _quiet(), attributes(deepspeed_torch, build_shm_op=lambda: None):
+    with _quiet(), attributes(sys.modules["deepspeed.comm.torch"], build_shm_op=lambda: None):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    # Ranks compare the numbers of their parameters, which count on from whatever each process did before.
+    counted, deepspeed.zero.Init.param_id = deepspeed.zero.Init.param_id, 0
     try:
         with attributes(groups, _WORLD_GROUP=torch.distributed.group.WORLD):
             yield
     finally:
+        deepspeed.zero.Init.param_id += counted
         if not was_initialized:
             deepspeed_comm.cdb = None
 
@@ -202,6 +205,8 @@ class ZeroEngine:
             self._engine, self._zero, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=config)
         self._overrides = ExitStack()
         if self.stage == 3:
+            for number, module in enumerate(self._root.modules()):
+                module.ds_id = number  # type: ignore[assignment]  # as for the parameters
             self._reduce_by_parameter()
             self._gather_one_by_one_from_disk()
             for block in blocks:

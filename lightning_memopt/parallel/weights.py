@@ -1,9 +1,9 @@
 """A model's weights under ZeRO: whole when someone needs them so, and ordinary again afterwards."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import pack_checked, unpack_checked
 from lightning_memopt._scoped import attributes
 from lightning_memopt._torch_internals import base_of
 from lightning_memopt.checkpoint.spill import Spill
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.parallel import deepspeed_internals as deepspeed
 from lightning_memopt.parallel.ranks import Ranks
 
@@ -105,11 +106,16 @@ def copyable(model: nn.Module, ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def make_ordinary(model: nn.Module, spill: Spill) -> None:
+def make_ordinary(model: nn.Module, spill: Spill, notices: Notices) -> None:
     """Gives every parameter its whole value in host storage of its own, and removes DeepSpeed's marks."""
     for parameter in model.parameters():
         if deepspeed.is_partitioned(parameter) or parameter.untyped_storage().nbytes() != parameter.nbytes:
-            parameter.data = spill.keep(whole(parameter))
+            value = whole(parameter)
+            try:
+                parameter.data = spill.keep(value)
+            except CheckpointError as error:  # the trained weights must not be lost over it
+                notices.say("spill", f"{error}. The whole model is kept in memory instead.")
+                parameter.data = value.to("cpu", copy=True)
         deepspeed.strip_parameter(parameter)
     for module in model.modules():
         deepspeed.strip_module(module)
@@ -126,17 +132,27 @@ def built_partitioned(config: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+@dataclass
+class _HuggingFaceConfig:
+    """What `transformers` asks of its `HfDeepSpeedConfig`, which would need `accelerate`."""
+
+    config: dict[str, Any]
+
+    def is_zero3(self) -> bool:
+        return True
+
+
 @contextmanager
 def _hugging_face_knows(config: dict[str, Any]) -> Iterator[None]:
-    """`from_pretrained` and the default initialization gather weights only while such an object is alive."""
-    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+    """`from_pretrained` and the default initialization gather weights only while they know of ZeRO-3."""
+    from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
-    alive = HfDeepSpeedConfig(copy.deepcopy(config))
+    known = _HuggingFaceConfig(config)  # held here, since `transformers` keeps a weak reference
+    set_hf_deepspeed_config(known)
     try:
         yield
     finally:
         unset_hf_deepspeed_config()
-        del alive
 
 
 class _InitializePartitioned(TorchFunctionMode):

@@ -102,7 +102,7 @@ class Zero:
                 # Someone who built the model partitioned, or offloads to disk, does not want it in memory.
                 is_large = self._was_built_partitioned or self.settings.offload_path
                 room = 0 if is_large else psutil.virtual_memory().available // (2 * self._ranks.size)
-                weights.make_ordinary(self._model, Spill(scratch, room))
+                weights.make_ordinary(self._model, Spill(scratch, room), self._notices)
 
     # Steps
 

@@ -1,0 +1,49 @@
+"""What the blocks keep for the backward pass, by PyTorch's profiler: the bytes that they allocate and do not free.
+
+python -m benchmarks.activations
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from benchmarks.harness import MIB, LanguageModel, bare_trainer, join_ranks, print_table
+from benchmarks.step import MODELS, network
+from lightning_memopt import MemOptStrategy
+
+
+class Measured(LanguageModel):
+    def training_step(self, batch: torch.Tensor, batch_idx: int) -> None:
+        with self._counting():
+            self.hidden = self.net.base_model(batch).last_hidden_state  # drops the key-value cache, as a step does
+
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        self.hidden = None
+        with torch.profiler.profile(profile_memory=True) as profile:
+            yield
+        self.kept = sum(event.self_cpu_memory_usage for event in profile.key_averages())
+
+
+def kept(model: str, strategy: Any) -> int:
+    module = Measured(network(model))
+    batches = DataLoader([torch.zeros(MODELS[model], dtype=torch.int64)], batch_size=None)
+    bare_trainer(accelerator="cpu", strategy=strategy, max_epochs=1).fit(module, batches)
+    return module.kept
+
+
+def main() -> None:
+    join_ranks(0, 1, 0)
+    rows = [["MiB kept", "plain Lightning", '`"selective"`', '`"layer"`']]
+    for model in ("distilgpt2", "smollm2"):
+        plain = kept(model, "auto")
+        ours = [kept(model, MemOptStrategy(recompute=mode)) for mode in ("selective", "layer")]  # type: ignore[arg-type]
+        rows.append([model, f"{plain / MIB:,.0f}", *(f"{size / MIB:,.0f} ({plain / size:.1f}x less)" for size in ours)])
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()
