@@ -1,6 +1,6 @@
 """Step time and peak memory of one process, beside plain Lightning, `torch.utils.checkpoint` and `torch.compile`.
 
-python -m benchmarks.step distilgpt2
+python -m benchmarks.step distilgpt2 checkpoint layer
 """
 
 import argparse
@@ -49,12 +49,12 @@ def build(model: str, variant: str) -> tuple[LanguageModel, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--only", nargs="+", choices=[*PEERS, *OURS], default=[*PEERS, *OURS])
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("variants", nargs="+", choices=[*PEERS, *OURS], help="each takes up to 5 GiB")
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--accelerator", default="cpu")
     args = parser.parse_args()
 
-    names = dict.fromkeys(["plain", *args.only])
+    names = dict.fromkeys(["plain", *args.variants])
     variants = {name: Variant(partial(build, args.model, name), MODELS[args.model]) for name in names}
     results = compare(variants, args.steps, args.accelerator)
     with torch.device("meta"):

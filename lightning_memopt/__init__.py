@@ -1,12 +1,32 @@
 """A Lightning strategy with ONNX Runtime, layer-wise recompute and ZeRO offload."""
 
-from lightning.pytorch.strategies import StrategyRegistry
+import importlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lightning_memopt.errors import MemOptError
-from lightning_memopt.strategy.strategy import MemOptStrategy
 
-__all__ = ["MemOptError", "MemOptStrategy"]
+if TYPE_CHECKING:
+    from lightning_memopt.callbacks.aggregate_checkpoint import AggregateCheckpoint
+    from lightning_memopt.callbacks.resume_from_shards import ResumeFromShards
+    from lightning_memopt.strategy.strategy import MemOptStrategy
 
-StrategyRegistry.register(
-    MemOptStrategy.strategy_name, MemOptStrategy, description="ONNX Runtime, recompute and ZeRO", override=True
-)
+__all__ = ["AggregateCheckpoint", "MemOptError", "MemOptStrategy", "ResumeFromShards"]
+
+_MODULES = {
+    "AggregateCheckpoint": "callbacks.aggregate_checkpoint",
+    "MemOptStrategy": "strategy.strategy",
+    "ResumeFromShards": "callbacks.resume_from_shards",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+# This registers `strategy="memopt"`. The command goes without: importing Lightning takes longer than most merges.
+if Path(next(iter(sys.argv), "")).stem != "memopt":
+    __getattr__("MemOptStrategy")

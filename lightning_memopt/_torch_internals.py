@@ -13,11 +13,12 @@ from torch._dynamo.exc import RestartAnalysis, TorchDynamoException
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
+from torch._utils import _rebuild_tensor_v3 as rebuild_tensor
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["OpOverload", "RestartAnalysis", "TorchDispatchMode", "TorchDynamoException"]
+__all__ = ["OpOverload", "RestartAnalysis", "TorchDispatchMode", "TorchDynamoException", "rebuild_tensor"]
 
 UNLIMITED = 1 << 30
 MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -25,6 +26,16 @@ FORWARD_HOOK_FIELDS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 # Tensors and modules
+
+
+class TensorWithoutData(Tensor):
+    """A base for tensors that compute in `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def described_by(cls, shape: torch.Size, dtype: torch.dtype) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -152,7 +163,7 @@ def _retainable(compiled: Any) -> Callable[..., Any]:
 
 def broadcast_together(tensors: list[Tensor]) -> None:
     """Overwrites `tensors` with rank 0's, as DDP does its buffers."""
-    dist._broadcast_coalesced(dist.group.WORLD, tensors, 1 << 26, 0)
+    dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), tensors, 1 << 26, 0)
 
 
 def default_store() -> dist.Store:

@@ -50,7 +50,7 @@ class CausalLM(L.LightningModule):
             self.log("grad_norm_before_clipping", grad_norm())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [weight for weight in self.parameters() if weight.ndim > 1]},
             {"params": [weight for weight in self.parameters() if weight.ndim <= 1], "weight_decay": 0.0},
         ]

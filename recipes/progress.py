@@ -13,12 +13,12 @@ class PrintLoss(L.Callback):
         self._losses: list[Any] = []
         self._step = 0
 
-    def on_train_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: L.Trainer, model: L.LightningModule, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *args: Any, **kwargs: Any) -> None:
         self._losses.append(trainer.callback_metrics["loss"])
         if trainer.global_step >= self._step + self._every_n_steps:
             loss = trainer.strategy.reduce(sum(self._losses) / len(self._losses))
-            model.print(f"step {trainer.global_step:4}  loss {loss:.3f}", flush=True)
+            pl_module.print(f"step {trainer.global_step:4}  loss {loss:.3f}", flush=True)
             self._losses, self._step = [], trainer.global_step

@@ -6,5 +6,6 @@ recompute: null
 zero_stage: null
 offload: null
 offload_path: null
+sharded_checkpoints: false
 deepspeed_config: null
 cache_dir: null

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightning_memopt.checkpoint.tensors import raw_bytes
 from lightning_memopt.errors import CheckpointError
 
 _SMALL = 1 << 16  # not worth a mapping, of which a process may have only so many
@@ -34,8 +35,3 @@ class Spill:
                 return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
         except OSError as error:
             raise CheckpointError(f"Gathered tensors cannot be written to {self._folder}: {error}") from error
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    """The elements in row-major order, without a copy where they already lie so."""
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data

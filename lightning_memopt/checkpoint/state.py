@@ -1,7 +1,14 @@
 """The logical state: what a checkpoint means, whatever its layout."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import torch
+
+from lightning_memopt.checkpoint.plain import Simplifier, loaded
+from lightning_memopt.checkpoint.tensors import StoredTensor
 
 
 @dataclass
@@ -14,7 +21,81 @@ class OptimizerState:
 
     groups: list[dict[str, Any]]
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    has_names: bool = True  # else the names are "#0", "#1" and so on: plain Lightning stores only positions
 
     @property
     def names(self) -> list[list[str]]:
         return [group["params"] for group in self.groups]
+
+
+@dataclass
+class LogicalState:
+    """Named, whole, unpadded tensors that are read on demand, and what goes with them.
+
+    Attributes:
+        format: The layout that it was read from.
+        weights: Parameters and buffers. Tied names map to equal objects.
+        optimizers: Empty if the checkpoint has no optimizer state.
+        trainer: The rest of a Lightning checkpoint, or the client state of another writer.
+        step: Optimizer steps taken, if known.
+        topology: Such as `world_size` and `zero_stage`, where known.
+        absent: Weights that the model had and the files do not.
+        extra_state: Entries of the state dict that are no tensors.
+        unknown_objects: By key of `trainer`, the classes of pickled objects that were replaced by their names.
+    """
+
+    format: str
+    weights: dict[str, StoredTensor]
+    optimizers: list[OptimizerState] = field(default_factory=list)
+    trainer: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    topology: dict[str, int] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)
+    extra_state: dict[str, Any] = field(default_factory=dict)
+    unknown_objects: dict[str, list[str]] = field(default_factory=dict)
+    _trainer_file: Path | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(
+        cls, format: str, state_dict: Mapping[str, Any], trainer: Mapping[str, Any], source: Path | None, **rest: Any
+    ) -> "LogicalState":
+        """From what was unpickled. `source` is the file that `trainer` came from."""
+        weights = {name: value for name, value in state_dict.items() if isinstance(value, StoredTensor)}
+        state = cls(format, weights, _trainer_file=source, **rest)
+        state.extra_state = Simplifier()({name: value for name, value in state_dict.items() if name not in weights})
+        for key, value in trainer.items():
+            simplify = Simplifier()
+            state.trainer[key] = simplify(value)
+            if simplify.unknown:
+                state.unknown_objects[key] = list(simplify.unknown)
+        if state.step is None and type(state.trainer.get("global_step")) is int:
+            state.step = state.trainer["global_step"]
+        return state
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """Each alias, with the first name of the same tensor."""
+        first: dict[StoredTensor, str] = {}
+        owners = {name: first.setdefault(tensor, name) for name, tensor in self.weights.items() if tensor.numel}
+        return {name: owner for name, owner in owners.items() if name != owner}
+
+    def tensors(self) -> Iterator[StoredTensor]:
+        """Every weight and moment, each tie once."""
+        yield from dict.fromkeys(self.weights.values())
+        for optimizer in self.optimizers:
+            for entries in optimizer.state.values():
+                yield from (value for value in entries.values() if isinstance(value, StoredTensor))
+
+    def _unpickle_unknown_objects(self) -> None:
+        """This runs code from the file, so it is only for one that the user trusts."""
+        if self.unknown_objects and self._trainer_file:
+            saved = torch.load(self._trainer_file, map_location="cpu", weights_only=False, mmap=True)
+            self.trainer.update({key: saved[key] for key in self.unknown_objects})
+            self.unknown_objects = {}
+
+
+def step_count(value: Any) -> torch.Tensor:
+    """As PyTorch's optimizers keep it. Others use an int, or a vector of one element."""
+    if isinstance(value, StoredTensor) and value.numel != 1:
+        raise ValueError("a step count is not a number")
+    return torch.tensor(float(loaded(value)), dtype=torch.float32, device="cpu")

@@ -2,9 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from lightning_memopt.errors import CheckpointError
+
+CHUNK_BYTES = 1 << 22
 
 
 class StoredTensor(ABC):
@@ -15,12 +23,21 @@ class StoredTensor(ABC):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
     @abstractmethod
     def read_flat(self, start: int, stop: int) -> Tensor:
         """Elements `start` to `stop` in row-major order. The result may share memory with the source."""
 
     def read(self) -> Tensor:
         return self.read_flat(0, self.numel).view(self.shape)
+
+    def chunks(self, elements: int | None = None) -> Iterator[Tensor]:
+        elements = elements or CHUNK_BYTES // self.dtype.itemsize
+        for start in range(0, self.numel, elements):
+            yield self.read_flat(start, min(start + elements, self.numel))
 
 
 class InMemory(StoredTensor):
@@ -35,3 +52,143 @@ class InMemory(StoredTensor):
 
     def read(self) -> Tensor:
         return self._tensor
+
+    def chunks(self, elements: int | None = None) -> Iterator[Tensor]:
+        return StoredTensor.chunks(InMemory(self._tensor.contiguous()), elements)
+
+
+class InFile(StoredTensor):
+    """Row-major elements from byte `offset` of a file. Two of them over the same bytes are equal: that is a tie."""
+
+    def __init__(self, path: Path, offset: int, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.path, self.offset, self.shape, self.dtype = path, offset, torch.Size(shape), dtype
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        flat = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+        missing = raw_bytes(flat)
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            while missing:
+                if not (count := file.readinto(missing)):
+                    raise CheckpointError(f"{self.path} is truncated.")
+                missing = missing[count:]
+        return flat
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InFile) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.offset))
+
+
+class Strided(StoredTensor):
+    """A view of `span`, the flat run from its first element to its last. Any read takes all of that."""
+
+    def __init__(self, span: StoredTensor, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self._span, self._strides = span, strides
+        self.shape, self.dtype = torch.Size(shape), span.dtype
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        return self._span.read().as_strided(self.shape, self._strides).reshape(-1)[start:stop]
+
+    def chunks(self, elements: int | None = None) -> Iterator[Tensor]:
+        yield from InMemory(self.read()).chunks(elements)
+
+
+Run = tuple[StoredTensor, int, int]  # a source, and a range of its flat elements
+
+
+class Joined(StoredTensor):
+    """Runs of other tensors, end to end."""
+
+    def __init__(self, runs: Sequence[Run], shape: Sequence[int], name: str) -> None:
+        self.shape, self.dtype = torch.Size(shape), runs[0][0].dtype
+        self._runs = [run for run in runs if run[2] > run[1]]
+        self._ends = list(accumulate(stop - start for _, start, stop in self._runs))
+        is_there = all(0 <= start < stop <= source.numel for source, start, stop in self._runs)
+        if not is_there or (self._ends or [0])[-1] != self.numel or any(run[0].dtype != self.dtype for run in runs):
+            raise CheckpointError(f"The shards do not hold {name} with its shape {list(shape)}.")
+
+    def runs(self, start: int, stop: int) -> list[Run]:
+        found = []
+        for index in range(bisect_right(self._ends, start), len(self._runs)):
+            source, first, last = self._runs[index]
+            shift = last - self._ends[index]
+            if first - shift >= stop:
+                break
+            found.append((source, max(first, start + shift), min(last, stop + shift)))
+        return found
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        parts = [source.read_flat(first, last) for source, first, last in self.runs(start, stop)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0, dtype=self.dtype)])
+
+
+def joined(parts: Sequence[StoredTensor], name: str, shape: Sequence[int] | None = None) -> Joined:
+    """Whole tensors end to end, flat unless given a `shape`."""
+    shape = [sum(part.numel for part in parts)] if shape is None else shape
+    return Joined([(part, 0, part.numel) for part in parts], shape, name)
+
+
+class Tiled(StoredTensor):
+    """Boxes that fill a tensor, each given with the index of its first element."""
+
+    def __init__(self, tiles: Sequence[tuple[Sequence[int], StoredTensor]], shape: Sequence[int], name: str) -> None:
+        self.shape, self.dtype = torch.Size(shape), tiles[0][1].dtype
+        self._tiles = [(corner, tile) for corner, tile in tiles if tile.numel]
+        if not self._is_filled():
+            raise CheckpointError(f"The shards do not hold {name} with its shape {list(shape)}.")
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        if not self.shape or start == stop:
+            return self._tiles[0][1].read_flat(0, 1) if stop > start else torch.empty(0, dtype=self.dtype)
+        row = self.numel // self.shape[0]
+        top, bottom = start // row, -(-stop // row)
+        rows = torch.empty((bottom - top, *self.shape[1:]), dtype=self.dtype, device="cpu")
+        for corner, tile in self._tiles:
+            first, last = max(top, corner[0]), min(bottom, corner[0] + tile.shape[0])
+            if first < last:
+                width = tile.numel // tile.shape[0]
+                part = tile.read_flat((first - corner[0]) * width, (last - corner[0]) * width)
+                across = (slice(at, at + size) for at, size in zip(corner[1:], tile.shape[1:], strict=True))
+                rows[first - top : last - top, *across] = part.view(last - first, *tile.shape[1:])
+        return rows.view(-1)[start - top * row : stop - top * row]
+
+    def _is_filled(self) -> bool:
+        if sum(tile.numel for _, tile in self._tiles) != self.numel:
+            return False
+        if any(not len(corner) == len(tile.shape) == len(self.shape) for corner, tile in self._tiles):
+            return False
+        if any(tile.dtype != self.dtype for _, tile in self._tiles):
+            return False
+        if not self.shape or not self._tiles:
+            return True
+        low = torch.tensor([list(corner) for corner, _ in self._tiles])
+        high = low + torch.tensor([tile.shape for _, tile in self._tiles])
+        inside = (low >= 0).all() and (high <= torch.tensor(self.shape)).all()
+        return bool(inside) and all(
+            ((low < end) & (high > at)).all(1).sum() == 1 for at, end in zip(low, high, strict=True)
+        )
+
+
+class Cast(StoredTensor):
+    def __init__(self, source: StoredTensor, dtype: torch.dtype) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, dtype
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        return self._source.read_flat(start, stop).to(self.dtype)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The elements in row-major order, without a copy where they already lie so."""
+    if not tensor.numel():
+        return memoryview(b"")
+    return tensor.cpu().contiguous().view(-1).as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """Bit for bit."""
+    if (first.numel, first.dtype) != (second.numel, second.dtype):
+        return False
+    pairs = zip(first.chunks(), second.chunks(), strict=True)
+    return all(bytes(raw_bytes(ours)) == bytes(raw_bytes(theirs)) for ours, theirs in pairs)

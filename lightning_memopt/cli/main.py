@@ -2,18 +2,32 @@
 
 import argparse
 import sys
+import warnings
 
+from lightning_memopt.cli import checkpoints
 from lightning_memopt.errors import MemOptError
 
+EXIT_ERROR = 2  # as argparse's; 1 is for checkpoints that differ
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="memopt", description="Train with MemOptStrategy.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("train", help="train a recipe; takes Hydra overrides such as trainer.devices=2", add_help=False)
-    _, overrides = parser.parse_known_args()
-    try:
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["train"]:
         from lightning_memopt.cli import train
 
-        train.main(overrides)
+        train.main(arguments[1:])
+        return 0
+    parser = argparse.ArgumentParser(prog="memopt", description="Train with MemOptStrategy, and work with checkpoints.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("train", help="train a recipe; takes Hydra overrides such as trainer.devices=2")
+    checkpoints.add_commands(commands)
+    options = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            status = options.run(options)
     except MemOptError as error:
-        sys.exit("\n".join([f"memopt: {error}", *getattr(error, "__notes__", [])]))
+        print(f"memopt: {checkpoints.printable(str(error))}", file=sys.stderr)
+        return EXIT_ERROR
+    for warning in caught:
+        print(f"memopt: warning: {checkpoints.printable(str(warning.message))}", file=sys.stderr)
+    return status

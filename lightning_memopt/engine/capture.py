@@ -47,7 +47,7 @@ class Engine:
         self.compilations = 0
         self._current = _Current()
         self._compiled = {
-            whole: torch.compile(
+            whole: torch.compile(  # type: ignore[call-overload]
                 _call,
                 backend=self._compile_graph,
                 fullgraph=whole,

@@ -42,7 +42,7 @@ class Coverage:
 
 def flops_of(node: fx.Node) -> int:
     """By PyTorch's formulas, which count matrix products, convolutions and attention."""
-    packet = getattr(node.target, "overloadpacket", None)
+    packet: Any = getattr(node.target, "overloadpacket", None)
     formula = flop_registry.get(_SAME_FLOPS.get(packet, packet))
     if formula is None:
         return 0

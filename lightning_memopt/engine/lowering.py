@@ -17,7 +17,7 @@ from lightning_memopt.engine.rules import RULES
 
 @dataclass(frozen=True)
 class Port:
-    """A tensor at a region's edge. The runtime has no strides, so it sees the axes in `order`, as they lie in memory."""
+    """A tensor at a region's edge. The runtime has no strides: it sees the axes in their `order` in memory."""
 
     name: str
     dtype: torch.dtype
@@ -49,10 +49,11 @@ def lower(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence
             values[node] = _described(value.permute(port.inverse) if port.order else value, example)
 
     for node in nodes:
+        args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: values.get(source, source))
         example = node.meta["val"]
         if node.target is operator.getitem:
-            result = args[0][args[1]]
+            result = operator.getitem(*args)
         else:
             result = RULES[node.target](graph, tensors_in(example)[0].dtype, *args, **kwargs)
         values[node] = _described(result, example) if isinstance(result, Value) else result

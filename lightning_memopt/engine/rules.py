@@ -57,7 +57,7 @@ def _fixed(*sizes: Any) -> None:
 
 @_promoted(aten.mm.default)
 def _mm(graph: OnnxGraph, a: Value, b: Value, bias: Value | None = None) -> Value:
-    flags = {"transA": int(a.permutation is not None), "transB": int(b.permutation is not None)}
+    flags: dict[str, Any] = {"transA": int(a.permutation is not None), "transB": int(b.permutation is not None)}
     return graph.op("Gemm", a.stored(), b.stored(), *([bias] if bias else []), **flags)
 
 
@@ -130,7 +130,7 @@ def _rsub(graph: OnnxGraph, a: Value, b: Any, alpha: Any = 1) -> Value:
 @_promoted(aten.pow.Tensor_Scalar)
 def _pow(graph: OnnxGraph, x: Value, exponent: Any) -> Value:
     if exponent in (1, 2, 3):
-        return math.prod([x] * (int(exponent) - 1), start=x)  # type: ignore[call-overload]
+        return math.prod([x] * (int(exponent) - 1), start=x)
     return graph.pointwise("Pow", x, exponent)
 
 

@@ -41,6 +41,7 @@ _REFUSED = {
             "tensor_parallel",
             f"{_OPTIMIZER_OFFLOAD}.ratio",
             "zero_optimization.mics_shard_size",
+            "zero_optimization.parameter_alignment",
             "zero_optimization.zenflow",
             "zero_optimization.zero_quantized_gradients",
             "zero_optimization.zero_quantized_nontrainable_weights",

@@ -4,7 +4,6 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -21,8 +20,10 @@ from lightning_memopt.parallel.layout import Partition, Piece
 
 _Status = partition_parameters.ZeroParamStatus
 
-_MODULE_MARKS = ("ds_", "_ds_", "_z3_leaf", "_external_params", "_original_parameters", "applied_pre_backward")
-_MODULE_MARKS += ("pre_bwd_fn", "post_bwd_fn", "all_parameters")
+_MODULE_MARKS = (
+    *("ds_", "_ds_", "_z3_leaf", "_external_params", "_original_parameters", "all_parameters"),
+    *("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward"),
+)
 
 
 def accelerator_name() -> str:
@@ -81,10 +82,6 @@ def is_partitioned(parameter: Any) -> bool:
 
 def is_absent(parameter: Any) -> bool:
     return is_partitioned(parameter) and parameter.ds_status == _Status.NOT_AVAILABLE
-
-
-def whole_shape(parameter: Any) -> torch.Size:
-    return parameter.ds_shape if is_partitioned(parameter) else parameter.shape
 
 
 def gather(parameters: Sequence[Any]) -> None:
@@ -331,7 +328,7 @@ class ZeroEngine:
     def read(self, index: int) -> tuple[Tensor, dict[str, Any]]:
         """A partition's master weights and optimizer state. What is on disk is mapped, not loaded."""
         partition = self.partitions[index]
-        files: dict[int, Path] = {}
+        files: dict[int, str] = {}
         if self._is_on_disk(index):
             swapped = self._zero.optimizer_swapper._get_param_swap_info(partition.master).tensors
             files = {id(entry.compute_tensor): entry.swap_path for entry in swapped}

@@ -84,7 +84,8 @@ class GradientUse:
             dist.all_reduce(extremes, dist.ReduceOp.MAX)
             if extremes.sum():
                 raise _ranks_differ(stage, "their gradients arrived in different orders")
-        return [name for name, count in zip(self._names, self._summed_mask(arrivals).tolist()) if not count]  # noqa: B905
+        counts = self._summed_mask(arrivals).tolist()
+        return [name for name, count in zip(self._names, counts, strict=True) if not count]
 
     def _note(self, parameter: nn.Parameter) -> None:
         self._arrivals.append(self._indices[parameter])
@@ -97,7 +98,7 @@ class GradientUse:
         return mask
 
 
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
+def _leaves(loss: Tensor) -> Iterator[nn.Parameter]:
     pending, seen = [loss.grad_fn], set()
     while pending:
         node = pending.pop()

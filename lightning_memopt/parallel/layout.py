@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
+
+
+def whole_shape(parameter: Tensor) -> torch.Size:
+    """Also of a parameter that stage 3 has emptied."""
+    return getattr(parameter, "ds_shape", parameter.shape)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.deepspeed_internals import ZeroEngine, whole_shape
+from lightning_memopt.parallel.deepspeed_internals import ZeroEngine
 from lightning_memopt.parallel.elementwise import require_elementwise, twin_of
 from lightning_memopt.parallel.gradients import GradientUse, ShardedGradient
+from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.parallel.shards import update_masters
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -78,9 +79,9 @@ class ZeroOptimizer:
             moved = set().union(*members) ^ set().union(*self._members)
             names = [name for weight, name in self.names.items() if id(weight) in moved]
             raise ConfigurationError(
-                f"ZeRO lays out the optimizer's weights once, but they changed during `fit` ({listed(names) or 'new ones'}): "
-                "freezing, unfreezing, `add_param_group` and a new optimizer are not possible. Start another `fit` "
-                "for each phase, or set zero_stage=0."
+                "ZeRO lays out the optimizer's weights once, but they changed during `fit` "
+                f"({listed(names) or 'new ones'}): freezing, unfreezing, `add_param_group` and a new optimizer are "
+                "not possible. Start another `fit` for each phase, or set zero_stage=0."
             )
 
     def reduce(self, loss_scale: float) -> ShardedGradient:

@@ -4,6 +4,7 @@ Everything here goes through the rendezvous store, which still answers when coll
 """
 
 import pickle
+import re
 import time
 import uuid
 import warnings
@@ -55,7 +56,7 @@ class Ranks:
             warnings.warn(f"Rank {self.rank} is waiting for the others. {advice}", MemOptWarning, stacklevel=2)
             _wait(is_over, self._patience - _SECONDS_UNTIL_WARNING)
         if (arrived := self._store.add(key, 0)) < self.size:
-            raise RankError(f"Only {arrived} of {self.size} ranks arrived. {advice}")
+            raise RankError(f"Only {arrived} of {self.size} ranks arrived. Unless one has died: {advice}")
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -76,15 +77,15 @@ class Ranks:
         """
         if self.size == 1:
             return None
-        cause = error
+        cause = _explained(error)
         with suppress(dist.DistError):  # the store goes with the rank that hosts it
             if not self._store.check(["failure"]):
                 self._store.add("failed", 1)
                 if _wait(lambda: self._store.add("failed", 0) == self.size, _SECONDS_TO_FAIL_TOGETHER):
                     return None
-            own = self._pack(error)
+            own = self._pack(cause)
             first = self._store.compare_set("failure", "", own)  # type: ignore[arg-type]
-            cause = error if first == own else pickle.loads(first)
+            cause = cause if first == own else pickle.loads(first)
             self._store.add("informed", 1)
         sever_process_groups()
         with suppress(dist.DistError):
@@ -98,6 +99,13 @@ class Ranks:
             copy = RankError(f"{type(error).__name__}: {error}")
         copy.add_note(f"Raised on rank {self.rank}.")
         return pickle.dumps(copy)
+
+
+def _explained(error: Exception) -> Exception:
+    """A rank that is killed reports nothing, and the others see only their connections close."""
+    if isinstance(error, dist.DistNetworkError) or re.search(r"gloo.*(by peer|Broken pipe)", str(error)):
+        return RankError(f"Another rank has died, perhaps killed for lack of memory. This one saw: {error}")
+    return error
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_memopt._notices import Notices, listed
+from lightning_memopt.checkpoint.formats.deepspeed_writer import FlatPartition
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.parallel import weights
-from lightning_memopt.parallel.deepspeed_internals import ZeroEngine, whole_shape
-from lightning_memopt.parallel.layout import Partition, Piece
+from lightning_memopt.parallel.deepspeed_internals import ZeroEngine
+from lightning_memopt.parallel.layout import Partition, Piece, whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 
 Contents = tuple[Tensor, dict[str, Any]]  # master weights, and the optimizer's state for them
@@ -28,6 +29,7 @@ class Shards:
         self.partitions = engine.partitions
         self._read: Callable[[int], Contents] = engine.read
         self._names, self._ranks, self._device = names, ranks, device
+        self._is_detached = False
         pieces = [piece for partition in self.partitions for piece in partition.pieces]
         spans = ranks.gather([(piece.start, piece.stop) for piece in pieces])
         self._spans = {piece.parameter: [own[index] for own in spans] for index, piece in enumerate(pieces)}
@@ -39,7 +41,7 @@ class Shards:
             master, state = self._read(index)
             state = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
             contents.append((master.cpu() if _is_more_precise(partition) else torch.empty(0), state))
-        self._read = contents.__getitem__
+        self._read, self._is_detached = contents.__getitem__, True
         self.partitions = [replace(partition, master=contents[i][0]) for i, partition in enumerate(self.partitions)]
 
     def state(self) -> dict[str, dict[str, Any]]:
@@ -62,6 +64,22 @@ class Shards:
             if _is_more_precise(partition)
             for piece in partition.pieces
         }
+
+    def flat_partitions(self) -> list[FlatPartition]:
+        """As a sharded checkpoint stores them. After `fit` the model's weights, whole again, are what counts."""
+        flats = []
+        for index, partition in enumerate(self.partitions):
+            master, state = self._read(index)
+            if self._is_detached:
+                precise, master = master, torch.zeros(partition.size, dtype=torch.float32)
+                for piece in partition.pieces:
+                    share = piece.parameter.detach().reshape(-1)[piece.start : piece.stop]
+                    piece.within(master).copy_(refined(share, piece.within(precise)) if precise.numel() else share)
+            named = {self._names[piece.parameter]: piece for piece in partition.pieces}
+            shapes = {name: whole_shape(piece.parameter) for name, piece in named.items()}
+            spans = {name: (piece.offset, piece.stop - piece.start) for name, piece in named.items()}
+            flats.append(FlatPartition(partition.group, shapes, spans, master, state))
+        return flats
 
     def _spread(self, piece: Piece, index: int, key: str | None) -> StoredTensor:
         def local() -> Tensor:

@@ -18,6 +18,7 @@ from lightning_memopt._torch_internals import base_of
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.parallel import deepspeed_internals as deepspeed
+from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 
 
@@ -43,7 +44,7 @@ def true_shapes(model: nn.Module) -> Iterator[None]:
     """Gives absent parameters their shapes but no data, for code that counts them or sorts them by `ndim`."""
     empties = {parameter: parameter.data for parameter in model.parameters() if deepspeed.is_absent(parameter)}
     for parameter in empties:
-        parameter.data = parameter.new_full((), torch.nan).expand(deepspeed.whole_shape(parameter))
+        parameter.data = parameter.new_full((), torch.nan).expand(whole_shape(parameter))
     try:
         yield
     finally:
@@ -55,19 +56,19 @@ def saving_weights_by_reference(names: Mapping[nn.Parameter, str]) -> AbstractCo
     """A linear layer saves a transposed view of its weight, which would keep the gathered copy alive."""
 
     def pack(tensor: Tensor) -> Any:
-        base = base_of(tensor)
+        base: Any = base_of(tensor)
         if not deepspeed.is_partitioned(base):
             return partial(unpack_checked, pack_checked(tensor))
         if deepspeed.is_absent(base):
             raise ConfigurationError(
-                f"{names.get(base)} is used while it is partitioned, and so empty. Under zero_stage=3 a weight is whole "
-                "in its module's forward, or when read as an attribute, but not through `parameters()`. Use the "
-                "optimizer's `weight_decay` for a penalty, or set zero_stage=2."
+                f"{names.get(base)} is used while it is partitioned, and so empty. Under zero_stage=3 a weight is "
+                "whole in its module's forward, or when read as an attribute, but not through `parameters()`. Use "
+                "the optimizer's `weight_decay` for a penalty, or set zero_stage=2."
             )
         shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
         def view() -> Tensor:
-            data = whole(base)  # type: ignore[arg-type]
+            data = whole(base)
             return data.as_strided(shape, strides, data.storage_offset() + offset)
 
         return view
@@ -171,7 +172,6 @@ class _InitializePartitioned(TorchFunctionMode):
                 torch.distributed.broadcast(owner.data, 0)
             return target
         result = function(*args, **kwargs)
-        if name == "detach" or getattr(function, "__self__", None) is Tensor.data:
-            if result is not None:
-                result._data_of = owner
+        if result is not None and (name == "detach" or getattr(function, "__self__", None) is Tensor.data):
+            result._data_of = owner
         return result

@@ -19,6 +19,7 @@ from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel import config, disk, weights
 from lightning_memopt.parallel import deepspeed_internals as deepspeed
 from lightning_memopt.parallel.evaluation import Evaluation
+from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.parallel.optimizer import ZeroOptimizer, check_optimizer
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shards import Shards
@@ -180,7 +181,7 @@ class Zero:
         return self.optimizer.engine.hooks_off() if self.optimizer else nullcontext()
 
     def _trainable_elements(self) -> int:
-        return sum(deepspeed.whole_shape(weight).numel() for weight in self._model.parameters() if weight.requires_grad)
+        return sum(whole_shape(weight).numel() for weight in self._model.parameters() if weight.requires_grad)
 
     def _require_disk_room(self, elements: int) -> None:
         """`elements` are float32, and spread over all ranks."""
@@ -192,4 +193,4 @@ class Zero:
 
 
 def _sizes(module: nn.Module) -> list[int]:
-    return [deepspeed.whole_shape(parameter).numel() for parameter in module.parameters()]
+    return [whole_shape(parameter).numel() for parameter in module.parameters()]

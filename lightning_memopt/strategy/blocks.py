@@ -66,9 +66,10 @@ class Blocks:
         self.advice = None
         wants_blocks = self.engine or self.options.recompute in ("selective", "layer")
         if wants_blocks and not any(runner.calls for runner in self._runners):
+            names = listed(runner.name for runner in self._runners) or "the model has none"
             message = (
-                f"`training_step` called none of the blocks ({listed(runner.name for runner in self._runners) or 'the model has none'}), "
-                "so it ran in plain PyTorch without recompute. Set `layers` to modules that it calls."
+                f"`training_step` called none of the blocks ({names}), so it ran in plain PyTorch without recompute. "
+                "Set `layers` to modules that it calls."
             )
             if self.options.strict and self.engine:
                 raise EngineError(f"strict=True, but {message}")

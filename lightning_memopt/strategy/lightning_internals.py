@@ -1,5 +1,6 @@
-"""Every private Lightning API that the package uses, but for the hooks that a DDPStrategy subclass overrides."""
+"""Every private Lightning API that the package uses, but for those that a subclass inherits or overrides."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch.loops import _Loop
 from lightning.pytorch.plugins import Precision
 from torch.optim import Optimizer
 
@@ -36,20 +38,22 @@ def abandon(trainer: pl.Trainer) -> None:
 
 @contextmanager
 def after_last_evaluation_batch(trainer: pl.Trainer, action: Callable[[], None]) -> Iterator[None]:
-    """Calls `action` before the end-of-epoch hooks and metric reductions, where the strategy has no hook."""
+    """Calls `action` when a loader is exhausted and before its metrics are reduced, where the strategy has no hook."""
 
-    def preceded(method: Callable[[], Any]) -> Callable[[], Any]:
-        def run() -> Any:
-            action()
-            return method()
-
-        return run
-
-    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    hooks = [*((loop, "_store_dataloader_outputs") for loop in loops), (trainer.predict_loop, "on_run_end")]
     with ExitStack() as stack:
-        for loop in loops:
-            stack.enter_context(attributes(loop, on_run_end=preceded(loop.on_run_end)))
+        for loop, name in hooks:
+            stack.enter_context(attributes(loop, **{name: _preceded(getattr(loop, name), action)}))
         yield
+
+
+def _preceded(method: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:
+    def run() -> Any:
+        action()
+        return method()
+
+    return run
 
 
 def summary_in_two_parts(
@@ -72,3 +76,98 @@ def summary_in_two_parts(
             show(trainer, model)
 
     return attributes(callback, on_fit_start=on_fit_start)
+
+
+# Resuming
+
+
+def set_global_step(trainer: pl.Trainer, step: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    automatic = trainer.lightning_module.automatic_optimization
+    counter = (
+        loop.automatic_optimization.optim_progress.optimizer.step
+        if automatic
+        else loop.manual_optimization.optim_step_progress
+    )
+    counter.total.ready = counter.total.completed = loop._batches_that_stepped = step
+
+
+def providing_checkpoint(trainer: pl.Trainer, provide: Callable[[], dict[str, Any]]) -> AbstractContextManager[None]:
+    """A run that has no checkpoint of its own to resume from gets `provide()`."""
+    connector = trainer._checkpoint_connector
+    start = connector.resume_start
+
+    def resume_start(checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        start(checkpoint_path, weights_only)
+        if not checkpoint_path:
+            connector._loaded_checkpoint = provide()
+
+    return attributes(connector, resume_start=resume_start)
+
+
+def before_training_loop(trainer: pl.Trainer, action: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls `action` once the loop has its data, and before it looks at the restored counters."""
+    setup_data, pending = trainer.fit_loop.setup_data, [action]
+
+    def then_act() -> None:
+        setup_data()  # again in each epoch, and from `estimated_stepping_batches` before anything is restored
+        if pending and trainer.fit_loop._combined_loader and not trainer._checkpoint_connector._loaded_checkpoint:
+            pending.pop()()
+
+    return attributes(trainer.fit_loop, setup_data=then_act)
+
+
+class TrainingLoop:
+    """The counters of the fit loop. Lightning counts in batches, whose number depends on the world size."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._fit: Any = trainer.fit_loop
+        self._epoch: Any = trainer.fit_loop.epoch_loop
+
+    @property
+    def epoch(self) -> int:
+        """The latest that has started. `current_epoch` moves on at its end, even if `max_steps` cut it short."""
+        return self._fit.epoch_progress.current.started - 1
+
+    @property
+    def batches(self) -> int:
+        return self._epoch.batch_progress.current.processed
+
+    @property
+    def has_finished_epoch(self) -> bool:
+        return self._epoch.batch_progress.is_last_batch
+
+    def continue_epoch(self, loader: Any, batches_done: int) -> None:
+        """Goes on in the same epoch with `loader`, which skips `batches_done`."""
+        fit, progress = self._fit, self._epoch.batch_progress
+        for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
+            tracker.processed = tracker.completed = tracker.started - 1
+        fit.restarting = True
+        progress.current.increment_by(min(batches_done, fit.max_batches) - self.batches)
+        fit._combined_loader.flattened = [loader]
+        iter(fit._data_fetcher)
+        reset = self._epoch.reset
+
+        def reset_once_quietly() -> None:
+            del self._epoch.reset
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*dataloader is not resumable")
+                reset()
+
+        self._epoch.reset = reset_once_quietly
+
+    def continue_after_epoch(self) -> None:
+        fit, progress = self._fit, self._epoch.batch_progress
+        saved_at_batch_end = progress.total.completed < progress.total.processed
+        if not saved_at_batch_end and fit.epoch_progress.current.processed == self.epoch:
+            # Saved after the epoch's validation. Its closing hooks are still to run, whatever its length is now.
+            if fit.max_batches != float("inf"):
+                progress.current.increment_by(int(fit.max_batches) - self.batches)
+            return
+        # As an unbroken run stands between two epochs, so that it builds its iterator in the same way.
+        for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
+            tracker.ready = tracker.processed = tracker.completed = tracker.started
+        progress.total.completed = progress.total.processed
+        self._epoch._batches_that_stepped += saved_at_batch_end
+        fit.on_iteration_done()
+        _Loop.restarting.fset(fit, False)  # type: ignore[attr-defined]

@@ -32,6 +32,7 @@ class Options:
     layers: tuple[Selector, ...] | None
     recompute: str | None  # None if the user has not chosen
     zero: ZeroSettings
+    sharded_checkpoints: bool
     cache_dir: Path
 
 
@@ -44,6 +45,7 @@ def resolve(
     zero_stage: int | None,
     offload: str | None,
     offload_path: PathLike | None,
+    sharded_checkpoints: bool,
     deepspeed_config: Mapping[str, Any] | PathLike | None,
     cache_dir: PathLike | None,
 ) -> Options:
@@ -52,12 +54,20 @@ def resolve(
     _require_one_of("recompute", recompute, (None, "off", "selective", "layer"))
     _require_one_of("zero_stage", zero_stage, (None, 0, 1, 2, 3))
     _require_one_of("offload", offload, (None, "optimizer", "all"))
+    _require_one_of("sharded_checkpoints", sharded_checkpoints, (False, True))
     return Options(
         engine=engine,
         strict=strict,
         layers=_selectors(layers),
         recompute=recompute or _recompute_from_environment(),
-        zero=_zero_settings(zero_stage, offload, _path("offload_path", offload_path), _read_config(deepspeed_config)),
+        zero=_zero_settings(
+            zero_stage,
+            offload,
+            _path("offload_path", offload_path),
+            _read_config(deepspeed_config),
+            sharded_checkpoints,
+        ),
+        sharded_checkpoints=sharded_checkpoints,
         cache_dir=_path("cache_dir", cache_dir) or platformdirs.user_cache_path("lightning-memopt"),
     )
 
@@ -131,11 +141,12 @@ def _read_config(config: Any) -> Mapping[str, Any] | None:
 
 
 def _zero_settings(
-    stage: int | None, offload: str | None, offload_path: Path | None, config: Mapping[str, Any] | None
+    stage: int | None, offload: str | None, offload_path: Path | None, config: Mapping[str, Any] | None, sharded: bool
 ) -> ZeroSettings:
     if offload_path and not offload:
         raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
     needs = {
+        "sharded_checkpoints=True": int(sharded),
         "`deepspeed_config`": 1 if config is not None else 0,
         f"offload={offload!r}": {None: 0, "optimizer": 1, "all": 3}[offload],
         "`offload_path`": 3 if offload_path else 0,

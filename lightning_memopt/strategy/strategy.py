@@ -1,6 +1,6 @@
 """The strategy that users pass to the Trainer."""
 
-import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -12,20 +12,19 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._notices import Notices
-from lightning_memopt._scoped import environment
-from lightning_memopt.checkpoint.formats import lightning as lightning_format
-from lightning_memopt.errors import CheckpointError, MemOptError
+from lightning_memopt._scoped import attributes, environment
+from lightning_memopt.errors import MemOptError
 from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.strategy import lightning_internals, options
 from lightning_memopt.strategy.blocks import Blocks
+from lightning_memopt.strategy.checkpoints import Checkpoints
 from lightning_memopt.strategy.options import PathLike
 from lightning_memopt.strategy.report import Report
 
@@ -41,11 +40,12 @@ class MemOptStrategy(DDPStrategy):
         strict: Raise unless the linear layers of every block really run on `engine`.
         layers: The blocks, as module classes or name globs. By default the repeated ones are found.
         recompute: `"layer"` keeps only each block's inputs for the backward pass, and `"selective"` recomputes the
-            cheap operators. By default `ORTMODULE_MEMORY_OPT_LEVEL` decides, or it is off, with advice if it would help.
+            cheap operators. By default `ORTMODULE_MEMORY_OPT_LEVEL` decides; else it is off, with advice.
         zero_stage: Partitions optimizer state (1), also gradients (2), also weights (3). By default the lowest
             that the other options need.
         offload: Keeps optimizer state, or with `"all"` the weights too, in host memory.
         offload_path: A folder to offload to instead of host memory.
+        sharded_checkpoints: Each rank writes its own shard into a folder, instead of rank 0 one ordinary file.
         deepspeed_config: Further DeepSpeed settings, as a dict or a JSON file.
         cache_dir: Where ONNX graphs are cached. By default the platform's user cache.
         **kwargs: As for `DDPStrategy`.
@@ -63,6 +63,7 @@ class MemOptStrategy(DDPStrategy):
         zero_stage: Literal[0, 1, 2, 3] | None = None,
         offload: Literal["optimizer", "all"] | None = None,
         offload_path: PathLike | None = None,
+        sharded_checkpoints: bool = False,
         deepspeed_config: Mapping[str, Any] | PathLike | None = None,
         cache_dir: PathLike | None = None,
         **kwargs: Any,
@@ -75,19 +76,17 @@ class MemOptStrategy(DDPStrategy):
             zero_stage=zero_stage,
             offload=offload,
             offload_path=offload_path,
+            sharded_checkpoints=sharded_checkpoints,
             deepspeed_config=deepspeed_config,
             cache_dir=cache_dir,
         )
         options.check_ddp_arguments(kwargs, self._options.zero.stage)
         super().__init__(**kwargs)
         self._notices = Notices()
-        self._forget_run()
-
-    def _forget_run(self) -> None:
+        self._checkpoints = Checkpoints(self._notices, sharded=sharded_checkpoints)
         self._ranks: Ranks | None = None
         self._blocks: Blocks | None = None
         self._zero: ZeroRun | None = None  # during a run
-        self._fitted_zero: ZeroRun | None = None  # holds the optimizer state of the latest `fit`
         self._report: Report | None = None
         self._run = ExitStack()
         self._ranks_in_step = True
@@ -95,7 +94,7 @@ class MemOptStrategy(DDPStrategy):
         self._is_accumulating = False
 
     def __getstate__(self) -> dict[str, Any]:
-        live = {"_ranks": None, "_blocks": None, "_zero": None, "_fitted_zero": None, "_run": ExitStack()}
+        live = {"_ranks": None, "_blocks": None, "_zero": None, "_run": ExitStack()}
         return super().__getstate__() | live
 
     # Public
@@ -139,6 +138,7 @@ class MemOptStrategy(DDPStrategy):
             return
         reset_seed()
         self._process_group_backend = self._get_process_group_backend()
+        self._run.enter_context(attributes(sys, excepthook=sys.excepthook))  # PyTorch makes it print the rank
         dist.init_process_group(self._process_group_backend, store=dist.HashStore(), rank=0, world_size=1)
         self._run.callback(dist.destroy_process_group)
 
@@ -147,8 +147,6 @@ class MemOptStrategy(DDPStrategy):
         self._ranks = Ranks(self._timeout or timedelta(minutes=30))
         self._ranks_in_step = self._is_first_training_step = True
         stage = self._options.zero.stage
-        if self._is_fitting:
-            self._fitted_zero = None
         if stage == 3 or (stage and self._is_fitting):
             device = self.root_device
             self._run.enter_context(environment(LOCAL_RANK=str(device.index or 0), DS_ACCELERATOR=device.type))
@@ -156,6 +154,7 @@ class MemOptStrategy(DDPStrategy):
 
             self._zero = ZeroRun(self._options.zero, self._module, self._ranks, device, self._notices, self._scratch)
             self._zero.zero.open()
+        self._checkpoints.begin_run(self._module.trainer, self._ranks, self._zero, fitting=self._is_fitting)
 
     @property
     def _scratch(self) -> Path:
@@ -175,8 +174,8 @@ class MemOptStrategy(DDPStrategy):
             self._blocks = Blocks(self._module, self._options, self.root_device, self._notices)
         if self._zero:
             self._zero.start(trainer, self._blocks.modules, fitting=self._is_fitting)
-            if self._is_fitting:
-                self._fitted_zero = self._zero
+        if self._is_fitting and (progress := self._checkpoints.progress):
+            self._run.enter_context(lightning_internals.before_training_loop(trainer, progress.before_training))
         self._run.enter_context(self._blocks.installed())
 
     def model_to_device(self) -> None:
@@ -300,53 +299,34 @@ class MemOptStrategy(DDPStrategy):
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        zero = self._zero or self._fitted_zero
-        return zero.state_dict() if zero else super().lightning_module_state_dict()
+        return self._checkpoints.state_dict() if self._checkpoints.has_run else super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self._fitted_zero:
-            return self._fitted_zero.optimizer_state_dict(optimizer, self._parameter_names(optimizer))
-        return super().optimizer_state(optimizer)
+        return self._checkpoints.optimizer_state(optimizer) or super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if "optimizer_states" in checkpoint:
-            lightning_format.note_parameter_names(checkpoint, list(map(self._parameter_names, self.optimizers)))
-        if self._ranks:
-            self._ranks.meet("Saving a checkpoint")
-        with self._ranks.failing_together() if self._ranks else nullcontext():
-            if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options is not None:
-                super().save_checkpoint(checkpoint, filepath, storage_options)
-            elif self.is_global_zero:
-                try:
-                    lightning_format.write(checkpoint, os.fspath(filepath))
-                except (OSError, RuntimeError) as error:
-                    raise CheckpointError(f"{filepath} could not be written: {error.__context__ or error}") from error
+        if self._checkpoints.has_run:
+            self._checkpoints.save(checkpoint, filepath, storage_options)
+        else:  # the parent of spawned processes
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._checkpoints.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        weights_only = weights_only is not False
-        if self._zero and type(self.checkpoint_io) is TorchCheckpointIO and Path(checkpoint_path).is_file():
-            return torch.load(checkpoint_path, map_location="cpu", weights_only=weights_only, mmap=True)
-        return super().load_checkpoint(checkpoint_path, weights_only)
+        return self._checkpoints.load(checkpoint_path, trusted=weights_only is False)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if self._zero:
-            self._zero.load_state_dict(checkpoint["state_dict"], strict=strict)
-        else:
-            super().load_model_state_dict(checkpoint, strict)
+        self._checkpoints.load_weights(checkpoint, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if not self._zero:
-            super().load_optimizer_state_dict(checkpoint)
-            return
-        saved = lightning_format.by_name(checkpoint["optimizer_states"][0], self._parameter_names(self.optimizers[0]))
-        self._zero.load_optimizer(saved, checkpoint)
+        self._checkpoints.load_optimizers(checkpoint)
 
-    def _parameter_names(self, optimizer: Optimizer) -> list[list[str]]:
-        names = {weight: name for name, weight in self._module.named_parameters()}
-        return [
-            [
-                names.get(weight, f"<group {index}, parameter {position}>")
-                for position, weight in enumerate(group["params"])
-            ]
-            for index, group in enumerate(optimizer.param_groups)
-        ]
+    def on_train_start(self) -> None:
+        assert self._checkpoints.progress
+        self._checkpoints.progress.restore_random_streams()
+
+
+StrategyRegistry.register(
+    MemOptStrategy.strategy_name, MemOptStrategy, description="ONNX Runtime, recompute and ZeRO", override=True
+)

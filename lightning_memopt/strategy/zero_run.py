@@ -12,13 +12,15 @@ from torch.optim import Optimizer
 
 from lightning_memopt._notices import Notices
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.formats.deepspeed_writer import RankShard
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.checkpoint.state import OptimizerState
-from lightning_memopt.parallel import weights
+from lightning_memopt.parallel import shards, weights
 from lightning_memopt.parallel.config import ZeroSettings
+from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.zero import Zero
-from lightning_memopt.strategy import zero_state, zero_trainer
+from lightning_memopt.strategy import resuming, zero_state, zero_trainer
 from lightning_memopt.strategy.zero_step import ZeroStep
 
 _SAVE_IN_MEMORY = 1 << 24  # bytes; the rest of a checkpoint waits in mapped files
@@ -60,11 +62,33 @@ class ZeroRun:
             masters = self.zero.shards.masters() if self.zero.shards else {}
             return zero_state.whole_state_dict(self._model, masters, collector)
 
-    def optimizer_state_dict(self, optimizer: Optimizer, names: list[list[str]]) -> dict[str, Any]:
+    def optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
         assert self.zero.shards
         with self._collecting() as collector:
-            state = zero_state.optimizer_state(optimizer, names, self.zero.shards)
+            state = OptimizerState(self._named_groups(optimizer), self.zero.shards.state())
             return lightning_format.by_position(state, lambda stored: collector.keep(stored.read()))
+
+    def own_shard(self, optimizer: Optimizer, token: str) -> RankShard:
+        assert self.zero.shards
+        if self.zero.optimizer:
+            self.zero.optimizer.adopt_changed_weights()
+        stage, ranks, partitions = self.zero.settings.stage, self._ranks, self.zero.shards.flat_partitions()
+        names = {weight: name for name, weight in self._model.named_parameters()}
+        trained = {name for partition in partitions for name in partition.shapes}
+        untrained = {
+            name: (whole_shape(weight), zero_state.untrained_share(weight, stage, ranks))
+            for weight, name in names.items()
+            if name not in trained
+        }
+        return RankShard(
+            token, stage, ranks.rank, ranks.size, partitions, self._named_groups(optimizer), names, untrained
+        )
+
+    def trains(self, model: nn.Module) -> bool:
+        return model is self._model and self.zero.shards is not None
+
+    def whole(self, weight: nn.Parameter) -> Tensor:
+        return weights.whole(weight)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *, strict: bool) -> None:
         with zero_state.loading_module_by_module(self._model):
@@ -72,18 +96,22 @@ class ZeroRun:
         if self.zero.optimizer:
             self.zero.optimizer.weights_changed = True
 
-    def load_optimizer(self, saved: OptimizerState, checkpoint: Mapping[str, Any]) -> None:
-        optimizer = self.zero.optimizer
-        assert optimizer
-        # The original takes the hyper-parameters, and its twin the state.
-        settings_only = lightning_format.by_position(OptimizerState(saved.groups), lambda stored: stored.read())
-        optimizer.original.load_state_dict(settings_only)
-        zero_state.load_optimizer_state(optimizer, saved, self._notices)
-        zero_state.load_masters(optimizer, checkpoint)
+    def load_optimizer(self, original: Optimizer, saved: OptimizerState) -> None:
+        """The original takes the hyper-parameters, and its twin the state."""
+        assert self.zero.optimizer
+        resuming.load_whole(original, OptimizerState(saved.groups))
+        shards.load_state(self.zero.optimizer.engine, self.zero.optimizer.names, saved.state, self._notices)
+
+    def load_masters(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self.zero.optimizer
+        zero_state.load_masters(self.zero.optimizer, checkpoint)
+
+    def _named_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        names = resuming.parameter_names(self._model, optimizer)
+        return [group | {"params": members} for group, members in zip(optimizer.param_groups, names, strict=True)]
 
     @contextmanager
     def _collecting(self) -> Iterator[zero_state.Collector]:
-        self._ranks.meet("Saving a checkpoint")
         collector = zero_state.Collector(Spill(self._scratch, _SAVE_IN_MEMORY), self._ranks.rank)
         yield collector
         with self._ranks.failing_together():

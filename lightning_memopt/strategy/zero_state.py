@@ -5,17 +5,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from lightning_memopt._notices import Notices
 from lightning_memopt._scoped import attributes
+from lightning_memopt.checkpoint.lazy import as_stored
 from lightning_memopt.checkpoint.spill import Spill
-from lightning_memopt.checkpoint.state import OptimizerState
-from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor
+from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
-from lightning_memopt.parallel import deepspeed_internals as deepspeed
 from lightning_memopt.parallel import shards, weights
+from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.parallel.optimizer import ZeroOptimizer
+from lightning_memopt.parallel.ranks import Ranks
 
 
 class Collector:
@@ -76,28 +75,22 @@ def loading_module_by_module(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def optimizer_state(optimizer: Optimizer, names: list[list[str]], own: shards.Shards) -> OptimizerState:
-    groups = [{**group, "params": members} for group, members in zip(optimizer.param_groups, names, strict=True)]
-    return OptimizerState(groups, own.state())
-
-
-def load_optimizer_state(zero: ZeroOptimizer, saved: OptimizerState, notices: Notices) -> None:
-    for weight, name in zero.names.items():
-        for key, value in saved.state.get(name, {}).items():
-            if isinstance(value, StoredTensor) and value.shape != deepspeed.whole_shape(weight):
-                raise CheckpointError(
-                    f"The checkpoint's {key} for {name} has shape {list(value.shape)}, and the weight has "
-                    f"{list(deepspeed.whole_shape(weight))}. Resume with the optimizer and groups that saved it."
-                )
-    shards.load_state(zero.engine, zero.names, saved.state, notices)
+def untrained_share(weight: nn.Parameter, stage: int, ranks: Ranks) -> Tensor:
+    """As DeepSpeed stores a frozen weight: whole, or at stage 3 this rank's padded part."""
+    if stage < 3:
+        return weight.detach()
+    flat = weights.whole(weight).reshape(-1)
+    length = -(-len(flat) // ranks.size)
+    share = flat[ranks.rank * length :][:length]
+    return nn.functional.pad(share, (0, length - len(share))).cpu()
 
 
 def load_masters(zero: ZeroOptimizer, checkpoint: Mapping[str, Any]) -> None:
     saved = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves them
     precise = {
-        weight: InMemory(saved[name])
+        weight: as_stored(saved[name])
         for weight, name in zero.names.items()
-        if name in saved and saved[name].dtype != weight.dtype and saved[name].shape == deepspeed.whole_shape(weight)
+        if name in saved and saved[name].dtype != weight.dtype and saved[name].shape == whole_shape(weight)
     }
     if precise:
         shards.update_masters(zero.engine, precise)

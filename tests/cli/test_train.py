@@ -4,14 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightning_memopt.conf
 import pytest
 import torch
 from hydra import compose, initialize_config_module
+from lightning_memopt.recipes.text import TextData, read_text
 
-import lightning_memopt.conf
 from lightning_memopt import MemOptError
 from lightning_memopt.cli.train import train
-from lightning_memopt.recipes.text import TextData, read_text
 
 CONF = Path(lightning_memopt.conf.__file__).parent
 

@@ -9,38 +9,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import OmegaConf
-from torch import nn
 
 from lightning_memopt import MemOptError
 from tests.strategy.test_strategy import run_script
-from tests.support.models import Stack, Task, tokens
+from tests.support.models import Stack, Task
 from tests.support.training import assert_same_weights, fit, plain, zero
-
-BATCHES = tokens([(12, 8)] * 3)
-
-
-class Assorted(Task):
-    """Two pairs of tied weights, frozen ones, a 0-d one, buffers, two groups and a warm-up."""
-
-    def __init__(self):
-        super().__init__(Stack(tied=True))
-        blocks = self.net.blocks
-        blocks[2].up.weight = blocks[1].up.weight
-        blocks[0].down.requires_grad_(False)
-        self.gain = nn.Parameter(torch.tensor(1.0))
-        self.register_buffer("seen", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("scratch", torch.zeros(2), persistent=False)
-
-    def loss(self, batch):
-        self.seen += 1
-        return super().loss(batch) * self.gain
-
-    def configure_optimizers(self):
-        matrices = [weight for weight in self.parameters() if weight.ndim > 1]
-        others = [weight for weight in self.parameters() if weight.ndim <= 1]
-        optimizer = torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0}], 0.02, eps=1e-3)
-        warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": warm_up, "interval": "step"}}
+from tests.support.writers import BATCHES, Assorted
 
 
 def strategy(stage):
@@ -68,7 +42,7 @@ def test_the_file_is_what_plain_lightning_writes(ranks, stage):
         assert list(actual["state_dict"]) == list(expected["state_dict"])
         torch.testing.assert_close(actual["state_dict"], expected["state_dict"])
         assert_same_optimizer(actual["optimizer_states"][0], expected["optimizer_states"][0])
-        assert Path(name).stat().st_size < 1.1 * Path("plain.ckpt").stat().st_size  # ties are stored once
+        assert actual["state_dict"]["net.head.weight"].is_set_to(actual["state_dict"]["net.embed.weight"])
     assert sorted(path.name for path in Path().iterdir()) == ["after.ckpt", "during.ckpt", "plain.ckpt"]
 
 
@@ -168,7 +142,7 @@ def test_a_failed_write_raises_on_every_rank_and_keeps_the_old_file(ranks):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
         try:
-            with pytest.raises(MemOptError, match=r"kept\.ckpt could not be written.*File too large"):
+            with pytest.raises(MemOptError, match=r"kept\.ckpt could not be written by rank 0.*File too large"):
                 run.trainer.save_checkpoint("kept.ckpt")
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -189,7 +163,7 @@ def test_a_renamed_weight_or_other_groups_are_refused():
     save(None, "first")
     checkpoint = torch.load("first.ckpt")
     renamed = copy.deepcopy(checkpoint)
-    renamed["state_dict"]["other"] = renamed["state_dict"].pop("gain")
+    renamed["state_dict"]["other"] = renamed["state_dict"].pop("net.gain")
     regrouped = copy.deepcopy(checkpoint)
     regrouped["optimizer_states"][0]["param_groups"][0]["params"].pop()
     for changed, message in [(renamed, "(?s)Missing.*gain.*Unexpected.*other"), (regrouped, "groups of")]:

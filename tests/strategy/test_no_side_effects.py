@@ -7,19 +7,21 @@ from tests.strategy.test_strategy import run_script
 def test_torch_lightning_and_later_models_are_left_as_they_were():
     result = run_script(
         """
-        import os
+        import os, sys
         import lightning as L, torch, torch._dynamo, torch._functorch.config, transformers
         from torch import nn
         from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
-        # What PyTorch itself changes on a first compilation or optimizer is not ours.
+        # What PyTorch and transformers change on first use is not ours.
         torch.compile(nn.Linear(1, 1), backend="aot_eager")(torch.ones(1))
+        transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12))
         torch.optim.SGD(nn.Linear(1, 1).parameters())
 
         def state():
             owners = [torch, torch.nn.functional, torch.nn.init, torch.distributed, torch.cuda, torch.autograd]
             owners += [torch.Tensor, nn.Module, nn.Linear, nn.Parameter, torch.optim.Optimizer]
-            owners += [L.Trainer, L.LightningModule, L.Callback, L.pytorch.plugins.Precision, transformers.PreTrainedModel]
+            owners += [L.Trainer, L.LightningModule, L.Callback, L.pytorch.plugins.Precision]
+            owners += [transformers.PreTrainedModel]
             found = {
                 (owner.__name__, name): getattr(value, "__func__", value)
                 for owner in owners
@@ -31,6 +33,7 @@ def test_torch_lightning_and_later_models_are_left_as_they_were():
             return found | {
                 "environment": {name: value for name, value in os.environ.items() if "RANK" in name or "DS_" in name},
                 "process group": torch.distributed.is_initialized(),
+                "excepthook": sys.excepthook,
                 "threads": torch.get_num_threads(),
                 "default dtype": torch.get_default_dtype(),
                 "fast path": torch.backends.mha.get_fastpath_enabled(),

@@ -20,6 +20,7 @@ from tests.support.training import fit
         ({"offload": "all", "zero_stage": 2}, "offload='all' needs zero_stage=3"),
         ({"offload_path": "swap"}, "offload_path.*set offload="),
         ({"offload_path": "swap", "offload": "optimizer", "zero_stage": 2}, "offload_path.*needs zero_stage=3"),
+        ({"sharded_checkpoints": True, "zero_stage": 0}, "sharded_checkpoints=True needs zero_stage=1"),
         ({"layers": [3]}, "layers=.*classes or name globs"),
         ({"layers": []}, "layers="),
         ({"cache_dir": 3}, "cache_dir=3"),

@@ -1,4 +1,4 @@
-"""Lightning's features under ZeRO give DDP's result. Each row of the table in docs/zero.md has a test here or beside."""
+"""Lightning's features under ZeRO give DDP's result. These are the rows of the table in docs/zero.md."""
 
 import copy
 
@@ -270,7 +270,9 @@ def test_weight_averaging_resumes_on_one_process(ranks, stage, tmp_path):
 
     ranks.run(2, lambda: assert_same_training(run(zero(stage), "ours"), run(plain(), "theirs")))
     ours = run(zero(stage), "resumed", ckpt_path=tmp_path / "ours.ckpt", max_epochs=2, seed=1)
-    assert_same_training(ours, run("auto", "resumed", ckpt_path=tmp_path / "theirs.ckpt", max_epochs=2, seed=1))
+    theirs = run("auto", "resumed", ckpt_path=tmp_path / "theirs.ckpt", max_epochs=2, seed=1)
+    assert ours.model.validation_losses == pytest.approx(theirs.model.validation_losses)
+    assert_same_weights(ours.model, theirs.model)
 
 
 @pytest.mark.parametrize("example", [None, tokens()[0]], ids=["no example", "example"])

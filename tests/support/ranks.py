@@ -23,8 +23,8 @@ class RankPool:
         self._context.set_forkserver_preload(_PRELOADED)
         self._workers = []
 
-    def run(self, size, function, *args, timeout=300, **kwargs):
-        """Returns each rank's result. A rank that raises, dies or hangs fails the test."""
+    def run(self, size, function, *args, timeout=300, dying=(), **kwargs):
+        """Returns each rank's result. A rank that raises, hangs, or dies without being `dying` fails the test."""
         while len(self._workers) < size:
             ours, theirs = self._context.Pipe()
             process = self._context.Process(target=_serve, args=(theirs,))
@@ -45,9 +45,13 @@ class RankPool:
                 try:
                     succeeded, results[rank] = cloudpickle.loads(connection.recv_bytes())
                 except EOFError:
+                    if rank in dying:
+                        continue
                     self._fail(f"rank {rank} died")
                 if not succeeded:
                     self._fail(f"rank {rank} raised:\n{results[rank]}")
+        if dying:
+            self.close()
         return results
 
     def close(self):
@@ -69,8 +73,8 @@ def free_port():
 
 def _serve(connection):
     torch.set_num_threads(1)
-    gc.freeze()
     while True:
+        gc.freeze()  # DeepSpeed collects garbage many times in each set-up
         rank, size, port, folder, environment, function, args, kwargs = cloudpickle.loads(connection.recv_bytes())
         os.chdir(folder)
         os.environ.clear()

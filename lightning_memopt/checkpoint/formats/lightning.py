@@ -1,11 +1,12 @@
 """Ordinary Lightning files: one `torch.save` of a dict.
 
-We add one key, `memopt`, which names the parameters that `optimizer_states` only numbers.
+We add one key, `memopt`. Among other things it names the parameters that `optimizer_states` only numbers.
 """
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import fsspec
 import torch
@@ -14,51 +15,79 @@ from omegaconf import Container, OmegaConf
 from torch import Tensor
 
 from lightning_memopt._atomic import atomic_write
-from lightning_memopt.checkpoint.state import OptimizerState
-from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor
+from lightning_memopt.checkpoint import folders, torch_reader
+from lightning_memopt.checkpoint.lazy import as_stored
+from lightning_memopt.checkpoint.plain import Simplifier, loaded, mapped
+from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
 
 KEY = "memopt"
 VERSION = 1
 
+_LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
-def note_parameter_names(checkpoint: dict[str, Any], names: list[list[list[str]]]) -> None:
-    """`names` has, for each optimizer and each of its groups, the parameters in order."""
-    checkpoint.setdefault(KEY, {}).update(version=VERSION, parameter_names=names)
+
+def note(checkpoint: dict[str, Any], **entries: Any) -> None:
+    checkpoint[KEY] = {**checkpoint.get(KEY, {}), "version": VERSION, **entries}
 
 
 def own_section(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     section = checkpoint.get(KEY, {})
     if section.get("version", VERSION) > VERSION:
         raise CheckpointError(
-            f"The checkpoint has format version {section['version']}, and this release reads up to {VERSION}. "
+            f"Format version {section['version']} is newer than this release, which reads up to {VERSION}. "
             "Upgrade lightning-memopt."
         )
     return section
 
 
-def by_name(state_dict: Mapping[str, Any], names: list[list[str]]) -> OptimizerState:
+def parameter_names(checkpoint: Mapping[str, Any], index: int) -> list[list[str]] | None:
+    """For each group of optimizer `index`, its parameters in order. None unless a hook has left them valid."""
+    known = own_section(checkpoint).get("parameter_names", [])
+    names = known[index] if index < len(known) else None
+    groups = checkpoint["optimizer_states"][index]["param_groups"]
+    return names if names and list(map(len, names)) == [len(group["params"]) for group in groups] else None
+
+
+def read(path: Path) -> LogicalState:
+    saved = torch_reader.load(path)
+    if "state_dict" not in saved:
+        if not saved or not all(isinstance(value, StoredTensor) for value in saved.values()):
+            raise CheckpointError("it has no `state_dict`, and is not one either.")
+        return LogicalState("state dict", dict(saved))
+    optimizers = [
+        stored_optimizer(state_dict, parameter_names(saved, index))
+        for index, state_dict in enumerate(saved.get("optimizer_states", []))
+    ]
+    trainer = {key: value for key, value in saved.items() if key not in ("state_dict", "optimizer_states")}
+    topology = {"world_size": len(streams)} if (streams := own_section(saved).get("random_states")) else {}
+    return LogicalState.of("Lightning", saved["state_dict"], trainer, path, optimizers=optimizers, topology=topology)
+
+
+def stored_optimizer(state_dict: Mapping[str, Any], names: list[list[str]] | None) -> OptimizerState:
+    """`by_name` for a `state_dict` that was read as data."""
+    return by_name(Simplifier()({key: state_dict[key] for key in ("state", "param_groups")}), names)
+
+
+def by_name(state_dict: Mapping[str, Any], names: list[list[str]] | None) -> OptimizerState:
     """Names the parameters of an optimizer's `state_dict`."""
-    groups = state_dict["param_groups"]
-    saved, expected = [len(group["params"]) for group in groups], [len(group) for group in names]
-    if saved != expected:
-        raise CheckpointError(
-            f"The checkpoint's optimizer has groups of {saved} parameters, and this run's has {expected}."
-        )
-    shaped = {key for entries in state_dict["state"].values() for key in entries if getattr(entries[key], "ndim", 0)}
-    named = OptimizerState([{**group, "params": list(members)} for group, members in zip(groups, names, strict=True)])
+    groups, state = state_dict["param_groups"], state_dict["state"]
+    named = OptimizerState([], has_names=names is not None)
+    names = names or [[f"#{position}" for position in group["params"]] for group in groups]
+    # The moments of a 0-d parameter look like step counts. Those of other parameters, under the same key, do not.
+    shaped = {key for entries in state.values() for key, value in entries.items() if getattr(value, "shape", ())}
+
+    def entry(key: str, value: Any) -> Any:
+        is_moment = key in shaped or key.startswith(("exp_avg", "momentum_buffer"))
+        return as_stored(value) if is_moment and isinstance(value, Tensor | StoredTensor) else loaded(value)
+
     for group, members in zip(groups, names, strict=True):
+        named.groups.append({**loaded(group), "params": list(members)})
         for position, name in zip(group["params"], members, strict=True):
-            if entries := state_dict["state"].get(position):
-                named.state[name] = {
-                    key: InMemory(value) if _is_moment(key, value, shaped) else value for key, value in entries.items()
-                }
+            if entries := state.get(position):
+                named.state[name] = {key: entry(key, value) for key, value in entries.items()}
     return named
-
-
-def _is_moment(key: str, value: Any, shaped: set[str]) -> bool:
-    """The moments of a 0-d parameter look like step counts. Those of other parameters, under the same key, do not."""
-    return isinstance(value, Tensor) and (key in shaped or key.startswith(("exp_avg", "momentum_buffer")))
 
 
 def by_position(optimizer: OptimizerState, read: Callable[[StoredTensor], Any]) -> dict[str, Any]:
@@ -79,26 +108,61 @@ def by_position(optimizer: OptimizerState, read: Callable[[StoredTensor], Any]) 
     }
 
 
-def write(checkpoint: Mapping[str, Any], url: str) -> None:
-    """Writes atomically, and with no second copy in memory, to a path or an fsspec URL."""
-    checkpoint = {
-        key: _without_omegaconf(value) if key.endswith("hyper_parameters") else value
+def as_checkpoint(state: LogicalState, read: Callable[[StoredTensor], Any]) -> dict[str, Any]:
+    """Lightning's dict, with `read(tensor)` for each weight and moment."""
+    checkpoint = {"pytorch-lightning_version": _LIGHTNING_VERSION, "epoch": 0, **state.trainer}
+    checkpoint["state_dict"] = {name: read(tensor) for name, tensor in state.weights.items()} | state.extra_state
+    if state.step is not None:
+        checkpoint["global_step"] = state.step
+    if state.optimizers:
+        checkpoint["optimizer_states"] = [by_position(optimizer, read) for optimizer in state.optimizers]
+        checkpoint.setdefault("lr_schedulers", [])
+        names = [optimizer.names if optimizer.has_names else None for optimizer in state.optimizers]
+        note(checkpoint, parameter_names=names)
+    return checkpoint
+
+
+def portable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Without Hydra's containers, which `weights_only=True` refuses."""
+
+    def plain(value: Any) -> Any:
+        return OmegaConf.to_container(value, resolve=True) if isinstance(value, Container) else value
+
+    return {
+        key: mapped(value, plain) if key.endswith("hyper_parameters") else value
         for key, value in checkpoint.items()
         if not (isinstance(value, type) and issubclass(value, Container))  # `hparams_type`
     }
+
+
+def write(checkpoint: Mapping[str, Any], url: str) -> None:
+    """Writes atomically, and with no second copy in memory, to a path or an fsspec URL."""
     filesystem, path = fsspec.url_to_fs(url)
-    if isinstance(filesystem, LocalFileSystem):
-        with atomic_write(Path(path)) as file:
-            torch.save(checkpoint, file)
-    else:
+    if not isinstance(filesystem, LocalFileSystem):
         with filesystem.transaction, filesystem.open(path, "wb") as file:
-            torch.save(checkpoint, file)
+            _save(checkpoint, file)
+        return
+    if Path(path).is_dir():
+        raise CheckpointError("it is a folder. Remove it, or save under another name.")
+    folders.remove_partial(Path(path))
+    with atomic_write(Path(path)) as file:
+        _save(checkpoint, file)
 
 
-def _without_omegaconf(value: Any) -> Any:
-    """`weights_only=True` refuses Hydra's containers."""
-    if isinstance(value, Container):
-        return OmegaConf.to_container(value, resolve=True)
-    if type(value) is dict:
-        return {key: _without_omegaconf(item) for key, item in value.items()}
-    return type(value)(map(_without_omegaconf, value)) if type(value) in (list, tuple) else value
+def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
+    """`torch.save` reports a failed write as an unexpected position in the archive. This raises the cause."""
+    failures: list[OSError] = []
+
+    def write(data: bytes) -> int:
+        try:
+            return file.write(data)
+        except OSError as error:
+            failures.append(error)
+            raise
+
+    try:
+        torch.save(portable(checkpoint), SimpleNamespace(write=write, flush=file.flush))
+    except RuntimeError:
+        if failures:
+            raise failures[0] from None
+        raise

@@ -1,0 +1,139 @@
+"""A ModelCheckpoint that saves shards and merges them while training goes on."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+from weakref import proxy
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_memopt._atomic import partial_path, sync_folder
+from lightning_memopt.callbacks.merging import Merger
+from lightning_memopt.checkpoint import folders
+from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.strategy.saving import local_path
+from lightning_memopt.strategy.strategy import MemOptStrategy
+
+
+class AggregateCheckpoint(ModelCheckpoint):
+    """Each rank writes its shard, and rank 0 merges the shards into one ordinary `.ckpt` in the background.
+
+    Old checkpoints go, and a linked `last` moves, only after the merge. Until then the shards resume as they are.
+    All ranks must see `dirpath`.
+
+    Args:
+        dirpath: As for `ModelCheckpoint`, as are all other arguments but the following.
+        safetensors: Also write the weights beside each checkpoint, as `.safetensors`.
+        trainable_only: Leave out frozen weights, and keep a fingerprint of each to check on resuming.
+        max_pending: How many saves may wait for their merge before the next one waits too.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        *args: Any,
+        safetensors: bool = False,
+        trainable_only: bool = False,
+        max_pending: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        if type(max_pending) is not int or max_pending < 1:
+            raise ConfigurationError(f"max_pending={max_pending!r} is not valid. Use 1 or more.")
+        super().__init__(None if dirpath is None else os.fspath(dirpath), *args, **kwargs)
+        self._with_safetensors, self._trainable_only, self._max_pending = safetensors, trainable_only, max_pending
+        self._merger: Merger | None = None
+        self._reported = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_merger": None}
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if local_path(self.dirpath) is None:
+            raise ConfigurationError(
+                f"AggregateCheckpoint needs a mounted folder, not {self.dirpath}. Use ModelCheckpoint."
+            )
+        if self._trainable_only and not isinstance(trainer.strategy, MemOptStrategy):
+            raise ConfigurationError(
+                f"trainable_only=True needs MemOptStrategy, not {type(trainer.strategy).__name__}."
+            )
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._reported = 0
+        if not trainer.is_global_zero:
+            return
+        self._merger = Merger(with_safetensors=self._with_safetensors)
+        if self is next(other for other in trainer.checkpoint_callbacks if self._shares_folder_with(other)):
+            for shards, destination in folders.waiting_shards(Path(self.dirpath or "")):  # of a run that was killed
+                self._merger.merge(shards, destination, trusted=False)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        self._tell_loggers(trainer)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        if self._merger:
+            self._merger.finish()
+        self._raise_failure(trainer)
+        self._tell_loggers(trainer)
+        self._merger = None
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        if self._merger:
+            self._merger.finish()
+            self._merger = None
+
+    def file_exists(self, filepath: Any, trainer: pl.Trainer) -> bool:
+        is_pending = bool(self._merger and self._merger.is_pending(Path(filepath)))
+        is_pending = trainer.strategy.reduce_boolean_decision(is_pending, all=False)
+        return is_pending or super().file_exists(filepath, trainer)
+
+    # ModelCheckpoint's private hooks
+
+    def _save_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
+        strategy, destination = trainer.strategy, Path(filepath)
+        shards = folders.shards_for(destination, trainer.global_step)
+        if self._merger:
+            self._merger.wait_until_pending(0 if shards.exists() else self._max_pending - 1)
+            folders.remove_partial(destination)
+        self._raise_failure(trainer)
+        staged = partial_path(destination, "shards")  # other strategies write in place, so a kill would leave half
+        is_ours = isinstance(strategy, MemOptStrategy)
+        with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
+            trainer.save_checkpoint(staged, self.save_weights_only)
+        self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
+        if self._merger:
+            staged.rename(shards)
+            sync_folder(shards.parent)
+            self._merger.merge(shards, destination, trusted=True)
+
+    def _remove_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
+        if self._merger:
+            self._merger.remove(Path(filepath))
+
+    def _link_checkpoint(self, trainer: pl.Trainer, filepath: str, linkpath: str) -> None:  # type: ignore[override]
+        if self._merger:
+            self._merger.link(Path(filepath), Path(linkpath))
+
+    def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
+        """Shards that wait are newer than any merged file, whose time is that of its merge."""
+        waiting = folders.waiting_shards(Path(self.dirpath)) if self.dirpath and self.save_last else []
+        return {str(waiting[-1][0])} if waiting else super()._find_last_checkpoints(trainer)
+
+    def _shares_folder_with(self, other: pl.Callback) -> bool:
+        return isinstance(other, AggregateCheckpoint) and other.dirpath == self.dirpath
+
+    def _raise_failure(self, trainer: pl.Trainer) -> None:
+        if message := trainer.strategy.broadcast(self._merger and self._merger.failure and str(self._merger.failure)):
+            raise CheckpointError(message)
+
+    def _tell_loggers(self, trainer: pl.Trainer) -> None:
+        """They upload the files that the callback names, so those must exist."""
+        if self._merger and self._merger.is_idle and self._merger.merged > self._reported:
+            self._reported = self._merger.merged
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(proxy(self))

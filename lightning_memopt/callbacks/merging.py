@@ -1,0 +1,104 @@
+"""Merges shards in the background, and does what must wait for a merge after it."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from lightning_memopt._atomic import partial_path, sync_folder
+from lightning_memopt.checkpoint import aggregation, folders, open_checkpoint
+from lightning_memopt.checkpoint.formats import safetensors
+from lightning_memopt.errors import CheckpointError
+
+
+class Merger:
+    """Works on one thread, in order. After a failure it does nothing more, so nothing is removed."""
+
+    def __init__(self, *, with_safetensors: bool) -> None:
+        self.failure: CheckpointError | None = None
+        self.merged = 0
+        self._with_safetensors = with_safetensors
+        self._jobs: queue.Queue[tuple[str, Callable[[], None]] | None] = queue.Queue()
+        self._pending: list[Path] = []
+        self._linked: list[Path] = []  # to be removed once no link leads to them
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._work, name="memopt-merger", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
+    def is_pending(self, destination: Path) -> bool:
+        return destination in self._pending
+
+    def merge(self, shards: Path, destination: Path, *, trusted: bool) -> None:
+        """`trusted` says that this process wrote the shards, so that the objects in them may be unpickled."""
+        self._pending.append(destination)
+        what = f"{shards} could not be merged into {destination.name}. The shards are kept, and resume as they are"
+        self._jobs.put((what, lambda: self._merge(shards, destination, trusted)))
+
+    def remove(self, path: Path) -> None:
+        self._jobs.put((f"{path} could not be removed", lambda: self._remove_unless_linked(path)))
+
+    def link(self, target: Path, link: Path) -> None:
+        self._jobs.put((f"{link} could not be linked", lambda: self._link(target, link)))
+
+    def wait_until_pending(self, count: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._pending) <= count or self.failure)
+
+    def finish(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _files(self, checkpoint: Path) -> list[Path]:
+        return [checkpoint.with_suffix(safetensors.SUFFIX)] * self._with_safetensors + [checkpoint]
+
+    def _merge(self, shards: Path, destination: Path, trusted: bool) -> None:
+        is_merged = shards.is_file()  # the strategy had nothing to shard
+        if self._with_safetensors or not is_merged:
+            state = open_checkpoint(shards)
+            if trusted and not is_merged:
+                state._unpickle_unknown_objects()
+            aggregation.warn_of_omissions(state, weights_alone=is_merged)
+            for file in self._files(destination)[: -1 if is_merged else None]:
+                folders.remove_partial(file)
+                aggregation.write(state, file)
+        if is_merged:
+            shards.replace(destination)
+            sync_folder(destination.parent)
+        folders.remove(shards)
+        self._pending.remove(destination)
+        self.merged += 1
+
+    def _remove_unless_linked(self, path: Path) -> None:
+        """ModelCheckpoint removes the old file before it moves `last`, and a kill in between would leave no `last`."""
+        if any(
+            other.is_symlink() and other.resolve() == path.resolve() for other in path.parent.iterdir() if other != path
+        ):
+            self._linked.append(path)
+            return
+        for file in self._files(path):
+            folders.remove(file)
+
+    def _link(self, target: Path, link: Path) -> None:
+        for target_file, link_file in zip(self._files(target), self._files(link), strict=True):
+            if target_file != link_file:
+                staged = partial_path(link_file)
+                staged.symlink_to(os.path.relpath(target_file, link_file.parent))
+                staged.replace(link_file)
+        linked, self._linked = self._linked, []
+        for path in linked:
+            self._remove_unless_linked(path)
+
+    def _work(self) -> None:
+        for what, job in iter(self._jobs.get, None):
+            try:
+                if not self.failure:
+                    job()
+            except Exception as error:
+                self.failure = CheckpointError(f"{what}: {error}")
+            with self._changed:
+                self._changed.notify_all()

@@ -1,0 +1,143 @@
+"""Brings a foreign checkpoint into a run."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+
+from lightning_memopt._notices import Notices, listed
+from lightning_memopt._scoped import attributes
+from lightning_memopt.checkpoint import open_checkpoint
+from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.strategy import resuming
+from lightning_memopt.strategy.lightning_internals import providing_checkpoint
+from lightning_memopt.strategy.strategy import MemOptStrategy
+
+KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
+
+
+class ResumeFromShards(pl.Callback):
+    """Starts a run from a checkpoint of any format that `open_checkpoint` reads, unless the run has a `ckpt_path`.
+
+    It works under `MemOptStrategy`, `ddp` and on a single device, and acts on a Trainer that has not yet trained.
+
+    Args:
+        path: The checkpoint's outer folder, its inner folder or any one of its files.
+        key_map: From the checkpoint's names to the model's: a function, or a dict of prefixes, of which the longest
+            that fits is replaced. `{"": "net."}` puts `net.` before every name. `None` drops a tensor.
+        optimizer: Also take the optimizer's state, the step count and the schedule's position. With `False` the
+            run starts at step 0 from the weights alone.
+        may_lack: Globs over the model's names, for tensors that keep their values if the checkpoint has none.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        key_map: KeyMap | None = None,
+        optimizer: bool = True,
+        may_lack: Sequence[str] = (),
+    ) -> None:
+        if not (key_map is None or isinstance(key_map, Mapping) or callable(key_map)):
+            raise ConfigurationError(f"key_map={key_map!r} is not valid. Give a dict of prefixes, or a function.")
+        self._path, self._key_map, self._takes_optimizer = path, key_map, optimizer
+        self._may_lack = [may_lack] if isinstance(may_lack, str) else list(may_lack)
+        self._notices = Notices()
+        self._overrides = ExitStack()
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        strategy = trainer.strategy
+        if not isinstance(strategy, MemOptStrategy) and type(strategy) not in (DDPStrategy, SingleDeviceStrategy):
+            raise ConfigurationError(
+                f"ResumeFromShards does not work under {type(strategy).__name__}. Use MemOptStrategy, `ddp` or a "
+                "single device, or merge the checkpoint with `memopt aggregate` and load that."
+            )
+        if trainer.global_step == 0:
+            self._overrides.enter_context(providing_checkpoint(trainer, partial(self._checkpoint, trainer)))
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._overrides.close()
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._overrides.close()
+
+    def _checkpoint(self, trainer: pl.Trainer) -> dict[str, Any]:
+        model, strategy = trainer.lightning_module, trainer.strategy
+        state = _renamed(open_checkpoint(self._path), self._rename)
+        frozen = lightning_format.own_section(state.trainer).get("frozen", {})
+        if not self._takes_optimizer or trainer.state.fn != TrainerFn.FITTING:
+            state = replace(state, optimizers=[], step=0, trainer={})
+        elif not state.optimizers:
+            raise CheckpointError(f"{self._path} has no optimizer state. Pass optimizer=False to take its weights.")
+        kept = ("lr_schedulers", "MixedPrecision")
+        state.trainer = {key: state.trainer[key] for key in kept if key in state.trainer}
+        checkpoint = resuming.as_lazy_checkpoint(state)
+
+        frozen = {renamed: value for name, value in frozen.items() if (renamed := self._rename(name))}
+        checkpoint["state_dict"] = resuming.with_ties(model, checkpoint["state_dict"])
+        lacking = [name for name in model.state_dict() if any(fnmatchcase(name, glob) for glob in self._may_lack)]
+        resuming.require_fitting(model, checkpoint["state_dict"], [*lacking, *frozen])
+        lightning_format.note(checkpoint, frozen=frozen)
+
+        def load_weights(checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+            if isinstance(strategy, MemOptStrategy):
+                type(strategy).load_model_state_dict(strategy, checkpoint, strict=False)
+            else:
+                resuming.require_same_base(model, frozen, nn.Parameter.detach)
+                model.load_state_dict(checkpoint["state_dict"], strict=False)
+
+        def load_optimizers(checkpoint: Mapping[str, Any]) -> None:
+            if not checkpoint["optimizer_states"]:
+                return
+            if isinstance(strategy, MemOptStrategy):
+                type(strategy).load_optimizer_state_dict(strategy, checkpoint)
+            else:
+                resuming.restore_optimizers(trainer, checkpoint, resuming.load_whole, self._notices)
+
+        # The module's `on_load_checkpoint` expects what its own `on_save_checkpoint` wrote.
+        self._overrides.enter_context(attributes(model, on_load_checkpoint=None))
+        self._overrides.enter_context(
+            attributes(strategy, load_model_state_dict=load_weights, load_optimizer_state_dict=load_optimizers)
+        )
+        return checkpoint
+
+    def _rename(self, name: str) -> str | None:
+        if callable(self._key_map):
+            return self._key_map(name)
+        fitting = [prefix for prefix in self._key_map or () if name.startswith(prefix)]
+        if not self._key_map or not fitting:
+            return name
+        replacement = self._key_map[prefix := max(fitting, key=len)]
+        return None if replacement is None else replacement + name.removeprefix(prefix)
+
+
+def _renamed(state: LogicalState, rename: Callable[[str], str | None]) -> LogicalState:
+    def keys(entries: Mapping[str, Any]) -> dict[str, Any]:
+        renamed: dict[str, Any] = {}
+        for name, value in entries.items():
+            if (new := rename(name)) is not None and renamed.setdefault(new, value) != value:
+                raise CheckpointError(
+                    f"`key_map` gives the name {new} to {listed(n for n in entries if rename(n) == new)}."
+                )
+        return renamed
+
+    optimizers = [
+        OptimizerState(
+            [{**group, "params": list(keys(dict.fromkeys(group["params"])))} for group in saved.groups],
+            keys(saved.state),
+        )
+        if saved.has_names
+        else saved
+        for saved in state.optimizers
+    ]
+    return replace(state, weights=keys(state.weights), extra_state=keys(state.extra_state), optimizers=optimizers)

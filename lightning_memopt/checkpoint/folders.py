@@ -1,0 +1,67 @@
+"""Checkpoints that are folders: putting one in place atomically, and finding those that wait for a merge."""
+
+import glob
+import shutil
+from pathlib import Path
+
+from lightning_memopt._atomic import atomic_write, partial_path, sync_folder
+from lightning_memopt.errors import CheckpointError
+
+LATEST = "latest"
+TAG = "checkpoint"  # what Lightning's DeepSpeedStrategy calls the inner folder
+
+_SHARDS = ".shards"
+
+
+def publish(staged: Path, destination: Path) -> None:
+    """Moves `staged`, an outer folder with its files under `TAG`, to `destination`.
+
+    No rename replaces a folder. So an existing checkpoint gains a second inner folder, and then its `latest` moves.
+    """
+    if destination.is_dir() and not destination.is_symlink() and any(destination.iterdir()):
+        if not (destination / LATEST).is_file():
+            raise CheckpointError("it is a folder that holds something else than a sharded checkpoint.")
+        previous = (destination / LATEST).read_text().strip()
+        tag = f"{TAG}-next" if previous == TAG else TAG
+        remove(destination / tag)  # left by a save that was killed
+        (staged / TAG).rename(destination / tag)
+        _point_to(destination, tag)
+        for old in {TAG, f"{TAG}-next"} - {tag}:
+            remove(destination / old)
+        return
+    _point_to(staged, TAG)
+    if destination.is_file() or destination.is_symlink():
+        destination.unlink()
+    staged.rename(destination)
+    sync_folder(destination.parent)
+
+
+def remove(path: Path) -> None:
+    """A folder first leaves its name, so that half of it is never taken for a checkpoint."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(partial_path(path)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partial(destination: Path) -> None:
+    """Removes what killed saves to `destination` have left."""
+    for path in destination.parent.glob(partial_path(Path(glob.escape(destination.name)), "*").name):
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def shards_for(destination: Path, step: int) -> Path:
+    """Where finished shards wait to become the file `destination`."""
+    return destination.with_name(f"{destination.name}.{step}{_SHARDS}")
+
+
+def waiting_shards(folder: Path) -> list[tuple[Path, Path]]:
+    """Each set of shards in `folder` with the file that it is to become, oldest first."""
+    found = [path for path in folder.glob(f"*{_SHARDS}") if Path(path.stem).suffix[1:].isdigit()]
+    found.sort(key=lambda path: (path.lstat().st_mtime_ns, int(Path(path.stem).suffix[1:])))
+    return [(path, path.with_name(Path(path.stem).stem)) for path in found]
+
+
+def _point_to(outer: Path, tag: str) -> None:
+    with atomic_write(outer / LATEST) as file:
+        file.write(tag.encode())

@@ -1,0 +1,147 @@
+"""Writes one rank's files of a DeepSpeed ZeRO folder, and the manifest that says when the folder is whole."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_memopt._atomic import atomic_write
+from lightning_memopt.checkpoint import torch_writer
+from lightning_memopt.checkpoint.files import inside, read_json
+from lightning_memopt.checkpoint.formats import lightning
+from lightning_memopt.checkpoint.formats.deepspeed_model import SINGLE_MODEL_FILE
+from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.errors import CheckpointError
+
+MANIFEST = "memopt.json"
+
+
+@dataclass(frozen=True)
+class FlatPartition:
+    group: int  # among the groups that have a trainable weight
+    shapes: dict[str, torch.Size]
+    spans: dict[str, tuple[int, int]]  # this rank's part of each parameter: its offset here, and its length
+    master: Tensor
+    state: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RankShard:
+    token: str  # the same on all ranks, and different for each save
+    stage: int
+    rank: int
+    world_size: int
+    partitions: list[FlatPartition]
+    groups: list[dict[str, Any]]  # the optimizer's, with names for parameters
+    names: Mapping[torch.nn.Parameter, str]  # every parameter of the model
+    untrained: dict[str, tuple[torch.Size, Tensor]]  # whole shape; and the data, or at stage 3 this rank's padded part
+
+
+def write_rank(folder: Path, checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, int]:
+    """`checkpoint` is Lightning's dict, holding the model's parameters themselves. Returns the files' sizes."""
+    prefix = f"zero_pp_rank_{shard.rank}_mp_rank_00"
+    files = {f"{prefix}_optim_states.pt": _optimizer_file(shard, with_state="optimizer_states" in checkpoint)}
+    if shard.stage == 3 or shard.rank == 0:
+        files[f"{prefix}_model_states.pt" if shard.stage == 3 else SINGLE_MODEL_FILE] = _model_file(checkpoint, shard)
+    for name, contents in files.items():
+        with atomic_write(folder / name) as file:
+            torch_writer.save(contents, file)
+    return {name: (folder / name).stat().st_size for name in files}
+
+
+def write_manifest(folder: Path, token: str, sizes: Mapping[str, int]) -> None:
+    if unseen := [name for name in sizes if not (folder / name).exists()]:
+        raise CheckpointError(f"rank 0 cannot see {unseen[0]}: sharded checkpoints need a folder that all ranks share.")
+    with atomic_write(folder / MANIFEST) as file:
+        file.write(json.dumps({"version": lightning.VERSION, "token": token, "files": sizes}, indent=1).encode())
+
+
+def check_manifest(folder: Path) -> str | None:
+    """The token of a folder that we wrote, once its files are known to be there. None for DeepSpeed's own."""
+    if not (path := inside(folder, MANIFEST)).exists():
+        return None
+    manifest = lightning.own_section({lightning.KEY: read_json(path)})
+    for name, size in manifest["files"].items():
+        if not (path := inside(folder, name)).exists():
+            rank = name.split("_")[3] if name.startswith("zero_") else 0
+            raise CheckpointError(f"{name}, a file of rank {rank}, is missing.")
+        if (actual := path.stat().st_size) != size:
+            raise CheckpointError(f"{name} is truncated or from another save: it has {actual} bytes and not {size}.")
+    return manifest["token"]
+
+
+def _optimizer_file(shard: RankShard, *, with_state: bool) -> dict[str, Any]:
+    partitions = shard.partitions
+    trained = {name for partition in partitions for name in partition.shapes}
+    groups = [group for group in shard.groups if not trained.isdisjoint(group["params"])]
+    inner = {
+        "state": {index: partition.state for index, partition in enumerate(partitions) if with_state},
+        "param_groups": [
+            {**group, "params": [index for index, partition in enumerate(partitions) if partition.group == number]}
+            for number, group in enumerate(groups)
+        ],
+    }
+    zero: dict[str, Any] = {"zero_stage": shard.stage}
+    if shard.stage == 3:
+        masters = [partition.master for partition in partitions]
+        zero |= {"partition_count": shard.world_size, "fp32_flat_groups": masters, "optimizer_state_dict": inner}
+    else:
+        masters = [part.master[: sum(length for _, length in part.spans.values())] for part in partitions]
+        zero |= {
+            "partition_count": [shard.world_size] * len(partitions),
+            "single_partition_of_fp32_groups": masters,
+            "group_paddings": [
+                len(part.master) - len(master) for part, master in zip(partitions, masters, strict=True)
+            ],
+            "base_optimizer_state": inner,
+            "param_slice_mappings": [
+                {
+                    name: SimpleNamespace(start=start, numel=length)
+                    for name, (start, length) in part.spans.items()
+                    if length
+                }
+                for part in partitions
+            ],
+        }
+    return {"optimizer_state_dict": zero, lightning.KEY: {"token": shard.token, "rank": shard.rank}}
+
+
+def _model_file(checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, Any]:
+    used: set[str] = set()
+
+    def name_of(value: Any) -> str | None:
+        return shard.names.get(value) if isinstance(value, torch.nn.Parameter) else None
+
+    def marked(value: Any) -> Any:
+        if (name := name_of(value)) is None:
+            return value
+        used.add(name)
+        return f"{shard.token}:{name}"
+
+    client = {key: mapped(value, marked) for key, value in lightning.portable(checkpoint).items()}
+    client[lightning.KEY] = {
+        **client.get(lightning.KEY, {}),
+        "token": shard.token,
+        "rank": shard.rank,
+        "state_dict": client.pop("state_dict"),
+        "param_groups": shard.groups if client.pop("optimizer_states", None) is not None else [],
+    }
+    state_dict = checkpoint["state_dict"]
+    untrained = {name: pair for name, pair in shard.untrained.items() if name in used}
+    return client | {
+        "module": dict(state_dict),
+        "buffer_names": [key for key, value in state_dict.items() if isinstance(value, Tensor) and not name_of(value)],
+        "param_shapes": [partition.shapes for partition in shard.partitions],
+        "frozen_param_shapes": {name: shape for name, (shape, _) in untrained.items()},
+        "frozen_param_fragments": {name: data for name, (_, data) in untrained.items()},
+        "shared_params": {key: name for key, value in state_dict.items() if (name := name_of(value)) and name != key},
+        "global_steps": checkpoint["global_step"],
+        "dp_world_size": shard.world_size,
+        "mp_world_size": 1,
+        "universal_checkpoint_info": {"universal_checkpoint_version": 0.2},
+    }

@@ -1,0 +1,163 @@
+"""DeepSpeed ZeRO folders: a flat partition of each group on each rank."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_memopt.checkpoint import torch_reader
+from lightning_memopt.checkpoint.files import reading, require_ranks
+from lightning_memopt.checkpoint.formats import deepspeed_writer, lightning
+from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles, leading, rank_files
+from lightning_memopt.checkpoint.plain import Simplifier, loaded
+from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
+from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
+from lightning_memopt.errors import CheckpointError
+
+Shapes = dict[str, tuple[int, ...]]
+
+_PROBES = 8
+
+
+def read(folder: Path) -> LogicalState:
+    token = deepspeed_writer.check_manifest(folder)
+    model = ModelFiles(folder)
+    by_rank = rank_files(folder, "optim")
+    if not by_rank and not model.first.get("param_shapes"):
+        return _read_stage_0(model)
+    require_ranks([rank for rank, _ in by_rank], model.world_size, "optimizer file")
+    shards = [_Shard(path, model.is_stage_3) for _, path in by_rank]
+    if token:
+        tokens = [(path, file.get(lightning.KEY)) for path, file in zip(model.paths, model.files, strict=True)]
+        for rank, (path, section) in [
+            *enumerate(tokens),
+            *enumerate((s.path, s.file.get(lightning.KEY)) for s in shards),
+        ]:
+            if not section or (section["token"], section.get("rank", 0)) != (token, rank):
+                raise CheckpointError(f"{path.name} is from another save or another rank.")
+    _require_one_save(shards, model.world_size)
+
+    shapes = model.shapes(shards[0].file.get("param_shapes"))
+    if len(shapes) != len(shards[0].masters):
+        raise CheckpointError(f"{model.paths[0].name} and {shards[0].path.name} are from different models.")
+    masters: dict[str, StoredTensor] = {}
+    state: dict[str, dict[str, Any]] = {}
+    for index, group in enumerate(shapes):
+        gaps = (shards[0].zero.get("param_alignment_paddings") or [None] * len(shapes))[index]
+
+        def cut(parts: list[StoredTensor], group: Shapes = group, gaps: Any = gaps) -> dict[str, StoredTensor]:
+            return _cut_each(parts, group) if model.is_stage_3 else _cut_joined(parts, group, gaps)
+
+        masters |= cut([shard.masters[index] for shard in shards])
+        for key, value in shards[0].states[index].items():
+            if isinstance(value, StoredTensor):
+                values = cut([shard.states[index][key] for shard in shards])
+            else:
+                values = {name: value.clone() if hasattr(value, "clone") else value for name in group}
+            for name in group:
+                state.setdefault(name, {})[key] = values[name]
+    if not token and not model.is_stage_3:
+        _require_masters_of_this_model(shards, masters, model.first["module"])
+    optimizer = OptimizerState(model.optimizer_groups(shards[0].groups, shapes), state)
+    return model.assemble("DeepSpeed ZeRO", masters, optimizer, shards[0].zero)
+
+
+class _Shard:
+    """One rank's optimizer file, in the same terms at every stage."""
+
+    def __init__(self, path: Path, is_stage_3: bool) -> None:
+        self.path = path
+        self.file = torch_reader.load(path)
+        with reading(path):
+            zero = self.zero = self.file["optimizer_state_dict"]
+            if zero.get("ds_zero_partition_groups"):
+                raise CheckpointError("mixture-of-experts layouts are not supported.")
+            self.masters: list[StoredTensor] = zero[
+                "fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"
+            ]
+            inner = zero["optimizer_state_dict" if is_stage_3 else "base_optimizer_state"]
+            if isinstance(inner, list):  # `elastic_checkpoint`, and the oldest releases
+                step = {"step": zero["base_optimizer_state_step"]} if zero.get("base_optimizer_state_step") else {}
+                inner = {"state": {index: step | entries for index, entries in enumerate(inner)}, "param_groups": None}
+            self.groups = inner["param_groups"]
+            self.states = [
+                {key: _scalar_or_flat(key, value) for key, value in inner["state"].get(index, {}).items()}
+                for index in range(len(self.masters))
+            ]
+            counts = zero["partition_count"]
+            self.partition_counts = set(counts) if isinstance(counts, list) else {counts}
+
+    def signature(self) -> Any:
+        """What all shards of one save agree on."""
+        scalars = [
+            {key: None if isinstance(value, StoredTensor) else repr(value) for key, value in entries.items()}
+            for entries in self.states
+        ]
+        return scalars, repr(loaded(Simplifier()(self.groups))), self.partition_counts
+
+
+def _scalar_or_flat(key: str, value: Any) -> Any:
+    if key == "step":
+        return step_count(value)
+    return value if isinstance(value, StoredTensor) and value.shape else loaded(Simplifier()(value))
+
+
+def _require_one_save(shards: Sequence[_Shard], world_size: int) -> None:
+    signatures = [shard.signature() for shard in shards]
+    usual = max(signatures[:3], key=signatures.count)
+    for shard, signature in zip(shards, signatures, strict=True):
+        if shard.partition_counts != {world_size} or signature != usual:
+            other = shards[signatures.index(usual)].path.name
+            raise CheckpointError(
+                f"{shard.path.name} is from another save: its ranks, step or settings differ from {other}."
+            )
+
+
+def _require_masters_of_this_model(shards: Sequence[_Shard], masters: dict[str, Any], module: dict[str, Any]) -> None:
+    """Before stage 3 the model file has the weights too, so a few elements show a shard of another run."""
+    owners = {master: shard for shard in shards for master in shard.masters}
+    matches: dict[_Shard, list[bool]] = {shard: [] for shard in shards}
+    for name, master in masters.items():
+        for position in {0, master.numel // 2, master.numel - 1} if name in module and master.numel else ():
+            [(flat, start, stop)] = master.runs(position, position + 1)
+            seen = matches[owners[flat.runs(start, stop)[0][0]]]
+            if len(seen) < _PROBES and (weight := module[name].read_flat(position, position + 1)) not in (0, 1):
+                seen.append(bool(master.read_flat(position, position + 1).to(weight.dtype) == weight))
+    if any(map(any, matches.values())):  # else the weights were swapped or edited before the save
+        for shard, seen in matches.items():
+            if seen and not any(seen):
+                raise CheckpointError(f"{shard.path.name} is from another save: its weights are not the model file's.")
+
+
+def _cut_joined(parts: list[StoredTensor], shapes: Shapes, gaps: Sequence[int] | None) -> dict[str, StoredTensor]:
+    """Stages 1 and 2 lay a group's parameters end to end, and cut the result."""
+    flat, tensors, offset = joined(parts, "a parameter group"), {}, 0
+    for (name, shape), gap in zip(shapes.items(), gaps or [0] * len(shapes), strict=True):
+        tensors[name] = leading(flat, shape, name, offset)
+        offset += math.prod(shape) + gap
+    if flat.numel - offset >= 2 * len(parts):
+        raise CheckpointError(f"its shards hold {flat.numel} elements for a group of {offset}.")
+    return tensors
+
+
+def _cut_each(parts: list[StoredTensor], shapes: Shapes) -> dict[str, StoredTensor]:
+    """Stage 3 cuts each parameter, and lays a rank's pieces end to end."""
+    tensors: dict[str, StoredTensor] = {}
+    offset = 0
+    for name, shape in shapes.items():
+        count = math.prod(shape)
+        share = -(-count // len(parts))
+        runs = [(part, offset, offset + min(share, count - rank * share)) for rank, part in enumerate(parts)]
+        tensors[name] = Joined(runs, shape, name)
+        offset += share
+    if any(part.numel != offset for part in parts):
+        raise CheckpointError(
+            f"its shards hold {[part.numel for part in parts]} elements where each should have {offset}."
+        )
+    return tensors
+
+
+def _read_stage_0(model: ModelFiles) -> LogicalState:
+    saved = model.first.get("optimizer") or {}
+    optimizer = lightning.stored_optimizer(saved, None) if "param_groups" in saved else None
+    return model.assemble("DeepSpeed", {}, optimizer, {})

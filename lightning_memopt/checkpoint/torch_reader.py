@@ -1,0 +1,155 @@
+"""Reads what `torch.save` wrote, in its zip form or the one before PyTorch 1.6, leaving the tensors in the file."""
+
+import io
+import math
+import struct
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+import torch
+
+from lightning_memopt.checkpoint import unpickling
+from lightning_memopt.checkpoint.files import Window, checked_shape, reading
+from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, Strided
+from lightning_memopt.errors import CheckpointError
+
+ZIP_MAGIC = b"PK\x03\x04"
+_HEAD = 32
+_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # a pickled number
+
+STORAGE_CLASSES = {
+    torch.float64: "DoubleStorage",
+    torch.float32: "FloatStorage",
+    torch.float16: "HalfStorage",
+    torch.bfloat16: "BFloat16Storage",
+    torch.int64: "LongStorage",
+    torch.int32: "IntStorage",
+    torch.int16: "ShortStorage",
+    torch.int8: "CharStorage",
+    torch.uint8: "ByteStorage",
+    torch.bool: "BoolStorage",
+    torch.complex64: "ComplexFloatStorage",
+    torch.complex128: "ComplexDoubleStorage",
+}
+CONSTANTS: dict[str, Any] = {
+    **{f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
+    **{f"{module}.{name}": dtype for dtype, name in STORAGE_CLASSES.items() for module in ("torch", "torch.cuda")},
+    "torch.storage.UntypedStorage": torch.uint8,
+}
+SIZE_BUILDER = {"torch.Size": checked_shape}
+
+_MAX_BROADCAST = 1 << 20  # elements that a view may have beyond those of its storage
+
+
+@dataclass(frozen=True)
+class _Storage:
+    dtype: torch.dtype
+    offset: int
+    nbytes: int
+
+
+def is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(_HEAD)
+    return head.startswith(ZIP_MAGIC) or _LEGACY_MAGIC in head
+
+
+def load(path: Path, start: int = 0, length: int | None = None) -> Any:
+    """The saved object, with `StoredTensor`s for tensors. `start` and `length` pick a file within a file."""
+    with reading(path), path.open("rb") as file:
+        length = path.stat().st_size if length is None else length
+        window = cast(IO[bytes], Window(file, start, length))
+        head = window.read(_HEAD)
+        window.seek(0)
+        if head.startswith(ZIP_MAGIC):
+            return _load_zip(path, window, start, length)
+        if _LEGACY_MAGIC in head:
+            return _load_legacy(path, window, start, length)
+        raise CheckpointError("it is truncated, or was not written by `torch.save`.")
+
+
+def _load_zip(path: Path, window: IO[bytes], start: int, length: int) -> Any:
+    archive = zipfile.ZipFile(window)
+    records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+    if any(record.compress_type != zipfile.ZIP_STORED for record in records.values()):
+        raise CheckpointError("it is a compressed archive, which `torch.save` does not write.")
+    if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+        raise CheckpointError("it was written on a big-endian machine.")
+
+    def locate(key: str) -> tuple[int, int]:
+        record = records[f"data/{key}"]
+        window.seek(record.header_offset + 26)  # the lengths of the name and of the padding
+        offset = record.header_offset + 30 + sum(struct.unpack("<HH", window.read(4).ljust(4, b"\xff")))
+        if offset + record.file_size > length:
+            raise CheckpointError("it is truncated.")
+        return start + offset, record.file_size
+
+    with archive.open(records["data.pkl"]) as pickled:
+        data = pickled.read(length)
+    return _unpickle(path, io.BytesIO(data), lambda key, dtype: locate(key))
+
+
+def _load_legacy(path: Path, window: IO[bytes], start: int, length: int) -> Any:
+    """Three pickles of header, the object, a list of storages, and then each storage after its length."""
+    for _ in range(3):
+        unpickling.load(window)
+    position = window.tell()
+    dtypes: dict[str, torch.dtype] = {}
+
+    def note(key: str, dtype: torch.dtype) -> tuple[int, int]:
+        dtypes[key] = dtype
+        return 0, length
+
+    _unpickle(path, window, note)  # only to learn the dtypes, without which the storages cannot be found
+    places = {}
+    for key in unpickling.load(window):
+        nbytes = int.from_bytes(window.read(8), "little") * dtypes[key].itemsize
+        if window.tell() + nbytes > length:
+            raise CheckpointError("it is truncated.")
+        places[key] = start + window.tell(), nbytes
+        window.seek(nbytes, 1)
+    window.seek(position)
+    return _unpickle(path, window, lambda key, dtype: places[key])
+
+
+def _unpickle(path: Path, pickled: IO[bytes], locate: Callable[[str, torch.dtype], tuple[int, int]]) -> Any:
+    def persistent(identity: Any) -> Any:
+        if identity[0] != "storage":  # the older form keeps the source of modules like this
+            return unpickling.Global("torch.nn.Module")
+        return _Storage(identity[1], *locate(identity[2], identity[1]))
+
+    def tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor:
+        dtype = next((value for value in rest if isinstance(value, torch.dtype)), storage.dtype)
+        shape, strides, (offset,) = checked_shape(shape), _checked_strides(strides), checked_shape([offset])
+        count = math.prod(shape)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if count else 0
+        if (count and (offset + span) * dtype.itemsize > storage.nbytes) or count > span + _MAX_BROADCAST:
+            raise CheckpointError(f"it has a tensor of shape {list(shape)} that its data cannot hold.")
+        first = storage.offset + offset * dtype.itemsize
+        expected = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        if not count or all(
+            size == 1 or ours == row_major for size, ours, row_major in zip(shape, strides, expected, strict=True)
+        ):
+            return InFile(path, first, shape, dtype)
+        return Strided(InFile(path, first, [span], dtype), shape, strides)
+
+    builders: dict[str, unpickling.Builder] = {
+        **SIZE_BUILDER,
+        "torch._utils._rebuild_tensor": tensor,
+        "torch._utils._rebuild_tensor_v2": tensor,
+        "torch._utils._rebuild_tensor_v3": tensor,
+        "torch._utils._rebuild_parameter": lambda data, *_: data,
+        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+    }
+    # A tensor with attributes of its own, as DeepSpeed's partitions have.
+    builders["torch._tensor._rebuild_from_type_v2"] = builders["torch._tensor._rebuild_from_type"] = (
+        lambda rebuild, kind, args, state: builders[rebuild.name](*args)
+    )
+    return unpickling.load(pickled, builders, CONSTANTS, persistent)
+
+
+def _checked_strides(strides: Any) -> tuple[int, ...]:
+    return tuple(checked_shape([stride])[0] for stride in strides)

@@ -1,0 +1,121 @@
+"""`memopt inspect`, `memopt aggregate` and `memopt diff`."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from lightning_memopt.checkpoint import aggregate, open_checkpoint
+from lightning_memopt.checkpoint.comparison import differences
+from lightning_memopt.checkpoint.formats import lightning
+from lightning_memopt.checkpoint.state import LogicalState
+from lightning_memopt.errors import CheckpointError
+
+_ANY_PATH = "a checkpoint's outer folder, its inner folder or any one of its files"
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("inspect", help="describe a checkpoint; exit 1 if it is not whole")
+    parser.add_argument("path", help=_ANY_PATH)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=_inspect)
+
+    parser = commands.add_parser("aggregate", help="merge a checkpoint into one file")
+    parser.add_argument("source", help=_ANY_PATH)
+    parser.add_argument("destination", help="a .ckpt for everything, or a .safetensors for the weights")
+    parser.add_argument("--dtype", choices=_DTYPES, help="cast the floating-point weights")
+    parser.add_argument("--force", action="store_true", help="replace the destination")
+    parser.set_defaults(run=_aggregate)
+
+    parser = commands.add_parser("diff", help="compare two checkpoints of any formats; exit 1 if they differ")
+    parser.add_argument("a", metavar="A", help=_ANY_PATH)
+    parser.add_argument("b", metavar="B")
+    parser.add_argument("--atol", type=float, default=0.0, help="allow this difference, and other dtypes")
+    parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer and the step")
+    parser.set_defaults(run=_diff)
+
+
+def printable(text: str) -> str:
+    """Names come from the file, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+
+
+def _inspect(options: Namespace) -> int:
+    try:
+        summary = _summary(open_checkpoint(options.path))
+    except CheckpointError as error:
+        summary = {"whole": False, "problem": str(error)}
+    print(json.dumps(summary, indent=1, default=str) if options.json else printable(_as_text(summary)))
+    return 0 if summary["whole"] else 1
+
+
+def _aggregate(options: Namespace) -> int:
+    aggregate(options.source, options.destination, dtype=_DTYPES.get(options.dtype), force=options.force, progress=True)
+    return 0
+
+
+def _diff(options: Namespace) -> int:
+    first, second = open_checkpoint(options.a), open_checkpoint(options.b)
+    count = 0
+    for count, line in enumerate(differences(first, second, atol=options.atol, weights_only=options.weights_only), 1):  # noqa: B007
+        print(printable(line))
+    print(f"Differences: {count}" if count else "No difference")
+    return int(count > 0)
+
+
+def _summary(state: LogicalState) -> dict[str, Any]:
+    ties = state.ties
+    tensors = {
+        name: {
+            "shape": list(tensor.shape),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "tied_to": ties.get(name),
+        }
+        for name, tensor in state.weights.items()
+    }
+    optimizers = [
+        {
+            "groups": list(map(len, optimizer.names)),
+            "state": sorted({key for entries in optimizer.state.values() for key in entries}),
+        }
+        for optimizer in state.optimizers
+    ]
+    return {
+        "format": state.format,
+        "topology": state.topology,
+        "step": state.step,
+        "whole": not state.absent,
+        "problem": f"Its files do not hold {', '.join(state.absent)}." if state.absent else None,
+        "frozen_left_out": len(lightning.own_section(state.trainer).get("frozen", {})),
+        "elements": sum(tensor.numel for name, tensor in state.weights.items() if name not in ties),
+        "bytes": sum(tensor.nbytes for tensor in state.tensors()),
+        "optimizers": optimizers,
+        "tensors": tensors,
+    }
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    whole = "yes" if summary["whole"] else f"no. {summary['problem']}"
+    if "format" not in summary:
+        return f"whole      {whole}"
+    optimizers = [f"groups of {entry['groups']} with {', '.join(entry['state'])}" for entry in summary["optimizers"]]
+    left_out = f", and {count} frozen ones left out" if (count := summary["frozen_left_out"]) else ""
+    facts = {
+        "format": summary["format"],
+        "topology": ", ".join(f"{key}={value}" for key, value in summary["topology"].items()) or "not recorded",
+        "step": "not recorded" if summary["step"] is None else summary["step"],
+        "whole": whole,
+        "weights": f"{len(summary['tensors'])} tensors of {summary['elements']:,} elements{left_out}",
+        "optimizer": "; ".join(optimizers) or "none",
+        "size": f"{summary['bytes'] / 2**20:,.1f} MiB",
+    }
+    width = max(map(len, summary["tensors"]), default=0)
+    rows = [
+        f"{name:{width}}  {entry['dtype']:8}  {entry['shape']}"
+        + (f"  tied to {entry['tied_to']}" if entry["tied_to"] else "")
+        for name, entry in summary["tensors"].items()
+    ]
+    return "\n".join([*(f"{name:10} {value}" for name, value in facts.items()), "", *rows])

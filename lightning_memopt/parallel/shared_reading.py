@@ -1,0 +1,29 @@
+"""Reads a tensor that every rank needs, each rank reading only its share from the disk."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_memopt.checkpoint.tensors import StoredTensor
+
+_SMALL = 1 << 16  # bytes: less than a collective costs
+
+
+class ReadTogether(StoredTensor):
+    """Every rank must read it at the same time."""
+
+    def __init__(self, source: StoredTensor, device: torch.device) -> None:
+        self._source, self._device = source, device
+        self.shape, self.dtype = source.shape, source.dtype
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        if size == 1 or (stop - start) * self.dtype.itemsize < _SMALL:
+            return self._source.read_flat(start, stop)
+        share = -(-(stop - start) // size)
+        first, last = (min(start + edge * share, stop) for edge in (rank, rank + 1))
+        own = torch.empty(share, dtype=self.dtype, device=self._device)
+        own[: last - first] = self._source.read_flat(first, last)
+        whole = own.new_empty(size * share)
+        dist.all_gather_into_tensor(whole.view(torch.uint8), own.view(torch.uint8))
+        return whole[: stop - start].cpu()

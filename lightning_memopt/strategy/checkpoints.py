@@ -1,0 +1,221 @@
+"""The strategy's side of saving and resuming."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._notices import Notices, listed
+from lightning_memopt.checkpoint import detection, folders
+from lightning_memopt.checkpoint.files import reading, starts_with
+from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.lazy import LazyTensor
+from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
+from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.parallel.layout import whole_shape
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.shared_reading import ReadTogether
+from lightning_memopt.strategy import resuming, saving
+from lightning_memopt.strategy.progress import Progress, random_state
+
+if TYPE_CHECKING:
+    from lightning_memopt.strategy.zero_run import ZeroRun
+
+_SAVING = "Saving a checkpoint"
+
+
+class Checkpoints:
+    """Lives as long as the strategy: `save_checkpoint` may follow `fit`, or a `test` after it."""
+
+    trainer: pl.Trainer
+    ranks: Ranks
+
+    def __init__(self, notices: Notices, *, sharded: bool) -> None:
+        self._notices = notices
+        self._is_sharded = sharded
+        self._trainable_only = False
+        self._fingerprints: dict[str, str] = {}
+        self._zero: ZeroRun | None = None  # of the current or latest run
+        self._fitted: ZeroRun | None = None  # holds the optimizer state of the latest `fit`
+        self.progress: Progress | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Checkpoints, sharded=self._is_sharded), (self._notices,)
+
+    def begin_run(self, trainer: pl.Trainer, ranks: Ranks, zero: "ZeroRun | None", *, fitting: bool) -> None:
+        self.trainer, self.ranks, self._zero, self._fingerprints = trainer, ranks, zero, {}
+        if fitting:
+            self._fitted, self.progress = zero, Progress(trainer, self._notices)
+        if self._is_sharded and not self._has_default_io:
+            raise ConfigurationError(
+                "sharded_checkpoints=True cannot use a CheckpointIO plugin. Remove one of the two."
+            )
+
+    @property
+    def has_run(self) -> bool:
+        return hasattr(self, "ranks")
+
+    @property
+    def _model(self) -> pl.LightningModule:
+        return self.trainer.lightning_module
+
+    @property
+    def _has_default_io(self) -> bool:
+        return type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO
+
+    # Saving
+
+    @contextmanager
+    def as_shards(self, trainable_only: bool) -> Iterator[None]:
+        previous = self._is_sharded
+        self._is_sharded, self._trainable_only = True, trainable_only
+        try:
+            yield
+        finally:
+            self._is_sharded, self._trainable_only = previous, False
+
+    @property
+    def _sharding(self) -> "ZeroRun | None":
+        """The run whose shards are to be written. Without a partitioned optimizer there are none."""
+        return self._fitted if self._is_sharded and self._fitted and self._fitted.trains(self._model) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._zero or self._fitted:
+            self.ranks.meet(_SAVING)
+        if self._sharding:  # the parameters stand for themselves until `save`
+            entries = self._model.state_dict(keep_vars=True)
+            is_buffer = {name for name, value in entries.items() if type(value) is Tensor}
+            return {name: value.detach() if name in is_buffer else value for name, value in entries.items()}
+        if zero := self._fitted if self._fitted and self._fitted.trains(self._model) else self._zero:
+            return zero.state_dict()
+        return self._model.state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
+        """None unless it is partitioned."""
+        if self._sharding:
+            return optimizer.state_dict()
+        return self._fitted.optimizer_state_dict(optimizer) if self._fitted else None
+
+    def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+        self.ranks.meet(_SAVING)
+        names = [resuming.parameter_names(self._model, optimizer) for optimizer in self.trainer.optimizers]
+        if "optimizer_states" in checkpoint:
+            streams = self.ranks.gather(random_state(self.trainer.strategy.root_device))
+            position = self.progress and self.progress.position()
+            lightning_format.note(checkpoint, parameter_names=names, random_states=streams, position=position)
+        if self._trainable_only:
+            self._leave_out_frozen(checkpoint)
+        if zero := self._sharding:
+            self._require_no_empty_weights(checkpoint["state_dict"])
+            saving.write_shards(checkpoint, path, self.ranks, partial(zero.own_shard, self.trainer.optimizers[0]))
+            return
+        with saving.writing(path, self.ranks):
+            if self.ranks.rank == 0 and self._has_default_io and storage_options is None:
+                lightning_format.write(checkpoint, os.fspath(path))
+            elif self.ranks.rank == 0:
+                self.trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+    def remove(self, url: Any) -> None:
+        if self.ranks.rank == 0 and self._has_default_io and (path := saving.local_path(url)):
+            folders.remove(path)
+        elif self.ranks.rank == 0:
+            self.trainer.strategy.checkpoint_io.remove_checkpoint(url)
+
+    def _whole(self, weight: nn.Parameter) -> Tensor:
+        return self._zero.whole(weight) if self._zero else weight.detach()
+
+    def _leave_out_frozen(self, checkpoint: dict[str, Any]) -> None:
+        weights = self._model.named_parameters(remove_duplicate=False)
+        self._fingerprints = {
+            name: self._fingerprints.get(name) or resuming.fingerprint(self._whole(weight))
+            for name, weight in weights
+            if not weight.requires_grad
+        }
+        for name in self._fingerprints:
+            checkpoint["state_dict"].pop(name, None)
+        lightning_format.note(checkpoint, frozen=self._fingerprints)
+
+    def _require_no_empty_weights(self, state_dict: Mapping[str, Any]) -> None:
+        weights = {name for name, weight in self._model.named_parameters() if whole_shape(weight).numel()}
+        if empty := [
+            name
+            for name, value in state_dict.items()
+            if name in weights and type(value) is Tensor and not value.numel()
+        ]:
+            raise CheckpointError(
+                f"A hook computed {listed(empty)} from partitioned weights, which are empty. In a sharded save under "
+                "zero_stage=3, `on_save_checkpoint` can drop or rename weights but not read them."
+            )
+
+    # Resuming
+
+    def load(self, url: Any, *, trusted: bool) -> dict[str, Any]:
+        """Only a `trusted` checkpoint has its pickled objects built."""
+        path = None if str(url).startswith("http") else saving.local_path(url)
+        if path is None or not self._has_default_io:
+            return self.trainer.strategy.checkpoint_io.load_checkpoint(url, weights_only=not trusted)
+        with self.ranks.failing_together():
+            with reading(path):
+                reader, location = detection.locate(path)
+            if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
+                # As Lightning loads it, so that `add_safe_globals` holds. Ranks under ZeRO touch only their share.
+                with reading(location):
+                    checkpoint = torch.load(location, "cpu", weights_only=not trusted, mmap=self._zero is not None)
+                if "loops" in checkpoint:
+                    return checkpoint
+            state = detection.open_checkpoint(path)
+            if trusted:
+                state._unpickle_unknown_objects()
+        for key, classes in state.unknown_objects.items():
+            self._notices.say(
+                key,
+                f"The checkpoint's `{key}` holds objects of {listed(classes)}, of which only the class names are "
+                "loaded. If you trust it, pass weights_only=False.",
+            )
+        checkpoint = resuming.as_lazy_checkpoint(state)
+        lightning_format.note(checkpoint, world_size=state.topology.get("world_size"))
+        return checkpoint
+
+    def load_weights(self, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
+        model, saved = self._model, checkpoint["state_dict"]
+        frozen = lightning_format.own_section(checkpoint).get("frozen", {})
+        resuming.require_same_base(model, frozen, self._whole)
+        if frozen or any(isinstance(value, LazyTensor) for value in saved.values()):
+            saved = resuming.with_ties(model, saved)
+            if strict:
+                resuming.require_fitting(model, saved, may_lack=frozen)
+            device, strict = self.trainer.strategy.root_device, False
+            saved = {
+                name: LazyTensor(ReadTogether(value.stored, device)) if isinstance(value, LazyTensor) else value
+                for name, value in saved.items()
+            }
+        if self._zero:
+            self._zero.load_state_dict(saved, strict=strict)
+        else:
+            model.load_state_dict(saved, strict=strict)
+
+    def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
+        section = lightning_format.own_section(checkpoint)
+        if self._zero:
+            resuming.restore_optimizers(self.trainer, checkpoint, self._zero.load_optimizer, self._notices)
+            self._zero.load_masters(checkpoint)
+        elif self._loads_as_it_is(checkpoint):
+            for optimizer, state in zip(self.trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)  # whatever form the optimizer gave its state
+        else:
+            resuming.restore_optimizers(self.trainer, checkpoint, resuming.load_whole, self._notices)
+        if "loops" in checkpoint and self.progress:
+            self.progress.resume_from({"world_size": len(section.get("random_states", []))} | section)
+
+    def _loads_as_it_is(self, checkpoint: Mapping[str, Any]) -> bool:
+        """Whether it is an ordinary file with the parameters in this run's order."""
+        live = [resuming.parameter_names(self._model, optimizer) for optimizer in self.trainer.optimizers]
+        is_lazy = any(isinstance(value, LazyTensor) for value in checkpoint["state_dict"].values())
+        return not is_lazy and lightning_format.own_section(checkpoint).get("parameter_names", live) == live

@@ -1,0 +1,107 @@
+import pytest
+import safetensors.torch
+import torch
+
+from lightning_memopt import MemOptError, ResumeFromShards
+from tests.support.models import Stack, Task
+from tests.support.training import assert_same_weights, fit, plain, zero
+from tests.support.writers import BATCHES, Assorted, save_with_deepspeed, state_of, write_ort_flat, write_ort_hdf5
+
+
+def start_from(path, build, strategy, *, steps=6, ckpt_path=None, **options):
+    callbacks = [ResumeFromShards(path, **options)]
+    return fit(
+        build, strategy, BATCHES, callbacks=callbacks, max_steps=steps, max_epochs=-1, seed=1, ckpt_path=ckpt_path
+    )
+
+
+@pytest.mark.parametrize(("size", "stage"), [(1, None), (2, None), (3, 0), (3, 3)])
+def test_a_deepspeed_job_carries_on_under_each_strategy(ranks, size, stage):
+    def check():
+        run = start_from("saved", Assorted, plain() if stage is None else zero(stage))
+        assert (run.trainer.global_step, len(run.model.losses), run.notices) == (6, 3, [])
+        return run.model.state_dict()
+
+    ranks.run(2, save_with_deepspeed, "saved", 2)
+    actual = check() if size == 1 else ranks.run(size, check)[-1]
+    torch.testing.assert_close(
+        actual, fit(Assorted, "auto", BATCHES, max_epochs=2).model.state_dict(), rtol=1e-4, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("write", "target"), [(write_ort_hdf5, "{rank}.h5"), (write_ort_flat, "x")])
+def test_an_ort_trainer_job_carries_on_under_other_names(ranks, write, target):
+    weights, state = state_of(fit(Stack, "auto", BATCHES))
+    moments = {
+        name.replace("net.", "model_."): (entry["exp_avg"], entry["exp_avg_sq"]) for name, entry in state.items()
+    }
+    weights = {name.replace("net.", "model_."): value for name, value in weights.items()} | {
+        "model_.onnx::Mul": torch.ones(1)
+    }
+    write(target, weights, moments, 3, mixed=True)
+
+    key_map = {"model_.": "net.", "model_.onnx::": None}
+    resumed = ranks.run(2, lambda: start_from(".", Stack, zero(2), key_map=key_map).model.net)
+    assert_same_weights(resumed[0], fit(Stack, "auto", BATCHES, max_epochs=2).model.net)
+    with pytest.raises(MemOptError, match=r"(?s)Missing from the checkpoint: net\.embed.*Not in the model: model_"):
+        start_from(".", Stack, "auto")
+
+
+def test_the_runs_own_checkpoint_comes_first():
+    fit(Stack, "auto", BATCHES).trainer.save_checkpoint("own.ckpt")
+    run = start_from("absent", Stack, zero(1), ckpt_path="own.ckpt")
+    assert_same_weights(run.model, fit(Stack, "auto", BATCHES, max_epochs=2).model)
+
+
+@pytest.mark.parametrize("strategy", [lambda: "auto", lambda: zero(3)])
+def test_weights_alone_with_one_name_of_a_tie_and_a_new_head(strategy):
+    source = Stack(tied=True)
+    weights = {name: value for name, value in source.state_dict().items() if not name.startswith("head.")}
+    safetensors.torch.save_file(weights, "saved.safetensors")
+
+    def start(**options):
+        def build():
+            return Task(Stack(tied=True), lambda model: torch.optim.SGD(model.parameters(), lr=0))
+
+        return start_from("saved.safetensors", build, strategy(), key_map="net.{}".format, steps=1, **options)
+
+    with pytest.raises(MemOptError, match="optimizer=False"):
+        start()
+    with pytest.raises(MemOptError, match=r"Missing from the checkpoint: net\.head\.bias\."):
+        start(optimizer=False)
+    run = start(optimizer=False, may_lack=["*.bias"])
+    assert torch.equal(run.model.net.head.weight, source.embed.weight) and run.trainer.global_step == 1
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (lambda model: torch.optim.AdamW(model.net.blocks.parameters()), r"there but not here: net\.embed"),
+        (lambda model: torch.optim.SGD(model.parameters()), "Adam's moments.*SGD"),
+    ],
+)
+def test_an_optimizer_that_does_not_fit(optimizer, message):
+    fit(Stack, zero(1, sharded_checkpoints=True), BATCHES).trainer.save_checkpoint("saved")
+    with pytest.raises(MemOptError, match=message):
+        start_from("saved", lambda: Task(Stack(), optimizer), "auto")
+
+
+def test_moments_follow_their_names_into_another_order():
+    def reversed_order(model):
+        return torch.optim.AdamW(list(model.parameters())[::-1], 1e-2, eps=1e-3, weight_decay=0.1)
+
+    fit(Stack, zero(0), BATCHES).trainer.save_checkpoint("saved.ckpt")
+    run = fit(lambda: Task(Stack(), reversed_order), zero(0), BATCHES, ckpt_path="saved.ckpt", max_epochs=2, seed=1)
+    assert_same_weights(run.model, fit(Stack, "auto", BATCHES, max_epochs=2).model)
+
+
+@pytest.mark.slow
+def test_into_deepspeeds_cpu_adam():
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    def build():
+        return Task(Stack(), lambda model: DeepSpeedCPUAdam(model.parameters()))
+
+    fit(Stack, zero(3, sharded_checkpoints=True), BATCHES).trainer.save_checkpoint("saved")
+    run = start_from("saved", build, zero(2, offload="optimizer"))
+    assert_same_weights(run.model, fit(Stack, "auto", BATCHES, max_epochs=2).model)

@@ -1,0 +1,76 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from lightning_memopt.cli.main import main
+from tests.checkpoint.test_files import FIXTURES
+
+SHARDED, PLAIN = str(FIXTURES / "v1/zero3.ckpt"), str(FIXTURES / "v1/plain.ckpt")
+
+
+def test_inspect(capsys):
+    assert main(["inspect", SHARDED]) == 0
+    text = capsys.readouterr().out
+    assert "DeepSpeed ZeRO" in text and "world_size=2, zero_stage=3" in text and "tied to net.weight" in text
+
+    assert main(["inspect", SHARDED, "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["step"], summary["whole"], summary["tensors"]["net.weight"]["shape"]) == (3, True, [3, 5])
+
+    shutil.copytree(SHARDED, "broken")
+    next(Path("broken/checkpoint").glob("*rank_1*optim*")).unlink()
+    assert main(["inspect", "broken", "--json"]) == 1
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["whole"] is False and "rank 1" in summary["problem"]
+
+
+def test_names_from_a_file_stay_text(capsys):
+    torch.save({"state_dict": {"\x1b[2J": torch.ones(1)}}, "saved.ckpt")
+    main(["inspect", "saved.ckpt"])
+    assert "\\x1b[2J" in capsys.readouterr().out
+
+
+def test_aggregate_does_not_overwrite_without_force(capsys):
+    Path("out.safetensors").write_text("precious")
+    assert main(["aggregate", SHARDED, "out.safetensors"]) == 2
+    assert "--force" in capsys.readouterr().err and Path("out.safetensors").read_text() == "precious"
+    assert main(["aggregate", SHARDED, "out.safetensors", "--force", "--dtype", "bfloat16"]) == 0
+    assert "100%" in capsys.readouterr().err
+    merged = safetensors.torch.load_file("out.safetensors")
+    assert (merged["net.alias"].dtype, merged["seen"].dtype) == (torch.bfloat16, torch.int64)
+    assert main(["aggregate", SHARDED, "out.bin"]) == 2
+
+
+def test_diff(capsys):
+    assert main(["diff", SHARDED, str(FIXTURES / "v1/merged.ckpt")]) == 0
+    assert main(["diff", SHARDED, PLAIN, "--atol", "1e-5"]) == 0
+    changed = torch.load(PLAIN)
+    changed["optimizer_states"][0]["state"][1]["exp_avg"][0] += 0.5
+    torch.save(changed, "changed.ckpt")
+    capsys.readouterr()
+    assert main(["diff", PLAIN, "changed.ckpt"]) == 1
+    assert "exp_avg of parameter 1: 1 of 3 elements differ, by up to 0.5" in capsys.readouterr().out
+    assert main(["diff", PLAIN, "changed.ckpt", "--weights-only"]) == 0
+    assert main(["diff", PLAIN, "absent"]) == 2
+
+
+@pytest.mark.slow
+def test_the_command_imports_neither_lightning_nor_deepspeed():
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        Path(sys.executable).with_name("memopt"),
+        "aggregate",
+        SHARDED,
+        "out.ckpt",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "torch" in imported and not imported & {"lightning", "deepspeed", "onnxruntime"}
