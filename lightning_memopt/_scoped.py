@@ -1,8 +1,9 @@
 """Changes that undo themselves."""
 
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -30,3 +31,15 @@ def environment(**values: str) -> Iterator[None]:
         for name in values:
             os.environ.pop(name, None)
         os.environ.update(previous)
+
+
+@contextmanager
+def ignoring(message: str) -> Iterator[None]:
+    """Filters one warning. Unlike `catch_warnings` it keeps the filters that others add meanwhile."""
+    warnings.filterwarnings("ignore", message)
+    added = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            warnings.filters.remove(added)  # type: ignore[attr-defined]

@@ -51,6 +51,10 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def active_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 

@@ -59,15 +59,14 @@ class AggregateCheckpoint(ModelCheckpoint):
             raise ConfigurationError(
                 f"trainable_only=True needs MemOptStrategy, not {type(trainer.strategy).__name__}."
             )
+        if stage == "fit" and trainer.is_global_zero:
+            self._merger, self._reported = Merger(with_safetensors=self._with_safetensors), 0
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._reported = 0
-        if not trainer.is_global_zero:
-            return
-        self._merger = Merger(with_safetensors=self._with_safetensors)
-        if self is next(other for other in trainer.checkpoint_callbacks if self._shares_folder_with(other)):
-            for shards, destination in folders.waiting_shards(Path(self.dirpath or "")):  # of a run that was killed
+        if self._merger and self is next(filter(self._shares_folder_with, trainer.checkpoint_callbacks)):
+            # Left by a run that was killed. This run may have resumed from them, and has read them by now.
+            for shards, destination in folders.waiting_shards(Path(self.dirpath or "")):
                 self._merger.merge(shards, destination, trusted=False)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
@@ -83,6 +82,9 @@ class AggregateCheckpoint(ModelCheckpoint):
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._merger:
             self._merger.finish()
             self._merger = None

@@ -65,6 +65,9 @@ class ResumeFromShards(pl.Callback):
         if trainer.global_step == 0:
             self._overrides.enter_context(providing_checkpoint(trainer, partial(self._checkpoint, trainer)))
 
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._overrides.close()
+
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._overrides.close()
 

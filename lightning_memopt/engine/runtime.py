@@ -1,9 +1,7 @@
 """ONNX Runtime sessions for one device."""
 
-import ctypes
 import functools
 import hashlib
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +12,12 @@ import numpy as np
 import torch
 from onnx import ModelProto
 
+from lightning_memopt._native import dismiss_openmp_threads
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.onnx_graph import OnnxGraph
 from lightning_memopt.errors import EngineError
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-_OMP_PAUSE_SOFT = 1
 
 
 class Runtime:
@@ -70,7 +68,7 @@ class Runtime:
 
     def run(self, session: Any, binding: Any) -> None:
         if self.device.type == "cpu":
-            _dismiss_openmp_threads()
+            dismiss_openmp_threads()  # the runtime needs their cores
         session.run_with_iobinding(binding, self._run_options)
 
     def trim(self) -> None:
@@ -149,17 +147,6 @@ def _share_one_arena(ort: ModuleType) -> None:
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with suppress(RuntimeError):  # the user has registered one already
         ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
-
-
-def _dismiss_openmp_threads() -> None:
-    """After a parallel operator PyTorch's threads spin for milliseconds, on the cores that the runtime needs next."""
-    if pause := _openmp_pause():
-        pause(_OMP_PAUSE_SOFT)
-
-
-@functools.cache
-def _openmp_pause() -> Any:
-    return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
 
 
 def _import_runtime(device: torch.device) -> ModuleType:

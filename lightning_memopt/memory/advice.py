@@ -39,6 +39,7 @@ class RecomputeAdvice:
         else:
             with (saved := SavedBytes(ignored)):
                 output = call()
+            self._has_own_checkpointing |= saved.is_within_checkpoint
         self._saved += saved.total
         self._largest_block = max(self._largest_block, saved.total)
         self._inputs += sum(tensor.nbytes for tensor in inputs if tensor.requires_grad)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_memopt._saved_tensors import pack_checked, unpack_checked
+from lightning_memopt._torch_internals import active_saved_tensor_hooks
 
 
 class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
@@ -15,10 +16,13 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, ignored: Iterable[Tensor]) -> None:
         self.total = 0
         self._seen = {tensor.untyped_storage().data_ptr() for tensor in ignored if tensor.layout == torch.strided}
-        super().__init__(self._count, unpack_checked)
+        # Only the innermost hooks run, and those around us, such as the model's own checkpointing, must not miss any.
+        self._pack, unpack = active_saved_tensor_hooks() or (pack_checked, unpack_checked)
+        self.is_within_checkpoint = getattr(self._pack, "__module__", None) == "torch.utils.checkpoint"
+        super().__init__(self._count, unpack)
 
     def _count(self, tensor: Tensor) -> Any:
         if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
             self._seen.add(storage.data_ptr())
             self.total += storage.nbytes()
-        return pack_checked(tensor)
+        return self._pack(tensor)

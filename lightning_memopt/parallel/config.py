@@ -15,7 +15,7 @@ _WEIGHT_OFFLOAD = "zero_optimization.offload_param"
 
 # Elements. A bucket is extra memory on every rank, and a sub-group is what an offloaded step holds at once.
 _LARGEST_BUCKET = 1 << 24
-_SUB_GROUP = 1 << 23
+_SUB_GROUP = 1 << 22
 
 # Settings that would change what is learned, or that Lightning decides, and what to use instead.
 _REFUSED = {
@@ -133,7 +133,7 @@ def build(
             f"{_OPTIMIZER_OFFLOAD}.buffer_count": 5,  # weights, gradient and up to three moments
             f"{_WEIGHT_OFFLOAD}.nvme_path": str(swap_folder),
             f"{_WEIGHT_OFFLOAD}.buffer_size": -(-largest // world_size),
-            f"{_WEIGHT_OFFLOAD}.buffer_count": 2,
+            f"{_WEIGHT_OFFLOAD}.buffer_count": 4,  # for weights that are read outside their modules
             f"{_WEIGHT_OFFLOAD}.max_in_cpu": 0,
         }
     # Lightning accumulates, and we scale and clip, so DeepSpeed does none of it.

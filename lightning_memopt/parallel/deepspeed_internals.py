@@ -1,7 +1,9 @@
 """Everything that touches DeepSpeed. Set `DS_ACCELERATOR` before the first import of this module."""
 
 import logging
+import os
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -13,13 +15,15 @@ from deepspeed.runtime.zero import parameter_offload, partition_parameters
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
-from lightning_memopt._scoped import attributes
+from lightning_memopt._native import return_freed_memory
+from lightning_memopt._scoped import attributes, environment, ignoring
 from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.layout import Partition, Piece
 
 _Status = partition_parameters.ZeroParamStatus
 
+_DEPRECATED_COLLECTIVES = r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated"
 _MODULE_MARKS = (
     *("ds_", "_ds_", "_z3_leaf", "_external_params", "_original_parameters", "all_parameters"),
     *("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward"),
@@ -40,7 +44,7 @@ def communicating(backend: str) -> Iterator[None]:
     # Ranks compare the numbers of their parameters, which count on from whatever each process did before.
     counted, deepspeed.zero.Init.param_id = deepspeed.zero.Init.param_id, 0
     try:
-        with attributes(groups, _WORLD_GROUP=torch.distributed.group.WORLD):
+        with attributes(groups, _WORLD_GROUP=torch.distributed.group.WORLD), ignoring(_DEPRECATED_COLLECTIVES):
             yield
     finally:
         deepspeed.zero.Init.param_id += counted
@@ -58,7 +62,9 @@ def check_config(config: dict[str, Any]) -> None:
 
 def load_disk_operator() -> None:
     """Compiles the asynchronous file operator on first use."""
-    with _quiet():
+    # The build runs `ninja`, which pip put beside Python, whether or not that environment is activated.
+    path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    with _quiet(), environment(PATH=path):
         deepspeed.ops.op_builder.AsyncIOBuilder().load(verbose=False)
 
 
@@ -88,15 +94,24 @@ def gather(parameters: Sequence[Any]) -> None:
     with torch.inference_mode(False), torch.no_grad():  # an inference tensor could never be trained again
         if parameters and parameters[0].nvme_swapper is None:
             parameters[0].all_gather_coalesced(list(parameters)).wait()
-        else:
+        elif parameters:
+            return_freed_memory()  # of the weights before these, or it adds up to the whole model
             for parameter in parameters:
                 parameter.all_gather()
+                if _is_on_disk(parameter):  # DeepSpeed would hold the swap buffer until the release
+                    parameter.nvme_swapper.remove_partition_and_release_buffers([parameter])
 
 
 def release(parameters: Sequence[Any], *, changed: bool = False) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for parameter in parameters:
+            if changed and _is_on_disk(parameter):
+                parameter.nvme_swapper.swap_in([parameter], async_op=False)
             parameter.partition(has_been_updated=changed)
+
+
+def _is_on_disk(parameter: Any) -> bool:
+    return parameter.ds_tensor.final_location == "nvme"
 
 
 def partition(model: nn.Module, config: dict[str, Any]) -> None:
@@ -206,6 +221,8 @@ class ZeroEngine:
                 module.ds_id = number  # type: ignore[assignment]  # as for the parameters
             self._reduce_by_parameter()
             self._gather_one_by_one_from_disk()
+            if self._zero.swap_optimizer:  # the temporaries of each partition's step would add up
+                self.optimizer.register_step_post_hook(lambda *_: return_freed_memory())
             for block in blocks:
                 self._overrides.enter_context(block.register_forward_pre_hook(_watch_keyword_inputs, with_kwargs=True))
         else:
@@ -329,7 +346,7 @@ class ZeroEngine:
         """A partition's master weights and optimizer state. What is on disk is mapped, not loaded."""
         partition = self.partitions[index]
         files: dict[int, str] = {}
-        if self._is_on_disk(index):
+        if self._is_swapped(index):
             swapped = self._zero.optimizer_swapper._get_param_swap_info(partition.master).tensors
             files = {id(entry.compute_tensor): entry.swap_path for entry in swapped}
 
@@ -345,7 +362,7 @@ class ZeroEngine:
     def writing(self, index: int) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """Like `read`, for changing them."""
         master = self.partitions[index].master
-        with self._swapped_in(index) if self._is_on_disk(index) else nullcontext():
+        with self._swapped_in(index) if self._is_swapped(index) else nullcontext():
             yield master.data, self.optimizer.state[master]
 
     @contextmanager
@@ -354,7 +371,7 @@ class ZeroEngine:
         yield
         self._zero._writeback_swap_state(index, write_opt_state=True, write_gradients=False)
 
-    def _is_on_disk(self, index: int) -> bool:
+    def _is_swapped(self, index: int) -> bool:
         return self.stage == 3 and self._zero._swappable_optimizer_subgroup(index)
 
 

@@ -30,6 +30,7 @@ class Shards:
         self._read: Callable[[int], Contents] = engine.read
         self._names, self._ranks, self._device = names, ranks, device
         self._is_detached = False
+        self._is_more_precise = self.partitions[0].master.dtype != self.partitions[0].pieces[0].parameter.dtype
         pieces = [piece for partition in self.partitions for piece in partition.pieces]
         spans = ranks.gather([(piece.start, piece.stop) for piece in pieces])
         self._spans = {piece.parameter: [own[index] for own in spans] for index, piece in enumerate(pieces)}
@@ -37,10 +38,10 @@ class Shards:
     def detach_from_engine(self) -> None:
         """Moves to host memory. State on disk stays there, mapped."""
         contents = []
-        for index, partition in enumerate(self.partitions):
+        for index in range(len(self.partitions)):
             master, state = self._read(index)
             state = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
-            contents.append((master.cpu() if _is_more_precise(partition) else torch.empty(0), state))
+            contents.append((master.cpu() if self._is_more_precise else torch.empty(0), state))
         self._read, self._is_detached = contents.__getitem__, True
         self.partitions = [replace(partition, master=contents[i][0]) for i, partition in enumerate(self.partitions)]
 
@@ -61,7 +62,7 @@ class Shards:
         return {
             piece.parameter: self._spread(piece, index, None)
             for index, partition in enumerate(self.partitions)
-            if _is_more_precise(partition)
+            if self._is_more_precise
             for piece in partition.pieces
         }
 
@@ -163,10 +164,6 @@ def refined(weight: Tensor, master: Tensor) -> Tensor:
     """The master where it rounds to the weight. Elsewhere someone has changed the weight, and that counts."""
     weight = weight.to(master.device)
     return torch.where(master.to(weight.dtype) == weight, master, weight)
-
-
-def _is_more_precise(partition: Partition) -> bool:
-    return partition.master.dtype != partition.pieces[0].parameter.dtype
 
 
 def _is_per_element(value: Any) -> bool:

@@ -25,5 +25,5 @@ class ReadTogether(StoredTensor):
         own = torch.empty(share, dtype=self.dtype, device=self._device)
         own[: last - first] = self._source.read_flat(first, last)
         whole = own.new_empty(size * share)
-        dist.all_gather_into_tensor(whole.view(torch.uint8), own.view(torch.uint8))
+        dist.all_gather_single(whole.view(torch.uint8), own.view(torch.uint8))
         return whole[: stop - start].cpu()

@@ -207,7 +207,7 @@ class MemOptStrategy(DDPStrategy):
                 raise cause from None
 
     def teardown(self) -> None:
-        zero, self._zero = self._zero, None
+        zero, self._zero, self._ranks = self._zero, None, None
         if self._blocks:
             self._report, self._blocks = self._blocks.report(), None
         with self._run:

@@ -1,3 +1,6 @@
+import os
+import sysconfig
+
 import pytest
 import safetensors.torch
 import torch
@@ -96,8 +99,10 @@ def test_moments_follow_their_names_into_another_order():
 
 
 @pytest.mark.slow
-def test_into_deepspeeds_cpu_adam():
+def test_into_deepspeeds_cpu_adam(monkeypatch):
     from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)  # for ninja
 
     def build():
         return Task(Stack(), lambda model: DeepSpeedCPUAdam(model.parameters()))

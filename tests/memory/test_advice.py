@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from torch.utils.checkpoint import checkpoint
 
 from lightning_memopt import MemOptStrategy
 from tests.memory.test_recompute import bytes_kept_by_blocks
@@ -52,3 +53,13 @@ def test_a_user_who_chose_is_obeyed_and_not_prompted(monkeypatch, level, option,
     run = fit(Stack, MemOptStrategy(engine="torch", recompute=option), tokens(LARGE))
     assert {layer.recompute for layer in run.report.layers} == {mode}
     assert run.notices == []
+
+
+@pytest.mark.parametrize("engine", ["torch", "ort"])
+def test_measuring_does_not_disturb_a_checkpoint_around_the_blocks(engine):
+    class Checkpointing(Stack):
+        def body(self, x):
+            return checkpoint(lambda x: Stack.body(self, x.sin()).tanh(), x, use_reentrant=False)
+
+    [notice] = fit_like_plain(Checkpointing, MemOptStrategy(engine=engine)).notices
+    assert "own gradient checkpointing" in notice

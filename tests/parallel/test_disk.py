@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 from lightning_memopt import MemOptError
 from tests.strategy.test_zero_features import Deferred
@@ -20,9 +22,9 @@ pytestmark = [
 
 
 def large():
-    """DeepSpeed keeps anything under 1 MiB in memory."""
-    net = Stack([Residual(width=520) for _ in range(2)], width=520)
-    net.blocks[0].down.requires_grad_(False)
+    """DeepSpeed keeps anything under 1 MiB in memory. The first block has more weights than there are swap buffers."""
+    net = Stack([nn.Sequential(*(Residual(width=520) for _ in range(3))), Residual(width=520)], width=520)
+    net.blocks[1].down.requires_grad_(False)
     return net
 
 
@@ -35,7 +37,9 @@ class Listing(Task):
     ("size", "offload", "engine"), [(1, "all", "ort"), (2, "all", "torch"), (2, "optimizer", "torch")]
 )
 def test_trains_saves_and_resumes(ranks, size, offload, engine, tmp_path):
-    strategy = partial(zero, 3, offload=offload, offload_path="swap", engine=engine, recompute="layer")
+    strategy = partial(
+        zero, 3, offload=offload, offload_path="swap", layers="net.blocks.?", engine=engine, recompute="layer"
+    )
 
     def check():
         settings = {"validation": tokens()[:1], "gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
@@ -56,6 +60,17 @@ def test_trains_saves_and_resumes(ranks, size, offload, engine, tmp_path):
 
 def test_a_model_built_in_configure_model(ranks):
     ranks.run(2, lambda: fit_like_plain(lambda: Deferred(large), zero(3, offload="all", offload_path="swap")).notices)
+
+
+def test_weights_on_disk_can_be_changed_by_hand(ranks):
+    class Shrinking(Task):
+        def on_train_batch_end(self, *_):
+            with getattr(self.trainer.strategy, "gathered_weights", torch.no_grad)():
+                for weight in self.parameters():
+                    weight.data.mul_(0.9)
+
+    strategy = partial(zero, 3, offload="all", offload_path="swap")
+    ranks.run(2, lambda: fit_like_plain(lambda: Shrinking(large()), strategy(), tokens()[:2]).notices)
 
 
 def test_the_folder_is_removed_after_an_exception(ranks, tmp_path):
@@ -114,7 +129,7 @@ def test_a_disk_without_room_is_named(ranks, small_disk):
 
 
 def test_a_disk_that_fills_during_the_run_is_named(ranks, small_disk):
-    folder = small_disk("128M")
+    folder = small_disk("192M")
 
     class Filling(Task):
         def on_train_start(self):
