@@ -4,6 +4,7 @@ Each variant has processes of its own, so that its peak memory is its own. They 
 speed drifts slows all of them alike. Linux only: memory is read from /proc.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -56,6 +57,7 @@ class Result:
     first_step_seconds: float = 0.0
     loss: float = 0.0
     imports: int = 0
+    tensors: int = 0  # alive after a backward pass: weights, gradients, optimizer state and buffers for them
     peak: int = 0  # over the steps after the warm-up
     lifetime_peak: int = 0  # from the start of the process to the end of `fit`
 
@@ -89,6 +91,7 @@ def join_ranks(rank: int, size: int, port: int) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", ".*_TakeTurns.on_after_backward")
 
 
 def bare_trainer(**settings: Any) -> L.Trainer:
@@ -123,7 +126,9 @@ def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu
                 result.seconds.append(max(seconds for seconds, _ in turn))
                 result.loss = turn[0][1]
         for name, result in results.items():
-            result.imports, result.peak, result.lifetime_peak = map(max, zip(*take_turn(name), strict=True))
+            result.imports, result.tensors, result.peak, result.lifetime_peak = map(
+                max, zip(*take_turn(name), strict=True)
+            )
     finally:
         for process in processes:
             process.join(5)
@@ -140,7 +145,7 @@ def print_table(rows: list[list[str]]) -> None:
 class _TakeTurns(L.Callback):
     def __init__(self, line: Connection) -> None:
         self._line = line
-        self.early_peak = self.peak = 0
+        self.early_peak = self.peak = self.tensors = 0
 
     def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, index: int) -> None:
         self._line.recv()
@@ -148,6 +153,13 @@ class _TakeTurns(L.Callback):
             self.early_peak = memory("VmHWM")
             reset_peak_memory()
         self._start = time.perf_counter()
+
+    def on_after_backward(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        if trainer.global_step == WARM_UP_STEPS - 1:
+            alive = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
+            alive += [weight.grad for weight in model.parameters() if weight.grad is not None]
+            storages = [tensor.untyped_storage() for tensor in alive if not tensor.is_meta]
+            self.tensors = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def on_train_batch_end(self, trainer: L.Trainer, model: L.LightningModule, output: Any, *_: Any) -> None:
         loss = output["loss"].item()  # also waits for the device
@@ -176,4 +188,4 @@ def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int,
             default_root_dir=folder,
         )
         trainer.fit(model, DataLoader(list(batches), batch_size=None))
-    line.send((imports, turns.peak, max(turns.early_peak, memory("VmHWM"))))
+    line.send((imports, turns.tensors, turns.peak, max(turns.early_peak, memory("VmHWM"))))

@@ -60,11 +60,11 @@ def main() -> None:
     with torch.device("meta"):
         parameters = sum(weight.numel() for weight in network(args.layers).parameters())
     title = f"{parameters / 1e6:.0f}M parameters, {args.ranks} rank(s)"
-    rows = [[title, "Step (s)", "Peak in steps (MiB)", "Less imports", "Formula", "Peak of the process", "Last loss"]]
+    rows = [[title, "Step (s)", "Formula (MiB)", "Tensors", "Peak in steps", "Peak of the process", "Last loss"]]
     for name in args.settings:  # one after another: together they do not fit
         variant = Variant(partial(build, args.layers, name, args.ranks), BATCH_SHAPE, args.ranks)
         result = compare({name: variant}, args.steps)[name]
-        sizes = (result.peak, result.peak - result.imports, formula(name, parameters, args.ranks), result.lifetime_peak)
+        sizes = (formula(name, parameters, args.ranks), result.tensors, result.peak, result.lifetime_peak)
         seconds = statistics.median(result.seconds)
         rows.append([name, f"{seconds:.1f}", *(f"{size / MIB:,.0f}" for size in sizes), f"{result.loss:.5f}"])
     print_table(rows)

@@ -220,9 +220,7 @@ class ZeroEngine:
             for number, module in enumerate(self._root.modules()):
                 module.ds_id = number  # type: ignore[assignment]  # as for the parameters
             self._reduce_by_parameter()
-            self._gather_one_by_one_from_disk()
-            if self._zero.swap_optimizer:  # the temporaries of each partition's step would add up
-                self.optimizer.register_step_post_hook(lambda *_: return_freed_memory())
+            self._keep_host_memory_low()
             for block in blocks:
                 self._overrides.enter_context(block.register_forward_pre_hook(_watch_keyword_inputs, with_kwargs=True))
         else:
@@ -291,18 +289,25 @@ class ZeroEngine:
                 vars(parameter).pop("ds_z3_leaf_module", None)
         zero.create_reduce_and_remove_grad_hooks()
 
-    def _gather_one_by_one_from_disk(self) -> None:
-        """Gathering a block at once takes a swap buffer per weight, each the size of the model's largest."""
-        if not self._zero.params_in_nvme_and_cpu:
+    def _keep_host_memory_low(self) -> None:
+        """Gathered weights and a step's temporaries stay resident after they are freed, and add up to the model."""
+        zero = self._zero
+        if accelerator_name() == "cpu" or zero.offload_optimizer:
+            self.optimizer.register_step_post_hook(lambda *_: return_freed_memory())
+        if accelerator_name() != "cpu" and not zero.params_in_nvme_and_cpu:
             return
-        coordinator = self._zero.parameter_offload.get_param_coordinator()
+        coordinator = zero.parameter_offload.get_param_coordinator()
+        name = "_PartitionedParameterCoordinator__all_gather_params"
+        start_gathering = getattr(coordinator, name)
 
         def fetch(parameters: Any, forward: bool) -> None:
-            gather(sorted(filter(is_absent, parameters), key=lambda parameter: parameter.ds_id))
+            if zero.params_in_nvme_and_cpu:  # all at once would take a swap buffer for each weight
+                gather(sorted(filter(is_absent, parameters), key=lambda parameter: parameter.ds_id))
+            else:
+                return_freed_memory()
+                start_gathering(parameters, forward)
 
-        self._overrides.enter_context(
-            attributes(coordinator, _PartitionedParameterCoordinator__all_gather_params=fetch)
-        )
+        self._overrides.enter_context(attributes(coordinator, **{name: fetch}))
 
     # This rank's share of the optimizer
 

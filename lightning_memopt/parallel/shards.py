@@ -14,7 +14,7 @@ from lightning_memopt.checkpoint.formats.deepspeed_writer import FlatPartition
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.parallel import weights
 from lightning_memopt.parallel.deepspeed_internals import ZeroEngine
-from lightning_memopt.parallel.layout import Partition, Piece, whole_shape
+from lightning_memopt.parallel.layout import Piece, whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 
 Contents = tuple[Tensor, dict[str, Any]]  # master weights, and the optimizer's state for them

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_memopt._native import return_freed_memory
+from lightning_memopt._native import returning_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._torch_internals import broadcast_together
 from lightning_memopt.checkpoint.spill import Spill
@@ -64,6 +64,7 @@ class Zero:
         in_memory = config.ZeroSettings(3, self.settings.offload)
         return weights.built_partitioned(config.build(in_memory, None, dtype, self._device, self._ranks.size, None))
 
+    @returning_freed_memory()  # else every copy that DeepSpeed makes and drops adds to the peak
     def start(self, blocks: Sequence[nn.Module], optimizer: Optimizer | None) -> None:
         """Partitions the model and, for training, its optimizer."""
         model = self._model
@@ -81,13 +82,11 @@ class Zero:
             if self._was_built_partitioned and self.settings.offload_device(weights=True) == "nvme":
                 deepspeed.move_weights_to_disk(model, settings)
             deepspeed.partition(model, settings)
-            return_freed_memory()
         if optimizer:
             self.optimizer = ZeroOptimizer(optimizer, model, blocks, settings, self._device, self._notices)
             self.shards = Shards(self.optimizer.engine, self.optimizer.names, self._ranks, self._device)
             self._hooks.enter_context(self.optimizer.use.watching())
         self._hooks.enter_context(weights.copyable(model, self._ranks))
-        return_freed_memory()
 
     def close(self, scratch: Path, *, in_step: bool) -> None:
         """Leaves an ordinary model, unless ranks are no longer `in_step` and the weights are spread over them."""

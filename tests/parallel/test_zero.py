@@ -192,3 +192,19 @@ def test_the_model_copies_during_fit_and_is_ordinary_after(ranks, stage):
         assert all(weight.grad is not None for weight in actual.model.net.parameters())
 
     ranks.run(2, check)
+
+
+def test_stage_3_on_four_ranks_holds_under_a_third_of_the_state(ranks):
+    class Weighing(Task):
+        def on_after_backward(self):
+            alive = [value for value in gc.get_objects() if type(value) in (torch.Tensor, nn.Parameter)]
+            alive += [weight.grad for weight in self.parameters() if weight.grad is not None]
+            storages = [tensor.untyped_storage() for tensor in alive if not tensor.is_meta]
+            self.held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def held(strategy):
+        gc.freeze()  # hides all that is older from `get_objects`
+        return fit(lambda: Weighing(Stack([Residual(width=96) for _ in range(8)], width=96)), strategy).model.held
+
+    for ours, theirs in ranks.run(4, lambda: (held(zero(3)), held(plain()))):
+        assert theirs / 4 < ours < theirs / 3
