@@ -26,7 +26,7 @@ test-quick: install
 	$(BIN)/pytest -m "not slow"
 
 test-training-runtime: $(TRAINING_RUNTIME)
-	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime as ort; assert 'training' in ort.package_name"
+	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"
 	PYTHONPATH=$(abspath $<) $(BIN)/pytest tests/engine
 
 lint: install

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -21,5 +22,7 @@ def _graph_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _in_temporary_folder(tmp_path, monkeypatch):
+def _in_temporary_folder_with_own_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):  # `seed_everything` leaves its seed there
+        yield

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightning_memopt._native import return_freed_memory
 from lightning_memopt.checkpoint.tensors import raw_bytes
 from lightning_memopt.errors import CheckpointError
 
@@ -27,6 +28,7 @@ class Spill:
         if tensor.nbytes <= max(self._room, _SMALL):
             self._room -= tensor.nbytes
             return tensor.to("cpu", copy=True)
+        return_freed_memory()  # of the tensors before this one
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".memopt-") as file:

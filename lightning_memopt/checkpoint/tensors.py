@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_memopt.errors import CheckpointError
 
-CHUNK_BYTES = 1 << 22
+CHUNK_BYTES = 1 << 20
 
 
 class StoredTensor(ABC):

@@ -85,14 +85,13 @@ def _convolution(graph: OnnxGraph, x: Value, weight: Value, bias: Value | None, 
     return graph.op("Conv", *inputs, strides=stride, pads=[*padding, *padding], dilations=dilation, group=groups)
 
 
-# Arithmetic
+# Arithmetic. `erf` has no rule: runtime 1.19 turns NaN into 1, which would hide an overflow.
 
 for _operator, _kind in {
     aten.abs.default: "Abs",
     aten.cos.default: "Cos",
     aten.div.Scalar: "Div",
     aten.div.Tensor: "Div",
-    aten.erf.default: "Erf",
     aten.exp.default: "Exp",
     aten.log.default: "Log",
     aten.mul.Scalar: "Mul",

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._scoped import attributes, environment, ignoring
-from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS
+from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS, base_of
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.layout import Partition, Piece
 
@@ -88,6 +88,19 @@ def is_partitioned(parameter: Any) -> bool:
 
 def is_absent(parameter: Any) -> bool:
     return is_partitioned(parameter) and parameter.ds_status == _Status.NOT_AVAILABLE
+
+
+def viewed_weight(tensor: Tensor) -> Any:
+    """The partitioned parameter that `tensor` is, or is a view of. Else None."""
+    if is_partitioned(base := base_of(tensor)):
+        return base
+    # A captured graph does not record what its results are views of, so go by their memory.
+    running = parameter_offload.FWD_MODULE_STACK[-1]
+    if tensor.layout == torch.strided and tensor.numel() and deepspeed.utils.z3_leaf_module(running):
+        for weight in running.parameters():
+            if 0 <= tensor.data_ptr() - weight.data_ptr() < weight.nbytes and tensor.dtype == weight.dtype:
+                return weight
+    return None
 
 
 def gather(parameters: Sequence[Any]) -> None:

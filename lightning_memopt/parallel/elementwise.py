@@ -33,6 +33,8 @@ def twin_of(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.O
     vars(twin).update(vars(optimizer), param_groups=groups, state=defaultdict(dict))
     vars(twin).pop("step", None)
     detach_optimizer_hooks(twin)
+    if hasattr(twin, "__del__"):  # DeepSpeedCPUAdam's would free the native object that both use
+        vars(optimizer).setdefault("_twins", []).append(twin)
     return twin
 
 

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import pack_checked, unpack_checked
 from lightning_memopt._scoped import attributes
-from lightning_memopt._torch_internals import base_of
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.parallel import deepspeed_internals as deepspeed
@@ -56,8 +55,7 @@ def saving_weights_by_reference(names: Mapping[nn.Parameter, str]) -> AbstractCo
     """A linear layer saves a transposed view of its weight, which would keep the gathered copy alive."""
 
     def pack(tensor: Tensor) -> Any:
-        base: Any = base_of(tensor)
-        if not deepspeed.is_partitioned(base):
+        if (base := deepspeed.viewed_weight(tensor)) is None:
             return partial(unpack_checked, pack_checked(tensor))
         if deepspeed.is_absent(base):
             raise ConfigurationError(

@@ -94,7 +94,7 @@ class MemOptStrategy(DDPStrategy):
         self._is_accumulating = False
 
     def __getstate__(self) -> dict[str, Any]:
-        live = {"_ranks": None, "_blocks": None, "_zero": None, "_run": ExitStack()}
+        live = {"_ranks": None, "_blocks": None, "_zero": None, "_dropped_wrappers": [], "_run": ExitStack()}
         return super().__getstate__() | live
 
     # Public
@@ -191,6 +191,11 @@ class MemOptStrategy(DDPStrategy):
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         with self._zero.true_shapes() if self._zero else nullcontext():
             super().setup_optimizers(trainer)
+
+    def setup_precision_plugin(self) -> None:
+        # This wraps each optimizer anew. A dropped wrapper would run `__del__`, and crash DeepSpeedCPUAdam.
+        self._dropped_wrappers = self._lightning_optimizers
+        super().setup_precision_plugin()
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)

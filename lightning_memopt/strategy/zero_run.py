@@ -23,7 +23,7 @@ from lightning_memopt.parallel.zero import Zero
 from lightning_memopt.strategy import resuming, zero_state, zero_trainer
 from lightning_memopt.strategy.zero_step import ZeroStep
 
-_SAVE_IN_MEMORY = 1 << 24  # bytes; the rest of a checkpoint waits in mapped files
+_SAVE_IN_MEMORY = 1 << 22  # bytes; the rest of a checkpoint waits in mapped files
 
 
 class ZeroRun:

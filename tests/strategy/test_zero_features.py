@@ -412,7 +412,7 @@ def test_configure_model_builds_the_model_partitioned(ranks, source, tmp_path):
 
         resumed = fit(lambda: Deferred(build), zero(3), ckpt_path=path, max_epochs=2)
         assert resumed.model.held == 0
-        assert_same_weights(resumed.model, fit(lambda: Deferred(build), plain(), ckpt_path=path, max_epochs=2).model)
+        assert_same_weights(resumed.model, fit(lambda: Deferred(build), plain(), max_epochs=2).model)
         make_trainer(zero(3)).validate(tested := Deferred(build), loader(tokens()), ckpt_path=path, verbose=False)
         assert_same_weights(tested, run.model)
 
