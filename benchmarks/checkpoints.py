@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,44 +62,48 @@ def timed(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def save(rank: int, port: int, stage: int, layers: int, folder: Path, steps: int) -> None:
-    """Saves in turn with each callback, a step apart, and has rank 0 note how long that took."""
+class Saving(L.Callback):
+    """After the only step, saves with each callback in turn and notes how long training would have stood still."""
+
+    def __init__(self, folder: Path, rounds: int) -> None:
+        self.callbacks = [
+            ModelCheckpoint(folder / "sharded", every_n_epochs=2),
+            AggregateCheckpoint(folder / "merged", every_n_epochs=2),
+        ]
+        self._folder, self._rounds = folder, rounds
+
+    def on_train_epoch_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        trainer.save_checkpoint(self._folder / "sharded/last.ckpt")  # the first save of a process is slower
+        stalls: list[list[float]] = [[], []]
+        for callback, seconds in list(zip(self.callbacks, stalls, strict=True)) * self._rounds:
+            os.sync()
+            trainer.strategy.barrier()
+            seconds.append(timed(partial(callback._save_checkpoint, trainer, f"{callback.dirpath}/last.ckpt")))
+            while list(self._folder.glob("merged/*.shards")):  # saves are minutes apart in a real run
+                time.sleep(0.1)
+        if trainer.is_global_zero:
+            torch.save([statistics.median(seconds or [0]) for seconds in stalls], self._folder / "stalls.pt")
+
+
+def save(rank: int, port: int, stage: Any, layers: int, folder: Path, rounds: int) -> None:
     join_ranks(rank, RANKS, port)
-    settings: dict[str, Any] = {"filename": "last", "enable_version_counter": False}
-    callbacks = [ModelCheckpoint(folder / "sharded", every_n_train_steps=1, **settings)]
-    if steps > 1:
-        callbacks.append(AggregateCheckpoint(folder / "merged", every_n_train_steps=1, **settings))
-    stalls: list[list[float]] = [[] for _ in callbacks]
-    for number, callback in enumerate(callbacks):
-
-        def on_train_batch_end(trainer: L.Trainer, *args: Any, number: int = number) -> None:
-            if (trainer.global_step - 1) % len(callbacks) == number:
-                while list(folder.glob("merged/*.shards")):  # saves are minutes apart in a real run
-                    time.sleep(0.1)
-                os.sync()
-                trainer.strategy.barrier()
-                stalls[number].append(
-                    timed(lambda: ModelCheckpoint.on_train_batch_end(callbacks[number], trainer, *args))
-                )
-
-        callback.on_train_batch_end = on_train_batch_end  # type: ignore[assignment]
-    strategy = MemOptStrategy(engine="torch", recompute="off", zero_stage=stage, sharded_checkpoints=True)  # type: ignore[arg-type]
+    saving = Saving(folder, rounds)
     trainer = bare_trainer(
         accelerator="cpu",
         devices=RANKS,
-        strategy=strategy,
+        strategy=MemOptStrategy(engine="torch", recompute="off", zero_stage=stage, sharded_checkpoints=True),
         max_epochs=1,
-        callbacks=callbacks,
+        callbacks=[saving, *saving.callbacks],
         enable_checkpointing=True,
     )
-    trainer.fit(Layers(layers), DataLoader([torch.ones(1, LAYER[0])] * steps, batch_size=None))
-    if rank == 0:
-        torch.save([statistics.median(seconds) for seconds in stalls], folder / "stalls.pt")
+    trainer.fit(Layers(layers), DataLoader([torch.ones(1, LAYER[0])], batch_size=None))
 
 
-def save_on_all_ranks(stage: int, layers: int, folder: Path, steps: int) -> list[float]:
+def save_on_all_ranks(stage: int, layers: int, folder: Path, rounds: int) -> list[float]:
     context, port = multiprocessing.get_context("spawn"), free_port()
-    processes = [context.Process(target=save, args=(rank, port, stage, layers, folder, steps)) for rank in range(RANKS)]
+    processes = [
+        context.Process(target=save, args=(rank, port, stage, layers, folder, rounds)) for rank in range(RANKS)
+    ]
     for process in processes:
         process.start()
     for process in processes:
@@ -109,6 +114,8 @@ def save_on_all_ranks(stage: int, layers: int, folder: Path, steps: int) -> list
 
 def run(output: Path, *command: Any) -> tuple[float, str]:
     """Seconds for a whole command whose result is on the disk, and what it printed."""
+    for file in output.parent.glob("sharded/**/*.pt"):  # every command finds its input in the page cache
+        subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
     os.sync()
     start = time.perf_counter()
     printed = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
@@ -124,7 +131,7 @@ def merge_in_process(source: Path, output: Path) -> tuple[float, float]:
 
 
 def measure(stage: int, layers: int, folder: Path) -> dict[str, str]:
-    plain_stall, our_stall = save_on_all_ranks(stage, layers, folder, steps=4)
+    plain_stall, our_stall = save_on_all_ranks(stage, layers, folder, rounds=1)
     source, out = folder / "sharded/last.ckpt", folder / "out"
     inner = source / (source / "latest").read_text()
     memopt, python = Path(sys.executable).with_name("memopt"), (sys.executable, "-m")
@@ -138,7 +145,7 @@ def measure(stage: int, layers: int, folder: Path) -> dict[str, str]:
     merge, grown = merge_in_process(source, whole_file)
 
     (small := folder / "small").mkdir()
-    save_on_all_ranks(stage, layers // 10, small, steps=1)
+    save_on_all_ranks(stage, layers // 10, small, rounds=0)
     grown_small = merge_in_process(small / "sharded/last.ckpt", whole_file)[1]
     return {
         "Weights: `memopt aggregate`, `zero_to_fp32`": pair(weights, to_fp32),

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, fx, nn
-from torch._dynamo import config as dynamo_config
-from torch._dynamo.exc import RestartAnalysis, TorchDynamoException
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
@@ -18,7 +16,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["OpOverload", "RestartAnalysis", "TorchDispatchMode", "TorchDynamoException", "rebuild_tensor"]
+__all__ = ["OpOverload", "TorchDispatchMode", "rebuild_tensor"]
 
 UNLIMITED = 1 << 30
 MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -88,7 +86,16 @@ def detach_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
             setattr(optimizer, name, type(table)())
 
 
-# Capture
+# Capture. Dynamo takes over a second to import, which the checkpoint commands are spared.
+
+
+def capture_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def capture_restart() -> type[Exception]:
+    """Dynamo's signal to itself, which a backend must let through."""
+    return torch._dynamo.exc.RestartAnalysis
 
 
 @contextmanager
@@ -96,7 +103,7 @@ def capture_settings(*, whole: bool) -> Iterator[None]:
     """What Dynamo and AOTAutograd need to keep eager semantics. `whole` lets capture errors through."""
     with ExitStack() as stack:
         stack.enter_context(
-            dynamo_config.patch(
+            torch._dynamo.config.patch(
                 # The engine has its own limit, which it reports; Dynamo's would fall back in silence.
                 accumulated_recompile_limit=UNLIMITED,
                 optimize_ddp=False,

@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 
 from lightning_memopt._notices import Notices, listed
-from lightning_memopt._torch_internals import UNLIMITED, RestartAnalysis, TorchDynamoException, capture_settings
+from lightning_memopt._torch_internals import UNLIMITED, capture_error, capture_restart, capture_settings
 from lightning_memopt.engine.coverage import Coverage
 from lightning_memopt.errors import EngineError
 from lightning_memopt.layers.forward import Forward
@@ -69,7 +69,7 @@ class Engine:
         coverage = Coverage()
         try:
             compiled = self.backend.compile(graph, inputs, coverage)
-        except RestartAnalysis:
+        except capture_restart():
             raise
         except Exception as error:  # earlier graphs of this call may have run, so it cannot start over
             coverage = Coverage(linear_in_pytorch=True, failure=f"it did not compile: {_summary(error)}")
@@ -135,7 +135,7 @@ class CapturedBlock:
         if graph_break is None:
             try:
                 output, trace = self._engine.run(forward, args, kwargs, whole=True)
-            except TorchDynamoException as error:  # nothing has run yet
+            except capture_error() as error:  # nothing has run yet
                 graph_break = _summary(error)
         if graph_break is not None:
             # A fault in the user's code surfaces here, as itself, before anything is recorded.

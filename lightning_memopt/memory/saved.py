@@ -1,6 +1,6 @@
 """Watches what autograd saves for the backward pass."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         self.total = 0
         self._seen = {tensor.untyped_storage().data_ptr() for tensor in ignored if tensor.layout == torch.strided}
         # Only the innermost hooks run, and those around us, such as the model's own checkpointing, must not miss any.
+        self._pack: Callable[[Tensor], Any]
         self._pack, unpack = active_saved_tensor_hooks() or (pack_checked, unpack_checked)
         self.is_within_checkpoint = getattr(self._pack, "__module__", None) == "torch.utils.checkpoint"
         super().__init__(self._count, unpack)

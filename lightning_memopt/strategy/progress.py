@@ -25,7 +25,8 @@ class Progress:
 
     def position(self) -> dict[str, int] | None:
         """For a checkpoint. `samples` counts over all ranks, from the start of the epoch."""
-        loader, batches = self._trainer.train_dataloader, self._loop.batches
+        loader: Any = self._trainer.train_dataloader
+        batches = self._loop.batches
         loader = self._loader if self._rest and self._rest.is_applied_to(loader) else loader
         if not is_resumable(loader):
             return None

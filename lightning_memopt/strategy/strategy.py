@@ -94,8 +94,8 @@ class MemOptStrategy(DDPStrategy):
         self._is_accumulating = False
 
     def __getstate__(self) -> dict[str, Any]:
-        live = {"_ranks": None, "_blocks": None, "_zero": None, "_dropped_wrappers": [], "_run": ExitStack()}
-        return super().__getstate__() | live
+        live = dict.fromkeys(("_ranks", "_blocks", "_zero", "_dropped_wrappers"))
+        return super().__getstate__() | live | {"_run": ExitStack()}
 
     # Public
 

@@ -73,4 +73,4 @@ def test_the_command_imports_neither_lightning_nor_deepspeed():
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "torch" in imported and not imported & {"lightning", "deepspeed", "onnxruntime"}
+    assert "torch" in imported and not imported & {"lightning", "deepspeed", "onnxruntime", "torch._dynamo"}
