@@ -10,7 +10,7 @@ trainer:
   devices: 2
   max_steps: 20
   max_epochs: -1
-  limit_val_batches: 4
+  limit_val_batches: 0
   enable_progress_bar: false
 callbacks:
   losses:

@@ -78,8 +78,11 @@ def _calm_down() -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     for name in ("lightning.pytorch", "lightning.fabric", "httpx", "httpx2"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if importlib.util.find_spec("transformers"):
+        from transformers.utils import logging as transformers_logging
+
+        transformers_logging.set_verbosity_error()
+        transformers_logging.disable_progress_bar()
 
 
 if __name__ == "__main__":
