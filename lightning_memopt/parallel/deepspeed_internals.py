@@ -332,6 +332,7 @@ class ZeroEngine:
         ):
             if (master.dtype, master.device) == (slices[rank].dtype, slices[rank].device):
                 master.data = slices[rank].data
+        zero._link_all_hp_params()  # its views would keep the old copies alive
         if zero.cpu_offload and accelerator_name() == "cpu" and zero.dtype == torch.float32:
             zero.param_buffer_of_bit16_for_cpu_offload_groups = list(zero.single_partition_of_fp32_groups)
 
