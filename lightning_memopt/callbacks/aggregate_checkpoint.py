@@ -99,11 +99,13 @@ class AggregateCheckpoint(ModelCheckpoint):
     def _save_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
         strategy, destination = trainer.strategy, Path(filepath)
         shards = folders.shards_for(destination, trainer.global_step)
+        # A name of its own: the merger may be writing, and cleaning up after, an earlier save to `destination`.
+        staging = destination.with_name(f"shards-{destination.name}")
         if self._merger:
             self._merger.wait_until_pending(0 if shards.exists() else self._max_pending - 1)
-            folders.remove_partial(destination)
+            folders.remove_partial(staging)
         self._raise_failure(trainer)
-        staged = partial_path(destination, "shards")  # other strategies write in place, so a kill would leave half
+        staged = partial_path(staging, "staged")  # other strategies write in place, so a kill would leave half
         is_ours = isinstance(strategy, MemOptStrategy)
         with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
             trainer.save_checkpoint(staged, self.save_weights_only)
