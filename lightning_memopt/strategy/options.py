@@ -34,6 +34,7 @@ class Options:
     zero: ZeroSettings
     sharded_checkpoints: bool
     cache_dir: Path
+    chunked_loss: bool = True
 
 
 def resolve(
