@@ -1,30 +1,40 @@
-"""Writes any checkpoint as one file."""
+"""Writes any checkpoint as one file, or Megatron's as a Hugging Face folder."""
 
+import json
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tqdm import tqdm
 
 from lightning_memopt._atomic import atomic_write
 from lightning_memopt._notices import listed
-from lightning_memopt.checkpoint import torch_writer
+from lightning_memopt.checkpoint import folders, torch_writer
 from lightning_memopt.checkpoint.detection import open_checkpoint
 from lightning_memopt.checkpoint.formats import lightning, safetensors
+from lightning_memopt.checkpoint.hints import Splits
+from lightning_memopt.checkpoint.megatron import huggingface, vocabulary
+from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import Cast
 from lightning_memopt.errors import CheckpointError, MemOptWarning
+
+_CONFIG = "config.json"
 
 
 def aggregate(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
+    to: Literal["huggingface"] | None = None,
     dtype: torch.dtype | None = None,
+    optimizer: bool = True,
+    splits: Splits | None = None,
+    megatron_args: Mapping[str, Any] | None = None,
     force: bool = False,
     progress: bool = False,
 ) -> None:
@@ -33,28 +43,56 @@ def aggregate(
     Args:
         source: Anything that `open_checkpoint` opens.
         destination: Appears whole or not at all.
+        to: `"huggingface"` writes a Megatron model as a folder that `from_pretrained` opens.
         dtype: Casts the floating-point weights. Optimizer state keeps its precision.
+        optimizer: As for `open_checkpoint`, like `splits` and `megatron_args`. Only a `.ckpt` has optimizer state.
         force: Replace `destination` if it exists.
         progress: Show a progress bar.
     """
     destination = Path(destination)
+    if to == "huggingface":
+        folders.require_replaceable(destination, _CONFIG, Path(source), force=force)
+    elif to is None:
+        _require_free_file(destination, force=force)
+    else:
+        raise CheckpointError(f"to={to!r} is not known. Give 'huggingface', or nothing to keep the names.")
+    if dtype is not None and not getattr(dtype, "is_floating_point", False):
+        raise CheckpointError(f"dtype={dtype!r} is not a floating-point torch.dtype.")
+    weights_alone = bool(to) or destination.suffix == safetensors.SUFFIX
+    state = open_checkpoint(
+        source, optimizer=optimizer and not weights_alone, splits=splits, megatron_args=megatron_args
+    )
+    state, config = huggingface.converted(state) if to else (state, None)
+    if dtype is not None:
+        cast = {tensor: Cast(tensor, dtype) for tensor in state.weights.values() if tensor.dtype.is_floating_point}
+        state = replace(state, weights={name: cast.get(tensor, tensor) for name, tensor in state.weights.items()})
+    warn_of_omissions(state, weights_alone=weights_alone)
+    total = sum(tensor.nbytes for tensor in (state.weights.values() if weights_alone else state.tensors()))
+    with tqdm(total=total, desc=destination.name, unit="B", unit_scale=True, disable=not progress) as bar:
+        if config:
+            _write_pretrained(state, config, destination, bar.update)
+        else:
+            write(state, destination, bar.update)
+
+
+def _require_free_file(destination: Path, *, force: bool) -> None:
     if destination.suffix not in (".ckpt", safetensors.SUFFIX):
         raise CheckpointError(f"{destination} must end in .ckpt (everything) or .safetensors (weights alone).")
     if destination.is_dir():
         raise CheckpointError(f"{destination} is a folder. Choose another name for the merged file.")
     if os.path.lexists(destination) and not force:
         raise CheckpointError(f"{destination} exists. Pass --force, or force=True, to replace it.")
-    if dtype is not None and not getattr(dtype, "is_floating_point", False):
-        raise CheckpointError(f"dtype={dtype!r} is not a floating-point torch.dtype.")
-    state = open_checkpoint(source)
-    if dtype is not None:
-        cast = {tensor: Cast(tensor, dtype) for tensor in state.weights.values() if tensor.dtype.is_floating_point}
-        state = replace(state, weights={name: cast.get(tensor, tensor) for name, tensor in state.weights.items()})
-    weights_alone = destination.suffix == safetensors.SUFFIX
-    warn_of_omissions(state, weights_alone=weights_alone)
-    total = sum(tensor.nbytes for tensor in (state.weights.values() if weights_alone else state.tensors()))
-    with tqdm(total=total, desc=destination.name, unit="B", unit_scale=True, disable=not progress) as bar:
-        write(state, destination, bar.update)
+
+
+def _write_pretrained(
+    state: LogicalState, config: dict[str, Any], destination: Path, progress: Callable[[int], Any]
+) -> None:
+    dtype = max(state.weights.values(), key=lambda tensor: tensor.numel).dtype
+    with folders.atomic_folder(destination) as staged:
+        with atomic_write(staged / "model.safetensors") as file:
+            safetensors.write(state.weights, file, progress)
+        with atomic_write(staged / _CONFIG) as file:
+            file.write(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2).encode())
 
 
 def write(state: LogicalState, destination: Path, progress: Callable[[int], Any] = lambda _: None) -> None:
@@ -72,6 +110,8 @@ def warn_of_omissions(state: LogicalState, *, weights_alone: bool) -> None:
     messages = []
     if state.absent:
         messages.append(f"The checkpoint's files do not hold {listed(state.absent)}, which the model had.")
+    if (args := Args.of_state(state)) is not None and not args.get("vocab_size"):
+        messages.append(vocabulary.UNKNOWN_SIZE)
     if weights_alone and state.extra_state:
         messages.append(f"safetensors holds only tensors, so {listed(state.extra_state)} is left out.")
     if not weights_alone:

@@ -1,8 +1,10 @@
 """Tells a checkpoint's format from its path."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint import folders, torch_reader
@@ -13,27 +15,62 @@ from lightning_memopt.checkpoint.formats import (
     deepspeed_writer,
     deepspeed_zero,
     lightning,
+    megatron_deepspeed,
+    megatron_dist,
+    megatron_ranks,
     ort_flat,
     ort_hdf5,
     safetensors,
 )
+from lightning_memopt.checkpoint.hints import Hints, Splits
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, ConfigurationError
 
-Reader = Callable[[Path], LogicalState]
+Reader = Callable[..., LogicalState]
 
 _PARTS_OF_A_FOLDER = ("*_states.pt", "*.distcp", dcp.METADATA, "meta.pt", deepspeed_writer.MANIFEST)
+_POINTERS = (folders.LATEST, "latest_universal", megatron_ranks.TRACKER)
+_MEGATRON_READERS = (megatron_ranks.read, megatron_dist.read, megatron_deepspeed.read)
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> LogicalState:
+def open_checkpoint(
+    path: str | os.PathLike[str],
+    *,
+    optimizer: bool = True,
+    splits: Splits | None = None,
+    megatron_args: Mapping[str, Any] | None = None,
+) -> LogicalState:
     """Opens a checkpoint of any supported format, from its outer folder, its inner folder or any one of its files.
 
     Only the layout is read, and checked against the files' sizes. Nothing in them is executed.
+
+    Args:
+        optimizer: With `False` the optimizer's state is left out. That is required where the files cannot prove
+            which parameter it belongs to.
+        splits: Globs over the names, each with how tensor parallelism has split those tensors: a dimension, one with
+            its fused parts such as `"0:1,1"`, `"replicated"`, or `"first"` for replicas that may differ.
+        megatron_args: Values for Megatron's saved `args`, such as `vocab_size`, where they are absent or wrong.
     """
-    with reading(Path(path)):
-        reader, location = locate(Path(path))
+    state = read(Path(path), Hints.of(splits, megatron_args))
+    if not optimizer:
+        return replace(state, optimizers=[], unread_optimizer=None)
+    if state.unread_optimizer:
+        raise CheckpointError(
+            f"{path} cannot prove which parameters its optimizer state belongs to: {state.unread_optimizer}. "
+            "Pass --no-optimizer, or optimizer=False, to take the weights alone."
+        )
+    return state
+
+
+def read(path: Path, hints: Hints) -> LogicalState:
+    with reading(path):
+        reader, location = locate(path)
+    if hints.args and reader not in _MEGATRON_READERS:
+        raise ConfigurationError(f"{path} is not one of Megatron's folders, so it takes none of Megatron's arguments.")
     with reading(location):
-        return reader(location)
+        state = reader(location, hints) if reader in (*_MEGATRON_READERS, ort_hdf5.read) else reader(location)
+    hints.require_fitting(state.weights)
+    return state
 
 
 def locate(path: Path) -> tuple[Reader, Path]:
@@ -50,9 +87,13 @@ def locate(path: Path) -> tuple[Reader, Path]:
 
 
 def _locate_file(path: Path) -> tuple[Reader, Path]:
-    is_pointer = path.name in (folders.LATEST, "latest_universal")
+    is_pointer = path.name in _POINTERS
     if is_pointer or any(map(path.match, _PARTS_OF_A_FOLDER)):
         return _follow(path) if is_pointer else _locate_folder(path.parent)
+    if _is_torch_dist(path.parent) and path.name in (megatron_dist.BACKENDS, megatron_dist.COMMON):
+        return megatron_dist.read, path.parent
+    if _is_megatron_rank(path.parent) and path.suffix == ".pt":
+        return _locate_folder(path.parent)
     if starts_with(path, ort_hdf5.MAGIC):
         return ort_hdf5.read, path
     if path.name.endswith(ort_flat.SUFFIX):
@@ -65,30 +106,48 @@ def _locate_file(path: Path) -> tuple[Reader, Path]:
 def _locate_folder(folder: Path) -> tuple[Reader, Path]:
     if (folder / deepspeed_universal.SETTINGS_FILE).is_file():
         return deepspeed_universal.read, folder
-    if any(folder.glob("*_states.pt")) or (folder / deepspeed_writer.MANIFEST).exists():
+    if (folder / deepspeed_writer.MANIFEST).exists():
         return deepspeed_zero.read, folder
+    if any(folder.glob("*_states.pt")):
+        return megatron_deepspeed.read if megatron_deepspeed.wrote(folder) else deepspeed_zero.read, folder
+    if _is_torch_dist(folder):
+        return megatron_dist.read, folder
     if (folder / dcp.METADATA).exists() or any(folder.glob("*.distcp")):
         return dcp.read, folder
-    for pointer in (folder / folders.LATEST, folder / "latest_universal"):
+    for pointer in map(folder.joinpath, _POINTERS):
         if pointer.is_file():
             return _follow(pointer)
-    if (folder / "latest_checkpointed_iteration.txt").exists() or any(folder.glob("mp_rank_*/")):
-        raise CheckpointError("Megatron checkpoints are not supported.")
+    if _is_megatron_rank(folder):
+        return megatron_ranks.read, folder.parent
     files = sorted(folder.iterdir())
+    if any(map(_is_megatron_rank, files)):
+        return megatron_ranks.read, folder
     if any(starts_with(file, ort_hdf5.MAGIC) for file in files):
         return ort_hdf5.read, folder
     candidates = {ort_flat.checkpoint_name(file): file for file in files if file.name.endswith(ort_flat.SUFFIX)}
     candidates |= {file.name: file for file in files if file.suffix in (".ckpt", safetensors.SUFFIX)}
     candidates |= {file.parent.name: file.parent for file in folder.glob("*/*_model_states.pt")}
+    candidates |= {inner.name: inner for inner in folder.glob("iter_*/")}
     if len(candidates) != 1:
         hint = f" Give the path of one of {listed(candidates)}." if candidates else ""
         raise CheckpointError(f"it is not a checkpoint of a known format.{hint}")
     return locate(inside(folder, candidates.popitem()[1].name))
 
 
+def _is_megatron_rank(folder: Path) -> bool:
+    return bool(megatron_ranks.RANK_FOLDER.fullmatch(folder.name)) and folder.is_dir()
+
+
+def _is_torch_dist(folder: Path) -> bool:
+    return (folder / megatron_dist.BACKENDS).exists() and any(
+        (folder / name).exists() for name in (megatron_dist.COMMON, dcp.METADATA)
+    )
+
+
 def _follow(pointer: Path) -> tuple[Reader, Path]:
     with inside(pointer.parent, pointer.name).open() as file:
         tag = file.read(1024).strip()
+    tag = megatron_ranks.inner_folder(tag) if pointer.name == megatron_ranks.TRACKER else tag
     inner = inside(pointer.parent, tag)
     if not inner.is_dir() or inner.resolve() == pointer.parent.resolve():
         raise CheckpointError(f"its file `{pointer.name}` names the folder {tag!r}, which is not there.")

@@ -1,7 +1,10 @@
 """Checkpoints that are folders: putting one in place atomically, and finding those that wait for a merge."""
 
 import glob
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_memopt._atomic import atomic_write, partial_path, sync_folder
@@ -34,6 +37,37 @@ def publish(staged: Path, destination: Path) -> None:
         destination.unlink()
     staged.rename(destination)
     sync_folder(destination.parent)
+
+
+def require_replaceable(destination: Path, marker: str, source: Path, *, force: bool) -> None:
+    """Even `force` replaces only a folder of the kind being written, which has the file `marker`."""
+    if not os.path.lexists(destination) or (destination.is_dir() and not any(destination.iterdir())):
+        return
+    if not force:
+        raise CheckpointError(f"{destination} exists. Pass --force, or force=True, to replace it.")
+    if not (destination / marker).is_file():
+        raise CheckpointError(f"{destination} has no {marker}, so it is something else and is not replaced.")
+    if source.resolve().is_relative_to(destination.resolve()):
+        raise CheckpointError(f"{destination} holds the source, so it is not replaced.")
+
+
+@contextmanager
+def atomic_folder(destination: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which takes the place of `destination` on success."""
+    destination = destination.resolve()
+    staged, previous = partial_path(destination), partial_path(destination)
+    try:
+        staged.mkdir(parents=True)
+        yield staged
+        if destination.exists():
+            destination.rename(previous)
+        staged.rename(destination)
+        sync_folder(destination.parent)
+        shutil.rmtree(previous, ignore_errors=True)
+    except OSError as error:
+        raise CheckpointError(f"{destination} could not be written: {error}") from error
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
 
 
 def remove(path: Path) -> None:

@@ -42,6 +42,7 @@ class LogicalState:
         absent: Weights that the model had and the files do not.
         extra_state: Entries of the state dict that are no tensors.
         unknown_objects: By key of `trainer`, the classes of pickled objects that were replaced by their names.
+        unread_optimizer: Why optimizer state that the files hold cannot be given to the parameters.
     """
 
     format: str
@@ -53,6 +54,7 @@ class LogicalState:
     absent: list[str] = field(default_factory=list)
     extra_state: dict[str, Any] = field(default_factory=dict)
     unknown_objects: dict[str, list[str]] = field(default_factory=dict)
+    unread_optimizer: str | None = None
     _trainer_file: Path | None = field(default=None, repr=False)
 
     @classmethod

@@ -178,6 +178,10 @@ class Cast(StoredTensor):
     def read_flat(self, start: int, stop: int) -> Tensor:
         return self._source.read_flat(start, stop).to(self.dtype)
 
+    def chunks(self, elements: int | None = None) -> Iterator[Tensor]:
+        chunks = self._source.chunks(elements or CHUNK_BYTES // self.dtype.itemsize)
+        return (chunk.to(self.dtype) for chunk in chunks)
+
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The elements in row-major order, without a copy where they already lie so."""

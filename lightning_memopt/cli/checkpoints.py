@@ -1,14 +1,16 @@
-"""`memopt inspect`, `memopt aggregate` and `memopt diff`."""
+"""`memopt inspect`, `memopt aggregate`, `memopt reshard` and `memopt diff`."""
 
 import json
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightning_memopt.checkpoint import aggregate, open_checkpoint
+from lightning_memopt.checkpoint import aggregate, detection, open_checkpoint, reshard
 from lightning_memopt.checkpoint.comparison import differences
 from lightning_memopt.checkpoint.formats import lightning
+from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.errors import CheckpointError
 
@@ -21,21 +23,61 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("inspect", help="describe a checkpoint; exit 1 if it is not whole")
     parser.add_argument("path", help=_ANY_PATH)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    _add_hints(parser)
     parser.set_defaults(run=_inspect)
 
     parser = commands.add_parser("aggregate", help="merge a checkpoint into one file")
     parser.add_argument("source", help=_ANY_PATH)
-    parser.add_argument("destination", help="a .ckpt for everything, or a .safetensors for the weights")
+    parser.add_argument("destination", help="a .ckpt for everything, a .safetensors for the weights, or --to's folder")
+    parser.add_argument("--to", choices=["huggingface"], help="write a Megatron model for `from_pretrained`")
     parser.add_argument("--dtype", choices=_DTYPES, help="cast the floating-point weights")
-    parser.add_argument("--force", action="store_true", help="replace the destination")
+    _add_writing_options(parser)
     parser.set_defaults(run=_aggregate)
+
+    parser = commands.add_parser("reshard", help="write a Megatron checkpoint for another topology")
+    parser.add_argument("source", help=_ANY_PATH)
+    parser.add_argument("destination", help="the folder for Megatron's --load")
+    parser.add_argument("--tp", type=int, default=1, help="tensor-parallel size (default: 1)")
+    parser.add_argument("--pp", type=int, default=1, help="pipeline stages (default: 1)")
+    _add_writing_options(parser)
+    parser.set_defaults(run=_reshard)
 
     parser = commands.add_parser("diff", help="compare two checkpoints of any formats; exit 1 if they differ")
     parser.add_argument("a", metavar="A", help=_ANY_PATH)
     parser.add_argument("b", metavar="B")
     parser.add_argument("--atol", type=float, default=0.0, help="allow this difference, and other dtypes")
-    parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer and the step")
+    parser.add_argument(
+        "--weights-only", "--no-optimizer", action="store_true", help="leave out the optimizer and the step"
+    )
     parser.set_defaults(run=_diff)
+
+
+def _add_writing_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--no-optimizer", action="store_true", help="leave out the optimizer's state")
+    parser.add_argument("--force", action="store_true", help="replace the destination")
+    _add_hints(parser)
+
+
+def _add_hints(parser: ArgumentParser) -> None:
+    repeatable: dict[str, Any] = {"type": _assignment, "action": "append", "default": []}
+    rule = "how tensor parallelism split these tensors: DIM, DIM:PART,PART,..., replicated or first"
+    parser.add_argument("--split", metavar="GLOB=RULE", help=rule, **repeatable)
+    parser.add_argument("--arg", metavar="NAME=VALUE", help="set one of Megatron's saved arguments", **repeatable)
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, separator, value = text.partition("=")
+    if not name or not separator:
+        raise ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    try:
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name, value
+
+
+def _writing_options(options: Namespace) -> dict[str, Any]:
+    hints = {"splits": dict(options.split), "megatron_args": dict(options.arg)}
+    return {"optimizer": not options.no_optimizer, "force": options.force, "progress": True, **hints}
 
 
 def printable(text: str) -> str:
@@ -45,7 +87,7 @@ def printable(text: str) -> str:
 
 def _inspect(options: Namespace) -> int:
     try:
-        summary = _summary(open_checkpoint(options.path))
+        summary = _summary(detection.read(Path(options.path), Hints.of(dict(options.split), dict(options.arg))))
     except CheckpointError as error:
         summary = {"whole": False, "problem": str(error)}
     print(json.dumps(summary, indent=1, default=str) if options.json else printable(_as_text(summary)))
@@ -53,12 +95,18 @@ def _inspect(options: Namespace) -> int:
 
 
 def _aggregate(options: Namespace) -> int:
-    aggregate(options.source, options.destination, dtype=_DTYPES.get(options.dtype), force=options.force, progress=True)
+    dtype = _DTYPES.get(options.dtype)
+    aggregate(options.source, options.destination, to=options.to, dtype=dtype, **_writing_options(options))
+    return 0
+
+
+def _reshard(options: Namespace) -> int:
+    reshard(options.source, options.destination, tp=options.tp, pp=options.pp, **_writing_options(options))
     return 0
 
 
 def _diff(options: Namespace) -> int:
-    first, second = open_checkpoint(options.a), open_checkpoint(options.b)
+    first, second = (open_checkpoint(path, optimizer=not options.weights_only) for path in (options.a, options.b))
     count = 0
     for count, line in enumerate(differences(first, second, atol=options.atol, weights_only=options.weights_only), 1):  # noqa: B007
         print(printable(line))
@@ -93,6 +141,7 @@ def _summary(state: LogicalState) -> dict[str, Any]:
         "elements": sum(tensor.numel for name, tensor in state.weights.items() if name not in ties),
         "bytes": sum(tensor.nbytes for tensor in state.tensors()),
         "optimizers": optimizers,
+        "unread_optimizer": state.unread_optimizer,
         "tensors": tensors,
     }
 
@@ -102,6 +151,8 @@ def _as_text(summary: dict[str, Any]) -> str:
     if "format" not in summary:
         return f"whole      {whole}"
     optimizers = [f"groups of {entry['groups']} with {', '.join(entry['state'])}" for entry in summary["optimizers"]]
+    if reason := summary["unread_optimizer"]:
+        optimizers.append(f"cannot be read: {reason}")
     left_out = f", and {count} frozen ones left out" if (count := summary["frozen_left_out"]) else ""
     facts = {
         "format": summary["format"],

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from lightning import Callback
 from torch import nn
 
-from lightning_memopt.checkpoint import aggregate, tensors
+from lightning_memopt.checkpoint import aggregate, reshard, tensors
 from tests.support.models import Task, tokens
 from tests.support.training import fit, zero
 
@@ -88,3 +89,30 @@ def test_saving_merging_and_resuming_stay_near_a_ranks_share(ranks):
     for grown, read in ranks.run(3, resume):
         assert grown < 2 * WEIGHTS / 3 + 8 * LARGEST
         assert read < 1.02 * WEIGHTS  # a third of the weights and of each moment
+
+
+def test_stacked_megatron_layers_are_read_one_at_a_time(ranks):
+    def save():
+        matrices = ("self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
+        shapes = {f"decoder.layers.{name}.weight": (30, 500, 500) for name in matrices}
+        shapes |= {"decoder.layers.self_attention.linear_qkv.weight": (30, 1500, 500)}
+        shapes |= {
+            "decoder.layers.self_attention.linear_qkv.bias": (30, 1500),
+            "decoder.layers.mlp.linear_fc1.bias": (30, 500),
+        }
+        shapes |= {f"embedding.{name}_embeddings.weight": (128, 500) for name in ("word", "position")}
+        shapes |= {f"decoder.final_layernorm.{kind}": (500,) for kind in ("weight", "bias")}
+        dcp.save({name: torch.ones(shape) for name, shape in shapes.items()}, checkpoint_id="saved")
+        torch.save({"args": {"num_attention_heads": 4, "vocab_size": 128}}, "saved/common.pt")
+        Path("saved/metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+
+    def convert():
+        with growth() as grown:
+            aggregate("saved", "merged.ckpt")
+            aggregate("saved", "model", to="huggingface")
+            reshard("saved", "resharded", tp=2, pp=2)
+        return grown[0]
+
+    ranks.run(1, save)
+    ranks.close()
+    assert ranks.run(1, convert)[0] < 12 * LARGEST  # the largest stack is 45 times that

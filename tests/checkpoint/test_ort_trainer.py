@@ -69,6 +69,63 @@ def test_a_replica_that_differs_and_a_missing_rank_are_named(write, target, name
         open_checkpoint(name.format(0))
 
 
+SPLIT = {  # each weight's shape, its flag, and the strides of its split
+    "embed": ((21, 8), -1, 1),
+    "qkv.weight": ((8, 24), 0, 3),
+    "qkv.bias": ((24,), 0, 3),
+    "square": ((8, 8), 1, 1),
+    "up.weight": ((8, 32), 0, 1),
+    "up.bias": ((32,), 0, 1),
+    "down": ((32, 8), 1, 1),
+}
+
+
+def write_horizontal(whole, data_size, *, mixed, suffixed):
+    """Two horizontal ranks, each a ZeRO group. `whole[name]` is a weight with its two moments."""
+    for h in range(2):
+        local = dict(whole)
+        for name, (_, flag, strides) in SPLIT.items():
+            if flag >= 0:
+                axis = 1 if flag else -1
+                local[name] = torch.cat([part.chunk(2, axis)[h] for part in whole[name].chunk(strides, axis)], axis)
+        weights, moments = {name: all[0] for name, all in local.items()}, {name: all[1:] for name, all in local.items()}
+        write_ort_hdf5(f"{{rank}}_{h}.h5", weights, moments, data_size, mixed=mixed)
+        for d in range(data_size):
+            with h5py.File(f"{d}_{h}.h5", "a") as file:
+                for key, value in {
+                    "world_rank": 2 * d + h,
+                    "world_size": 2 * data_size,
+                    "horizontal_parallel_size": 2,
+                }.items():
+                    file[f"trainer_options/{key}"][()] = value
+                for name, (shape, flag, _) in SPLIT.items():
+                    if flag < 0:
+                        continue
+                    if suffixed and name in file["partition_info"]:
+                        for group in ("partition_info", "optimizer"):
+                            file[group].move(name, f"{name}_{'row' if flag else 'column'}_rank_{h}")
+                    file["partition_info"].pop(name, None)
+                    file[f"partition_info/{name}/original_dim"] = shape
+                    file[f"partition_info/{name}/megatron_row_partition"] = [flag]
+
+
+@pytest.mark.parametrize(("data_size", "mixed", "suffixed"), [(1, False, False), (3, False, True), (3, True, False)])
+def test_data_parallel_pieces_join_before_horizontal_ones(data_size, mixed, suffixed):
+    whole = {name: torch.randn(3, *shape, generator=generator) for name, (shape, _, _) in SPLIT.items()}
+    write_horizontal(whole, data_size, mixed=mixed, suffixed=suffixed)
+    for splits, name in (
+        ({"qkv.weight": "1:1,1,1"}, "qkv.bias"),
+        ({"qkv.bias": "0:1,1,1"}, "qkv.weight"),
+    ):  # no file records the strides
+        with pytest.raises(MemOptError, match=f"how {name} .* Give a rule"):
+            open_checkpoint(".", splits=splits)
+    weights, moments = read_all(open_checkpoint(".", splits={"qkv.*": "-1:1,1,1"}))
+    actual = {
+        name: torch.stack([weights[name], moments[name]["exp_avg"], moments[name]["exp_avg_sq"]]) for name in weights
+    }
+    assert_exact(actual, whole)
+
+
 def virtual(file):
     layout = h5py.VirtualLayout((4,), "f4")
     layout[:] = h5py.VirtualSource("secret", "x", (4,))

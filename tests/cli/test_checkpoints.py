@@ -10,6 +10,7 @@ import torch
 
 from lightning_memopt.cli.main import main
 from tests.checkpoint.test_files import FIXTURES
+from tests.support import older_megatron as older
 
 SHARDED, PLAIN = str(FIXTURES / "v1/zero3.ckpt"), str(FIXTURES / "v1/plain.ckpt")
 
@@ -58,6 +59,27 @@ def test_diff(capsys):
     assert "exp_avg of parameter 1: 1 of 3 elements differ, by up to 0.5" in capsys.readouterr().out
     assert main(["diff", PLAIN, "changed.ckpt", "--weights-only"]) == 0
     assert main(["diff", PLAIN, "absent"]) == 2
+
+
+def test_a_megatron_folder_is_inspected_resharded_and_exported(capsys):
+    weights = older.gpt2().state_dict()
+    older.write("saved", weights, 2, vocab_size=None)
+    for rank in range(2):
+        saved = torch.load(path := f"saved/release/mp_rank_0{rank}/model_optim_rng.pt", weights_only=False)
+        torch.save(saved | {"optimizer": {"state": {}, "param_groups": [{"params": [0]}]}}, path)
+    assert main(["inspect", "saved"]) == 0
+    text = capsys.readouterr().out
+    assert "tensor_parallel=2" in text and "cannot be read: it goes by position" in text
+
+    command = ["reshard", "saved", "new", "--tp", "4", "--pp", "2", "--arg", "vocab_size=50", "--split", "*norm*=first"]
+    assert main(command) == 2 and "--no-optimizer" in capsys.readouterr().err
+    assert main([*command, "--no-optimizer"]) == 0 and len(list(Path("new").glob("*/mp_rank_*"))) == 8
+    assert main(["aggregate", "new", "model", "--to", "huggingface", "--dtype", "bf16"]) == 0
+    exported = safetensors.torch.load_file("model/model.safetensors")
+    torch.testing.assert_close(
+        exported, {name: weights[name].bfloat16() for name in list(weights)[:-1]}, rtol=0, atol=0
+    )
+    assert json.loads(Path("model/config.json").read_text())["dtype"] == "bfloat16"
 
 
 @pytest.mark.slow

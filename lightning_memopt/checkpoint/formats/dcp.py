@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning_memopt.checkpoint import torch_reader, unpickling
 from lightning_memopt.checkpoint.files import checked_shape, inside, reading
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
-from lightning_memopt.checkpoint.tensors import Tiled
+from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
 from lightning_memopt.errors import CheckpointError
 
 METADATA = ".metadata"
@@ -17,32 +18,44 @@ METADATA = ".metadata"
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?:_(\d+))?")
 
 
-def read(folder: Path) -> LogicalState:
-    if (folder / "metadata.json").exists():
-        raise CheckpointError("Megatron-Core checkpoints are not supported.")
-    with reading(path := inside(folder, METADATA)):
-        pickled = io.BytesIO(path.read_bytes())
-        metadata = unpickling.load(pickled, torch_reader.SIZE_BUILDER, torch_reader.CONSTANTS).attributes
-    places = {
-        (index.attributes["fqn"], index.attributes.get("offset")): place.attributes
-        for index, place in metadata["storage_data"].items()
-    }
+class Index:
+    """What `.metadata` lists, and where the files have it."""
 
-    def load(key: str, offset: Any) -> Any:
-        place = places[key, offset]
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with reading(path := inside(folder, METADATA)):
+            pickled = io.BytesIO(path.read_bytes())
+            metadata = unpickling.load(pickled, torch_reader.SIZE_BUILDER, torch_reader.CONSTANTS).attributes
+        self.entries = {key: entry.attributes for key, entry in metadata["state_dict_metadata"].items()}
+        self.nested_paths = metadata.get("planner_data") or {}
+        self.places = {
+            (index.attributes["fqn"], index.attributes.get("offset")): place.attributes
+            for index, place in metadata["storage_data"].items()
+        }
+
+    def is_tensor(self, key: str) -> bool:
+        return "chunks" in self.entries[key]
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return checked_shape(self.entries[key]["size"])
+
+    def tiles(self, key: str) -> list[tuple[Sequence[int], StoredTensor]]:
+        corners = [chunk.attributes["offsets"] for chunk in self.entries[key]["chunks"]]
+        return [(corner, self.load(key, corner)) for corner in corners]
+
+    def load(self, key: str, corner: Any = None) -> Any:
+        place = self.places[key, corner]
         if place.get("transform_descriptors"):
             raise CheckpointError("compressed or otherwise transformed shards are not supported.")
-        return torch_reader.load(inside(folder, place["relative_path"]), place["offset"], place["length"])
+        return torch_reader.load(inside(self._folder, place["relative_path"]), place["offset"], place["length"])
 
+
+def read(folder: Path) -> LogicalState:
+    index = Index(folder)
     tree: dict[Any, Any] = {}
-    for key, entry in metadata["state_dict_metadata"].items():
-        if "chunks" in entry.attributes:
-            corners = [chunk.attributes["offsets"] for chunk in entry.attributes["chunks"]]
-            tiles = [(corner, load(key, corner)) for corner in corners]
-            value = Tiled(tiles, checked_shape(entry.attributes["size"]), key)
-        else:
-            value = load(key, None)
-        _insert(tree, (metadata.get("planner_data") or {}).get(key, (key,)), value)
+    for key in index.entries:
+        value = Tiled(index.tiles(key), index.shape(key), key) if index.is_tensor(key) else index.load(key)
+        _insert(tree, index.nested_paths.get(key, (key,)), value)
     tree = _with_lists(tree)
 
     numbered = sorted((int(match[1] or 0), key) for key in tree if (match := _OPTIMIZER.fullmatch(key)))
@@ -52,7 +65,7 @@ def read(folder: Path) -> LogicalState:
     source = inside(folder, "meta.pt")
     if source.exists():
         trainer |= torch_reader.load(source)
-    ranks = {match[1] for place in places.values() if (match := re.match(r"__(\d+)_", place["relative_path"]))}
+    ranks = {match[1] for place in index.places.values() if (match := re.match(r"__(\d+)_", place["relative_path"]))}
     topology = {"world_size": len(ranks)}
     return LogicalState.of("PyTorch DCP", weights, trainer, source, optimizers=optimizers, topology=topology)
 

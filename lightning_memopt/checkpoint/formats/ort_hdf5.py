@@ -4,6 +4,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ import numpy as np
 import torch
 
 from lightning_memopt.checkpoint import unpickling
+from lightning_memopt.checkpoint.bundles import Bundle, bundled, with_bundles
 from lightning_memopt.checkpoint.files import checked_shape, inside, reading, require_ranks, starts_with
 from lightning_memopt.checkpoint.formats.ort_trainer import MOMENTS, Gathered, optimizer_state, steps_taken
+from lightning_memopt.checkpoint.hints import Hints, Rule
+from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import InFile
 from lightning_memopt.errors import CheckpointError
@@ -22,6 +26,7 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 
 _WEIGHTS = "model/full_precision/"
 _SHARED = "shared_optimizer_state"
+_SHARD_SUFFIX = re.compile(r"_(column|row)_rank_\d+$")
 _SAME_IN_ALL = ("mixed_precision", "zero_stage", "world_size", "optimizer_name")
 
 
@@ -38,14 +43,27 @@ class _Shard:
                     value = dataset[()]
                     self.settings[name.removeprefix("trainer_options/")] = getattr(value, "tolist", lambda v=value: v)()
             self.rank: int = self.settings["world_rank"]
-            self.signature = [self.settings[key] for key in _SAME_IN_ALL], self.settings.get("train_step_info/step")
+            self.horizontal_size: int = self.settings.get("horizontal_parallel_size", 1)
+            step = self.settings.get("train_step_info/step")
+            self.signature = [self.settings[key] for key in _SAME_IN_ALL], self.horizontal_size, step
 
-    def shape_if_cut(self, name: str) -> tuple[int, ...] | None:
-        shape = self.settings.get(f"partition_info/{name}/original_dim")
-        return None if shape is None else checked_shape(shape)
+    def partitions(self) -> dict[str, tuple[tuple[int, ...], int | None]]:
+        """For each weight that is cut or split: its shape on this horizontal rank, and the axis of the split."""
+        found: dict[str, tuple[tuple[int, ...], int | None]] = {}
+        for key, saved in self.settings.items():
+            if match := re.fullmatch("partition_info/(.+)/original_dim", key):
+                shape = list(checked_shape(saved))
+                [flag] = np.ravel(self.settings.get(f"partition_info/{match[1]}/megatron_row_partition", -1))
+                axis = {-1: None, 0: len(shape) - 1, 1: 0}[flag]
+                if suffix := _SHARD_SUFFIX.search(match[1]):  # these have the shard's shape already
+                    axis = 0 if suffix[1] == "row" else len(shape) - 1
+                elif axis is not None:
+                    shape[axis] //= self.horizontal_size
+                found[_SHARD_SUFFIX.sub("", match[1])] = tuple(shape), axis
+        return found
 
 
-def read(path: Path) -> LogicalState:
+def read(path: Path, hints: Hints) -> LogicalState:
     """`path` is a folder of one checkpoint's files, or any one file."""
     shards = sorted(map(_Shard, _files_in(path) if path.is_dir() else _siblings(path)), key=lambda shard: shard.rank)
     first = shards[0].settings
@@ -53,38 +71,55 @@ def read(path: Path) -> LogicalState:
         if shard.signature != shards[0].signature:
             raise CheckpointError(f"{shard.path.name} is from another save than {shards[0].path.name}.")
     require_ranks([shard.rank for shard in shards], first["world_size"], "file")
-    if first.get("horizontal_parallel_size", 1) != 1:
-        raise CheckpointError("horizontally parallel (Megatron) ORTTrainer checkpoints are not supported.")
+    size = shards[0].horizontal_size
+    if size < 1 or first.get("data_parallel_size", len(shards) // size) * size != len(shards):
+        raise CheckpointError(f"its data- and horizontal-parallel sizes do not make {len(shards)} ranks.")
 
-    gathered: dict[str, Gathered] = defaultdict(Gathered)
-    entries: dict[tuple[str, str], Gathered] = defaultdict(Gathered)
-    shapes = {}
-    for shard in shards if first["zero_stage"] else shards[:1]:
-        for key, tensor in shard.tensors.items():
-            if key.startswith(_WEIGHTS):
-                name = key.removeprefix(_WEIGHTS)
-                if (shape := shard.shape_if_cut(name)) is not None:
-                    shapes[name] = shape
-                gathered[name].add(shard.path, tensor, is_piece=shape is not None and first["mixed_precision"])
-            elif key.startswith("optimizer/"):
-                name, _, kind = key.removeprefix("optimizer/").rpartition("/")
-                is_piece = kind in MOMENTS and shard.shape_if_cut(name) is not None
-                entries[name, kind.capitalize() if name == _SHARED else kind].add(shard.path, tensor, is_piece=is_piece)
-    weights = {name: tensor.whole(name, shapes.get(name)) for name, tensor in gathered.items()}
-    optimizers = optimizer_state(entries, entries.pop((_SHARED, "Step"), Gathered()), weights)
+    # Data-parallel pieces first: they are flat, and only their shard's shape says how to join further.
+    parts = [_merged_zero_group(shards[rank::size] if first["zero_stage"] else [shards[rank]]) for rank in range(size)]
+    if any(part.keys() != parts[0].keys() for part in parts):
+        raise CheckpointError("its horizontal-parallel ranks have different weights.")
+    axes = {name: axis for shard in shards for name, (_, axis) in shard.partitions().items() if axis is not None}
+    rules = _known_rules(parts[0], axes, size)
+    model = {name: hints.joined(name, [part[name] for part in parts], rules[name]) for name in parts[0]}
 
     client = {"optimizer_name": first["optimizer_name"].decode()}
     if "user_dict" in first:
         client["user_dict"] = unpickling.load(io.BytesIO(bytes.fromhex(first["user_dict"].decode())))
-    return LogicalState.of(
-        "ORTTrainer HDF5",
-        weights,
-        client,
-        None,
-        optimizers=optimizers,
-        step=first.get("train_step_info/optimization_step", steps_taken(optimizers)),
-        topology={"world_size": first["world_size"], "zero_stage": first["zero_stage"]},
-    )
+    topology = {"world_size": first["world_size"], "zero_stage": first["zero_stage"]}
+    topology |= {"tensor_parallel": size} if size > 1 else {}
+    state = with_bundles(LogicalState.of("ORTTrainer HDF5", {}, client, None, topology=topology), model)
+    return replace(state, step=first.get("train_step_info/optimization_step", steps_taken(state.optimizers)))
+
+
+def _merged_zero_group(shards: list[_Shard]) -> dict[str, Bundle]:
+    shapes = {name: shape for shard in shards for name, (shape, _) in shard.partitions().items()}
+
+    def add(gathered: Gathered, name: str, shard: _Shard, tensor: InFile, *, may_be_cut: bool) -> None:
+        gathered.add(shard.path, tensor, is_piece=may_be_cut and name in shapes and tensor.shape != shapes[name])
+
+    gathered: dict[str, Gathered] = defaultdict(Gathered)
+    entries: dict[tuple[str, str], Gathered] = defaultdict(Gathered)
+    for shard in shards:
+        for key, tensor in shard.tensors.items():
+            if key.startswith(_WEIGHTS):
+                name = _SHARD_SUFFIX.sub("", key.removeprefix(_WEIGHTS))
+                add(gathered[name], name, shard, tensor, may_be_cut=True)
+            elif key.startswith("optimizer/"):
+                name, _, kind = key.removeprefix("optimizer/").rpartition("/")
+                name, kind = _SHARD_SUFFIX.sub("", name), kind.capitalize() if name == _SHARED else kind
+                add(entries[name, kind], name, shard, tensor, may_be_cut=kind in MOMENTS)
+    weights = {name: tensor.whole(name, shapes.get(name)) for name, tensor in gathered.items()}
+    optimizers = optimizer_state(entries, entries.pop((_SHARED, "Step"), Gathered()), weights)
+    return bundled(weights, optimizers, shards[0].path.name)
+
+
+def _known_rules(part: dict[str, Bundle], axes: dict[str, int], size: int) -> dict[str, Rule | None]:
+    """A fused QKV is split in three strides, which no file records. So whatever may be one has no known rule."""
+    columns = {name: part[name].weight.shape for name, axis in axes.items() if axis == len(part[name].weight.shape) - 1}
+    fused = {shape[1] for shape in columns.values() if len(shape) == 2 and shape[1] * size == 3 * shape[0]}
+    rules: dict[str, Rule | None] = {name: Split(axes[name]) if name in axes else "replicated" for name in part}
+    return rules | {name: None for name, shape in columns.items() if shape[-1] in fused}
 
 
 def _files_in(folder: Path, pattern: str = ".*") -> list[Path]:

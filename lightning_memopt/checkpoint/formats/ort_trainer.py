@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from lightning_memopt.checkpoint.replicas import Replicated
 from lightning_memopt.checkpoint.state import OptimizerState, step_count
-from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor, have_same_values, joined
+from lightning_memopt.checkpoint.tensors import StoredTensor, joined
 from lightning_memopt.errors import CheckpointError
 
 MOMENTS = {"Moment_1": "exp_avg", "Moment_2": "exp_avg_sq"}
@@ -29,33 +28,10 @@ class Gathered:
 
     def whole(self, name: str, shape: Sequence[int] | None = None) -> StoredTensor:
         if not self.pieces:
-            return _Replicated(name, self.copies)
+            return Replicated(name, [(path.name, copy) for path, copy in self.copies])
         if shape is None:
             raise CheckpointError(f"no file has the shape of {name}.")
         return joined(self.pieces, name, shape)
-
-
-class _Replicated(StoredTensor):
-    """Copies that must be equal. They are compared as they are read."""
-
-    def __init__(self, name: str, copies: list[tuple[Path, StoredTensor]]) -> None:
-        self._name, self._copies = name, copies
-        self.shape, self.dtype = copies[0][1].shape, copies[0][1].dtype
-        for path, copy in copies:
-            if copy.shape != self.shape:
-                raise self._differs(path)
-
-    def read_flat(self, start: int, stop: int) -> Tensor:
-        first = self._copies[0][1].read_flat(start, stop)
-        for path, copy in self._copies[1:]:
-            if not have_same_values(InMemory(first), InMemory(copy.read_flat(start, stop))):
-                raise self._differs(path)
-        return first
-
-    def _differs(self, path: Path) -> CheckpointError:
-        return CheckpointError(
-            f"{self._name} should be the same in {self._copies[0][0].name} and {path.name}, and is not."
-        )
 
 
 def optimizer_state(

@@ -1,0 +1,1 @@
+"""What Megatron's tensors mean, whichever of its formats holds them."""

@@ -1,0 +1,100 @@
+"""From the part of the model that each rank has to the whole."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from lightning_memopt._notices import listed
+from lightning_memopt.checkpoint.bundles import Bundle, compared, with_bundles
+from lightning_memopt.checkpoint.hints import Hints
+from lightning_memopt.checkpoint.megatron import names, rows, vocabulary
+from lightning_memopt.checkpoint.megatron.arguments import Args
+from lightning_memopt.checkpoint.state import LogicalState
+from lightning_memopt.errors import CheckpointError
+
+Model = dict[str, Bundle]
+
+VERSION = 3.0
+CARRIED_OVER = ("iteration", "opt_param_scheduler", "num_floating_point_operations_so_far")
+
+_FUSED = re.compile(r".*\.(?P<query>query_)?key_value\.(weight|bias)")
+
+
+def merged(chunks: Sequence[Sequence[Model]], version: Any, args: Args, hints: Hints) -> Model:
+    """`chunks` are in the order of the forward pass. Each has a part for every tensor-parallel rank."""
+    if version not in (0, 1) and not (isinstance(version, int | float) and 2 <= version < VERSION + 1):
+        raise CheckpointError(f"its checkpoint_version {version!r} is not known.")
+    copies: dict[str, list[Bundle]] = {}
+    layers: Counter[str] = Counter()
+    for parts in chunks:
+        for part in parts[1:]:
+            if odd := sorted(part.keys() ^ parts[0].keys()):
+                raise CheckpointError(f"only some of its tensor-parallel ranks have {listed(odd)}.")
+        parts = [_renumbered(part, layers) for part in parts]
+        if version < 2:
+            parts = [_with_current_attention(part, version, args, len(parts)) for part in parts]
+        for name in parts[0]:
+            shards = [part[name] for part in parts]
+            copies.setdefault(name, []).append(hints.joined(name, shards, names.known_rule(name, parts[0])))
+        layers.update(stack for stack, _ in names.layers(parts[0]))
+    if (expected := args.get("num_layers")) and expected not in layers.values():
+        raise CheckpointError(f"its model has {expected} layers, and its files hold {max(layers.values(), default=0)}.")
+    _tie_output(copies, args, is_pipelined=len(chunks) > 1)
+    advice = "Its pipeline stages have drifted apart, or are from different runs."
+    return {name: compared(name, bundles, advice) for name, bundles in copies.items()}
+
+
+def logical_state(
+    format: str, model: Model, saved: Mapping[str, Any], args: Args, hints: Hints, **rest: Any
+) -> LogicalState:
+    """`saved` is what rank 0 wrote beside its model. Random states are left behind: they belong to one topology."""
+    model, args = vocabulary.unpadded(model, args, size_is_given="vocab_size" in hints.args)
+    trainer = {key: saved[key] for key in CARRIED_OVER if saved.get(key) is not None}
+    if isinstance(saved.get("optimizer"), dict) and (scaler := saved["optimizer"].get("grad_scaler")):
+        trainer["grad_scaler"] = scaler
+    trainer |= {"args": args.for_topology(1, 1), "checkpoint_version": VERSION}
+    step = saved.get("iteration") if type(saved.get("iteration")) is int else None
+    return with_bundles(LogicalState.of(format, {}, trainer, None, step=step, **rest), model)
+
+
+def _renumbered(model: Model, earlier: Mapping[str, int]) -> Model:
+    """Each chunk numbers its layers from 0, and chunks may be of any size."""
+    layers = names.layers(model)
+    if gaps := sorted(f"{stack}.{n - 1}" for stack, n in layers if n and (stack, n - 1) not in layers):
+        raise CheckpointError(f"{next(iter(model.values())).origin} lacks {listed(gaps)}.")
+
+    def rename(name: str) -> str:
+        match = names.LAYER.fullmatch(name)
+        return f"{match['stack']}.{int(match['number']) + earlier[match['stack']]}.{match['rest']}" if match else name
+
+    return {rename(name): bundle for name, bundle in model.items()}
+
+
+def _with_current_attention(model: Model, version: float, args: Args, tp: int) -> Model:
+    reordered = {
+        name: bundle.map(
+            partial(
+                rows.in_current_order,
+                version=version,
+                heads=args.heads // tp,
+                parts=2 + bool(match["query"]),
+                name=name,
+            )
+        )
+        for name, bundle in model.items()
+        if (match := _FUSED.fullmatch(name))
+    }
+    return model | reordered
+
+
+def _tie_output(copies: dict[str, list[Bundle]], args: Args, *, is_pipelined: bool) -> None:
+    """The last stage has a copy of an embedding that is tied to the output layer."""
+    embedding = next(filter(names.EMBEDDING.fullmatch, copies), None)
+    if embedding and names.OLDER_TIED_OUTPUT in copies:
+        copies[embedding] += copies.pop(names.OLDER_TIED_OUTPUT)
+    elif (
+        embedding and is_pipelined and names.OUTPUT in copies and not args.value("untie_embeddings_and_output_weights")
+    ):
+        copies[embedding] += copies.pop(names.OUTPUT)

@@ -1,0 +1,208 @@
+"""The real megatron-core writes what we read, and loads what we write."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lightning_memopt import MemOptError, ResumeFromShards
+from lightning_memopt.checkpoint import aggregate, open_checkpoint, reshard
+from tests.support import megatron_core as core
+from tests.support.megatron_core import GPT2, LLAMA, closing_ranks  # noqa: F401
+from tests.support.models import Task
+from tests.support.training import fit, zero
+from tests.support.writers import assert_exact, read_all
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("closing_ranks")]
+
+BF16 = {"bf16": True}
+DISTRIBUTED = BF16 | {"use_distributed_optimizer": True}
+
+
+def stepped(args, bucket_size=None):
+    core.load_dist("start", chunks := core.build(args))
+    optimizer = core.optimizer_for(chunks, args, bucket_size=bucket_size)
+    for _ in range(2):
+        core.step_on_own_weights(chunks, optimizer)
+    return chunks, optimizer
+
+
+def unsplit_state(settings):
+    settings = settings | {"use_distributed_optimizer": False, "num_layers_in_first_pipeline_stage": None}
+    core.save_start(settings)
+    with core.running(args := core.arguments(settings)):
+        [model], optimizer = stepped(args)
+        return core.live_state(model, optimizer)
+
+
+def save_stepped(settings, layout, *, per_rank=True, bucket_size=None, **metadata):
+    with core.running(args := core.arguments(settings, *layout)):
+        chunks, optimizer = stepped(args, bucket_size)
+        if per_rank:
+            core.save_ranks("saved", args, chunks, optimizer, step=2)
+        else:
+            core.save_dist("saved", args, chunks, optimizer, step=2, **metadata)
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout", "options"),
+    [
+        pytest.param(LLAMA | BF16, (2, 2, 2), {}, id="virtual stages"),
+        pytest.param(GPT2 | BF16 | {"num_layers_in_first_pipeline_stage": 1}, (2, 2), {}, id="uneven stages, tied"),
+        pytest.param(LLAMA | BF16, (4, 1), {}, id="more ranks than query groups"),
+        pytest.param(LLAMA | DISTRIBUTED, (2, 1), {"bucket_size": 700}, id="distributed optimizer"),
+        pytest.param(GPT2 | DISTRIBUTED, (1, 2, 2), {}, id="distributed optimizer, virtual stages, tied"),
+        pytest.param(GPT2, (2, 2, 2), {"per_rank": False}, id="torch_dist, float32"),
+        pytest.param(LLAMA | BF16, (2, 2), {"per_rank": False, "singleton_local_shards": True}, id="unstacked"),
+        pytest.param(
+            LLAMA | DISTRIBUTED,
+            (2, 1),
+            {"per_rank": False, "distrib_optim_sharding_type": "fully_reshardable"},
+            id="torch_dist, distributed optimizer",
+        ),
+    ],
+)
+def test_masters_and_moments_merge_to_those_of_an_unsplit_run(ranks, settings, layout, options):
+    [expected] = ranks.run(1, unsplit_state, settings)
+    ranks.run(4, save_stepped, settings, layout, **options)
+    state = open_checkpoint("saved")
+    assert_exact(read_all(state), expected)
+    assert list(state.weights) == list(expected[0]) and state.step == 2
+    for group in state.optimizers[0].groups:
+        assert {len(state.weights[name].shape) for name in group["params"]} == {2 if group["weight_decay"] else 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "reason"),
+    [
+        (LLAMA, {}, "neither names nor float32 masters"),
+        (LLAMA | DISTRIBUTED, {"per_rank": False, "distrib_optim_sharding_type": "dp_reshardable"}, "flat buckets"),
+        (
+            LLAMA | DISTRIBUTED,
+            {"per_rank": False, "distrib_optim_sharding_type": "fully_reshardable", "bucket_size": 700},
+            "is not that weight",  # megatron-core itself saves these under the wrong names
+        ),
+    ],
+)
+def test_state_without_a_proven_owner_must_be_declined(ranks, settings, options, reason):
+    [(weights, _)] = ranks.run(1, unsplit_state, settings)
+    ranks.run(1, save_stepped, settings, (1, 1), **options)
+    for write in (
+        lambda **given: aggregate("saved", "out.ckpt", **given),
+        lambda **given: reshard("saved", "out", **given),
+    ):
+        with pytest.raises(MemOptError, match=f"{reason}.*optimizer=False"):
+            write()
+        write(optimizer=False)
+    merged = torch.load("out.ckpt")
+    dtype = torch.bfloat16 if settings.get("bf16") else torch.float32
+    assert_exact(merged["state_dict"], {name: weight.to(dtype) for name, weight in weights.items()})
+    assert "optimizer_states" not in merged
+
+
+@pytest.mark.parametrize(
+    ("settings", "per_rank", "layout"),
+    [(LLAMA | BF16, True, (4, 1)), (GPT2 | BF16, False, (2, 2)), (LLAMA, False, (1, 4))],
+)
+def test_megatron_loads_a_resharded_run_as_if_it_had_trained_in_that_topology(ranks, settings, per_rank, layout):
+    def load():
+        with core.running(args := core.arguments(settings, *layout)):
+            saved = torch.load(core.rank_folder("new", args, 2) / "model_optim_rng.pt", weights_only=False)
+            assert vars(args).items() <= vars(saved["args"]).items()
+            [model] = core.build(saved["args"])
+            optimizer = core.optimizer_for([model], args)
+            model.load_state_dict(saved["model"])
+            optimizer.load_state_dict(saved["optimizer"])
+            core.step_on_own_weights([model], optimizer)
+
+            [unbroken], its_optimizer = stepped(args)
+            core.step_on_own_weights([unbroken], its_optimizer)
+            assert_exact(core.live_state(model, optimizer), core.live_state(unbroken, its_optimizer))
+
+    ranks.run(1, core.save_start, settings)
+    ranks.run(2, save_stepped, settings, (2, 1), per_rank=per_rank)
+    reshard("saved", "one", tp=1)
+    reshard("one", "new", tp=layout[0], pp=layout[1])
+    ranks.run(4, load)
+
+
+def test_megatron_computes_the_same_logits_on_more_ranks_than_query_groups(ranks):
+    def run(tp):
+        with core.running(args := core.arguments(LLAMA, tp)):
+            [model] = core.build(args)
+            if tp == 2:
+                core.load_dist("start", [model])
+                core.save_ranks("2", args, [model])
+            else:
+                path = core.rank_folder(str(tp), args, 1) / "model_optim_rng.pt"
+                model.load_state_dict(torch.load(path, weights_only=False)["model"])
+            return core.logits(model).detach()
+
+    ranks.run(1, core.save_start, LLAMA)
+    expected = ranks.run(2, run, 2)[0]
+    for source, tp, rows in (("2", 1, 56), ("1", 4, 64)):
+        reshard(source, str(tp), tp=tp)
+        actual = ranks.run(tp, run, tp)[0]
+        assert actual.shape[-1] == rows
+        torch.testing.assert_close(actual[..., :50], expected[..., :50], rtol=0, atol=1e-5)
+
+
+NO_BIAS = LLAMA | {"add_bias_linear": False}
+
+
+@pytest.mark.parametrize(
+    ("settings", "family"),
+    [
+        (GPT2, "gpt2"),
+        (GPT2 | {"untie_embeddings_and_output_weights": True, "norm_epsilon": 1e-2}, "gpt2"),
+        (LLAMA | {"rotary_interleaved": True, "rotary_seq_len_interpolation_factor": 2}, "llama"),
+        (NO_BIAS | {"use_rope_scaling": True, "rotary_base": 10**7, "max_position_embeddings": 16384}, "llama"),
+        (NO_BIAS | {"add_qkv_bias": True, "untie_embeddings_and_output_weights": False}, "qwen2"),
+        (NO_BIAS | {"qk_layernorm": True, "rotary_interleaved": True}, "qwen3"),
+    ],
+)
+def test_the_hugging_face_export_computes_megatrons_logits(ranks, settings, family):
+    def save():
+        with core.running(args := core.arguments(settings)):
+            core.randomize(model := core.build(args)[0])
+            core.save_ranks("saved", args, [model])
+            return core.logits(model).detach()
+
+    [expected] = ranks.run(1, save)
+    aggregate("saved", "model", to="huggingface")
+    model, report = AutoModelForCausalLM.from_pretrained("model", output_loading_info=True)
+    assert model.config.model_type == family and not any(report.values())
+    torch.testing.assert_close(model(core.TOKENS).logits, expected[..., :50], rtol=0, atol=1e-5)
+
+
+class CarriesOn(Task):
+    def loss(self, batch):
+        return core.loss(self.net(core.TOKENS).logits)
+
+    def configure_optimizers(self):
+        groups = [[weight for weight in self.parameters() if weight.ndim == ndim] for ndim in (1, 2)]
+        return torch.optim.AdamW([{"params": group} for group in groups], lr=5.0)  # all settings come from Megatron
+
+
+@pytest.mark.parametrize(("settings", "size", "rows"), [(LLAMA, 1, 50), (GPT2, 2, 56)])
+def test_a_megatron_job_carries_on_as_a_hugging_face_model(ranks, settings, size, rows):
+    def train(steps):
+        with core.running(args := core.arguments(settings, 2)):
+            core.load_dist("start", chunks := core.build(args))
+            losses = core.train(chunks[0], optimizer := core.optimizer_for(chunks, args), steps)
+            core.save_dist(f"after {steps}", args, chunks, optimizer, step=steps)
+            return losses
+
+    def carry_on():
+        def build():
+            return CarriesOn(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("model", vocab_size=rows)))
+
+        strategy = zero(2) if size > 1 else "auto"
+        run = fit(build, strategy, callbacks=[ResumeFromShards("after 3")], max_steps=6, max_epochs=-1)
+        assert run.notices == []
+        return run.model.losses
+
+    ranks.run(1, core.save_start, settings)
+    expected = ranks.run(2, train, 6)[0][3:]
+    ranks.run(2, train, 3)
+    aggregate("after 3", "model", to="huggingface")
+    torch.testing.assert_close(ranks.run(size, carry_on)[0], expected, rtol=1e-5, atol=0)
