@@ -17,8 +17,12 @@ from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint import open_checkpoint
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.hints import Splits
+from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
+from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.strategy import resuming
 from lightning_memopt.strategy.lightning_internals import providing_checkpoint
 from lightning_memopt.strategy.strategy import MemOptStrategy
@@ -30,6 +34,7 @@ class ResumeFromShards(pl.Callback):
     """Starts a run from a checkpoint of any format that `open_checkpoint` reads, unless the run has a `ckpt_path`.
 
     It works under `MemOptStrategy`, `ddp` and on a single device, and acts on a Trainer that has not yet trained.
+    If the checkpoint is Megatron's and the module holds a Hugging Face model, it is converted for that model first.
 
     Args:
         path: The checkpoint's outer folder, its inner folder or any one of its files.
@@ -38,6 +43,7 @@ class ResumeFromShards(pl.Callback):
         optimizer: Also take the optimizer's state, the step count and the schedule's position. With `False` the
             run starts at step 0 from the weights alone.
         may_lack: Globs over the model's names, for tensors that keep their values if the checkpoint has none.
+        splits: As for `open_checkpoint`, like `megatron_args`.
     """
 
     def __init__(
@@ -47,11 +53,14 @@ class ResumeFromShards(pl.Callback):
         key_map: KeyMap | None = None,
         optimizer: bool = True,
         may_lack: Sequence[str] = (),
+        splits: Splits | None = None,
+        megatron_args: Mapping[str, Any] | None = None,
     ) -> None:
         if not (key_map is None or isinstance(key_map, Mapping) or callable(key_map)):
             raise ConfigurationError(f"key_map={key_map!r} is not valid. Give a dict of prefixes, or a function.")
         self._path, self._key_map, self._takes_optimizer = path, key_map, optimizer
         self._may_lack = [may_lack] if isinstance(may_lack, str) else list(may_lack)
+        self._open = partial(open_checkpoint, path, splits=splits, megatron_args=megatron_args)
         self._notices = Notices()
         self._overrides = ExitStack()
 
@@ -76,10 +85,12 @@ class ResumeFromShards(pl.Callback):
 
     def _checkpoint(self, trainer: pl.Trainer) -> dict[str, Any]:
         model, strategy = trainer.lightning_module, trainer.strategy
-        state = _renamed(open_checkpoint(self._path), self._rename)
+        takes_optimizer = self._takes_optimizer and trainer.state.fn == TrainerFn.FITTING
+        state = self._open(optimizer=takes_optimizer)
+        state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state, model), self._rename)
         frozen = lightning_format.own_section(state.trainer).get("frozen", {})
-        if not self._takes_optimizer or trainer.state.fn != TrainerFn.FITTING:
-            state = replace(state, optimizers=[], step=0, trainer={})
+        if not takes_optimizer:
+            state = replace(state, step=0, trainer={})
         elif not state.optimizers:
             raise CheckpointError(f"{self._path} has no optimizer state. Pass optimizer=False to take its weights.")
         kept = ("lr_schedulers", "MixedPrecision")
@@ -114,13 +125,30 @@ class ResumeFromShards(pl.Callback):
         )
         return checkpoint
 
+    def _from_megatron(self, state: LogicalState, model: nn.Module) -> LogicalState:
+        pretrained = fitting.pretrained_models(model)
+        if not pretrained:
+            embeddings = {self._rename(name) for name in state.weights if names.EMBEDDING.fullmatch(name)}
+            live = [weight for name, weight in model.named_parameters() if name in embeddings]
+            return fitting.with_vocabulary(state, whole_shape(live[0])[0]) if live else state
+        probe = next(iter(huggingface.converted(state)[0].weights))
+        chosen = [prefix for prefix in pretrained if self._key_map is None or self._rename(probe) == prefix + probe]
+        if len(chosen) != 1:  # `key_map` has to sort it out
+            return huggingface.converted(state)[0]
+        [prefix] = chosen
+        live_config = pretrained[prefix].config.to_dict()
+        state, config = huggingface.converted(fitting.with_vocabulary(state, live_config["vocab_size"]))
+        for difference in fitting.compare_configs(config, live_config):
+            self._notices.say(difference, f"The model has {difference}, so it computes something else.")
+        return _renamed(state, lambda name: prefix + name) if self._key_map is None else state
+
     def _rename(self, name: str) -> str | None:
         if callable(self._key_map):
             return self._key_map(name)
-        fitting = [prefix for prefix in self._key_map or () if name.startswith(prefix)]
-        if not self._key_map or not fitting:
+        prefixes = [prefix for prefix in self._key_map or () if name.startswith(prefix)]
+        if not self._key_map or not prefixes:
             return name
-        replacement = self._key_map[prefix := max(fitting, key=len)]
+        replacement = self._key_map[prefix := max(prefixes, key=len)]
         return None if replacement is None else replacement + name.removeprefix(prefix)
 
 

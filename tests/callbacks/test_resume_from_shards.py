@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from lightning_memopt import MemOptError, ResumeFromShards
+from tests.support import older_megatron as older
 from tests.support.models import Stack, Task
 from tests.support.training import assert_same_weights, fit, plain, zero
 from tests.support.writers import BATCHES, Assorted, save_with_deepspeed, state_of, write_ort_flat, write_ort_hdf5
@@ -96,6 +97,52 @@ def test_moments_follow_their_names_into_another_order():
     fit(Stack, zero(0), BATCHES).trainer.save_checkpoint("saved.ckpt")
     run = fit(lambda: Task(Stack(), reversed_order), zero(0), BATCHES, ckpt_path="saved.ckpt", max_epochs=2, seed=1)
     assert_same_weights(run.model, fit(Stack, "auto", BATCHES, max_epochs=2).model)
+
+
+def start_from_megatron(net, *, saved=None, **options):
+    """The weights as the run has them at its start."""
+
+    class Still(Task):
+        def loss(self, batch):
+            return 0 * next(self.parameters()).sum()
+
+    older.write("megatron", older.gpt2().state_dict(), 2, **saved or {})
+    model = Still(net, lambda model: torch.optim.SGD(model.parameters()))
+    return start_from("megatron", lambda: model, "auto", steps=1, optimizer=False, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"key_map": {"": "net."}}, {"saved": {"vocab_size": None}}, {"megatron_args": {"vocab_size": 50}}]
+)
+def test_megatrons_weights_find_the_hugging_face_model(options):
+    run = start_from_megatron(older.gpt2(seed=1), **options)
+    assert_same_weights(run.model.net, older.gpt2(), 0)
+    assert run.notices == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"n_head": 2}, "n_head=2 where Megatron had 4"),
+        ({"tie_word_embeddings": False}, "tie_word_embeddings=False"),
+        ({"vocab_size": 49}, r"Of another shape: net\.transformer\.wte"),
+    ],
+)
+def test_a_hugging_face_model_of_another_structure_is_refused(settings, message):
+    with pytest.raises(MemOptError, match=message):
+        start_from_megatron(older.gpt2(**settings))
+
+
+def test_a_hugging_face_model_with_other_settings_is_reported():
+    [notice] = start_from_megatron(older.gpt2(activation_function="relu")).notices
+    assert "activation_function='relu' where Megatron had 'gelu_new'" in notice
+
+
+def test_any_other_model_takes_megatrons_names_and_has_its_padding_back():
+    key_map = {"": None, "language_model.embedding.word_embeddings.": "net."}
+    run = start_from_megatron(torch.nn.Embedding(72, older.WIDTH), key_map=key_map)
+    words, padding = run.model.net.weight.split([50, 22])
+    assert torch.equal(words, older.gpt2().lm_head.weight) and padding.eq(7).all()
 
 
 @pytest.mark.slow
