@@ -115,7 +115,7 @@ def test_a_scale_stored_as_its_distance_from_one_moves_the_weight_alone():
     ("saved", "given", "rows"),
     [
         ({}, {}, 50),
-        ({"tokenizer_type": "NullTokenizer"}, {}, 51),
+        ({"tokenizer_type": "NullTokenizer"}, {}, 64),
         ({"vocab_size": None}, {"vocab_size": 40}, 40),
         ({"vocab_size": None}, {}, 64),
         ({"vocab_size": 20}, {}, 64),  # it does not explain the padding, so it was not the tokenizer's

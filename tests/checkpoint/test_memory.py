@@ -102,8 +102,9 @@ def test_stacked_megatron_layers_are_read_one_at_a_time(ranks):
         }
         shapes |= {f"embedding.{name}_embeddings.weight": (128, 500) for name in ("word", "position")}
         shapes |= {f"decoder.final_layernorm.{kind}": (500,) for kind in ("weight", "bias")}
-        dcp.save({name: torch.ones(shape) for name, shape in shapes.items()}, checkpoint_id="saved")
-        torch.save({"args": {"num_attention_heads": 4, "vocab_size": 128}}, "saved/common.pt")
+        saved = {name: torch.ones(shape) for name, shape in shapes.items()}
+        saved["common_state/shard_0_1"] = [{"args": {"num_attention_heads": 4, "vocab_size": 128}}]  # as in 0.19
+        dcp.save(saved, checkpoint_id="saved", planner=dcp.DefaultSavePlanner(flatten_state_dict=False))
         Path("saved/metadata.json").write_text('{"sharded_backend": "torch_dist"}')
 
     def convert():

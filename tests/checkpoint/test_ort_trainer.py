@@ -150,16 +150,29 @@ def test_hdf5_that_points_elsewhere_or_promises_too_much(add, message):
         open_checkpoint("0.h5")
 
 
-@pytest.mark.skipif(
-    "ORT_1_16" not in os.environ, reason="set ORT_1_16 to an unzipped wheel of onnxruntime-training 1.16.3"
-)
-@pytest.mark.parametrize("mixed", [False, True])
-@pytest.mark.parametrize("lamb", [False, True])
-def test_against_onnx_runtimes_own_merger(mixed, lamb, monkeypatch):
+@pytest.fixture
+def merger(monkeypatch):
+    if "ORT_1_16" not in os.environ:
+        pytest.skip("set ORT_1_16 to an unzipped wheel of onnxruntime-training 1.16.3")
     package = types.ModuleType("old_ort")  # its checkpoint module alone, without the runtime
     package.__path__ = [os.environ["ORT_1_16"] + "/onnxruntime/training"]
     monkeypatch.setitem(sys.modules, "old_ort", package)
-    merger = importlib.import_module("old_ort.checkpoint")
+    return importlib.import_module("old_ort.checkpoint")
+
+
+def test_horizontal_files_against_onnx_runtimes_own_merger(merger):
+    whole = {name: torch.randn(3, *shape, generator=generator) for name, (shape, _, _) in SPLIT.items()}
+    write_horizontal(whole, 1, mixed=False, suffixed=False)
+    theirs = merger.aggregate_checkpoints(["0_0.h5", "0_1.h5"], pytorch_format=False)
+    weights, moments = read_all(open_checkpoint(".", splits={"qkv.*": -1}))  # it knows nothing of strides
+    for name, weight in weights.items():
+        assert_exact(weight, torch.as_tensor(theirs["model"]["full_precision"][name]))
+        assert_exact(moments[name]["exp_avg"], torch.as_tensor(theirs["optimizer"][name]["Moment_1"]))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("lamb", [False, True])
+def test_against_onnx_runtimes_own_merger(mixed, lamb, merger):
     # Its patterns are too loose for the names above.
     weights, moments = (
         {f"w{index}": value for index, value in enumerate(table.values())} for table in (WEIGHTS, MOMENTS)

@@ -131,9 +131,11 @@ def _trained(folder: Path, files: list[Any], parts: list[Model], renamed: Mappin
             if not ownership.is_master_of(master, part[name].weight):
                 raise ownership.Unproven(f"the float32 master of {own} is not the weight in {part[name].origin}")
             bundle = Bundle(master, origin=f"the ZeRO shards of mp_rank_{rank:02d}")
-            result[tensor_rank][names.OLDER_TIED_OUTPUT if tied and stage else name] = ownership.trained(
-                bundle, master, state, group
-            )
+            bundle = ownership.trained(bundle, master, state, group)
+            if not (tied and stage):
+                result[tensor_rank][name] = bundle
+            if tied and tied["key"] == _EMBEDDING and (stage or names.OLDER_TIED_OUTPUT in part):
+                result[tensor_rank][names.OLDER_TIED_OUTPUT] = bundle
     return result
 
 

@@ -22,6 +22,7 @@ from lightning_memopt.errors import CheckpointError
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
 
+_COMMON_ENTRY = "common_state/shard_0_1"  # where newer releases keep the same
 _OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.(state\.(?P<kind>\w+)\.(?P<key>.+)|.*)")
 _STACKED = re.compile(r"(?P<stack>(?:\w+\.)*?layers)\.(?P<rest>\D.*)")
 _MASTERS = ("param", "fp32_param")
@@ -40,9 +41,11 @@ _MODULE_ORDER = (
 def read(folder: Path, hints: Hints) -> LogicalState:
     if (backend := read_json(inside(folder, BACKENDS))["sharded_backend"]) != "torch_dist":
         raise CheckpointError(f"Megatron-Core's {backend} format is not supported. Save it as torch_dist.")
-    saved = torch_reader.load(inside(folder, COMMON))
-    args = Args.of_file(saved, hints.args)
     index = dcp.Index(folder)
+    saved = (
+        index.load(_COMMON_ENTRY)[0] if _COMMON_ENTRY in index.entries else torch_reader.load(inside(folder, COMMON))
+    )
+    args = Args.of_file(saved, hints.args)
     keys = [key for key in index.entries if names.is_weight(key)]
     optimizer_keys = [match for key in keys if (match := _OPTIMIZER.fullmatch(key))]
     weight_keys = {key: key for key in keys if index.is_tensor(key) and not _OPTIMIZER.fullmatch(key)}
@@ -100,7 +103,7 @@ def _trained(model: Model, index: dcp.Index, matches: list[re.Match[str]], saved
         raise ownership.Unproven("it is in flat buckets without names, as `dp_reshardable` saves it")
     inner = saved.get("optimizer", saved) if isinstance(saved, dict) else {}
     if "param_groups" not in inner:
-        raise ownership.Unproven(f"{COMMON} does not have the settings of exactly one optimizer")
+        raise ownership.Unproven("it does not have the settings of exactly one optimizer")
     if any(
         match["key"] not in index.entries or index.shape(match[0]) != index.shape(match["key"]) for match in matches
     ):

@@ -76,7 +76,8 @@ def read(path: Path, hints: Hints) -> LogicalState:
         raise CheckpointError(f"its data- and horizontal-parallel sizes do not make {len(shards)} ranks.")
 
     # Data-parallel pieces first: they are flat, and only their shard's shape says how to join further.
-    parts = [_merged_zero_group(shards[rank::size] if first["zero_stage"] else [shards[rank]]) for rank in range(size)]
+    shards = shards if first["zero_stage"] or size > 1 else shards[:1]  # as ORT reads plain data parallelism
+    parts = [_merged_zero_group(shards[rank::size]) for rank in range(size)]
     if any(part.keys() != parts[0].keys() for part in parts):
         raise CheckpointError("its horizontal-parallel ranks have different weights.")
     axes = {name: axis for shard in shards for name, (_, axis) in shard.partitions().items() if axis is not None}

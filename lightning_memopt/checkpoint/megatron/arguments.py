@@ -38,8 +38,8 @@ class Args(dict[str, Any]):
     @classmethod
     def of_state(cls, state: LogicalState) -> "Args | None":
         """None unless `state` came from Megatron, directly or by way of a merged file."""
-        is_megatrons = "checkpoint_version" in state.trainer and isinstance(state.trainer.get("args"), dict)
-        return cls(state.trainer["args"]) if is_megatrons else None
+        saved = state.trainer.get("args") if "checkpoint_version" in state.trainer else None
+        return cls(saved) if isinstance(saved, dict) and state.format.startswith(("Megatron", "Lightning")) else None
 
     def value(self, name: str, default: Any = None) -> Any:
         """Without a `default`, the argument must be there."""

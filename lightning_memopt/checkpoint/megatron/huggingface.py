@@ -60,11 +60,11 @@ def converted(state: LogicalState) -> tuple[LogicalState, dict[str, Any]]:
         raise CheckpointError(f"Neither GPT-2 nor the Llama family has a place for {listed(strangers)}.")
     tensors = {place: model[name] for name, place in places.items() if place}
     config = _config(args, tensors)
+    is_gpt2 = config["model_type"] == "gpt2"
     result: dict[str, Bundle] = {}
     for (layer, role, kind), bundle in tensors.items():
         if role.endswith("norm") and kind == "weight" and args.value("apply_layernorm_1p", False):
             bundle = replace(bundle, weight=_PlusOne(bundle.weight))  # a shift leaves the moments as they are
-        is_gpt2 = config["model_type"] == "gpt2"
         if (module := _MODULES[role][1 if is_gpt2 else 2]) is None:
             raise CheckpointError(f"GPT-2 has no place for {role}.{kind} of layer {layer}.")
         stack = "" if layer is None else f"transformer.h.{layer}." if is_gpt2 else f"model.layers.{layer}."
@@ -85,27 +85,22 @@ def _place(name: str) -> tuple[int | None, str, str] | None:
 
 
 def _config(args: Args, tensors: dict[tuple[int | None, str, str], Bundle]) -> dict[str, Any]:
-    shapes = {f"{role}.{kind}": bundle.weight.shape for (_, role, kind), bundle in tensors.items()}
-    if lacking := [role for role in ("tokens", "norm", *_LINEAR) if f"{role}.weight" not in shapes]:
-        raise CheckpointError(f"The model is no GPT: it has no weights for {listed(lacking)}.")
-    (tokens, hidden), ffn = shapes["tokens.weight"], shapes["down.weight"][1]
+    shapes: dict[str, torch.Size] = {}
+    for (layer, role, kind), bundle in tensors.items():
+        if shapes.setdefault(f"{role}.{kind}", bundle.weight.shape) != bundle.weight.shape or not bundle.weight.numel:
+            raise CheckpointError(f"The {role} {kind} of layer {layer} is empty, or unlike that of the first layer.")
+    dimensions = {"norm": 1} | dict.fromkeys(("tokens", *_LINEAR), 2)
+    if lacking := [role for role, count in dimensions.items() if len(shapes.get(f"{role}.weight", ())) != count]:
+        raise CheckpointError(f"The model is no GPT: it has no weight for {listed(lacking)}.")
     head_size = shapes["projection.weight"][1] // args.heads
     if shapes["qkv.weight"][0] != (args.heads + 2 * args.query_groups) * head_size or args.heads % args.query_groups:
         raise CheckpointError(
             f"The fused attention weight of shape {list(shapes['qkv.weight'])} does not fit {args.heads} heads in "
             f"{args.query_groups} query groups."
         )
-    if shapes["up.weight"][0] != ffn * (2 if args.get("swiglu") else 1):
+    if shapes["up.weight"][0] != shapes["down.weight"][1] * (2 if args.get("swiglu") else 1):
         raise CheckpointError(f"The MLP's shapes do not fit swiglu={args.get('swiglu')}, the only gate that is known.")
-    config = config_for(args, shapes, hidden=hidden, ffn=ffn, head_size=head_size)
-    layers = len({layer for layer, _, _ in tensors} - {None})
-    is_gpt2 = config["model_type"] == "gpt2"
-    config |= (
-        {"n_layer": layers, "n_positions": shapes["positions.weight"][0]} if is_gpt2 else {"num_hidden_layers": layers}
-    )
-    # Special tokens are the tokenizer's to say, and a default might lie outside this vocabulary.
-    config |= {"bos_token_id": None, "eos_token_id": None}
-    return config | {"vocab_size": tokens, "tie_word_embeddings": "output.weight" not in shapes}
+    return config_for(args, shapes, layers=len({layer for layer, _, _ in tensors} - {None}), head_size=head_size)
 
 
 def _attention_spans(fused: StoredTensor, args: Args) -> dict[str, list[tuple[int, int]]]:

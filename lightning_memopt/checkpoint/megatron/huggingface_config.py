@@ -1,10 +1,12 @@
 """The Hugging Face configuration that computes what Megatron's arguments and tensors describe."""
 
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.errors import CheckpointError
+
+Shapes = Mapping[str, Sequence[int]]  # by role and kind, such as "qkv.bias"
 
 # Arguments that change what the model computes without leaving a tensor to show it, with their harmless values.
 _NEUTRAL: dict[str, Any] = {
@@ -16,23 +18,27 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
-def config_for(args: Args, roles: Collection[str], *, hidden: int, ffn: int, head_size: int) -> dict[str, Any]:
-    """`roles` are those of the tensors that the model has."""
+def config_for(args: Args, shapes: Shapes, *, layers: int, head_size: int) -> dict[str, Any]:
     for name, neutral in _NEUTRAL.items():
         if args.get(name) not in (None, neutral):
             raise _no_family(f"{name}={args[name]!r}")
-    if "positions.weight" in roles:
-        return _gpt2(args, roles, hidden, ffn, head_size)
-    return _llama(args, roles, hidden, ffn, head_size)
+    return (_gpt2 if "positions.weight" in shapes else _llama)(args, shapes, layers, head_size) | {
+        "vocab_size": shapes["tokens.weight"][0],
+        "tie_word_embeddings": "output.weight" not in shapes,
+        # These are the tokenizer's to say, and a default might lie outside this vocabulary.
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
 
 
-def _gpt2(args: Args, roles: Collection[str], hidden: int, ffn: int, head_size: int) -> dict[str, Any]:
+def _gpt2(args: Args, shapes: Shapes, layers: int, head_size: int) -> dict[str, Any]:
+    hidden, ffn = shapes["down.weight"]
     obstacles = {
         "rotary ones": _is_rotary(args),
         "a gated MLP": args.get("swiglu"),
         "grouped-query attention": args.query_groups != args.heads,
         "heads that are not a share of the hidden size": args.heads * head_size != hidden,
-        "RMSNorm, or linear layers without biases": not {"norm.bias", "qkv.bias", "up.bias"} <= set(roles),
+        "RMSNorm, or linear layers without biases": not {"norm.bias", "qkv.bias", "up.bias"} <= shapes.keys(),
     }
     if obstacle := next(filter(obstacles.__getitem__, obstacles), None):
         raise _no_family(f"learned positions together with {obstacle}")
@@ -41,6 +47,8 @@ def _gpt2(args: Args, roles: Collection[str], hidden: int, ffn: int, head_size: 
     return {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
+        "n_layer": layers,
+        "n_positions": shapes["positions.weight"][0],
         "n_embd": hidden,
         "n_inner": ffn,
         "n_head": args.heads,
@@ -52,18 +60,20 @@ def _gpt2(args: Args, roles: Collection[str], hidden: int, ffn: int, head_size: 
     }
 
 
-def _llama(args: Args, roles: Collection[str], hidden: int, ffn: int, head_size: int) -> dict[str, Any]:
+def _llama(args: Args, shapes: Shapes, layers: int, head_size: int) -> dict[str, Any]:
+    hidden, ffn = shapes["down.weight"]
     if not _is_rotary(args):
         raise _no_family("neither learned nor rotary positions")
-    if "norm.bias" in roles or not args.get("swiglu"):
+    if "norm.bias" in shapes or not args.get("swiglu"):
         raise _no_family("rotary positions without both RMSNorm and SwiGLU")
-    biases = {role for role in roles if role.endswith(".bias")}
-    family = "Qwen3" if "q_norm.weight" in roles else "Qwen2" if biases == {"qkv.bias"} else "Llama"
+    biases = {role for role in shapes if role.endswith(".bias")}
+    family = "Qwen3" if "q_norm.weight" in shapes else "Qwen2" if biases == {"qkv.bias"} else "Llama"
     if family == "Qwen3" and biases:
         raise _no_family("normalized queries and keys together with biases")
     config = {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
+        "num_hidden_layers": layers,
         "hidden_size": hidden,
         "intermediate_size": ffn,
         "num_attention_heads": args.heads,

@@ -21,9 +21,12 @@ def rows_of(model: Mapping[str, Bundle]) -> int | None:
 
 
 def with_rows(model: Mapping[str, Bundle], rows: int) -> dict[str, Bundle]:
-    return {
-        name: bundle.map(lambda tensor: resized(tensor, rows)) if names.VOCABULARY.fullmatch(name) else bundle
+    saved = rows_of(model)
+    return dict(model) | {
+        name: bundle.map(lambda tensor: resized(tensor, rows))
         for name, bundle in model.items()
+        if names.VOCABULARY.fullmatch(name)
+        and bundle.weight.shape[0] == saved  # a reward model's head is no vocabulary
     }
 
 
@@ -38,12 +41,12 @@ def unpadded(model: Mapping[str, Bundle], args: Args, *, size_is_given: bool) ->
     rows = rows_of(model)
     if rows is None or args.get("vocab_size") is None:
         return dict(model), args
-    tokens = args.size("vocab_size") + (args.get("tokenizer_type") == "NullTokenizer")  # it adds an end-of-text token
+    tokens = args.size("vocab_size")
     if size_is_given and tokens > rows:
         raise CheckpointError(f"it has embeddings for {rows} tokens, so the vocabulary cannot have {tokens}.")
-    # Most tokenizers ignore the argument, so it may be left over from another run.
-    if not size_is_given and not tokens <= rows <= padded_size(
-        tokens, args, args.size("tensor_model_parallel_size", 1)
-    ):
+    # Most tokenizers ignore the argument, so it may be stale. The null tokenizer of some releases adds a token to it.
+    explains_rows = tokens <= rows <= padded_size(tokens, args, args.size("tensor_model_parallel_size", 1))
+    may_be_one_short = args.get("tokenizer_type") == "NullTokenizer" and tokens < rows
+    if not size_is_given and (may_be_one_short or not explains_rows):
         return dict(model), Args(args, vocab_size=None)
     return with_rows(model, tokens), Args(args, padded_vocab_size=tokens)
