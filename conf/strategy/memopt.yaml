@@ -6,6 +6,8 @@ recompute: null
 zero_stage: null
 offload: null
 offload_path: null
+tensor_parallel: 1
+tensor_parallel_plan: null
 sharded_checkpoints: false
 deepspeed_config: null
 cache_dir: null

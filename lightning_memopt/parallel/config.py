@@ -31,6 +31,7 @@ _REFUSED = {
     "torch_autocast": "set `Trainer(precision=...)`",
     "data_types": "set `Trainer(precision=...)`",
     "compile": "set `engine`",
+    "tensor_parallel": "set `tensor_parallel`",
     f"{_OPTIMIZER_OFFLOAD}.nvme_path": "set `offload_path`",
     f"{_WEIGHT_OFFLOAD}.nvme_path": "set `offload_path`",
     **dict.fromkeys(
@@ -38,7 +39,6 @@ _REFUSED = {
             "hybrid_engine",
             "pipeline",
             "sequence_parallel_size",
-            "tensor_parallel",
             f"{_OPTIMIZER_OFFLOAD}.ratio",
             "zero_optimization.mics_shard_size",
             "zero_optimization.parameter_alignment",

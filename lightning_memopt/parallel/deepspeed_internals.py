@@ -35,8 +35,8 @@ def accelerator_name() -> str:
 
 
 @contextmanager
-def communicating(backend: str) -> Iterator[None]:
-    """Lends DeepSpeed the process group, and takes it back so that a later run can bring another."""
+def communicating(backend: str, group: torch.distributed.ProcessGroup | None) -> Iterator[None]:
+    """Lends DeepSpeed the data-parallel group as its world, and takes it back so that a later run can bring another."""
     was_initialized = deepspeed_comm.cdb is not None
     # On a CPU this would compile a shared-memory collective, with no switch to stop it.
     with _quiet(), attributes(sys.modules["deepspeed.comm.torch"], build_shm_op=lambda: None):
@@ -44,7 +44,7 @@ def communicating(backend: str) -> Iterator[None]:
     # Ranks compare the numbers of their parameters, which count on from whatever each process did before.
     counted, deepspeed.zero.Init.param_id = deepspeed.zero.Init.param_id, 0
     try:
-        with attributes(groups, _WORLD_GROUP=torch.distributed.group.WORLD), ignoring(_DEPRECATED_COLLECTIVES):
+        with attributes(groups, _WORLD_GROUP=group or torch.distributed.group.WORLD), ignoring(_DEPRECATED_COLLECTIVES):
             yield
     finally:
         deepspeed.zero.Init.param_id += counted
@@ -228,6 +228,7 @@ class ZeroEngine:
         # DeepSpeed would cast the buffers along with 16-bit weights; Lightning has already cast what it should.
         with _quiet(), attributes(deepspeed, DeepSpeedEngine=_EngineWithoutCasts):
             self._engine, self._zero, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=config)
+        self._rank = torch.distributed.get_rank(self._zero.dp_process_group)
         self._overrides = ExitStack()
         if self.stage == 3:
             for number, module in enumerate(self._root.modules()):
@@ -326,7 +327,7 @@ class ZeroEngine:
 
     def _share_master_weights(self) -> None:
         """At stages 1 and 2 a float32 master is a needless copy of the rank's slice of the weights."""
-        zero, rank = self._zero, torch.distributed.get_rank()
+        zero, rank = self._zero, self._rank
         for master, slices in zip(
             zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True
         ):
@@ -337,7 +338,7 @@ class ZeroEngine:
             zero.param_buffer_of_bit16_for_cpu_offload_groups = list(zero.single_partition_of_fp32_groups)
 
     def _flat_partitions(self) -> Iterator[Partition]:
-        zero, rank = self._zero, torch.distributed.get_rank()
+        zero, rank = self._zero, self._rank
         for group, master in enumerate(zero.single_partition_of_fp32_groups):
             first, size = rank * master.numel(), master.numel()
             pieces = []
@@ -350,7 +351,7 @@ class ZeroEngine:
             yield Partition(group, master, size, pieces, master_is_weights=is_weights)
 
     def _stage_3_partitions(self) -> Iterator[Partition]:
-        zero, rank = self._zero, torch.distributed.get_rank()
+        zero, rank = self._zero, self._rank
         for index, members in enumerate(zero.fp16_groups):
             pieces, offset = [], 0
             for parameter in members:

@@ -1,4 +1,4 @@
-"""ZeRO hands an optimizer flat slices. Only one that treats every element alike learns the same from them."""
+"""ZeRO and tensor parallelism hand an optimizer slices. It learns the same only if it treats every element alike."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,23 +38,23 @@ def twin_of(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.O
     return twin
 
 
-def require_elementwise(optimizer: optim.Optimizer) -> None:
+def require_elementwise(optimizer: optim.Optimizer, technique: str, instead: str) -> None:
     """Tries an unknown optimizer on a toy, shaped against flat and split."""
     if type(optimizer) in _KNOWN:
         return
     name = type(optimizer).__name__
-    advice = "Use an element-wise optimizer such as AdamW or SGD, or set zero_stage=0."
+    advice = f"Use an element-wise optimizer such as AdamW or SGD, or set {instead}."
     try:
         with torch.random.fork_rng(devices=[]):
             agrees = all(_agrees(optimizer, group) for group in optimizer.param_groups if group["params"])
     except Exception as error:
         raise ConfigurationError(
-            f"ZeRO steps the optimizer on flat slices of the weights and without a closure, and {name} cannot be "
-            f"stepped like that ({type(error).__name__}: {error}). {advice}"
+            f"{technique} needs an optimizer that steps on flat slices of the weights and without a closure, and "
+            f"{name} cannot be stepped like that ({type(error).__name__}: {error}). {advice}"
         ) from error
     if not agrees:
         raise ConfigurationError(
-            f"{name} is not element-wise: on ZeRO's flat slices of the weights it learns something else. {advice}"
+            f"{name} is not element-wise: it learns something else from the slices that {technique} gives it. {advice}"
         )
 
 

@@ -1,8 +1,10 @@
 """The whole model's gradient, of which each rank holds a share."""
 
 import math
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -10,15 +12,16 @@ from torch import Tensor, nn
 
 from lightning_memopt._notices import listed
 from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.layout import Partition
 
 _CHUNK = 1 << 20
 
 
 class ShardedGradient:
-    """Build it, and call each method, on every rank."""
+    """Build it, and call each method, on every rank. `counted` are the views of `shares` that enter the norm."""
 
-    def __init__(self, shares: list[Tensor], device: torch.device, loss_scale: float) -> None:
-        self._shares = shares
+    def __init__(self, shares: list[Tensor], counted: list[Tensor], device: torch.device, loss_scale: float) -> None:
+        self._shares, self._counted = shares, counted
         self._device = device
         self._multiply(1 / loss_scale)
         self.norm_before_clipping = self._norm()
@@ -37,7 +40,7 @@ class ShardedGradient:
         self._current_norm = None
 
     def release(self) -> None:
-        self._shares = []
+        self._shares = self._counted = []
 
     def _multiply(self, factor: float) -> None:
         for share in self._shares if factor != 1 else ():
@@ -45,11 +48,26 @@ class ShardedGradient:
 
     def _norm(self) -> Tensor:
         # In chunks: over a whole partition a float32 sum loses digits, and a float64 one needs a copy.
-        chunks = (chunk for share in self._shares for chunk in share.reshape(-1).split(_CHUNK))
+        chunks = (chunk for share in self._counted for chunk in share.reshape(-1).split(_CHUNK))
         norms = [torch.linalg.vector_norm(chunk, dtype=torch.float32) for chunk in chunks]
         squares = torch.stack(norms or [torch.zeros(())]).double().square().sum().to(self._device)
         dist.all_reduce(squares)
         return squares.sqrt().float()
+
+
+def without(weights: Container[nn.Parameter], shares: list[Tensor], partitions: Sequence[Partition]) -> list[Tensor]:
+    """Views of all but the gradients of `weights`. `shares` are the partitions end to end, cut only between pieces."""
+    starts = list(accumulate((share.numel() for share in shares), initial=0))
+    views, first = [], 0
+    for partition in partitions:
+        for piece in partition.pieces:
+            if piece.stop > piece.start and piece.parameter not in weights:
+                index = bisect_right(starts, first + piece.offset) - 1
+                views.append(
+                    shares[index].view(-1).narrow(0, first + piece.offset - starts[index], piece.stop - piece.start)
+                )
+        first += partition.size
+    return views
 
 
 class GradientUse:

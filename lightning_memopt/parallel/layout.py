@@ -11,6 +11,11 @@ def whole_shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
+def weight_names(model: nn.Module) -> dict[nn.Parameter, str]:
+    """A tied weight goes by its first name."""
+    return {weight: name for name, weight in model.named_parameters()}
+
+
 @dataclass(frozen=True)
 class Piece:
     """Flat elements `start` to `stop` of a parameter, found at `offset` in their partition. It may be empty."""

@@ -1,6 +1,6 @@
 """The user's optimizer under ZeRO."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from lightning_memopt._notices import Notices, listed
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.deepspeed_internals import ZeroEngine
 from lightning_memopt.parallel.elementwise import require_elementwise, twin_of
-from lightning_memopt.parallel.gradients import GradientUse, ShardedGradient
-from lightning_memopt.parallel.layout import whole_shape
+from lightning_memopt.parallel.gradients import GradientUse, ShardedGradient, without
+from lightning_memopt.parallel.layout import weight_names, whole_shape
 from lightning_memopt.parallel.shards import update_masters
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -40,7 +40,7 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module) -> torch.dtype:
         )
     if sparse := [name for name, module in model.named_modules() if getattr(module, "sparse", None) is True]:
         raise ConfigurationError(f"ZeRO cannot reduce the sparse gradients of {listed(sparse)}. Set sparse=False.")
-    require_elementwise(optimizer)
+    require_elementwise(optimizer, "ZeRO", "zero_stage=0")
     return weights[0].dtype
 
 
@@ -57,7 +57,7 @@ class ZeroOptimizer:
         notices: Notices,
     ) -> None:
         self.original = original
-        self.names = {weight: name for name, weight in model.named_parameters()}
+        self.names = weight_names(model)
         self.has_stepped = False
         self.weights_changed = False  # by something other than a step
         self._device, self._notices = device, notices
@@ -84,7 +84,8 @@ class ZeroOptimizer:
                 "not possible. Start another `fit` for each phase, or set zero_stage=0."
             )
 
-    def reduce(self, loss_scale: float) -> ShardedGradient:
+    def reduce(self, loss_scale: float, copies: Container[nn.Parameter]) -> ShardedGradient:
+        """`copies` are the weights whose gradient another rank of the tensor-parallel group counts in the norm."""
         if self.engine.stage == 1:  # ranks may have used different weights
             for weight in self._trained:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -94,7 +95,9 @@ class ZeroOptimizer:
                 f"{listed(unused)} got no gradient in a step. ZeRO takes it as zero, so weight decay and momentum "
                 "still move these weights, which they would not under `ddp`. Freeze them, or set zero_stage=0.",
             )
-        gradient = ShardedGradient(self.engine.reduce_gradients(), self._device, loss_scale)
+        shares = self.engine.reduce_gradients()
+        counted = without(copies, shares, self.engine.partitions) if copies else shares
+        gradient = ShardedGradient(shares, counted, self._device, loss_scale)
         for weight in self._trained:
             weight.grad = None  # a piece of a gradient would only mislead a hook
         return gradient

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from lightning_memopt._torch_internals import default_store, sever_process_groups
 from lightning_memopt.errors import MemOptWarning, RankError
+from lightning_memopt.parallel.groups import data_and_tensor_groups
 
 _SECONDS_TO_FAIL_TOGETHER = 3.0
 _SECONDS_TO_ACKNOWLEDGE = 10.0
@@ -26,8 +27,9 @@ _SECONDS_UNTIL_WARNING = 60.0
 class Ranks:
     """Build it on every rank, once the process group exists."""
 
-    def __init__(self, timeout: timedelta) -> None:
+    def __init__(self, timeout: timedelta, tensor_size: int = 1) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.data, self.tensor = data_and_tensor_groups(tensor_size, timeout)
         # The others may be waiting in a collective. Give up first, so that they hear the cause and not a time-out.
         self._patience = 0.8 * timeout.total_seconds()
         self._meetings = 0

@@ -14,6 +14,7 @@ from lightning_memopt.checkpoint.formats.deepspeed_writer import FlatPartition
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.parallel import weights
 from lightning_memopt.parallel.deepspeed_internals import ZeroEngine
+from lightning_memopt.parallel.groups import Group
 from lightning_memopt.parallel.layout import Piece, whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 
@@ -27,13 +28,14 @@ class Shards:
         self, engine: ZeroEngine, names: Mapping[nn.Parameter, str], ranks: Ranks, device: torch.device
     ) -> None:
         self.partitions = engine.partitions
-        self._read: Callable[[int], Contents] = engine.read
-        self._names, self._ranks, self._device = names, ranks, device
-        self._is_detached = False
+        self._source: ZeroEngine | list[Contents] = engine
+        self._names, self._group, self._device = names, ranks.data, device
         self._is_more_precise = self.partitions[0].master.dtype != self.partitions[0].pieces[0].parameter.dtype
         pieces = [piece for partition in self.partitions for piece in partition.pieces]
         spans = ranks.gather([(piece.start, piece.stop) for piece in pieces])
-        self._spans = {piece.parameter: [own[index] for own in spans] for index, piece in enumerate(pieces)}
+        self._spans = {
+            piece.parameter: [spans[rank][index] for rank in ranks.data.members] for index, piece in enumerate(pieces)
+        }
 
     def detach_from_engine(self) -> None:
         """Moves to host memory. State on disk stays there, mapped."""
@@ -42,7 +44,7 @@ class Shards:
             master, state = self._read(index)
             state = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in state.items()}
             contents.append((master.cpu() if self._is_more_precise else torch.empty(0), state))
-        self._read, self._is_detached = contents.__getitem__, True
+        self._source = contents
         self.partitions = [replace(partition, master=contents[i][0]) for i, partition in enumerate(self.partitions)]
 
     def state(self) -> dict[str, dict[str, Any]]:
@@ -71,7 +73,7 @@ class Shards:
         flats = []
         for index, partition in enumerate(self.partitions):
             master, state = self._read(index)
-            if self._is_detached:
+            if isinstance(self._source, list):
                 precise, master = master, torch.zeros(partition.size, dtype=torch.float32)
                 for piece in partition.pieces:
                     share = piece.parameter.detach().reshape(-1)[piece.start : piece.stop]
@@ -82,41 +84,44 @@ class Shards:
             flats.append(FlatPartition(partition.group, shapes, spans, master, state))
         return flats
 
+    def _read(self, index: int) -> Contents:
+        return self._source[index] if isinstance(self._source, list) else self._source.read(index)
+
     def _spread(self, piece: Piece, index: int, key: str | None) -> StoredTensor:
         def local() -> Tensor:
             master, state = self._read(index)
             return piece.within(master if key is None else state[key])
 
         return _AcrossRanks(
-            whole_shape(piece.parameter), local, self._spans[piece.parameter], self._ranks, self._device
+            whole_shape(piece.parameter), local, self._spans[piece.parameter], self._group, self._device
         )
 
 
 class _AcrossRanks(StoredTensor):
-    """Reading it is a collective. Rank 0 gets the values, and the others a tensor on the meta device."""
+    """Reading it is a collective. The group's first rank gets the values, and the others a meta tensor."""
 
     def __init__(
         self,
         shape: torch.Size,
         local: Callable[[], Tensor],
         spans: Sequence[tuple[int, int]],
-        ranks: Ranks,
+        group: Group,
         device: torch.device,
     ) -> None:
         self.shape, self.dtype = shape, local().dtype
-        self._local, self._spans, self._rank, self._device = local, spans, ranks.rank, device
+        self._local, self._spans, self._group, self._device = local, spans, group, device
 
     def read_flat(self, start: int, stop: int) -> Tensor:
         local = self._local()
-        if self._rank != 0:
+        if self._group.rank != 0:
             if local.numel():
-                dist.send(local.to(self._device), 0)
+                dist.send(local.to(self._device), self._group.members[0])
             return torch.empty(stop - start, dtype=self.dtype, device="meta")
         flat = torch.empty(self.numel, dtype=self.dtype, device=self._device)
         flat[slice(*self._spans[0])] = local
         for rank, (first, last) in enumerate(self._spans):
             if rank and last > first:
-                dist.recv(flat[first:last], rank)
+                dist.recv(flat[first:last], self._group.members[rank])
         return flat[start:stop]
 
 

@@ -52,7 +52,7 @@ class Zero:
         self._resources = ExitStack()
 
     def open(self) -> None:
-        self._resources.enter_context(deepspeed.communicating(dist.get_backend()))
+        self._resources.enter_context(deepspeed.communicating(dist.get_backend(), self._ranks.data.process_group))
         if self.settings.offload_path:
             with self._ranks.failing_together():
                 self._swap_folder = self._resources.enter_context(disk.swap_folder(self.settings.offload_path))
@@ -76,7 +76,7 @@ class Zero:
             # Masters, a gradient and two moments; the weights; and every rank's whole copy of them at the end.
             copies = (self.settings.offload == "all") + self._ranks.size
             self._require_disk_room(4 * self._trainable_elements() * bool(optimizer) + copies * sum(sizes.parameters))
-        settings = config.build(self.settings, sizes, dtype, self._device, self._ranks.size, self._swap_folder)
+        settings = config.build(self.settings, sizes, dtype, self._device, self._ranks.data.size, self._swap_folder)
         deepspeed.check_config(settings)
         if self.settings.stage == 3:
             if self._was_built_partitioned and self.settings.offload_device(weights=True) == "nvme":

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
@@ -17,12 +18,15 @@ from lightning_memopt.checkpoint import detection, folders
 from lightning_memopt.checkpoint.files import reading, starts_with
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
+from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
 from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shared_reading import ReadTogether
+from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.strategy import resuming, saving
+from lightning_memopt.strategy.collecting import collecting
 from lightning_memopt.strategy.progress import Progress, random_state
 
 if TYPE_CHECKING:
@@ -36,6 +40,9 @@ class Checkpoints:
 
     trainer: pl.Trainer
     ranks: Ranks
+    _scratch: Path
+    _splits: Splits  # of the current or latest run
+    _fitted_splits: Splits
 
     def __init__(self, notices: Notices, *, sharded: bool) -> None:
         self._notices = notices
@@ -49,10 +56,15 @@ class Checkpoints:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Checkpoints, sharded=self._is_sharded), (self._notices,)
 
-    def begin_run(self, trainer: pl.Trainer, ranks: Ranks, zero: "ZeroRun | None", *, fitting: bool) -> None:
-        self.trainer, self.ranks, self._zero, self._fingerprints = trainer, ranks, zero, {}
+    def begin_run(
+        self, trainer: pl.Trainer, ranks: Ranks, zero: "ZeroRun | None", splits: Splits, scratch: Path, *, fitting: bool
+    ) -> None:
+        if fitting or not self.has_run:
+            self._fitted_splits = splits
+        self.trainer, self.ranks, self._zero, self._splits, self._scratch = trainer, ranks, zero, splits, scratch
+        self._fingerprints = {}
         if fitting:
-            self._fitted, self.progress = zero, Progress(trainer, self._notices)
+            self._fitted, self.progress = zero, Progress(trainer, ranks.data, self._notices)
         if self._is_sharded and not self._has_default_io:
             raise ConfigurationError(
                 "sharded_checkpoints=True cannot use a CheckpointIO plugin. Remove one of the two."
@@ -82,39 +94,50 @@ class Checkpoints:
             self._is_sharded, self._trainable_only = previous, False
 
     @property
+    def _training(self) -> "ZeroRun | None":
+        """The run that holds a partitioned optimizer for this model."""
+        return self._fitted if self._fitted and self._fitted.trains(self._model) else None
+
+    @property
     def _sharding(self) -> "ZeroRun | None":
         """The run whose shards are to be written. Without a partitioned optimizer there are none."""
-        return self._fitted if self._is_sharded and self._fitted and self._fitted.trains(self._model) else None
+        return self._training if self._is_sharded else None
 
     def state_dict(self) -> dict[str, Any]:
-        if self._zero or self._fitted:
-            self.ranks.meet(_SAVING)
+        zero = self._training or self._zero
+        if not zero and self.ranks.tensor.size == 1:
+            return self._model.state_dict()
+        self.ranks.meet(_SAVING)
         if self._sharding:  # the parameters stand for themselves until `save`
             entries = self._model.state_dict(keep_vars=True)
-            is_buffer = {name for name, value in entries.items() if type(value) is Tensor}
-            return {name: value.detach() if name in is_buffer else value for name, value in entries.items()}
-        if zero := self._fitted if self._fitted and self._fitted.trains(self._model) else self._zero:
-            return zero.state_dict()
-        return self._model.state_dict()
+            return {name: value.detach() if type(value) is Tensor else value for name, value in entries.items()}
+        with collecting(self._scratch, self.ranks, self._splits) as collector:
+            return zero.state_dict(collector) if zero else collector.state_dict(self._model, Tensor.detach)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
-        """None unless it is partitioned."""
+        """None unless it is spread over ranks."""
         if self._sharding:
             return optimizer.state_dict()
-        return self._fitted.optimizer_state_dict(optimizer) if self._fitted else None
+        if not self._fitted and self.ranks.tensor.size == 1:
+            return None
+        with collecting(self._scratch, self.ranks, self._fitted_splits) as collector:
+            own = self._fitted.optimizer_state_dict(optimizer) if self._fitted else optimizer.state_dict()
+            return collector.optimizer_state(optimizer, own)
 
     def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
         self.ranks.meet(_SAVING)
         names = [resuming.parameter_names(self._model, optimizer) for optimizer in self.trainer.optimizers]
         if "optimizer_states" in checkpoint:
-            streams = self.ranks.gather(random_state(self.trainer.strategy.root_device))
+            streams = self.ranks.gather(random_state(self.trainer.strategy.root_device))[:: self.ranks.tensor.size]
             position = self.progress and self.progress.position()
             lightning_format.note(checkpoint, parameter_names=names, random_states=streams, position=position)
         if self._trainable_only:
             self._leave_out_frozen(checkpoint)
         if zero := self._sharding:
-            self._require_no_empty_weights(checkpoint["state_dict"])
-            saving.write_shards(checkpoint, path, self.ranks, partial(zero.own_shard, self.trainer.optimizers[0]))
+            self._require_no_partial_weights(checkpoint["state_dict"])
+            own_shard = partial(zero.own_shard, self.trainer.optimizers[0], _parameters_in(checkpoint))
+            with self._splits.as_parts():
+                saving.write_shards(checkpoint, path, self.ranks, own_shard)
             return
         with saving.writing(path, self.ranks):
             if self.ranks.rank == 0 and self._has_default_io and storage_options is None:
@@ -129,7 +152,8 @@ class Checkpoints:
             self.trainer.strategy.checkpoint_io.remove_checkpoint(url)
 
     def _whole(self, weight: nn.Parameter) -> Tensor:
-        return self._zero.whole(weight) if self._zero else weight.detach()
+        own = self._zero.whole(weight) if self._zero else weight.detach()
+        return self._splits.joined(weight, own) if self._splits.is_part(weight) else own
 
     def _leave_out_frozen(self, checkpoint: dict[str, Any]) -> None:
         weights = self._model.named_parameters(remove_duplicate=False)
@@ -142,16 +166,17 @@ class Checkpoints:
             checkpoint["state_dict"].pop(name, None)
         lightning_format.note(checkpoint, frozen=self._fingerprints)
 
-    def _require_no_empty_weights(self, state_dict: Mapping[str, Any]) -> None:
-        weights = {name for name, weight in self._model.named_parameters() if whole_shape(weight).numel()}
-        if empty := [
+    def _require_no_partial_weights(self, state_dict: Mapping[str, Any]) -> None:
+        if computed := [
             name
-            for name, value in state_dict.items()
-            if name in weights and type(value) is Tensor and not value.numel()
+            for name, weight in self._model.named_parameters()
+            if type(value := state_dict.get(name)) is Tensor
+            and value.shape == weight.shape != self._splits.whole_shape(weight)
         ]:
             raise CheckpointError(
-                f"A hook computed {listed(empty)} from partitioned weights, which are empty. In a sharded save under "
-                "zero_stage=3, `on_save_checkpoint` can drop or rename weights but not read them."
+                f"A hook computed {listed(computed)} from partitioned weights, which are empty or partial. In a "
+                "sharded save under zero_stage=3 or tensor_parallel, `on_save_checkpoint` can drop or rename weights "
+                "but not read them."
             )
 
     # Resuming
@@ -164,13 +189,14 @@ class Checkpoints:
         with self.ranks.failing_together():
             with reading(path):
                 reader, location = detection.locate(path)
-            if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
-                # As Lightning loads it, so that `add_safe_globals` holds. Ranks under ZeRO touch only their share.
-                with reading(location):
-                    checkpoint = torch.load(location, "cpu", weights_only=not trusted, mmap=self._zero is not None)
-                if "loops" in checkpoint:
-                    return checkpoint
-            state = detection.open_checkpoint(path)
+            with reading(location):
+                if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
+                    # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
+                    load = partial(torch.load, location, "cpu", weights_only=not trusted)
+                    if "loops" in (checkpoint := load(mmap=True)):
+                        # A rank under ZeRO copies out its share. Any other optimizer would keep the mapping.
+                        return checkpoint if self._zero else load()
+                state = reader(location)
             if trusted:
                 state._unpickle_unknown_objects()
         for key, classes in state.unknown_objects.items():
@@ -180,14 +206,15 @@ class Checkpoints:
                 "loaded. If you trust it, pass weights_only=False.",
             )
         checkpoint = resuming.as_lazy_checkpoint(state)
-        lightning_format.note(checkpoint, world_size=state.topology.get("world_size"))
+        ranks = state.topology.get("world_size")
+        lightning_format.note(checkpoint, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
         return checkpoint
 
     def load_weights(self, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
         model, saved = self._model, checkpoint["state_dict"]
         frozen = lightning_format.own_section(checkpoint).get("frozen", {})
         resuming.require_same_base(model, frozen, self._whole)
-        if frozen or any(isinstance(value, LazyTensor) for value in saved.values()):
+        if frozen or any(map(self._splits.is_part, model.parameters())) or _is_lazy(saved):
             saved = resuming.with_ties(model, saved)
             if strict:
                 resuming.require_fitting(model, saved, may_lack=frozen)
@@ -195,7 +222,7 @@ class Checkpoints:
             saved = {
                 name: LazyTensor(ReadTogether(value.stored, device)) if isinstance(value, LazyTensor) else value
                 for name, value in saved.items()
-            }
+            } | self._splits.cut_weights(model, saved)
         if self._zero:
             self._zero.load_state_dict(saved, strict=strict)
         else:
@@ -203,19 +230,35 @@ class Checkpoints:
 
     def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
         section = lightning_format.own_section(checkpoint)
-        if self._zero:
-            resuming.restore_optimizers(self.trainer, checkpoint, self._zero.load_optimizer, self._notices)
-            self._zero.load_masters(checkpoint)
-        elif self._loads_as_it_is(checkpoint):
+        if self._loads_as_it_is(checkpoint):
             for optimizer, state in zip(self.trainer.optimizers, checkpoint["optimizer_states"], strict=False):
                 optimizer.load_state_dict(state)  # whatever form the optimizer gave its state
         else:
-            resuming.restore_optimizers(self.trainer, checkpoint, resuming.load_whole, self._notices)
+            resuming.restore_optimizers(self.trainer, checkpoint, self._load_optimizer, self._notices)
+        if self._zero:
+            saved = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves them
+            self._zero.load_masters({**saved, **self._splits.cut_weights(self._model, saved)})
         if "loops" in checkpoint and self.progress:
             self.progress.resume_from({"world_size": len(section.get("random_states", []))} | section)
 
+    def _load_optimizer(self, optimizer: Optimizer, saved: OptimizerState) -> None:
+        load = self._zero.load_optimizer if self._zero else resuming.load_whole
+        load(optimizer, self._splits.cut_moments(self._model, saved))
+
     def _loads_as_it_is(self, checkpoint: Mapping[str, Any]) -> bool:
-        """Whether it is an ordinary file with the parameters in this run's order."""
+        """Whether it is an ordinary file with the parameters in this run's order, and each rank needs all of it."""
+        if self._zero or self.ranks.tensor.size > 1 or _is_lazy(checkpoint["state_dict"]):
+            return False
         live = [resuming.parameter_names(self._model, optimizer) for optimizer in self.trainer.optimizers]
-        is_lazy = any(isinstance(value, LazyTensor) for value in checkpoint["state_dict"].values())
-        return not is_lazy and lightning_format.own_section(checkpoint).get("parameter_names", live) == live
+        return lightning_format.own_section(checkpoint).get("parameter_names", live) == live
+
+
+def _is_lazy(state_dict: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, LazyTensor) for value in state_dict.values())
+
+
+def _parameters_in(checkpoint: Mapping[str, Any]) -> set[nn.Parameter]:
+    """Wherever hooks have moved them."""
+    found: set[nn.Parameter] = set()
+    mapped(checkpoint, lambda leaf: isinstance(leaf, nn.Parameter) and found.add(leaf))
+    return found

@@ -28,6 +28,12 @@ def move_all_but_parameters(model: pl.LightningModule, device: torch.device) -> 
         model.to(device)
 
 
+def not_broadcasting(model: pl.LightningModule, names: list[str]) -> AbstractContextManager[None]:
+    """Outside `fit`, DDPStrategy's set-up gives every rank the weights of rank 0, but for these."""
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    return attributes(model, _ddp_params_and_buffers_to_ignore=ignored)
+
+
 def abandon(trainer: pl.Trainer) -> None:
     """What the Trainer does between `on_exception` and raising, for when we raise another exception instead."""
     for logger in trainer.loggers:

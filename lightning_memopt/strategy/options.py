@@ -17,12 +17,14 @@ from torch import nn
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.config import ZeroSettings, check_against_strategy, leaves
+from lightning_memopt.parallel.tensor_rules import Rule, parse
 
 PathLike = str | os.PathLike[str]
 
 _LEVEL_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL"
 _LEVELS = {"0": "off", "1": "layer", "2": "layer"}
 _ALSO_UNDER_ZERO = {"broadcast_buffers", "find_unused_parameters"}
+_OVER_ALL_RANKS = {"ddp_comm_hook", "model_averaging_period", "process_group", "device_mesh"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Options:
     sharded_checkpoints: bool
     cache_dir: Path
     chunked_loss: bool = True
+    tensor_parallel: int = 1
+    tensor_parallel_plan: Mapping[str, Rule] | None = None
 
 
 def resolve(
@@ -46,6 +50,8 @@ def resolve(
     zero_stage: int | None,
     offload: str | None,
     offload_path: PathLike | None,
+    tensor_parallel: int,
+    tensor_parallel_plan: Mapping[str, Any] | None,
     sharded_checkpoints: bool,
     deepspeed_config: Mapping[str, Any] | PathLike | None,
     cache_dir: PathLike | None,
@@ -56,25 +62,26 @@ def resolve(
     _require_one_of("zero_stage", zero_stage, (None, 0, 1, 2, 3))
     _require_one_of("offload", offload, (None, "optimizer", "all"))
     _require_one_of("sharded_checkpoints", sharded_checkpoints, (False, True))
+    zero = _zero_settings(
+        zero_stage, offload, _path("offload_path", offload_path), _read_config(deepspeed_config), sharded_checkpoints
+    )
+    _check_tensor_parallel(tensor_parallel, zero.stage)
     return Options(
         engine=engine,
         strict=strict,
         layers=_selectors(layers),
         recompute=recompute or _recompute_from_environment(),
-        zero=_zero_settings(
-            zero_stage,
-            offload,
-            _path("offload_path", offload_path),
-            _read_config(deepspeed_config),
-            sharded_checkpoints,
-        ),
+        zero=zero,
         sharded_checkpoints=sharded_checkpoints,
         cache_dir=_path("cache_dir", cache_dir) or platformdirs.user_cache_path("lightning-memopt"),
+        tensor_parallel=tensor_parallel,
+        tensor_parallel_plan=None if tensor_parallel_plan is None else parse(tensor_parallel_plan),
     )
 
 
-def check_ddp_arguments(arguments: Mapping[str, Any], zero_stage: int) -> None:
+def check_ddp_arguments(arguments: Mapping[str, Any], options: Options) -> None:
     """DDPStrategy passes on what it does not know, so a misspelt option would fail late, or with one process never."""
+    zero_stage = options.zero.stage
     of_strategy = set(inspect.signature(DDPStrategy).parameters) - {"kwargs"}
     of_wrapper = set(inspect.signature(nn.parallel.DistributedDataParallel).parameters) - {"module", "device_ids"}
     known = of_strategy | of_wrapper | set(inspect.signature(resolve).parameters)
@@ -88,6 +95,11 @@ def check_ddp_arguments(arguments: Mapping[str, Any], zero_stage: int) -> None:
                 f"`{name}` configures DistributedDataParallel, which zero_stage={zero_stage} replaces. "
                 "Remove it, or set zero_stage=0."
             )
+        if options.tensor_parallel > 1 and name in _OVER_ALL_RANKS and value:
+            raise ConfigurationError(
+                f"`{name}` would average over ranks that hold different parts under "
+                f"tensor_parallel={options.tensor_parallel}. Remove it."
+            )
     if not isinstance(arguments.get("timeout"), timedelta | None):
         raise ConfigurationError(f"timeout={arguments['timeout']!r} is not valid. Give a `datetime.timedelta`.")
     _require_one_of("start_method", arguments.get("start_method", "popen"), ("popen", "spawn", "fork", "forkserver"))
@@ -96,6 +108,16 @@ def check_ddp_arguments(arguments: Mapping[str, Any], zero_stage: int) -> None:
 def _require_one_of(option: str, value: Any, allowed: Sequence[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in allowed):  # True is not stage 1
         raise ConfigurationError(f"{option}={value!r} is not valid. Use one of {', '.join(map(repr, allowed))}.")
+
+
+def _check_tensor_parallel(size: Any, zero_stage: int) -> None:
+    if type(size) is not int or size < 1:
+        raise ConfigurationError(f"tensor_parallel={size!r} is not valid. Give the number of ranks that split a layer.")
+    if size > 1 and zero_stage > 1:
+        raise ConfigurationError(
+            f"tensor_parallel={size} cannot be combined with zero_stage={zero_stage}, or with an offload that needs "
+            "it. Use zero_stage=0 or 1."
+        )
 
 
 def _path(option: str, value: PathLike | None) -> Path | None:

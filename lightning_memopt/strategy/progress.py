@@ -9,14 +9,16 @@ import numpy as np
 import torch
 
 from lightning_memopt._notices import Notices
+from lightning_memopt.parallel.groups import Group
 from lightning_memopt.strategy.lightning_internals import TrainingLoop
 from lightning_memopt.strategy.sampling import RestOfEpoch, is_resumable, samples_per_step
 
 
 class Progress:
-    """Of one `fit`."""
+    """Of one `fit`. It knows only data-parallel ranks: those of a tensor-parallel group share data and streams."""
 
-    def __init__(self, trainer: pl.Trainer, notices: Notices) -> None:
+    def __init__(self, trainer: pl.Trainer, data: Group, notices: Notices) -> None:
+        self._data = data
         self._trainer, self._loop, self._notices = trainer, TrainingLoop(trainer), notices
         self._saved: Mapping[str, Any] | None = None
         self._loader: Any = None
@@ -65,8 +67,8 @@ class Progress:
 
     def restore_random_streams(self) -> None:
         streams = (self._saved or {}).get("random_states", [])
-        if len(streams) == self._trainer.world_size:
-            _set_random_state(streams[self._trainer.global_rank], self._trainer.strategy.root_device)
+        if len(streams) == self._data.size:
+            set_random_state(streams[self._data.rank], self._trainer.strategy.root_device)
         self._saved = None
 
     def _usable_position(self, loader: Any) -> Mapping[str, int] | None:
@@ -100,7 +102,7 @@ class Progress:
     def _continue_epoch(self, loader: Any, position: Mapping[str, int]) -> None:
         assert self._saved is not None
         same_layout = position["samples_per_batch"] == samples_per_step(loader)
-        same_layout &= self._saved.get("world_size") == self._trainer.world_size
+        same_layout &= self._saved.get("world_size") == self._data.size
         rest = self._rest = RestOfEpoch(loader, self._loop.epoch, position["samples"], same_layout=same_layout)
         if rest.repeats:
             self._notices.say(
@@ -122,7 +124,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
     return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
 
 
-def _set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"].clone())
     version, words, gaussian = state["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))

@@ -16,9 +16,9 @@ from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.plain import loaded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
-from lightning_memopt.checkpoint.tensors import InMemory, raw_bytes
+from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor, raw_bytes
 from lightning_memopt.errors import CheckpointError
-from lightning_memopt.parallel.layout import whole_shape
+from lightning_memopt.parallel.layout import weight_names, whole_shape
 from lightning_memopt.strategy.lightning_internals import set_global_step
 
 _SHOWN = 20
@@ -34,11 +34,17 @@ def as_lazy_checkpoint(state: LogicalState) -> dict[str, Any]:
 
 
 def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
-    names = {weight: name for name, weight in model.named_parameters()}
+    names = weight_names(model)
     return [
         [names.get(weight, f"<group {index}, parameter {place}>") for place, weight in enumerate(group["params"])]
         for index, group in enumerate(optimizer.param_groups)
     ]
+
+
+def _saved_shape(model: pl.LightningModule, tensor: Tensor) -> torch.Size:
+    """Under tensor parallelism the model holds a part of what a checkpoint does."""
+    splits = getattr(model.trainer.strategy, "_splits", None)
+    return splits.whole_shape(tensor) if splits else whole_shape(tensor)
 
 
 # Weights
@@ -51,10 +57,10 @@ def with_ties(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     return {**{name: by_weight[weight] for name, weight in live.items() if weight in by_weight}, **saved}
 
 
-def require_fitting(model: nn.Module, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
+def require_fitting(model: pl.LightningModule, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
     live = model.state_dict(keep_vars=True)
     shapes = {
-        name: (list(saved[name].shape), list(whole_shape(value)))
+        name: (list(saved[name].shape), list(_saved_shape(model, value)))
         for name, value in live.items()
         if name in saved and isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     }
@@ -129,7 +135,7 @@ def _names_for(
     model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: list[list[str]] | None
 ) -> list[list[str]]:
     """The checkpoint's names if they are the model's. Else it goes by position, as in Lightning."""
-    own = {weight: name for name, weight in model.named_parameters()}
+    own = weight_names(model)
     first_name = {name: own[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
     if saved and all(name in first_name for members in saved for name in members):
         return [[first_name[name] for name in members] for members in saved]
@@ -140,7 +146,7 @@ def _names_for(
     return live
 
 
-def _require_fitting_optimizer(model: nn.Module, optimizer: Optimizer, saved: OptimizerState) -> None:
+def _require_fitting_optimizer(model: pl.LightningModule, optimizer: Optimizer, saved: OptimizerState) -> None:
     live = chain.from_iterable(group["params"] for group in optimizer.param_groups)
     weights = dict(zip(chain.from_iterable(parameter_names(model, optimizer)), live, strict=True))
     known = set(chain.from_iterable(saved.names))
@@ -149,7 +155,7 @@ def _require_fitting_optimizer(model: nn.Module, optimizer: Optimizer, saved: Op
         "Trained here but not there": [name for name in weights if weights[name].requires_grad and name not in known],
         "Trained there but not here": [name for name in saved.state if name not in weights],
         "With moments of another shape": [
-            name for name in moments if name in weights and moments[name].shape != whole_shape(weights[name])
+            name for name in moments if name in weights and moments[name].shape != _saved_shape(model, weights[name])
         ],
     }
     if moments and type(optimizer).__module__.startswith("torch.") and "betas" not in optimizer.defaults:
@@ -208,4 +214,9 @@ def _replay_schedule(trainer: pl.Trainer, steps: int, notices: Notices) -> None:
 
 def load_whole(optimizer: Optimizer, saved: OptimizerState) -> None:
     """For an optimizer that is not partitioned."""
-    optimizer.load_state_dict(lightning_format.by_position(saved, lambda stored: stored.read()))
+
+    def read(stored: StoredTensor) -> Tensor:
+        tensor = stored.read()
+        return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor  # a view keeps it all
+
+    optimizer.load_state_dict(lightning_format.by_position(saved, read))

@@ -49,7 +49,7 @@ def write_shards(
         every_file = {name: size for own in ranks.gather(sizes) for name, size in own.items()}
         with writing(destination, ranks):
             if ranks.rank == 0:
-                deepspeed_writer.write_manifest(staged / folders.TAG, token, every_file)
+                deepspeed_writer.write_manifest(staged / folders.TAG, shard, every_file)
                 folders.publish(staged, destination)
     finally:
         if ranks.rank == 0:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from lightning_memopt._scoped import attributes, environment
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.strategy import lightning_internals, options
 from lightning_memopt.strategy.blocks import Blocks
 from lightning_memopt.strategy.checkpoints import Checkpoints
@@ -29,11 +30,12 @@ from lightning_memopt.strategy.options import PathLike
 from lightning_memopt.strategy.report import Report
 
 if TYPE_CHECKING:
+    from lightning_memopt.strategy.tensor_run import TensorRun
     from lightning_memopt.strategy.zero_run import ZeroRun
 
 
 class MemOptStrategy(DDPStrategy):
-    """Data-parallel training with ONNX Runtime, recompute and ZeRO. No option changes what is learned.
+    """Training with ONNX Runtime, recompute, ZeRO and tensor parallelism. No option changes what is learned.
 
     Args:
         engine: What runs the forward and backward of the model's blocks.
@@ -45,6 +47,9 @@ class MemOptStrategy(DDPStrategy):
             that the other options need.
         offload: Keeps optimizer state, or with `"all"` the weights too, in host memory.
         offload_path: A folder to offload to instead of host memory.
+        tensor_parallel: How many ranks split each layer, as in Megatron. The rest of the parallelism is over data.
+        tensor_parallel_plan: Name globs mapped to `"column"`, `"row"`, the sizes of a fused column's parts,
+            `"shared"` or `"divide"`. GPT-2, BART and Hugging Face models that declare a plan need none.
         sharded_checkpoints: Each rank writes its own shard into a folder, instead of rank 0 one ordinary file.
         deepspeed_config: Further DeepSpeed settings, as a dict or a JSON file.
         cache_dir: Where ONNX graphs are cached. By default the platform's user cache.
@@ -63,6 +68,8 @@ class MemOptStrategy(DDPStrategy):
         zero_stage: Literal[0, 1, 2, 3] | None = None,
         offload: Literal["optimizer", "all"] | None = None,
         offload_path: PathLike | None = None,
+        tensor_parallel: int = 1,
+        tensor_parallel_plan: Mapping[str, str | Sequence[int]] | None = None,
         sharded_checkpoints: bool = False,
         deepspeed_config: Mapping[str, Any] | PathLike | None = None,
         cache_dir: PathLike | None = None,
@@ -76,17 +83,21 @@ class MemOptStrategy(DDPStrategy):
             zero_stage=zero_stage,
             offload=offload,
             offload_path=offload_path,
+            tensor_parallel=tensor_parallel,
+            tensor_parallel_plan=tensor_parallel_plan,
             sharded_checkpoints=sharded_checkpoints,
             deepspeed_config=deepspeed_config,
             cache_dir=cache_dir,
         )
-        options.check_ddp_arguments(kwargs, self._options.zero.stage)
+        options.check_ddp_arguments(kwargs, self._options)
         super().__init__(**kwargs)
         self._notices = Notices()
         self._checkpoints = Checkpoints(self._notices, sharded=sharded_checkpoints)
         self._ranks: Ranks | None = None
         self._blocks: Blocks | None = None
         self._zero: ZeroRun | None = None  # during a run
+        self._tensor: TensorRun | None = None  # likewise
+        self._splits: Splits | None = None
         self._report: Report | None = None
         self._run = ExitStack()
         self._ranks_in_step = True
@@ -94,7 +105,7 @@ class MemOptStrategy(DDPStrategy):
         self._is_accumulating = False
 
     def __getstate__(self) -> dict[str, Any]:
-        live = dict.fromkeys(("_ranks", "_blocks", "_zero", "_dropped_wrappers"))
+        live = dict.fromkeys(("_ranks", "_blocks", "_zero", "_tensor", "_splits", "_dropped_wrappers"))
         return super().__getstate__() | live | {"_run": ExitStack()}
 
     # Public
@@ -110,12 +121,25 @@ class MemOptStrategy(DDPStrategy):
         """The 2-norm of the whole gradient, unscaled and before clipping. Call it in `on_before_optimizer_step`."""
         if self._zero and self._zero.step:
             return self._zero.step.grad_norm()
+        if self._tensor:
+            return self._tensor.model.grad_norm(self._module.parameters())
         gradients = [weight.grad for weight in self._module.parameters() if weight.grad is not None]
         return torch.nn.utils.get_total_norm(gradients)
 
-    def gathered_weights(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def gathered_weights(self) -> Iterator[None]:
         """Within this context, which every rank must enter, weights are whole and changes to them are kept."""
-        return self._zero.zero.gathered(changed=True) if self._zero else nullcontext()
+        with (
+            self._zero.zero.gathered(changed=True) if self._zero else nullcontext(),
+            self._tensor.model.gathered() if self._tensor else nullcontext(),
+        ):
+            yield
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """The size of the data-parallel group, and this rank's place in it."""
+        over_all = super().distributed_sampler_kwargs
+        return {name: value // self._options.tensor_parallel for name, value in over_all.items()}
 
     # Setting up and tearing down
 
@@ -144,7 +168,8 @@ class MemOptStrategy(DDPStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._ranks = Ranks(self._timeout or timedelta(minutes=30))
+        ranks = self._ranks = Ranks(self._timeout or timedelta(minutes=30), self._options.tensor_parallel)
+        splits = self._splits = Splits(ranks.tensor, self.root_device)
         self._ranks_in_step = self._is_first_training_step = True
         stage = self._options.zero.stage
         if stage == 3 or (stage and self._is_fitting):
@@ -152,9 +177,11 @@ class MemOptStrategy(DDPStrategy):
             self._run.enter_context(environment(LOCAL_RANK=str(device.index or 0), DS_ACCELERATOR=device.type))
             from lightning_memopt.strategy.zero_run import ZeroRun
 
-            self._zero = ZeroRun(self._options.zero, self._module, self._ranks, device, self._notices, self._scratch)
+            self._zero = ZeroRun(self._options.zero, self._module, ranks, splits, device, self._notices, self._scratch)
             self._zero.zero.open()
-        self._checkpoints.begin_run(self._module.trainer, self._ranks, self._zero, fitting=self._is_fitting)
+        self._checkpoints.begin_run(
+            self._module.trainer, ranks, self._zero, splits, self._scratch, fitting=self._is_fitting
+        )
 
     @property
     def _scratch(self) -> Path:
@@ -168,8 +195,14 @@ class MemOptStrategy(DDPStrategy):
             yield
 
     def setup(self, trainer: pl.Trainer) -> None:
-        assert self._ranks
-        super().setup(trainer)
+        assert self._ranks and self._splits
+        if self._ranks.tensor.size > 1:
+            from lightning_memopt.strategy.tensor_run import TensorRun
+
+            plan = self._options.tensor_parallel_plan
+            self._tensor = TensorRun(trainer, plan, self._splits, self._ranks, self._notices)
+        with self._tensor.setting_up(fitting=self._is_fitting) if self._tensor else nullcontext():
+            super().setup(trainer)
         with self._ranks.failing_together(), self._zero.true_shapes() if self._zero else nullcontext():
             self._blocks = Blocks(self._module, self._options, self.root_device, self._notices)
         if self._zero:
@@ -185,8 +218,10 @@ class MemOptStrategy(DDPStrategy):
             lightning_internals.move_all_but_parameters(self._module, self.root_device)
 
     def configure_ddp(self) -> None:
-        if self.world_size > 1 and not self._zero:
-            super().configure_ddp()
+        assert self._ranks
+        if self._ranks.data.size > 1 and not self._zero:
+            with attributes(self, _ddp_kwargs={"process_group": self._ranks.data.process_group} | self._ddp_kwargs):
+                super().configure_ddp()
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         with self._zero.true_shapes() if self._zero else nullcontext():
@@ -212,26 +247,42 @@ class MemOptStrategy(DDPStrategy):
                 raise cause from None
 
     def teardown(self) -> None:
-        zero, self._zero, self._ranks = self._zero, None, None
+        runs, self._zero, self._tensor, self._ranks = (self._zero, self._tensor), None, None, None
         if self._blocks:
             self._report, self._blocks = self._blocks.report(), None
         with self._run:
-            if zero:
-                zero.close(in_step=self._ranks_in_step)
+            for run in filter(None, runs):
+                run.close(in_step=self._ranks_in_step)
         super().teardown()
+
+    # Data
+
+    def process_dataloader(self, dataloader: object) -> object:
+        if self._tensor:
+            self._tensor.prepare_loader(dataloader)
+        return dataloader
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().batch_to_device(self._tensor.same_batch(batch) if self._tensor else batch, *args, **kwargs)
 
     # Steps
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def _step(self) -> Iterator[None]:
         assert self._blocks
+        with self._blocks.step(), self._tensor.step() if self._tensor else nullcontext():
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._blocks and self._ranks
         step = partial(super().training_step, *args, **kwargs)
-        with self._blocks.step():
+        with self._step():
             if self._zero:
                 self._sync_buffers(again=not self._is_accumulating)
             output = self._zero.zero.training_step(step) if self._zero else step()
         if self._is_first_training_step:
             self._is_first_training_step = False
-            self._blocks.review_first_training_step(self.world_size)
+            self._blocks.review_first_training_step(self._ranks.data.size)
         return output
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -244,8 +295,7 @@ class MemOptStrategy(DDPStrategy):
         return self._evaluation_step(partial(super().predict_step, *args, **kwargs))
 
     def _evaluation_step(self, step: Callable[[], Any]) -> Any:
-        assert self._blocks
-        with self._blocks.step():
+        with self._step():
             if not self._zero:
                 return step()
             self._sync_buffers(again=False)
@@ -271,23 +321,31 @@ class MemOptStrategy(DDPStrategy):
 
     def post_backward(self, closure_loss: Tensor) -> None:
         super().post_backward(closure_loss)
+        if self._tensor:
+            self._tensor.after_backward()
         if self._blocks and self._blocks.engine:
             self._blocks.engine.backend.trim()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self._zero and self._zero.step:
             return self._zero.step(optimizer, closure, **kwargs)
+        if self._tensor:
+            closure = self._tensor.overflowing_together(optimizer, closure)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
-    # The user's collectives
+    # The user's collectives. Values are reduced and gathered over the data-parallel ranks, so a sample counts once.
+
+    def _data_group(self) -> dist.ProcessGroup | None:
+        return self._checkpoints.ranks.data.process_group if self._checkpoints.has_run else None
 
     def _before_collective(self) -> None:
         if self._zero:
             self._zero.zero.pause_evaluation()
 
-    def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         self._before_collective()
-        return super().all_gather(*args, **kwargs)
+        is_default = group in (None, dist.group.WORLD)  # which LightningModule.all_gather fills in
+        return super().all_gather(tensor, self._data_group() if is_default else group, sync_grads)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._before_collective()
@@ -297,9 +355,13 @@ class MemOptStrategy(DDPStrategy):
         self._before_collective()
         return super().broadcast(obj, src)
 
-    def reduce(self, *args: Any, **kwargs: Any) -> Tensor:
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         self._before_collective()
-        return super().reduce(*args, **kwargs)
+        return super().reduce(tensor, self._data_group() if group is None else group, reduce_op)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = self.reduce(torch.tensor(int(decision), device=self.root_device), dist.group.WORLD, "sum")
+        return bool(votes == self.world_size if all else votes)
 
     # Checkpoints
 

@@ -8,52 +8,17 @@ from torch import Tensor, nn
 
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint.lazy import as_stored
-from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.checkpoint.tensors import StoredTensor
-from lightning_memopt.errors import CheckpointError
 from lightning_memopt.parallel import shards, weights
 from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.parallel.optimizer import ZeroOptimizer
 from lightning_memopt.parallel.ranks import Ranks
 
 
-class Collector:
-    """Keeps whole tensors on rank 0 as they arrive. A failure waits for `finish`, since other ranks keep sending."""
-
-    def __init__(self, spill: Spill, rank: int) -> None:
-        self._spill, self._rank = spill, rank
-        self._failure: CheckpointError | None = None
-
-    def keep(self, tensor: Tensor) -> Tensor:
-        if self._rank == 0 and not self._failure:
-            try:
-                return self._spill.keep(tensor)
-            except CheckpointError as error:
-                self._failure = error
-        return tensor.to("meta")
-
-    def finish(self) -> None:
-        if self._failure:
-            raise self._failure
-
-
-def whole_state_dict(
-    model: nn.Module, masters: Mapping[nn.Parameter, StoredTensor], collector: Collector
-) -> dict[str, Any]:
-    """16-bit weights are saved as their float32 masters, which `load_state_dict` rounds back."""
-    state_dict = model.state_dict(keep_vars=True)
-    kept: dict[Tensor, Tensor] = {}  # tied weights stay one tensor
-    for name, value in state_dict.items():
-        if isinstance(value, nn.Parameter):
-            if value not in kept:
-                whole = weights.whole(value)
-                kept[value] = collector.keep(
-                    shards.refined(whole, masters[value].read()) if value in masters else whole
-                )
-            state_dict[name] = kept[value]
-        elif isinstance(value, Tensor):
-            state_dict[name] = value.detach()
-    return state_dict
+def saved_value(weight: nn.Parameter, masters: Mapping[nn.Parameter, StoredTensor]) -> Tensor:
+    """A 16-bit weight is saved as its float32 master, which `load_state_dict` rounds back."""
+    whole = weights.whole(weight)
+    return shards.refined(whole, masters[weight].read()) if weight in masters else whole
 
 
 @contextmanager
@@ -85,8 +50,7 @@ def untrained_share(weight: nn.Parameter, stage: int, ranks: Ranks) -> Tensor:
     return nn.functional.pad(share, (0, length - len(share))).cpu()
 
 
-def load_masters(zero: ZeroOptimizer, checkpoint: Mapping[str, Any]) -> None:
-    saved = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves them
+def load_masters(zero: ZeroOptimizer, saved: Mapping[str, Any]) -> None:
     precise = {
         weight: as_stored(saved[name])
         for weight, name in zero.names.items()

@@ -1,13 +1,13 @@
 """Lightning's optimizer step under ZeRO: the same hooks, loss scaling and clipping, on a sharded gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._notices import Notices
@@ -20,7 +20,15 @@ _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_g
 
 
 class ZeroStep:
-    def __init__(self, zero: ZeroOptimizer, model: pl.LightningModule, precision: Precision, notices: Notices) -> None:
+    def __init__(
+        self,
+        zero: ZeroOptimizer,
+        model: pl.LightningModule,
+        precision: Precision,
+        copies: Container[nn.Parameter],
+        notices: Notices,
+    ) -> None:
+        self._copies = copies
         self._zero, self._model, self._precision, self._notices = zero, model, precision, notices
         self._scaler = getattr(precision, "scaler", None)
         self._has_gradient = False
@@ -50,7 +58,7 @@ class ZeroStep:
             return loss
         self._has_gradient = False
         scaler = self._scaler
-        gradient = self._gradient = self._zero.reduce(scaler.get_scale() if scaler else 1.0)
+        gradient = self._gradient = self._zero.reduce(scaler.get_scale() if scaler else 1.0, self._copies)
         with attributes(
             self._precision,
             clip_grad_by_norm=lambda _, limit: self._clip(gradient.clip_by_norm, limit),

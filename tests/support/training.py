@@ -28,6 +28,10 @@ def zero(stage, **settings):
     return MemOptStrategy(**{"engine": "torch", "recompute": "off", "zero_stage": stage} | settings)
 
 
+def tensor_parallel(stage=1, size=2, **settings):
+    return zero(stage, tensor_parallel=size, **settings)
+
+
 def make_trainer(strategy, **settings):
     defaults = {
         "accelerator": "cpu",
@@ -44,10 +48,16 @@ def make_trainer(strategy, **settings):
     return L.Trainer(strategy=strategy, plugins=plugins, **defaults | settings)
 
 
-def loader(batches):
+def data_world(trainer=None):
+    """This rank's place among the data-parallel ones, and their number."""
+    group = trainer.strategy._options.tensor_parallel if trainer and isinstance(trainer.strategy, MemOptStrategy) else 1
+    return tuple(count // group for count in world())
+
+
+def loader(batches, trainer=None):
     """This rank's rows of each global batch."""
-    rank, size = world()
-    return DataLoader([{key: value[rank::size] for key, value in batch.items()} for batch in batches], batch_size=None)
+    rank, size = data_world(trainer)
+    return DataLoader([{key: value[rank::size].contiguous() for key, value in batch.items()} for batch in batches], batch_size=None)
 
 
 @dataclass
@@ -71,7 +81,9 @@ def fit(build, strategy, batches=None, *, validation=None, seed=0, ckpt_path=Non
     torch.manual_seed(100 + world()[0])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", MemOptWarning)
-        trainer.fit(model, loader(batches or tokens()), validation and loader(validation), ckpt_path=ckpt_path)
+        trainer.fit(
+            model, loader(batches or tokens(), trainer), validation and loader(validation, trainer), ckpt_path=ckpt_path
+        )
     notices = [str(warning.message) for warning in caught if warning.category is MemOptWarning]
     return Run(model, trainer, torch.get_rng_state(), notices)
 

@@ -32,27 +32,36 @@ _UNSUPPORTED = {
 }
 
 
-def rank_files(folder: Path, kind: str) -> list[tuple[int, Path]]:
-    """The files of one kind, "model" or "optim", in the order of their ranks."""
-    pattern = re.compile(rf"(?:bf16_)?zero_pp_rank_(\d+)_?mp_rank_00_?{kind}_states\.pt")
+def model_file(tensor_rank: int) -> str:
+    """Its name before stage 3."""
+    return f"mp_rank_{tensor_rank:02d}_model_states.pt"
+
+
+def rank_files(folder: Path, kind: str, tensor_rank: int = 0) -> list[tuple[int, Path]]:
+    """The files of one kind, "model" or "optim", in the order of their data-parallel ranks."""
+    pattern = re.compile(rf"(?:bf16_)?zero_pp_rank_(\d+)_?mp_rank_{tensor_rank:02d}_?{kind}_states\.pt")
     matches = (pattern.fullmatch(path.name) for path in folder.iterdir())
     return sorted((int(match[1]), inside(folder, match[0])) for match in matches if match)
 
 
 class ModelFiles:
-    def __init__(self, folder: Path) -> None:
+    """Those of one rank of a tensor-parallel group, whose size the caller must know."""
+
+    def __init__(self, folder: Path, tensor_rank: int = 0, tensor_size: int = 1) -> None:
         for pattern, what in _UNSUPPORTED.items():
             if any(folder.glob(pattern)):
                 raise CheckpointError(f"{what} are not supported.")
-        by_rank = rank_files(folder, "model")
+        by_rank = rank_files(folder, "model", tensor_rank)
         self.is_stage_3 = bool(by_rank)
-        self.paths = [path for _, path in by_rank] or [inside(folder, SINGLE_MODEL_FILE)]
+        self.paths = [path for _, path in by_rank] or [inside(folder, model_file(tensor_rank))]
         if not self.paths[0].exists():
-            raise CheckpointError(f"the model file of rank 0 is missing ({SINGLE_MODEL_FILE}, or one per rank).")
+            raise CheckpointError(
+                f"the model file of rank {tensor_rank} is missing ({model_file(tensor_rank)}, or one per rank)."
+            )
         self.files = [torch_reader.load(path) for path in self.paths]
         self.first: dict[str, Any] = self.files[0]
-        if self.first.get("mp_world_size", 1) != 1:
-            raise CheckpointError("tensor- and pipeline-parallel layouts are not supported.")
+        if self.first.get("mp_world_size", 1) != tensor_size:
+            raise CheckpointError("tensor- and pipeline-parallel layouts are not supported without their split rules.")
         self.world_size: int = self.first["dp_world_size"]
         if self.is_stage_3:
             require_ranks([rank for rank, _ in by_rank], self.world_size, "model file")
@@ -90,7 +99,7 @@ class ModelFiles:
         zero: Mapping[str, Any],
     ) -> LogicalState:
         """Adds buffers, frozen weights and ties to the trained weights. `zero` is rank 0's optimizer dict."""
-        known = {**self._frozen(), **masters}
+        known = {**self.frozen(), **masters}
         client = {key: value for key, value in self.first.items() if key not in _DEEPSPEEDS_KEYS}
         if optimizer:
             _move_steps_out_of_groups(optimizer)
@@ -122,7 +131,7 @@ class ModelFiles:
         config = self.first.get("ds_config")
         return config.get("zero_optimization", {}) if isinstance(config, dict) else {}
 
-    def _frozen(self) -> dict[str, StoredTensor]:
+    def frozen(self) -> dict[str, StoredTensor]:
         frozen: dict[str, StoredTensor] = {}
         for name, shape in (self.first.get("frozen_param_shapes") or {}).items():
             flat = joined([file["frozen_param_fragments"][name] for file in self.files], name)

@@ -1,8 +1,9 @@
 """Writes one rank's files of a DeepSpeed ZeRO folder, and the manifest that says when the folder is whole."""
 
 import json
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,8 +15,9 @@ from lightning_memopt._atomic import atomic_write
 from lightning_memopt.checkpoint import torch_writer
 from lightning_memopt.checkpoint.files import inside, read_json
 from lightning_memopt.checkpoint.formats import lightning
-from lightning_memopt.checkpoint.formats.deepspeed_model import SINGLE_MODEL_FILE
+from lightning_memopt.checkpoint.formats.deepspeed_model import model_file
 from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.errors import CheckpointError
 
 MANIFEST = "memopt.json"
@@ -34,37 +36,62 @@ class FlatPartition:
 class RankShard:
     token: str  # the same on all ranks, and different for each save
     stage: int
-    rank: int
+    rank: int  # among the data-parallel ranks
     world_size: int
     partitions: list[FlatPartition]
     groups: list[dict[str, Any]]  # the optimizer's, with names for parameters
     names: Mapping[torch.nn.Parameter, str]  # every parameter of the model
     untrained: dict[str, tuple[torch.Size, Tensor]]  # whole shape; and the data, or at stage 3 this rank's padded part
+    tensor_rank: int
+    tensor_size: int
+    splits: dict[str, Split]  # under tensor parallelism, all of the above is about this rank's parts of these weights
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        place = {"tensor_rank": self.tensor_rank} if self.tensor_size > 1 else {}
+        return {"token": self.token, "rank": self.rank, **place}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    token: str | None = None  # None for a folder of DeepSpeed's own
+    tensor_size: int = 1
+    splits: dict[str, Split] = field(default_factory=dict)
 
 
 def write_rank(folder: Path, checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, int]:
     """`checkpoint` is Lightning's dict, holding the model's parameters themselves. Returns the files' sizes."""
-    prefix = f"zero_pp_rank_{shard.rank}_mp_rank_00"
+    prefix = f"zero_pp_rank_{shard.rank}_mp_rank_{shard.tensor_rank:02d}"
     files = {f"{prefix}_optim_states.pt": _optimizer_file(shard, with_state="optimizer_states" in checkpoint)}
     if shard.stage == 3 or shard.rank == 0:
-        files[f"{prefix}_model_states.pt" if shard.stage == 3 else SINGLE_MODEL_FILE] = _model_file(checkpoint, shard)
+        name = f"{prefix}_model_states.pt" if shard.stage == 3 else model_file(shard.tensor_rank)
+        files[name] = _model_file(checkpoint, shard)
     for name, contents in files.items():
         with atomic_write(folder / name) as file:
             torch_writer.save(contents, file)
     return {name: (folder / name).stat().st_size for name in files}
 
 
-def write_manifest(folder: Path, token: str, sizes: Mapping[str, int]) -> None:
+def write_manifest(folder: Path, shard: RankShard, sizes: Mapping[str, int]) -> None:
     if unseen := [name for name in sizes if not (folder / name).exists()]:
         raise CheckpointError(f"rank 0 cannot see {unseen[0]}: sharded checkpoints need a folder that all ranks share.")
+    manifest = {"version": lightning.VERSION, "token": shard.token, "files": sizes}
+    if shard.tensor_size > 1:
+        splits = {name: {"dim": split.dim, "parts": split.parts} for name, split in shard.splits.items()}
+        manifest |= {"tensor_parallel": shard.tensor_size, "splits": splits}
     with atomic_write(folder / MANIFEST) as file:
-        file.write(json.dumps({"version": lightning.VERSION, "token": token, "files": sizes}, indent=1).encode())
+        file.write(json.dumps(manifest, indent=1).encode())
 
 
 def check_manifest(folder: Path) -> str | None:
     """The token of a folder that we wrote, once its files are known to be there. None for DeepSpeed's own."""
+    return read_manifest(folder).token
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Raises unless every file that it lists is there."""
     if not (path := inside(folder, MANIFEST)).exists():
-        return None
+        return Manifest()
     manifest = lightning.own_section({lightning.KEY: read_json(path)})
     for name, size in manifest["files"].items():
         if not (path := inside(folder, name)).exists():
@@ -72,7 +99,12 @@ def check_manifest(folder: Path) -> str | None:
             raise CheckpointError(f"{name}, a file of rank {rank}, is missing.")
         if (actual := path.stat().st_size) != size:
             raise CheckpointError(f"{name} is truncated or from another save: it has {actual} bytes and not {size}.")
-    return manifest["token"]
+    size = manifest.get("tensor_parallel", 1)
+    splits = {name: Split(split["dim"], tuple(split["parts"])) for name, split in manifest.get("splits", {}).items()}
+    counts = [size, *(count for split in splits.values() for count in (len(split.parts), *split.parts))]
+    if not all(type(count) is int and count > 0 for count in counts):
+        raise CheckpointError(f"{MANIFEST} has a tensor-parallel size or split that is not a positive whole number.")
+    return Manifest(manifest["token"], size, splits)
 
 
 def _optimizer_file(shard: RankShard, *, with_state: bool) -> dict[str, Any]:
@@ -108,40 +140,50 @@ def _optimizer_file(shard: RankShard, *, with_state: bool) -> dict[str, Any]:
                 for part in partitions
             ],
         }
-    return {"optimizer_state_dict": zero, lightning.KEY: {"token": shard.token, "rank": shard.rank}}
+    return {"optimizer_state_dict": zero, lightning.KEY: shard.identity}
 
 
 def _model_file(checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, Any]:
-    used: set[str] = set()
-
     def name_of(value: Any) -> str | None:
         return shard.names.get(value) if isinstance(value, torch.nn.Parameter) else None
 
     def marked(value: Any) -> Any:
-        if (name := name_of(value)) is None:
-            return value
-        used.add(name)
-        return f"{shard.token}:{name}"
+        return value if (name := name_of(value)) is None else f"{shard.token}:{name}"
 
     client = {key: mapped(value, marked) for key, value in lightning.portable(checkpoint).items()}
     client[lightning.KEY] = {
         **client.get(lightning.KEY, {}),
-        "token": shard.token,
-        "rank": shard.rank,
+        **shard.identity,
         "state_dict": client.pop("state_dict"),
         "param_groups": shard.groups if client.pop("optimizer_states", None) is not None else [],
     }
     state_dict = checkpoint["state_dict"]
-    untrained = {name: pair for name, pair in shard.untrained.items() if name in used}
     return client | {
         "module": dict(state_dict),
         "buffer_names": [key for key, value in state_dict.items() if isinstance(value, Tensor) and not name_of(value)],
         "param_shapes": [partition.shapes for partition in shard.partitions],
-        "frozen_param_shapes": {name: shape for name, (shape, _) in untrained.items()},
-        "frozen_param_fragments": {name: data for name, (_, data) in untrained.items()},
+        "frozen_param_shapes": {name: shape for name, (shape, _) in shard.untrained.items()},
+        "frozen_param_fragments": {name: data for name, (_, data) in shard.untrained.items()},
         "shared_params": {key: name for key, value in state_dict.items() if (name := name_of(value)) and name != key},
         "global_steps": checkpoint["global_step"],
         "dp_world_size": shard.world_size,
-        "mp_world_size": 1,
-        "universal_checkpoint_info": {"universal_checkpoint_version": 0.2},
+        "mp_world_size": shard.tensor_size,
+        "universal_checkpoint_info": {"universal_checkpoint_version": 0.2, **_universal_patterns(shard)},
     }
+
+
+def _universal_patterns(shard: RankShard) -> dict[str, Any]:
+    """Without these `ds_to_universal` would join every tensor along its first dimension."""
+    if shard.tensor_size == 1:
+        return {}
+    shapes = {name: shape for partition in shard.partitions for name, shape in partition.shapes.items()}
+    replicated, split_up = [], []
+    for name, shape in shapes.items():
+        pattern = f"{re.escape(name)}$"
+        if not (split := shard.splits.get(name)):
+            replicated.append(pattern)
+            continue
+        unit = shape[split.dim] * shard.tensor_size // sum(split.parts)
+        whole = (*shape[: split.dim], tuple(unit * part for part in split.parts), *shape[split.dim + 1 :])
+        split_up.append({"patterns": [pattern], "shape": whole, "partition_dim": split.dim})
+    return {"tp_replicated_parameter_patterns": replicated, "parameter_with_sub_params": split_up}

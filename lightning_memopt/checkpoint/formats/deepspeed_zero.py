@@ -1,7 +1,8 @@
 """DeepSpeed ZeRO folders: a flat partition of each group on each rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from lightning_memopt.checkpoint.files import reading, require_ranks
 from lightning_memopt.checkpoint.formats import deepspeed_writer, lightning
 from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles, leading, rank_files
 from lightning_memopt.checkpoint.plain import Simplifier, loaded
+from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
 from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
 from lightning_memopt.errors import CheckpointError
@@ -20,21 +22,61 @@ _PROBES = 8
 
 
 def read(folder: Path) -> LogicalState:
-    token = deepspeed_writer.check_manifest(folder)
-    model = ModelFiles(folder)
-    by_rank = rank_files(folder, "optim")
-    if not by_rank and not model.first.get("param_shapes"):
+    manifest = deepspeed_writer.read_manifest(folder)
+    model = ModelFiles(folder, 0, manifest.tensor_size)
+    if not rank_files(folder, "optim") and not model.first.get("param_shapes"):
         return _read_stage_0(model)
+    first = _merge(folder, model, manifest.token, 0)
+    others = [
+        _merge(folder, ModelFiles(folder, rank, manifest.tensor_size), manifest.token, rank)
+        for rank in range(1, manifest.tensor_size)
+    ]
+    weights, state = _join([first, *others], manifest.splits)
+    whole = model.assemble("DeepSpeed ZeRO", weights, OptimizerState(first.optimizer.groups, state), first.zero)
+    if others:
+        whole.topology |= {
+            "world_size": model.world_size * manifest.tensor_size,
+            "tensor_parallel": manifest.tensor_size,
+        }
+    return whole
+
+
+@dataclass
+class _Merged:
+    """What the data-parallel ranks hold together."""
+
+    weights: dict[str, StoredTensor]
+    optimizer: OptimizerState
+    zero: dict[str, Any]  # the first rank's optimizer dict
+
+
+def _join(
+    parts: Sequence[_Merged], splits: Mapping[str, Split]
+) -> tuple[dict[str, StoredTensor], dict[str, dict[str, Any]]]:
+    """The weights and optimizer state of a tensor-parallel group. What is not split is the first rank's."""
+    weights, state = dict(parts[0].weights), dict(parts[0].optimizer.state)
+    for name, split in splits.items():
+        if name in weights:
+            weights[name] = split.join([part.weights[name] for part in parts], name)
+        if name in state:
+            state[name] = {
+                key: split.join([part.optimizer.state[name][key] for part in parts], name)
+                if isinstance(value, StoredTensor)
+                else value
+                for key, value in state[name].items()
+            }
+    return weights, state
+
+
+def _merge(folder: Path, model: ModelFiles, token: str | None, tensor_rank: int) -> _Merged:
+    by_rank = rank_files(folder, "optim", tensor_rank)
     require_ranks([rank for rank, _ in by_rank], model.world_size, "optimizer file")
     shards = [_Shard(path, model.is_stage_3) for _, path in by_rank]
-    if token:
-        tokens = [(path, file.get(lightning.KEY)) for path, file in zip(model.paths, model.files, strict=True)]
-        for rank, (path, section) in [
-            *enumerate(tokens),
-            *enumerate((s.path, s.file.get(lightning.KEY)) for s in shards),
-        ]:
-            if not section or (section["token"], section.get("rank", 0)) != (token, rank):
-                raise CheckpointError(f"{path.name} is from another save or another rank.")
+    files = [*enumerate(zip(model.paths, model.files, strict=True)), *enumerate((s.path, s.file) for s in shards)]
+    for rank, (path, file) in files if token else ():
+        section = file.get(lightning.KEY) or {}
+        if (section.get("token"), section.get("rank", 0), section.get("tensor_rank", 0)) != (token, rank, tensor_rank):
+            raise CheckpointError(f"{path.name} is from another save or another rank.")
     _require_one_save(shards, model.world_size)
 
     shapes = model.shapes(shards[0].file.get("param_shapes"))
@@ -59,7 +101,7 @@ def read(folder: Path) -> LogicalState:
     if not token and not model.is_stage_3:
         _require_masters_of_this_model(shards, masters, model.first["module"])
     optimizer = OptimizerState(model.optimizer_groups(shards[0].groups, shapes), state)
-    return model.assemble("DeepSpeed ZeRO", masters, optimizer, shards[0].zero)
+    return _Merged(model.frozen() | masters, optimizer, shards[0].zero)
 
 
 class _Shard:

@@ -1,0 +1,77 @@
+"""A model for the length of one tensor-parallel run. Its modules, names and parameter objects stay the same."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memopt._scoped import attributes
+from lightning_memopt.parallel import tensor_operators
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.tensor_layers import FORWARDS, SplitForward
+from lightning_memopt.parallel.tensor_plan import make_plan
+from lightning_memopt.parallel.tensor_random import RandomStreams
+from lightning_memopt.parallel.tensor_replicas import broadcast_model
+from lightning_memopt.parallel.tensor_rules import Rule
+from lightning_memopt.parallel.tensor_weights import Splits
+
+
+class SplitModel:
+    """Build it, and call each method, on every rank."""
+
+    def __init__(
+        self, model: nn.Module, globs: Mapping[str, Rule] | None, splits: Splits, ranks: Ranks, device: torch.device
+    ) -> None:
+        group = ranks.tensor
+        with ranks.failing_together():
+            self._plan = make_plan(model, globs, group.size)
+        self.streams = RandomStreams(device, group.rank)
+        self._splits, self._ranks, self._device = splits, ranks, device
+        self._is_gathered = False
+        self._changes = ExitStack()
+        self._forwards: list[SplitForward] = []
+        broadcast_model(model, ranks, device)
+        splits.split(self._plan.splits)
+        self._handle = self._changes.enter_context(tensor_operators.registered(group, self.streams))
+        for module, rule in self._plan.layers.items():
+            self._forwards.append(FORWARDS[rule.style](module, rule, self._handle, group.size))
+            self._changes.enter_context(attributes(module, forward=self._forwards[-1]))
+        for (module, name), count in self._plan.counts.items():
+            self._changes.enter_context(attributes(module, **{name: count // group.size}))
+        for weight in self._plan.shared:
+            self._sum_gradient_of(weight)
+
+    def close(self, *, in_step: bool) -> None:
+        """Leaves an ordinary model, unless the ranks are no longer `in_step` and so cannot exchange their parts."""
+        self.streams.forget()
+        self._changes.close()
+        if in_step:
+            self._splits.make_whole()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Within this context it is the ordinary model, which a rank can run by itself."""
+        with ExitStack() as stack:
+            if not self._is_gathered:
+                self._ranks.meet("Under tensor_parallel, `gathered_weights()`")
+                stack.enter_context(self._splits.gathered())
+                stack.enter_context(attributes(self, _is_gathered=True))
+                for forward in self._forwards:
+                    stack.enter_context(attributes(forward, is_split=False))
+                for (module, name), count in self._plan.counts.items():
+                    stack.enter_context(attributes(module, **{name: count}))
+            yield
+
+    def grad_norm(self, weights: Iterable[Tensor]) -> Tensor:
+        """Of gradients that the data-parallel ranks have reduced. A whole weight counts once."""
+        counted = [weight.grad for weight in weights if weight.grad is not None and not self._splits.is_copy(weight)]
+        square = nn.utils.get_total_norm(counted).to(self._device, torch.float64).square()
+        return tensor_operators.total(square.detach(), self._handle).sqrt().float()
+
+    def _sum_gradient_of(self, weight: nn.Parameter) -> None:
+        is_trained = weight.requires_grad
+        weight.requires_grad_()  # a frozen weight takes no hook, and may be unfrozen during the run
+        hook = weight.register_hook(lambda gradient: tensor_operators.total(gradient, self._handle))
+        self._changes.enter_context(hook)
+        weight.requires_grad_(is_trained)
