@@ -34,23 +34,29 @@ _BY_CLASS = {
     "BartDecoderLayer": _BART_MLP,
 }
 _GPT2_CROSS_ATTENTION = {"c_attn": Rule(Style.COLUMN, (1, 1)), "q_attn": _COLUMN}
+_GATED_MLP = {"gate_proj": _COLUMN, "up_proj": _COLUMN, "down_proj": _ROW}
+
+# What some declared plans overlook, as they were written for inference.
+_ACTS_ON_OUTPUT_OF = {"q_proj": "q_norm", "k_proj": "k_norm", "up_proj": "act_fn"}
+_NEEDS_ALL_HEADS = "DogeAttention"
 
 
 def known_rules(model: nn.Module, size: int) -> dict[str, Rule]:
     """By full name, for the Hugging Face models anywhere in `model`."""
     rules: dict[str, Rule] = {}
-    for prefix, module in model.named_modules():
-        own = _of_class(module) | dict(_declared(module))
+    modules: list[tuple[str, Any]] = list(model.named_modules())
+    for prefix, module in modules:
+        own = _of_class(module)
+        if _is_hugging_face(module, "PreTrainedModel") and module.tp_plan:
+            own = dict(_declared(module)) or dict(_gated_mlps(module))
         rules |= {f"{prefix}.{name}".lstrip("."): rule for name, rule in own.items()}
-    whole = _vocabulary_weights(model)
-    for name, target in targets(model):
-        if name in rules and isinstance(target, nn.Module) and not whole.isdisjoint(target.parameters()):
-            del rules[name]
     for name in [name for name, rule in rules.items() if rule.style is Style.COLUMN]:
         prefix, _, child = name.rpartition(".")
         parent = model.get_submodule(prefix)
         _require_whole_heads(name, parent, child, size)
         rules |= {f"{prefix}.{count}": _DIVIDE for count in _HEAD_COUNTS if type(vars(parent).get(count)) is int}
+        if isinstance(getattr(parent, follower := _ACTS_ON_OUTPUT_OF.get(child, ""), None), nn.Module):
+            rules[f"{prefix}.{follower}"] = Rule(Style.SHARED)
     return rules
 
 
@@ -64,13 +70,14 @@ def _of_class(module: nn.Module) -> dict[str, Rule]:
 
 
 def _declared(module: Any) -> Iterator[tuple[str, Rule]]:
-    if not _is_hugging_face(module, "PreTrainedModel") or not module.tp_plan:
-        return
     experts = tuple(pattern for pattern, style in module.tp_plan.items() if style == _EXPERTS)
     plan = {pattern: style for pattern, style in module.tp_plan.items() if not pattern.startswith(experts)}
+    whole = _whole_weights(module)
     for name, target in targets(module):
         style = plan.get(name) or plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name))
         if style is None or style in _LEFT_WHOLE:
+            continue
+        if isinstance(target, nn.Module) and not whole.isdisjoint(target.parameters()):
             continue
         if style not in _STYLES:
             raise ConfigurationError(
@@ -84,11 +91,19 @@ def _declared(module: Any) -> Iterator[tuple[str, Rule]]:
             yield name, Rule(_STYLES[style])
 
 
-def _vocabulary_weights(model: nn.Module) -> set[nn.Parameter]:
-    """They stay whole, as the loss needs every logit, and so a vocabulary need not divide."""
-    modules: list[Any] = list(model.modules())
-    heads = [module.get_output_embeddings() for module in modules if _is_hugging_face(module, "PreTrainedModel")]
-    owners = [*heads, *(module for module in modules if isinstance(module, nn.Embedding))]
+def _gated_mlps(model: nn.Module) -> Iterator[tuple[str, Rule]]:
+    """For a model whose plan names nothing but its vocabulary."""
+    for prefix, module in model.named_modules():
+        if {name for name, child in module.named_children() if type(child) is nn.Linear} == _GATED_MLP.keys():
+            yield from ((f"{prefix}.{name}", rule) for name, rule in _GATED_MLP.items())
+
+
+def _whole_weights(model: Any) -> set[nn.Parameter]:
+    """The vocabulary stays whole: the loss needs every logit, and its size need not divide."""
+    owners = [model.get_output_embeddings()]
+    owners += [
+        each for each in model.modules() if isinstance(each, nn.Embedding) or _is_hugging_face(each, _NEEDS_ALL_HEADS)
+    ]
     return {weight for owner in owners if isinstance(owner, nn.Module) for weight in owner.parameters()}
 
 

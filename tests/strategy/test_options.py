@@ -35,6 +35,13 @@ from tests.support.training import fit
         ({"deepspeed_config": {"optimizer": {"type": "Adam"}}}, "optimizer.type.*configure_optimizers"),
         ({"deepspeed_config": {"train_batch_size": 8}}, "train_batch_size=8.*DataLoader"),
         ({"deepspeed_config": {"fp16": {"loss_scale": 8}}}, "fp16.loss_scale=8.*precision"),
+        ({"tensor_parallel": 0}, "tensor_parallel=0"),
+        ({"tensor_parallel": 2, "zero_stage": 2}, "tensor_parallel=2.*zero_stage=2"),
+        ({"tensor_parallel": 2, "offload": "all"}, "tensor_parallel=2.*zero_stage=3.*offload"),
+        ({"tensor_parallel": 2, "ddp_comm_hook": print}, "`ddp_comm_hook`.*tensor_parallel=2"),
+        ({"tensor_parallel_plan": ["*.up"]}, "tensor_parallel_plan=.*Give a dict"),
+        ({"tensor_parallel_plan": {"*.up": "colwise"}}, "'colwise' for '\\*.up'.*'column'"),
+        ({"tensor_parallel_plan": {"*.up": (1, 0)}}, "relative sizes"),
     ],
 )
 def test_a_wrong_option_is_named_with_its_fix(options, message):

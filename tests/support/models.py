@@ -1,5 +1,7 @@
 """Tiny models with their data, as LightningModules that record what they learn."""
 
+from functools import partial
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -82,6 +84,34 @@ class Stack(nn.Module):
         return F.cross_entropy(self.head(self.body(self.embed(input_ids))).flatten(0, 1).float(), labels.flatten())
 
 
+class Attending(nn.Module):
+    """Grouped-query attention from one fused layer, with a norm on each head and counts of heads as attributes."""
+
+    PLAN = {
+        "*.qkv": (2, 1, 1),
+        "*.out": "row",
+        "*.query_norm": "shared",
+        "*.blocks.*_heads": "divide",
+    }
+
+    def __init__(self):
+        super().__init__()
+        self.query_heads, self.key_heads = 4, 2
+        self.qkv = nn.Linear(WIDTH, 8 * 6)
+        self.query_norm = nn.LayerNorm(6)
+        self.out = nn.Linear(4 * 6, WIDTH)
+
+    def forward(self, x):
+        heads = self.qkv(x).unflatten(-1, (-1, 6)).transpose(1, 2)
+        query, key, value = heads.split([self.query_heads, self.key_heads, self.key_heads], 1)
+        mixed = F.scaled_dot_product_attention(self.query_norm(query), key, value, is_causal=True, enable_gqa=True)
+        return x + self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def attending():
+    return Stack([Attending(), Attending()], tied=True)
+
+
 class ConvBlock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -142,6 +172,13 @@ def bart(**settings):
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
     return BartForConditionalGeneration(BartConfig(vocab_size=VOCABULARY, d_model=WIDTH, **sizes | settings))
+
+
+WITHOUT_DROPOUT = {
+    "llama": llama,
+    "gpt2": partial(gpt2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
+    "bart": partial(bart, dropout=0.0),
+}
 
 
 def vit():

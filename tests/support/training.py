@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.errors import MemOptWarning
-from tests.support.models import Task, tokens
+from tests.support.models import Attending, Task, tokens
 
 
 def world():
@@ -30,6 +30,11 @@ def zero(stage, **settings):
 
 def tensor_parallel(stage=1, size=2, **settings):
     return zero(stage, tensor_parallel=size, **settings)
+
+
+def planned(stage=1, **settings):
+    """For `attending`."""
+    return tensor_parallel(stage, tensor_parallel_plan=Attending.PLAN, **settings)
 
 
 def make_trainer(strategy, **settings):
@@ -57,7 +62,9 @@ def data_world(trainer=None):
 def loader(batches, trainer=None):
     """This rank's rows of each global batch."""
     rank, size = data_world(trainer)
-    return DataLoader([{key: value[rank::size].contiguous() for key, value in batch.items()} for batch in batches], batch_size=None)
+    return DataLoader(
+        [{key: value[rank::size].contiguous() for key, value in batch.items()} for batch in batches], batch_size=None
+    )
 
 
 @dataclass
@@ -100,6 +107,19 @@ def assert_same_training(actual, expected, tolerance=1e-5):
         )
     assert_same_weights(actual.model, expected.model, tolerance)
     assert torch.equal(actual.random_state, expected.random_state)
+
+
+def outcome(run):
+    """What a rank sends back for `assert_like_one_process`."""
+    return run.model.losses, run.model.state_dict(), run.notices
+
+
+def assert_like_one_process(outcomes, expected, since=0):
+    for _, weights, notices in outcomes:
+        assert notices == []
+        torch.testing.assert_close(weights, expected.model.state_dict(), rtol=1e-4, atol=1e-5)
+    mean = torch.tensor([losses for losses, _, _ in outcomes]).mean(0)
+    torch.testing.assert_close(mean, torch.tensor(expected.model.losses[since:]))
 
 
 def fit_like_plain(build, strategy, batches=None, *, tolerance=1e-5, oracle=None, **settings):
