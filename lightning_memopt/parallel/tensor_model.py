@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_memopt._scoped import attributes
 from lightning_memopt.parallel import tensor_operators
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.tensor_layers import FORWARDS, SplitForward
+from lightning_memopt.parallel.tensor_layers import SplitLayer
 from lightning_memopt.parallel.tensor_plan import make_plan
 from lightning_memopt.parallel.tensor_random import RandomStreams
 from lightning_memopt.parallel.tensor_replicas import broadcast_model
@@ -30,13 +30,14 @@ class SplitModel:
         self._splits, self._ranks, self._device = splits, ranks, device
         self._is_gathered = False
         self._changes = ExitStack()
-        self._forwards: list[SplitForward] = []
         broadcast_model(model, ranks, device)
         splits.split(self._plan.splits)
         self._handle = self._changes.enter_context(tensor_operators.registered(group, self.streams))
-        for module, rule in self._plan.layers.items():
-            self._forwards.append(FORWARDS[rule.style](module, rule, self._handle, group.size))
-            self._changes.enter_context(attributes(module, forward=self._forwards[-1]))
+        self._layers = [
+            SplitLayer(module, rule, self._handle, group.size) for module, rule in self._plan.layers.items()
+        ]
+        for layer in self._layers:
+            self._changes.enter_context(layer.installed())
         for (module, name), count in self._plan.counts.items():
             self._changes.enter_context(attributes(module, **{name: count // group.size}))
         for weight in self._plan.shared:
@@ -57,8 +58,8 @@ class SplitModel:
                 self._ranks.meet("Under tensor_parallel, `gathered_weights()`")
                 stack.enter_context(self._splits.gathered())
                 stack.enter_context(attributes(self, _is_gathered=True))
-                for forward in self._forwards:
-                    stack.enter_context(attributes(forward, is_split=False))
+                for layer in self._layers:
+                    stack.enter_context(attributes(layer, is_split=False))
                 for (module, name), count in self._plan.counts.items():
                     stack.enter_context(attributes(module, **{name: count}))
             yield

@@ -189,14 +189,14 @@ class Checkpoints:
         with self.ranks.failing_together():
             with reading(path):
                 reader, location = detection.locate(path)
-            with reading(location):
-                if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
+            if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
+                with reading(location):
                     # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
                     load = partial(torch.load, location, "cpu", weights_only=not trusted)
                     if "loops" in (checkpoint := load(mmap=True)):
                         # A rank under ZeRO copies out its share. Any other optimizer would keep the mapping.
                         return checkpoint if self._zero else load()
-                state = reader(location)
+            state = detection.open_checkpoint(location)
             if trusted:
                 state._unpickle_unknown_objects()
         for key, classes in state.unknown_objects.items():
@@ -259,6 +259,6 @@ def _is_lazy(state_dict: Mapping[str, Any]) -> bool:
 
 def _parameters_in(checkpoint: Mapping[str, Any]) -> set[nn.Parameter]:
     """Wherever hooks have moved them."""
-    found: set[nn.Parameter] = set()
-    mapped(checkpoint, lambda leaf: isinstance(leaf, nn.Parameter) and found.add(leaf))
-    return found
+    leaves: list[Any] = []
+    mapped(checkpoint, leaves.append)
+    return {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}

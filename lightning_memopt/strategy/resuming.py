@@ -41,7 +41,7 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     ]
 
 
-def _saved_shape(model: pl.LightningModule, tensor: Tensor) -> torch.Size:
+def saved_shape(model: pl.LightningModule, tensor: Tensor) -> torch.Size:
     """Under tensor parallelism the model holds a part of what a checkpoint does."""
     splits = getattr(model.trainer.strategy, "_splits", None)
     return splits.whole_shape(tensor) if splits else whole_shape(tensor)
@@ -60,7 +60,7 @@ def with_ties(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
 def require_fitting(model: pl.LightningModule, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
     live = model.state_dict(keep_vars=True)
     shapes = {
-        name: (list(saved[name].shape), list(_saved_shape(model, value)))
+        name: (list(saved[name].shape), list(saved_shape(model, value)))
         for name, value in live.items()
         if name in saved and isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     }
@@ -155,7 +155,7 @@ def _require_fitting_optimizer(model: pl.LightningModule, optimizer: Optimizer, 
         "Trained here but not there": [name for name in weights if weights[name].requires_grad and name not in known],
         "Trained there but not here": [name for name in saved.state if name not in weights],
         "With moments of another shape": [
-            name for name in moments if name in weights and moments[name].shape != _saved_shape(model, weights[name])
+            name for name in moments if name in weights and moments[name].shape != saved_shape(model, weights[name])
         ],
     }
     if moments and type(optimizer).__module__.startswith("torch.") and "betas" not in optimizer.defaults:

@@ -12,7 +12,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,6 +26,7 @@ from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.strategy import lightning_internals, options
 from lightning_memopt.strategy.blocks import Blocks
 from lightning_memopt.strategy.checkpoints import Checkpoints
+from lightning_memopt.strategy.collectives import DataParallelCollectives
 from lightning_memopt.strategy.options import PathLike
 from lightning_memopt.strategy.report import Report
 
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from lightning_memopt.strategy.zero_run import ZeroRun
 
 
-class MemOptStrategy(DDPStrategy):
+class MemOptStrategy(DataParallelCollectives):
     """Training with ONNX Runtime, recompute, ZeRO and tensor parallelism. No option changes what is learned.
 
     Args:
@@ -247,12 +248,15 @@ class MemOptStrategy(DDPStrategy):
                 raise cause from None
 
     def teardown(self) -> None:
-        runs, self._zero, self._tensor, self._ranks = (self._zero, self._tensor), None, None, None
+        zero, tensor = self._zero, self._tensor
+        self._zero = self._tensor = self._ranks = None
         if self._blocks:
             self._report, self._blocks = self._blocks.report(), None
         with self._run:
-            for run in filter(None, runs):
-                run.close(in_step=self._ranks_in_step)
+            if zero:
+                zero.close(in_step=self._ranks_in_step)
+            if tensor:
+                tensor.close(in_step=self._ranks_in_step)
         super().teardown()
 
     # Data
@@ -333,35 +337,15 @@ class MemOptStrategy(DDPStrategy):
             closure = self._tensor.overflowing_together(optimizer, closure)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
-    # The user's collectives. Values are reduced and gathered over the data-parallel ranks, so a sample counts once.
+    # Collectives
 
+    @property
     def _data_group(self) -> dist.ProcessGroup | None:
         return self._checkpoints.ranks.data.process_group if self._checkpoints.has_run else None
 
     def _before_collective(self) -> None:
         if self._zero:
             self._zero.zero.pause_evaluation()
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        self._before_collective()
-        is_default = group in (None, dist.group.WORLD)  # which LightningModule.all_gather fills in
-        return super().all_gather(tensor, self._data_group() if is_default else group, sync_grads)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._before_collective()
-        super().barrier(*args, **kwargs)
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self._before_collective()
-        return super().broadcast(obj, src)
-
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        self._before_collective()
-        return super().reduce(tensor, self._data_group() if group is None else group, reduce_op)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = self.reduce(torch.tensor(int(decision), device=self.root_device), dist.group.WORLD, "sum")
-        return bool(votes == self.world_size if all else votes)
 
     # Checkpoints
 

@@ -7,7 +7,13 @@ import warnings
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelSummary, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    ModelPruning,
+    ModelSummary,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import SumMetric
@@ -230,3 +236,12 @@ def test_an_exception_on_one_rank_ends_all_and_the_parts_are_not_taken_for_a_mod
             fit(lambda: parts[world()[0]], planned())
 
     ranks.run(2, again)
+
+
+def test_pruning_and_swa_are_refused(ranks):
+    def train():
+        for callback in (ModelPruning("l1_unstructured"), StochasticWeightAveraging(0.1)):
+            with pytest.raises(MemOptError, match=f"tensor_parallel=2 cannot run {type(callback).__name__}"):
+                fit(attending, planned(0), callbacks=[callback])
+
+    ranks.run(2, train)

@@ -15,8 +15,6 @@ from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
 from lightning_memopt.checkpoint.unpickling import StandIn
 from lightning_memopt.errors import CheckpointError
 
-SINGLE_MODEL_FILE = "mp_rank_00_model_states.pt"
-
 _OLD_PREFIX = "_forward_module."
 _DEEPSPEEDS_KEYS = {
     *("module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"),

@@ -83,11 +83,6 @@ def write_manifest(folder: Path, shard: RankShard, sizes: Mapping[str, int]) -> 
         file.write(json.dumps(manifest, indent=1).encode())
 
 
-def check_manifest(folder: Path) -> str | None:
-    """The token of a folder that we wrote, once its files are known to be there. None for DeepSpeed's own."""
-    return read_manifest(folder).token
-
-
 def read_manifest(folder: Path) -> Manifest:
     """Raises unless every file that it lists is there."""
     if not (path := inside(folder, MANIFEST)).exists():
