@@ -183,8 +183,15 @@ class CarriesOn(Task):
         return torch.optim.AdamW([{"params": group} for group in groups], lr=5.0)  # all settings come from Megatron
 
 
-@pytest.mark.parametrize(("settings", "size", "rows"), [(LLAMA, 1, 50), (GPT2, 2, 56)])
-def test_a_megatron_job_carries_on_as_a_hugging_face_model(ranks, settings, size, rows):
+@pytest.mark.parametrize(
+    ("settings", "size", "strategy", "rows"),
+    [
+        (LLAMA, 1, lambda: "auto", 50),
+        (GPT2, 2, lambda: zero(2), 56),
+        (LLAMA, 4, lambda: zero(1, tensor_parallel=2), 64),
+    ],
+)
+def test_a_megatron_job_carries_on_as_a_hugging_face_model(ranks, settings, size, strategy, rows):
     def train(steps):
         with core.running(args := core.arguments(settings, 2)):
             core.load_dist("start", chunks := core.build(args))
@@ -196,8 +203,7 @@ def test_a_megatron_job_carries_on_as_a_hugging_face_model(ranks, settings, size
         def build():
             return CarriesOn(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("model", vocab_size=rows)))
 
-        strategy = zero(2) if size > 1 else "auto"
-        run = fit(build, strategy, callbacks=[ResumeFromShards("after 3")], max_steps=6, max_epochs=-1)
+        run = fit(build, strategy(), callbacks=[ResumeFromShards("after 3")], max_steps=6, max_epochs=-1)
         assert run.notices == []
         return run.model.losses
 
