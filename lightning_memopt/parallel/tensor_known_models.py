@@ -94,7 +94,8 @@ def _declared(module: Any) -> Iterator[tuple[str, Rule]]:
 def _gated_mlps(model: nn.Module) -> Iterator[tuple[str, Rule]]:
     """For a model whose plan names nothing but its vocabulary."""
     for prefix, module in model.named_modules():
-        if {name for name, child in module.named_children() if type(child) is nn.Linear} == _GATED_MLP.keys():
+        owners = {name.rpartition(".")[0] for name, _ in module.named_parameters()}
+        if owners == _GATED_MLP.keys():
             yield from ((f"{prefix}.{name}", rule) for name, rule in _GATED_MLP.items())
 
 

@@ -28,7 +28,7 @@ class SplitModel:
             self._plan = make_plan(model, globs, group.size)
         self.streams = RandomStreams(device, group.rank)
         self._splits, self._ranks, self._device = splits, ranks, device
-        self._is_gathered = False
+        self.is_gathered = False
         self._changes = ExitStack()
         broadcast_model(model, ranks, device)
         splits.split(self._plan.splits)
@@ -54,10 +54,10 @@ class SplitModel:
     def gathered(self) -> Iterator[None]:
         """Within this context it is the ordinary model, which a rank can run by itself."""
         with ExitStack() as stack:
-            if not self._is_gathered:
+            if not self.is_gathered:
                 self._ranks.meet("Under tensor_parallel, `gathered_weights()`")
                 stack.enter_context(self._splits.gathered())
-                stack.enter_context(attributes(self, _is_gathered=True))
+                stack.enter_context(attributes(self, is_gathered=True))
                 for layer in self._layers:
                     stack.enter_context(attributes(layer, is_split=False))
                 for (module, name), count in self._plan.counts.items():

@@ -95,6 +95,8 @@ class TensorRun:
             loader.worker_init_fn = partial(pl_worker_init_function, rank=data.rank)  # Lightning's has the global rank
 
     def same_batch(self, batch: Any) -> Any:
+        if self.model.is_gathered:  # a rank may be by itself
+            return batch
         self._share_random_state()  # for augmentation in the hooks that move the batch
         if tensor_replicas.is_same(batch, self._ranks.tensor, self._device):
             return batch

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_memopt import MemOptError
 from tests.support.models import (
@@ -102,11 +103,18 @@ class Dropping(nn.Module):
         return x + self.dropout(self.down(self.dropout(self.up(x))))
 
 
+class Checkpointed(Dropping):
+    """In a captured graph the partitioner repeats the start of the split in the backward pass, but not its end."""
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
 class Masks(Task):
     """With one token, a bias has a gradient exactly where the dropout behind it kept the feature."""
 
-    def __init__(self):
-        super().__init__(Stack([Dropping() for _ in range(3)]))
+    def __init__(self, block):
+        super().__init__(Stack([block() for _ in range(3)]))
         self.split, self.replicated = [], []
 
     def on_after_backward(self):
@@ -117,14 +125,19 @@ class Masks(Task):
 
 @pytest.mark.parametrize("engine", ["torch", "ort"])
 def test_masks_differ_on_split_activations_only_and_recompute_repeats_them(ranks, engine):
-    def train(engine, recompute):
+    def train(engine, recompute, block=Dropping):
         strategy = tensor_parallel(0, tensor_parallel_plan=MLP_PLAN, engine=engine, recompute=recompute, strict=True)
-        return fit(Masks, strategy, tokens([(1, 1)] * 3))
+        return fit(partial(Masks, block), strategy, tokens([(1, 1)] * 3))
 
     def masks():
         expected = train("torch", "off").model
-        for recompute in ("off", "selective", "layer"):
-            run = train(engine, recompute)
+        for recompute, block in (
+            ("off", Dropping),
+            ("selective", Dropping),
+            ("layer", Dropping),
+            ("off", Checkpointed),
+        ):
+            run = train(engine, recompute, block)
             assert run.notices == [] and run.report.compilations <= 1
             assert_same_weights(run.model, expected)
         return torch.stack(expected.split), torch.stack(expected.replicated)

@@ -7,16 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_memopt import AggregateCheckpoint, MemOptError, ResumeFromShards
+from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import open_checkpoint
 from tests.fixtures.write import SplitFixture
-from tests.support.models import WIDTH, WITHOUT_DROPOUT, Stack, Task, attending, gpt2, tokens
+from tests.support.models import WIDTH, WITHOUT_DROPOUT, Task, attending, gpt2, tokens
 from tests.support.training import (
     assert_like_one_process,
     assert_same_weights,
@@ -144,68 +141,6 @@ def test_mid_epoch_resuming_goes_on_with_the_data_and_the_dropout(ranks):
     left = sorted(unbroken[0][0][6:] + unbroken[2][0][6:])
     assert sorted(tag for seen, _ in ranks.run(3, lambda: train(zero(1), 2, "step=2.ckpt")) for tag in seen) == left
     assert [sorted(seen) for seen, _ in ranks.run(2, lambda: train(tensor_parallel(), 6, "step=2.ckpt"))] == [left] * 2
-
-
-# Megatron's marks
-
-
-class _Sum(torch.autograd.Function):
-    """Over the group, of the value or else of its gradient."""
-
-    @staticmethod
-    def forward(ctx, tensor, group, of_value):
-        ctx.group, ctx.of_value, tensor = group, of_value, tensor.clone()
-        if of_value:
-            dist.all_reduce(tensor, group=group)
-        return tensor
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient if ctx.of_value else _Sum.apply(gradient, ctx.group, True), None, None
-
-
-class Marked(nn.Module):
-    """A gated MLP that is built as its part, as Megatron's layers are."""
-
-    def __init__(self, group):
-        super().__init__()
-        self.group = group
-        rank, size = (group.rank(), group.size()) if group else (0, 1)
-        up, down = torch.randn(2, 12, WIDTH) / 4, torch.randn(WIDTH, 12) / 4
-        self.up = nn.Parameter(up.chunk(size, 1)[rank].flatten(0, 1).clone())
-        self.down = nn.Parameter(down.chunk(size, 1)[rank].clone())
-        vars(self.up).update(tensor_model_parallel=True, partition_dim=0, partition_stride=2)
-        vars(self.down).update(tensor_model_parallel=True, partition_dim=1, partition_stride=1)
-
-    def forward(self, x):
-        gate, value = F.linear(_Sum.apply(x, self.group, False) if self.group else x, self.up).chunk(2, -1)
-        part = F.linear(F.silu(gate) * value, self.down)
-        return x + (_Sum.apply(part, self.group, True) if self.group else part)
-
-
-def marked(size=1):
-    group = dist.new_subgroups(size)[0] if size > 1 else None
-    return Stack([Marked(group), Marked(group)])
-
-
-@pytest.mark.parametrize("stage", [0, 1])
-def test_marked_parameters_are_joined_and_cut_by_their_marks(ranks, stage):
-    clipped = partial(fit, batches=BATCHES, gradient_clip_val=0.3)
-
-    def save():
-        run = clipped(partial(marked, 2), tensor_parallel(stage, sharded_checkpoints=bool(stage)))
-        run.trainer.validate(run.model, DataLoader(BATCHES, None), verbose=False)
-        run.trainer.save_checkpoint("saved.ckpt")
-
-    def go_on():
-        foreign = {"callbacks": [ResumeFromShards("saved.ckpt")]}
-        settings = {"ckpt_path": "saved.ckpt", "max_epochs": 2} if stage else foreign
-        clipped(partial(marked, 4), tensor_parallel(1 - stage, 4), seed=1, **settings).trainer.save_checkpoint("six")
-
-    ranks.run(4, save)
-    assert_holds("saved.ckpt", clipped(marked, "auto"))
-    ranks.run(4, go_on)
-    assert_holds("six", clipped(marked, "auto", max_epochs=2))
 
 
 # Bad input

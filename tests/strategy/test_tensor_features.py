@@ -135,7 +135,7 @@ class Editing(Task):
             self.edit()
             for twin in (copy.deepcopy(self.net), pickle.loads(pickle.dumps(self.net))):
                 if self.global_rank == 0:
-                    assert twin(**batch) == self.net(**batch)
+                    assert twin(**batch) == self.net(**self.trainer.strategy.batch_to_device(batch))
 
     def edit(self):
         self.net.blocks[0].qkv.weight.data[5:40] *= 0.9
