@@ -22,7 +22,6 @@ from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.parallel.layout import whole_shape
 from lightning_memopt.strategy import resuming
 from lightning_memopt.strategy.lightning_internals import providing_checkpoint
 from lightning_memopt.strategy.strategy import MemOptStrategy
@@ -125,12 +124,12 @@ class ResumeFromShards(pl.Callback):
         )
         return checkpoint
 
-    def _from_megatron(self, state: LogicalState, model: nn.Module) -> LogicalState:
+    def _from_megatron(self, state: LogicalState, model: pl.LightningModule) -> LogicalState:
         pretrained = fitting.pretrained_models(model)
         if not pretrained:
             embeddings = {self._rename(name) for name in state.weights if names.EMBEDDING.fullmatch(name)}
             live = [weight for name, weight in model.named_parameters() if name in embeddings]
-            return fitting.with_vocabulary(state, whole_shape(live[0])[0]) if live else state
+            return fitting.with_vocabulary(state, resuming.saved_shape(model, live[0])[0]) if live else state
         probe = next(iter(huggingface.converted(state)[0].weights))
         chosen = [prefix for prefix in pretrained if self._key_map is None or self._rename(probe) == prefix + probe]
         if len(chosen) != 1:  # `key_map` has to sort it out

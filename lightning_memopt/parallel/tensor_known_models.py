@@ -48,7 +48,7 @@ def known_rules(model: nn.Module, size: int) -> dict[str, Rule]:
     for prefix, module in modules:
         own = _of_class(module)
         if _is_hugging_face(module, "PreTrainedModel") and module.tp_plan:
-            own = dict(_declared(module)) or dict(_gated_mlps(module))
+            own = dict(_declared(module)) or dict(_gated_mlps(module)) or dict(_projections(module, size))
         rules |= {f"{prefix}.{name}".lstrip("."): rule for name, rule in own.items()}
     for name in [name for name, rule in rules.items() if rule.style is Style.COLUMN]:
         prefix, _, child = name.rpartition(".")
@@ -97,6 +97,13 @@ def _gated_mlps(model: nn.Module) -> Iterator[tuple[str, Rule]]:
         owners = {name.rpartition(".")[0] for name, _ in module.named_parameters()}
         if owners == _GATED_MLP.keys():
             yield from ((f"{prefix}.{name}", rule) for name, rule in _GATED_MLP.items())
+
+
+def _projections(model: nn.Module, size: int) -> Iterator[tuple[str, Rule]]:
+    """For one that has no such MLP either. A gathered column suits whatever reads its output."""
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and name.endswith("_proj") and module.out_features % size == 0:
+            yield name, Rule(Style.GATHERED_COLUMN)
 
 
 def _whole_weights(model: Any) -> set[nn.Parameter]:

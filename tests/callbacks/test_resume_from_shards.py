@@ -8,7 +8,7 @@ import torch
 from lightning_memopt import MemOptError, ResumeFromShards
 from tests.support import older_megatron as older
 from tests.support.models import Stack, Task
-from tests.support.training import assert_same_weights, fit, plain, zero
+from tests.support.training import assert_same_weights, fit, plain, tensor_parallel, zero
 from tests.support.writers import BATCHES, Assorted, save_with_deepspeed, state_of, write_ort_flat, write_ort_hdf5
 
 
@@ -143,6 +143,23 @@ def test_any_other_model_takes_megatrons_names_and_has_its_padding_back():
     run = start_from_megatron(torch.nn.Embedding(72, older.WIDTH), key_map=key_map)
     words, padding = run.model.net.weight.split([50, 22])
     assert torch.equal(words, older.gpt2().lm_head.weight) and padding.eq(7).all()
+
+
+def test_a_marked_embedding_gets_its_part_of_the_padded_vocabulary(ranks):
+    class Still(Task):
+        def loss(self, batch):
+            return 0 * self.net.weight.sum()
+
+    def start():
+        part = torch.nn.Embedding(36, older.WIDTH)
+        vars(part.weight).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+        model = Still(part, lambda model: torch.optim.SGD(model.parameters()))
+        key_map = {"": None, "language_model.embedding.word_embeddings.": "net."}
+        start_from("megatron", lambda: model, tensor_parallel(0), steps=1, optimizer=False, key_map=key_map)
+        return part.weight.detach()
+
+    older.write("megatron", older.gpt2().state_dict(), 2)
+    assert torch.equal(torch.cat(ranks.run(2, start))[:50], older.gpt2().lm_head.weight)
 
 
 @pytest.mark.slow

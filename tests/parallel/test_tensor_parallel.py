@@ -83,6 +83,7 @@ LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_h
         ("gpt_neox", {}),  # queries, keys and values interleaved by head
         ("apertus", {}),  # an activation with weights, which its plan overlooks
         ("diffllama", {}),  # a plan of nothing but the vocabulary
+        ("gpt_oss", {"head_dim": 4, "num_local_experts": 2, "num_experts_per_tok": 1}),  # and no dense MLP
     ],
 )
 def test_declared_plans(ranks, kind, settings):

@@ -71,13 +71,13 @@ def _join(
 def _merge(folder: Path, model: ModelFiles, token: str | None, tensor_rank: int) -> _Merged:
     by_rank = rank_files(folder, "optim", tensor_rank)
     require_ranks([rank for rank, _ in by_rank], model.world_size, "optimizer file")
-    shards = [_Shard(path, model.is_stage_3) for _, path in by_rank]
+    shards = [OptimizerShard(path, model.is_stage_3) for _, path in by_rank]
     files = [*enumerate(zip(model.paths, model.files, strict=True)), *enumerate((s.path, s.file) for s in shards)]
     for rank, (path, file) in files if token else ():
         section = file.get(lightning.KEY) or {}
         if (section.get("token"), section.get("rank", 0), section.get("tensor_rank", 0)) != (token, rank, tensor_rank):
             raise CheckpointError(f"{path.name} is from another save or another rank.")
-    _require_one_save(shards, model.world_size)
+    require_one_save(shards, model.world_size)
 
     shapes = model.shapes(shards[0].file.get("param_shapes"))
     if len(shapes) != len(shards[0].masters):
@@ -88,7 +88,7 @@ def _merge(folder: Path, model: ModelFiles, token: str | None, tensor_rank: int)
         gaps = (shards[0].zero.get("param_alignment_paddings") or [None] * len(shapes))[index]
 
         def cut(parts: list[StoredTensor], group: Shapes = group, gaps: Any = gaps) -> dict[str, StoredTensor]:
-            return _cut_each(parts, group) if model.is_stage_3 else _cut_joined(parts, group, gaps)
+            return _cut_each(parts, group) if model.is_stage_3 else cut_joined(parts, group, gaps)
 
         masters |= cut([shard.masters[index] for shard in shards])
         for key, value in shards[0].states[index].items():
@@ -104,7 +104,7 @@ def _merge(folder: Path, model: ModelFiles, token: str | None, tensor_rank: int)
     return _Merged(model.frozen() | masters, optimizer, shards[0].zero)
 
 
-class _Shard:
+class OptimizerShard:
     """One rank's optimizer file, in the same terms at every stage."""
 
     def __init__(self, path: Path, is_stage_3: bool) -> None:
@@ -144,7 +144,7 @@ def _scalar_or_flat(key: str, value: Any) -> Any:
     return value if isinstance(value, StoredTensor) and value.shape else loaded(Simplifier()(value))
 
 
-def _require_one_save(shards: Sequence[_Shard], world_size: int) -> None:
+def require_one_save(shards: Sequence[OptimizerShard], world_size: int) -> None:
     signatures = [shard.signature() for shard in shards]
     usual = max(signatures[:3], key=signatures.count)
     for shard, signature in zip(shards, signatures, strict=True):
@@ -155,10 +155,12 @@ def _require_one_save(shards: Sequence[_Shard], world_size: int) -> None:
             )
 
 
-def _require_masters_of_this_model(shards: Sequence[_Shard], masters: dict[str, Any], module: dict[str, Any]) -> None:
+def _require_masters_of_this_model(
+    shards: Sequence[OptimizerShard], masters: dict[str, Any], module: dict[str, Any]
+) -> None:
     """Before stage 3 the model file has the weights too, so a few elements show a shard of another run."""
     owners = {master: shard for shard in shards for master in shard.masters}
-    matches: dict[_Shard, list[bool]] = {shard: [] for shard in shards}
+    matches: dict[OptimizerShard, list[bool]] = {shard: [] for shard in shards}
     for name, master in masters.items():
         for position in {0, master.numel // 2, master.numel - 1} if name in module and master.numel else ():
             [(flat, start, stop)] = master.runs(position, position + 1)
@@ -171,7 +173,7 @@ def _require_masters_of_this_model(shards: Sequence[_Shard], masters: dict[str, 
                 raise CheckpointError(f"{shard.path.name} is from another save: its weights are not the model file's.")
 
 
-def _cut_joined(parts: list[StoredTensor], shapes: Shapes, gaps: Sequence[int] | None) -> dict[str, StoredTensor]:
+def cut_joined(parts: list[StoredTensor], shapes: Shapes, gaps: Sequence[int] | None) -> dict[str, StoredTensor]:
     """Stages 1 and 2 lay a group's parameters end to end, and cut the result."""
     flat, tensors, offset = joined(parts, "a parameter group"), {}, 0
     for (name, shape), gap in zip(shapes.items(), gaps or [0] * len(shapes), strict=True):

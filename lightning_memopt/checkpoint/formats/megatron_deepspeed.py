@@ -8,7 +8,7 @@ from typing import Any
 from lightning_memopt.checkpoint import torch_reader
 from lightning_memopt.checkpoint.bundles import Bundle
 from lightning_memopt.checkpoint.files import checked_shape, inside, require_ranks
-from lightning_memopt.checkpoint.formats.deepspeed_zero import _cut_joined, _require_one_save, _Shard
+from lightning_memopt.checkpoint.formats.deepspeed_zero import OptimizerShard, cut_joined, require_one_save
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.megatron import merging, names, ownership
 from lightning_memopt.checkpoint.megatron.arguments import MOE_REFUSAL, Args
@@ -143,16 +143,16 @@ def _zero_state(folder: Path, rank: int, file: Mapping[str, Any]) -> dict[str, t
     """For each parameter of one model-parallel rank: its master, its state and its group."""
     paths = _numbered(folder, re.compile(rf"(?:bf16_)?zero_pp_rank_(\d+)_?mp_rank_{rank:02d}_?optim_states\.pt"))
     require_ranks([numbers[0] for numbers, _ in paths], file["dp_world_size"], f"ZeRO shard for mp_rank_{rank:02d}")
-    shards = [_Shard(path, False) for _, path in paths]
-    _require_one_save(shards, len(shards))
+    shards = [OptimizerShard(path, False) for _, path in paths]
+    require_one_save(shards, len(shards))
     saved_shapes = file.get("param_shapes") or shards[0].file["param_shapes"]
     found = {}
     for index, members in enumerate([saved_shapes] if isinstance(saved_shapes, dict) else saved_shapes):
         shapes = {name: checked_shape(shape) for name, shape in members.items()}
         gaps = (shards[0].zero.get("param_alignment_paddings") or {index: None})[index]
-        masters = _cut_joined([shard.masters[index] for shard in shards], shapes, gaps)
+        masters = cut_joined([shard.masters[index] for shard in shards], shapes, gaps)
         moments = {
-            key: _cut_joined([shard.states[index][key] for shard in shards], shapes, gaps)
+            key: cut_joined([shard.states[index][key] for shard in shards], shapes, gaps)
             for key, value in shards[0].states[index].items()
             if isinstance(value, StoredTensor)
         }
