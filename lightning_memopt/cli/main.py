@@ -1,10 +1,12 @@
 """`memopt COMMAND ...`"""
 
 import argparse
+import gc
+import importlib
 import sys
 import warnings
+from types import ModuleType
 
-from lightning_memopt.cli import checkpoints
 from lightning_memopt.errors import MemOptError
 
 EXIT_ERROR = 2  # as argparse's; 1 is for checkpoints that differ
@@ -17,6 +19,7 @@ def main(arguments: list[str] | None = None) -> int:
 
         train.main(arguments[1:])
         return 0
+    checkpoints = _checkpoint_commands()
     parser = argparse.ArgumentParser(prog="memopt", description="Train with MemOptStrategy, and work with checkpoints.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("train", help="train a recipe; takes Hydra overrides such as trainer.devices=2")
@@ -31,3 +34,14 @@ def main(arguments: list[str] | None = None) -> int:
     for warning in caught:
         print(f"memopt: warning: {checkpoints.printable(str(warning.message))}", file=sys.stderr)
     return status
+
+
+def _checkpoint_commands() -> ModuleType:
+    """Searching PyTorch's modules for garbage, on the way in and again at exit, takes a tenth of a merge's time."""
+    name = "lightning_memopt.cli.checkpoints"
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module(name)
+        gc.freeze()
+        gc.enable()
+    return importlib.import_module(name)
