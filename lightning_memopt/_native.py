@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from torch import Tensor
+
 _OMP_PAUSE_SOFT = 1
+_NEW_PAGES = 1 << 13  # 32 MiB
+_MADV_HUGEPAGE = 14
+_HUGE_PAGE = 1 << 21
+_ALWAYS_MAPPED = 1 << 25  # glibc maps a block of this size anew each time
 
 
 def dismiss_openmp_threads() -> None:
@@ -17,10 +24,47 @@ def dismiss_openmp_threads() -> None:
         pause(_OMP_PAUSE_SOFT)
 
 
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """For this thread's PyTorch operators. `torch.set_num_threads` would rebuild thread pools each time."""
+    threads, limit = torch.get_num_threads(), _function("omp_set_num_threads") or (lambda _: None)
+    limit(1)
+    try:
+        yield
+    finally:
+        limit(threads)
+
+
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """For a large host tensor that is not written yet. One page fault then does the work of 512."""
+    if tensor.is_cpu and tensor.nbytes >= _ALWAYS_MAPPED and (advise := _function("madvise")):
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        advise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped), _MADV_HUGEPAGE)
+    return tensor
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed tensors of up to 32 MiB resident, in the gaps between those that are alive."""
     if trim := _function("malloc_trim"):
         trim(0)
+
+
+class HeapLimiter:
+    """Returns freed memory whenever the process has touched enough new pages. A heap that only reuses is left alone."""
+
+    def __init__(self) -> None:
+        self._faults = 0
+
+    def __call__(self) -> None:
+        if _function("malloc_trim") and (faults := _page_faults()) > self._faults + _NEW_PAGES:
+            return_freed_memory()
+            self._faults = faults
+
+
+def _page_faults() -> int:
+    import resource  # not on every platform
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 @contextmanager

@@ -2,7 +2,12 @@
 
 from torch import Tensor
 
-from lightning_memopt._torch_internals import version_of
+from lightning_memopt._torch_internals import active_saved_tensor_hooks, version_of
+
+
+def is_within_checkpoint() -> bool:
+    hooks = active_saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def pack_checked(tensor: Tensor) -> tuple[Tensor, int]:

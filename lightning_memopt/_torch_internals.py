@@ -1,8 +1,9 @@
 """Every private PyTorch API that the package uses."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["OpOverload", "TorchDispatchMode", "rebuild_tensor"]
+
+Boxed = Callable[[list[Any]], Any]  # empties its argument list, so that a saved activation is freed at its last use
 
 UNLIMITED = 1 << 30
 MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -35,6 +38,30 @@ class TensorWithoutData(Tensor):
     def described_by(cls, shape: torch.Size, dtype: torch.dtype) -> Any:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
+    @classmethod
+    def laid_out_as(cls, layout: Tensor, device: torch.device) -> Any:
+        where = (layout.stride(), layout.storage_offset())
+        return Tensor._make_wrapper_subclass(cls, layout.shape, *where, dtype=layout.dtype, device=device)
+
+    @staticmethod
+    def without_torch_function() -> AbstractContextManager[Any]:
+        return torch._C.DisableTorchFunctionSubclass()
+
+    def on_meta(self) -> Tensor:
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
+        flat = torch.empty(self.storage_offset() + max(extent, 0), dtype=self.dtype, device="meta")
+        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def adopt_data(self, values: Tensor) -> None:
+        """From within `__torch_dispatch__`. Under `as_ordinary_tensors` the two are then the same."""
+        with as_ordinary_tensors():
+            self.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+
+
+def as_ordinary_tensors() -> AbstractContextManager[Any]:
+    """Operators do not call `__torch_dispatch__`."""
+    return torch._C._DisableTorchDispatch()
+
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
@@ -51,6 +78,11 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def active_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_within_function_transform() -> bool:
+    """Such as `torch.func.grad` or `vmap`."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
@@ -101,50 +133,62 @@ def capture_restart() -> type[Exception]:
 @contextmanager
 def capture_settings(*, whole: bool) -> Iterator[None]:
     """What Dynamo and AOTAutograd need to keep eager semantics. `whole` lets capture errors through."""
-    with ExitStack() as stack:
-        stack.enter_context(
-            torch._dynamo.config.patch(
-                # The engine has its own limit, which it reports; Dynamo's would fall back in silence.
-                accumulated_recompile_limit=UNLIMITED,
-                optimize_ddp=False,
-                skip_nnmodule_hook_guards=False,
-                specialize_float=True,
-                suppress_errors=not whole,
-            )
-        )
-        stack.enter_context(
-            functorch_config.patch(
-                backward_pass_autocast="off",
-                donated_buffer=False,  # for retain_graph
-                enable_autograd_cache=False,
-                force_non_lazy_backward_lowering=True,  # these settings are gone by the first backward
-                recompute_views=True,  # a saved view of a weight would keep it gathered under ZeRO-3
-            )
-        )
-        # Sizes that happen to be equal must not share a symbol, or a replay could pick another graph.
-        stack.enter_context(shape_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+    dynamo, functorch, shapes = _capture_patches(whole)
+    with dynamo, functorch, shapes:
         yield
 
 
+@cache  # each patch makes a class, and a context variable that is never freed
+def _capture_patches(whole: bool) -> tuple[Any, Any, Any]:
+    return (
+        torch._dynamo.config.patch(
+            # The engine has its own limit, which it reports; Dynamo's would fall back in silence.
+            accumulated_recompile_limit=UNLIMITED,
+            optimize_ddp=False,
+            skip_nnmodule_hook_guards=False,
+            specialize_float=True,
+            suppress_errors=not whole,
+        ),
+        functorch_config.patch(
+            backward_pass_autocast="off",
+            donated_buffer=False,  # for retain_graph
+            enable_autograd_cache=False,
+            force_non_lazy_backward_lowering=True,  # these settings are gone by the first backward
+            recompute_views=True,  # a saved view of a weight would keep it gathered under ZeRO-3
+        ),
+        # Sizes that happen to be equal must not share a symbol, or a replay could pick another graph.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    )
+
+
 def compile_forward_and_backward(
-    graph: fx.GraphModule, inputs: Sequence[Any], rewrite: Callable[[fx.GraphModule], fx.Graph], *, selective: bool
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    compile_forward: Callable[[fx.GraphModule, int], Boxed],
+    compile_other: Callable[[fx.GraphModule], Boxed],
+    *,
+    selective: bool,
 ) -> Callable[..., Any]:
-    """Derives ATen graphs for both directions, and runs what `rewrite` makes of each."""
+    """Derives ATen graphs for both directions, and compiles each.
+
+    `compile_forward` is also told how many results come before those that are saved for the backward pass.
+    `compile_other` gets that pass, or a forward that has none.
+    """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 
-    def boxed(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        rewritten = rewrite(module)
-        # Boxed code empties its argument list, so a saved activation is freed at its last use.
-        rewritten.set_codegen(fx.graph._BoxedCodeGen())
-        forward = fx.GraphModule(module, rewritten).forward
-
-        def run(arguments: list[Any]) -> Any:
-            return forward(arguments)
-
+    def marked(compiled: Boxed) -> Boxed:
+        run = partial(compiled)
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
+    compilers = {
+        "fw_compiler": lambda module, _: marked(
+            compile_forward(module, TracingContext.get().fw_metadata.num_forward_returns)  # type: ignore[union-attr]
+        ),
+        "bw_compiler": lambda module, _: marked(compile_other(module)),
+        "inference_compiler": lambda module, _: marked(compile_other(module)),
+    }
     partition = min_cut_rematerialization_partition if selective else default_partition
     # These bans assume that recomputing is worthwhile only where a compiler can fuse it away.
     with functorch_config.patch(
@@ -152,7 +196,12 @@ def compile_forward_and_backward(
         ban_recompute_materialized_backward=False,
         ban_recompute_used_far_apart=False,
     ):
-        return _retainable(aot_autograd(fw_compiler=boxed, bw_compiler=boxed, partition_fn=partition)(graph, inputs))
+        return _retainable(aot_autograd(**compilers, partition_fn=partition)(graph, inputs))
+
+
+def boxed(root: fx.GraphModule, graph: fx.Graph) -> Boxed:
+    graph.set_codegen(fx.graph._BoxedCodeGen())
+    return fx.GraphModule(root, graph).forward
 
 
 def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@ engine: ort
 strict: false
 layers: null
 recompute: null
+chunked_loss: true
 zero_stage: null
 offload: null
 offload_path: null

@@ -9,13 +9,16 @@ import torch
 from torch import fx
 
 from lightning_memopt._notices import Notices
-from lightning_memopt._torch_internals import compile_forward_and_backward, compile_with_inductor
+from lightning_memopt._torch_internals import Boxed, boxed, compile_forward_and_backward, compile_with_inductor
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.coverage import Coverage, flops_of
 from lightning_memopt.engine.execution import compile_region
+from lightning_memopt.engine.fusion import fuse
 from lightning_memopt.engine.placement import LINEAR, Placement, is_computation
-from lightning_memopt.engine.regions import assemble, schedule
+from lightning_memopt.engine.regions import assemble, drop_idle_views, schedule
+from lightning_memopt.engine.replay import either, without_results
 from lightning_memopt.engine.runtime import Runtime
+from lightning_memopt.engine.threads import alone_when_small
 
 
 class Backend(Protocol):
@@ -29,18 +32,18 @@ class Backend(Protocol):
         """Compiles both directions of a graph from Dynamo, and notes in `coverage` what runs where."""
 
     def trim(self) -> None:
-        """Frees what was kept for reuse within a step."""
+        """Frees what was kept for reuse by the next step."""
 
     def close(self) -> None: ...
 
 
 class OnnxRuntimeBackend:
     def __init__(
-        self, device: torch.device, cache_dir: Path, notices: Notices, *, selective: bool, profile_dir: Path | None
+        self, device: torch.device, cache_dir: Path, notices: Notices, *, recompute: str, profile_dir: Path | None
     ) -> None:
         self._runtime = Runtime(device, GraphCache(cache_dir / "graphs", notices), profile_dir)
         self._placement = Placement(self._runtime)
-        self._selective = selective
+        self._recompute = recompute
 
     @property
     def exports(self) -> int:
@@ -51,9 +54,18 @@ class OnnxRuntimeBackend:
         return self._runtime.cache_hits
 
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], coverage: Coverage) -> Callable[..., Any]:
-        return compile_forward_and_backward(
-            graph, inputs, lambda direction: self._rewrite(direction, coverage), selective=self._selective
-        )
+        def compile_forward(module: fx.GraphModule, results: int) -> Boxed:
+            forward = self._compile(module, module.graph, coverage)
+            if self._recompute != "layer":
+                return forward
+            return either(forward, self._compile(module, without_results(module.graph, results), Coverage()))
+
+        def compile_other(module: fx.GraphModule) -> Boxed:
+            return self._compile(module, module.graph, coverage)
+
+        fuse(graph)
+        selective = self._recompute == "selective"
+        return compile_forward_and_backward(graph, inputs, compile_forward, compile_other, selective=selective)
 
     def trim(self) -> None:
         self._runtime.trim()
@@ -61,14 +73,16 @@ class OnnxRuntimeBackend:
     def close(self) -> None:
         self._runtime.close()
 
-    def _rewrite(self, module: fx.GraphModule, coverage: Coverage) -> fx.Graph:
-        obstacles = {node: self._placement.obstacle(node) for node in module.graph.nodes}
+    def _compile(self, root: fx.GraphModule, graph: fx.Graph, coverage: Coverage) -> Boxed:
+        drop_idle_views(graph)
+        obstacles = {node: self._placement.obstacle(node) for node in graph.nodes}
         for node, obstacle in obstacles.items():
             if is_computation(node):
                 is_linear = getattr(node.target, "overloadpacket", None) in LINEAR
                 coverage.count(flops_of(node), obstacle, is_linear=is_linear)
-        steps = schedule(module.graph, {node for node, obstacle in obstacles.items() if obstacle is None})
-        return assemble(steps, lambda region: compile_region(region, self._runtime))
+        steps = schedule(graph, {node for node, obstacle in obstacles.items() if obstacle is None})
+        run = boxed(root, assemble(steps, lambda region: compile_region(region, self._runtime)))
+        return alone_when_small(run, graph) if self._runtime.device.type == "cpu" else run
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from torch import fx, nn
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._torch_internals import UNLIMITED, capture_error, capture_restart, capture_settings
 from lightning_memopt.engine.coverage import Coverage
+from lightning_memopt.engine.replay import replaying
 from lightning_memopt.errors import EngineError
 from lightning_memopt.layers.forward import Forward
 
@@ -96,7 +97,7 @@ class CapturedBlock:
         self._graph_break: str | None = None
 
     def prepare(self, forward: Forward, args: Any, kwargs: Any) -> Callable[[], Any]:
-        """A call that takes the same path each time it is made, as a recompute requires."""
+        """A call that takes the same path when a recompute makes it again. Then it only saves tensors."""
         if self._compilations > _COMPILATIONS_PER_BLOCK:
             reason = f"it was compiled {self._compilations} times (TORCH_LOGS=recompiles shows why)"
             self.fall_back(f"all of it, as {reason}", breaks_strict=True)
@@ -108,7 +109,8 @@ class CapturedBlock:
         def call() -> Any:
             nonlocal whole
             if whole is not None:
-                return self._engine.run(forward, args, kwargs, whole=whole)[0]
+                with replaying() if whole else nullcontext():
+                    return self._engine.run(forward, args, kwargs, whole=whole)[0]
             output = self._first_run(forward, args, kwargs)
             whole = self._graph_break is None
             return output

@@ -39,7 +39,7 @@ class Lowered:
 
 def lower(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Lowered:
     """Weights are among `inputs`, like any other tensor: the model holds no data but scalars."""
-    graph = OnnxGraph()
+    graph = OnnxGraph(on_cpu=all(tensor.is_cpu for tensor in tensors_in(nodes[0].meta["val"])))
     values: dict[fx.Node, Any] = {}
     input_ports = {}
     for position, node in enumerate(inputs):

@@ -70,7 +70,8 @@ class Value:
 
 
 class OnnxGraph:
-    def __init__(self) -> None:
+    def __init__(self, *, on_cpu: bool = True) -> None:
+        self.on_cpu = on_cpu
         # Inputs computed on the host from symbolic sizes: name -> (a number or a list, with fx nodes in it; type).
         self.host_inputs: dict[str, tuple[Any, type]] = {}
         self._nodes: dict[tuple[Any, ...], NodeProto] = {}

@@ -28,7 +28,6 @@ _PYTORCH_BY_DESIGN = {
     aten.masked_fill,
     aten.native_layer_norm_backward,
     aten.select_backward,
-    aten.silu_backward,
     aten.threshold_backward,
     aten.where,
 }

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from lightning_memopt._torch_internals import OpOverload, is_mutating
+from lightning_memopt.engine.causal_attention import IN_BANDS
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,20 @@ def with_items(node: fx.Node) -> list[fx.Node]:
 def inputs_of(nodes: list[fx.Node]) -> list[fx.Node]:
     members = set(nodes)
     return list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in members))
+
+
+def drop_idle_views(graph: fx.Graph) -> None:
+    """Autograd leaves many that do nothing, and on a small block each call counts."""
+    aten = torch.ops.aten
+    for node in list(graph.nodes):
+        source: Any = node.args[0] if node.args else None
+        if node.target is aten.t.default and source.target is aten.t.default:
+            node.replace_all_uses_with(source.args[0])
+        elif node.target is aten.detach.default:
+            node.replace_all_uses_with(source, lambda user: user.op != "output")
+        elif node.target is aten.view.default and source.target in (aten.view.default, aten._unsafe_view.default):
+            node.update_arg(0, source.args[0])
+    graph.eliminate_dead_code(lambda node: node.op != "call_function" or not is_view(node))
 
 
 def schedule(graph: fx.Graph, lowerable: Container[fx.Node]) -> list[fx.Node | Region]:
@@ -85,6 +100,7 @@ def assemble(steps: list[fx.Node | Region], compile_region: Callable[[Region], C
                 copies[node] = graph.call_function(operator.getitem, (call, position))
         else:
             copies[step] = graph.node_copy(step, copies.__getitem__)
+            copies[step].target = IN_BANDS.get(step.target, step.target)
     return graph
 
 

@@ -57,6 +57,8 @@ def _fixed(*sizes: Any) -> None:
 
 @_promoted(aten.mm.default)
 def _mm(graph: OnnxGraph, a: Value, b: Value, bias: Value | None = None) -> Value:
+    if graph.on_cpu and a.permutation:  # a weight's gradient is a tenth faster after a transpose of its own
+        a = graph.op("Transpose", a.stored(), perm=a.permutation)
     flags: dict[str, Any] = {"transA": int(a.permutation is not None), "transB": int(b.permutation is not None)}
     return graph.op("Gemm", a.stored(), b.stored(), *([bias] if bias else []), **flags)
 
@@ -171,6 +173,12 @@ def _tanh_backward(graph: OnnxGraph, grad: Value, y: Value) -> Value:
 @_promoted(aten.silu.default)
 def _silu(graph: OnnxGraph, x: Value) -> Value:
     return x * graph.pointwise("Sigmoid", x)
+
+
+@_promoted(aten.silu_backward.default)
+def _silu_backward(graph: OnnxGraph, grad: Value, x: Value) -> Value:
+    sigmoid = graph.pointwise("Sigmoid", x)
+    return grad * (sigmoid + x * sigmoid * (1 - sigmoid))
 
 
 @_promoted(aten.gelu.default)

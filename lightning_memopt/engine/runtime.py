@@ -18,6 +18,9 @@ from lightning_memopt.engine.onnx_graph import OnnxGraph
 from lightning_memopt.errors import EngineError
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# By default a tensor may get a free chunk of twice its size, and the arena grows by up to 1 GiB at once. Tensors wander
+# over all of it, so sooner or later all of it is resident.
+_ARENA = {"max_dead_bytes_per_chunk": 4096, "max_power_of_two_extend_bytes": 1 << 25}
 
 
 class Runtime:
@@ -29,7 +32,7 @@ class Runtime:
         _share_one_arena(self._ort)
         self._cache = cache
         self._profile_dir = profile_dir
-        self._sessions: dict[tuple[str, int], Any] = {}
+        self._sessions: dict[tuple[str, int, int], Any] = {}
         self._optimized: dict[str, bytes] = {}
 
     def has_kernels(self, model: ModelProto) -> bool:
@@ -56,8 +59,8 @@ class Runtime:
         return key
 
     def session(self, key: str) -> Any:
-        """A session is tied to a stream, so there is one for each stream that PyTorch calls us on."""
-        slot = (key, self._stream())
+        """There is one for each stream that PyTorch calls us on, and for each number of threads that it may use."""
+        slot = (key, self._stream(), torch.get_num_threads())
         if slot not in self._sessions:
             options = self._options(threads=torch.get_num_threads())
             if self._profile_dir:
@@ -66,13 +69,16 @@ class Runtime:
             self._sessions[slot] = self._open(self._optimized[key], options)
         return self._sessions[slot]
 
-    def run(self, session: Any, binding: Any) -> None:
-        if self.device.type == "cpu":
+    def run(self, key: str, outputs: list[str], inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if torch.get_num_threads() > 1:
             dismiss_openmp_threads()  # the runtime needs their cores
-        session.run_with_iobinding(binding, self._run_options)
+        return self.session(key).run(outputs, inputs)
+
+    def run_bound(self, key: str, binding: Any) -> None:
+        self.session(key).run_with_iobinding(binding, self._run_options)
 
     def trim(self) -> None:
-        """Returns the arena's memory to the system, so that it does not add to the peak at the loss."""
+        """Returns the unused parts of the arena to the system."""
         if self._sessions and self.device.type == "cpu":
             options = self._ort.RunOptions()
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
@@ -146,7 +152,7 @@ def _share_one_arena(ort: ModuleType) -> None:
     """Intermediates reuse pages instead of faulting in fresh ones. Only sessions that ask for this arena use it."""
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with suppress(RuntimeError):  # the user has registered one already
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg(_ARENA))
 
 
 def _import_runtime(device: torch.device) -> ModuleType:

@@ -14,19 +14,25 @@ Forward = Callable[..., Any]
 Runner = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def routed(block: nn.Module, runner: Runner) -> AbstractContextManager[None]:
-    """Within this context `block(...)` calls `runner(original_forward, args, kwargs)`."""
-    return attributes(block, forward=_RoutedForward(block, runner))
+def routed(block: nn.Module, runner: Runner, *, unless_compiled: bool = False) -> AbstractContextManager[None]:
+    """Within this context `block(...)` calls `runner(original_forward, args, kwargs)`.
+
+    A user's own `torch.compile` stops at the block, or with `unless_compiled` traces its original forward.
+    """
+    return attributes(block, forward=_RoutedForward(block, runner, unless_compiled))
 
 
 class _RoutedForward:
-    def __init__(self, block: nn.Module, runner: Runner) -> None:
+    def __init__(self, block: nn.Module, runner: Runner, unless_compiled: bool) -> None:
         self._block = block
-        self._runner = torch.compiler.disable(runner)  # a user's own torch.compile stops at the block
+        self._runner = torch.compiler.disable(runner)
+        self._unless_compiled = unless_compiled
         self._replaces_instance_forward = "forward" in vars(block)
         self.__wrapped__ = block.forward  # `inspect.signature` follows this
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._unless_compiled and torch.compiler.is_compiling():
+            return self.__wrapped__(*args, **kwargs)
         return self._runner(self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

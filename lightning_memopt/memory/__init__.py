@@ -1,1 +1,1 @@
-"""Recompute, and measuring what it saves."""
+"""Recompute, measuring what it saves, and the chunked loss."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from lightning_memopt._torch_internals import (
     OpOverload,
@@ -44,7 +44,8 @@ def recompute(call: Callable[[], Any], block: nn.Module, arguments: Any, *, keep
         return kept or nullcontext(), _Replay(snapshot, kept)
 
     # `checkpoint` finds the random generators from its tensor arguments, and checks that nobody writes to them.
-    output = checkpoint(lambda *_: call(), *tensors_in(arguments), use_reentrant=False, context_fn=contexts)
+    with set_checkpoint_early_stop(True):  # the replay of a captured block has no results to go on with
+        output = checkpoint(lambda *_: call(), *tensors_in(arguments), use_reentrant=False, context_fn=contexts)
     snapshot.forget_constant_buffers()
     return output
 

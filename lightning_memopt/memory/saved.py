@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memopt._saved_tensors import pack_checked, unpack_checked
+from lightning_memopt._saved_tensors import is_within_checkpoint, pack_checked, unpack_checked
 from lightning_memopt._torch_internals import active_saved_tensor_hooks
 
 
@@ -19,7 +19,7 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         # Only the innermost hooks run, and those around us, such as the model's own checkpointing, must not miss any.
         self._pack: Callable[[Tensor], Any]
         self._pack, unpack = active_saved_tensor_hooks() or (pack_checked, unpack_checked)
-        self.is_within_checkpoint = getattr(self._pack, "__module__", None) == "torch.utils.checkpoint"
+        self.is_within_checkpoint = is_within_checkpoint()
         super().__init__(self._count, unpack)
 
     def _count(self, tensor: Tensor) -> Any:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_memopt._native import returning_freed_memory
 from lightning_memopt._notices import Notices
+from lightning_memopt._optimizer_step import fused_on_cpu
 from lightning_memopt._torch_internals import broadcast_together
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import ConfigurationError
@@ -86,6 +87,7 @@ class Zero:
             self.optimizer = ZeroOptimizer(optimizer, model, blocks, settings, self._device, self._notices)
             self.shards = Shards(self.optimizer.engine, self.optimizer.names, self._ranks, self._device)
             self._hooks.enter_context(self.optimizer.use.watching())
+            self._hooks.enter_context(fused_on_cpu(self.optimizer.engine.optimizer))
         self._hooks.enter_context(weights.copyable(model, self._ranks))
 
     def close(self, scratch: Path, *, in_step: bool) -> None:

@@ -1,29 +1,34 @@
-"""Puts engine and recompute together on a model's blocks."""
+"""Puts engine and recompute together on a model's blocks, and the chunked loss on its head."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from lightning_memopt._native import HeapLimiter
 from lightning_memopt._notices import Notices, listed
+from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
 from lightning_memopt.engine.capture import CapturedBlock, Engine
 from lightning_memopt.errors import EngineError
 from lightning_memopt.layers.checkpointing import without_own_checkpointing
 from lightning_memopt.layers.discovery import find_blocks
 from lightning_memopt.layers.forward import Forward, routed
 from lightning_memopt.memory.advice import RecomputeAdvice
+from lightning_memopt.memory.chunked_loss import ChunkedLoss
 from lightning_memopt.memory.recompute import recompute
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.report import LayerReport, Report
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+StepKind = Literal["training", "evaluation", "prediction"]
 
 
 class Blocks:
@@ -33,32 +38,53 @@ class Blocks:
         self.options = options
         self.engine = _build_engine(options, device, notices)
         self.advice = RecomputeAdvice() if options.recompute is None else None
-        self.in_step = False
+        self.in_step = self._update_needs_room = False
+        self.limit_heap = HeapLimiter() if device.type == "cpu" else lambda: None
         self._notices = notices
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._trainable_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
         self._runners = [_Runner(name, block, self) for name, block in find_blocks(model, options.layers).items()]
+        self._loss = (
+            ChunkedLoss(model, self.modules, notices, same_graph=options.zero.stage >= 2)
+            if options.chunked_loss
+            else None
+        )
 
     @property
     def modules(self) -> list[nn.Module]:
         return [runner.block for runner in self._runners]
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, optimizers: Sequence[Optimizer] = ()) -> Iterator[None]:
+        self._update_needs_room = self.options.zero.stage > 0 or not all(map(is_fusable, optimizers))
         with ExitStack() as stack:
             if self.engine:
                 stack.callback(self.engine.backend.close)
             for runner in self._runners:
                 stack.enter_context(routed(runner.block, runner.run))
+            if self._loss:
+                stack.enter_context(self._loss.installed())
+            for optimizer in optimizers:
+                stack.enter_context(fused_on_cpu(optimizer))
+                if self._loss:  # manual optimization
+                    compute = partial(self._loss.compute_survivors, "they were kept beyond the optimizer's step")
+                    stack.enter_context(before_update(optimizer, compute))
             yield
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, kind: StepKind) -> Iterator[None]:
+        loss = None if kind == "prediction" else self._loss
         self.in_step = True
         try:
-            yield
+            with loss.step(training=kind == "training") if loss else nullcontext():
+                yield
         finally:
             self.in_step = False
+
+    def after_backward(self) -> None:
+        """The engine keeps its memory for the next step, unless the update's temporaries would come on top."""
+        if self.engine and self._update_needs_room:
+            self.engine.backend.trim()
 
     def review_first_training_step(self, world_size: int) -> None:
         if self.advice and (message := self.advice.message(self._state_bytes(world_size))):
@@ -85,7 +111,8 @@ class Blocks:
     def report(self) -> Report:
         engine, zero = self.engine, self.options.zero
         counts = (engine.compilations, engine.backend.exports, engine.backend.cache_hits) if engine else (0, 0, 0)
-        return Report(tuple(runner.report() for runner in self._runners), zero.stage, zero.offload, *counts)
+        loss = self._loss.outcome() if self._loss else (False, "chunked_loss=False")
+        return Report(tuple(runner.report() for runner in self._runners), zero.stage, zero.offload, *counts, *loss)
 
 
 class _Runner:
@@ -130,10 +157,15 @@ class _Runner:
             return advice.measure(self.block, (args, kwargs), call, plain)
         if self._mode == "off":
             return call()
+
+        def tidily() -> Any:
+            self._blocks.limit_heap()
+            return call()
+
         with without_own_checkpointing(self.block):
             if self._mode == "selective" and self._captured:
-                return call()  # the graph was partitioned that way
-            return recompute(call, self.block, (args, kwargs), keep_costly=self._mode == "selective")
+                return tidily()  # the graph was partitioned that way
+            return recompute(tidily, self.block, (args, kwargs), keep_costly=self._mode == "selective")
 
     def report(self) -> LayerReport:
         graphs = self._captured.graphs if self._captured else []
@@ -165,7 +197,7 @@ def _build_engine(options: Options, device: torch.device, notices: Notices) -> E
             device,
             options.cache_dir,
             notices,
-            selective=options.recompute == "selective",
+            recompute=options.recompute or "off",
             profile_dir=Path(profile_dir) if profile_dir else None,
         )
     return Engine(options.engine, backend, notices, strict=options.strict)

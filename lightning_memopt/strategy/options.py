@@ -33,10 +33,10 @@ class Options:
     strict: bool
     layers: tuple[Selector, ...] | None
     recompute: str | None  # None if the user has not chosen
+    chunked_loss: bool
     zero: ZeroSettings
     sharded_checkpoints: bool
     cache_dir: Path
-    chunked_loss: bool = True
     tensor_parallel: int = 1
     tensor_parallel_plan: Mapping[str, Rule] | None = None
 
@@ -47,6 +47,7 @@ def resolve(
     strict: bool,
     layers: Selector | Sequence[Selector] | None,
     recompute: str | None,
+    chunked_loss: bool,
     zero_stage: int | None,
     offload: str | None,
     offload_path: PathLike | None,
@@ -59,6 +60,7 @@ def resolve(
     _require_one_of("engine", engine, ("ort", "torch", "inductor"))
     _require_one_of("strict", strict, (False, True))
     _require_one_of("recompute", recompute, (None, "off", "selective", "layer"))
+    _require_one_of("chunked_loss", chunked_loss, (True, False))
     _require_one_of("zero_stage", zero_stage, (None, 0, 1, 2, 3))
     _require_one_of("offload", offload, (None, "optimizer", "all"))
     _require_one_of("sharded_checkpoints", sharded_checkpoints, (False, True))
@@ -71,6 +73,7 @@ def resolve(
         strict=strict,
         layers=_selectors(layers),
         recompute=recompute or _recompute_from_environment(),
+        chunked_loss=chunked_loss,
         zero=zero,
         sharded_checkpoints=sharded_checkpoints,
         cache_dir=_path("cache_dir", cache_dir) or platformdirs.user_cache_path("lightning-memopt"),

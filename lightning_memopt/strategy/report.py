@@ -25,6 +25,8 @@ class Report:
     compilations: int  # graphs captured in this process
     exports: int  # ONNX graphs that the cache did not have
     cache_hits: int
+    chunked_loss: bool = False  # whether a loss of the latest training step was computed in pieces
+    chunked_loss_fallback: str | None = None  # why not, or why logits were whole all the same
 
     def __str__(self) -> str:
         rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
@@ -38,7 +40,10 @@ class Report:
             f"ZeRO stage {self.zero_stage}, offload: {self.offload or 'none'}. Compilations: {self.compilations}. "
             f"ONNX graphs: {self.exports} exported, {self.cache_hits} from the cache."
         )
-        return "\n".join([*lines, summary])
+        loss = "applied" if self.chunked_loss else "not applied"
+        if self.chunked_loss_fallback:
+            loss += f"{', but' if self.chunked_loss else ':'} {self.chunked_loss_fallback}"
+        return "\n".join([*lines, f"Chunked loss {loss}.", summary])
 
 
 def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str]:

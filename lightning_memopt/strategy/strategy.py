@@ -24,7 +24,7 @@ from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.strategy import lightning_internals, options
-from lightning_memopt.strategy.blocks import Blocks
+from lightning_memopt.strategy.blocks import Blocks, StepKind
 from lightning_memopt.strategy.checkpoints import Checkpoints
 from lightning_memopt.strategy.collectives import DataParallelCollectives
 from lightning_memopt.strategy.options import PathLike
@@ -44,6 +44,7 @@ class MemOptStrategy(DataParallelCollectives):
         layers: The blocks, as module classes or name globs. By default the repeated ones are found.
         recompute: `"layer"` keeps only each block's inputs for the backward pass, and `"selective"` recomputes the
             cheap operators. By default `ORTMODULE_MEMORY_OPT_LEVEL` decides; else it is off, with advice.
+        chunked_loss: A vocabulary projection that feeds cross-entropy is computed in pieces, and never whole.
         zero_stage: Partitions optimizer state (1), also gradients (2), also weights (3). By default the lowest
             that the other options need.
         offload: Keeps optimizer state, or with `"all"` the weights too, in host memory.
@@ -66,6 +67,7 @@ class MemOptStrategy(DataParallelCollectives):
         strict: bool = False,
         layers: Selector | Sequence[Selector] | None = None,
         recompute: Literal["off", "selective", "layer"] | None = None,
+        chunked_loss: bool = True,
         zero_stage: Literal[0, 1, 2, 3] | None = None,
         offload: Literal["optimizer", "all"] | None = None,
         offload_path: PathLike | None = None,
@@ -81,6 +83,7 @@ class MemOptStrategy(DataParallelCollectives):
             strict=strict,
             layers=layers,
             recompute=recompute,
+            chunked_loss=chunked_loss,
             zero_stage=zero_stage,
             offload=offload,
             offload_path=offload_path,
@@ -201,7 +204,8 @@ class MemOptStrategy(DataParallelCollectives):
             from lightning_memopt.strategy.tensor_run import TensorRun
 
             plan = self._options.tensor_parallel_plan
-            self._tensor = TensorRun(trainer, plan, self._splits, self._ranks, self._notices)
+            tensor = self._tensor = TensorRun(trainer, plan, self._splits, self._ranks, self._notices)
+            self._run.callback(lambda: tensor.close(in_step=self._ranks_in_step))  # after the blocks, which wrap it
         with self._tensor.setting_up(fitting=self._is_fitting) if self._tensor else nullcontext():
             super().setup(trainer)
         with self._ranks.failing_together(), self._zero.true_shapes() if self._zero else nullcontext():
@@ -210,7 +214,7 @@ class MemOptStrategy(DataParallelCollectives):
             self._zero.start(trainer, self._blocks.modules, fitting=self._is_fitting)
         if self._is_fitting and (progress := self._checkpoints.progress):
             self._run.enter_context(lightning_internals.before_training_loop(trainer, progress.before_training))
-        self._run.enter_context(self._blocks.installed())
+        self._run.enter_context(self._blocks.installed(self.optimizers))
 
     def model_to_device(self) -> None:
         if self._options.zero.stage < 3:
@@ -248,15 +252,13 @@ class MemOptStrategy(DataParallelCollectives):
                 raise cause from None
 
     def teardown(self) -> None:
-        zero, tensor = self._zero, self._tensor
+        zero = self._zero
         self._zero = self._tensor = self._ranks = None
         if self._blocks:
             self._report, self._blocks = self._blocks.report(), None
         with self._run:
             if zero:
                 zero.close(in_step=self._ranks_in_step)
-            if tensor:
-                tensor.close(in_step=self._ranks_in_step)
         super().teardown()
 
     # Data
@@ -272,15 +274,15 @@ class MemOptStrategy(DataParallelCollectives):
     # Steps
 
     @contextmanager
-    def _step(self) -> Iterator[None]:
+    def _step(self, kind: StepKind) -> Iterator[None]:
         assert self._blocks
-        with self._blocks.step(), self._tensor.step() if self._tensor else nullcontext():
+        with self._blocks.step(kind), self._tensor.step() if self._tensor else nullcontext():
             yield
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._blocks and self._ranks
         step = partial(super().training_step, *args, **kwargs)
-        with self._step():
+        with self._step("training"):
             if self._zero:
                 self._sync_buffers(again=not self._is_accumulating)
             output = self._zero.zero.training_step(step) if self._zero else step()
@@ -299,7 +301,7 @@ class MemOptStrategy(DataParallelCollectives):
         return self._evaluation_step(partial(super().predict_step, *args, **kwargs))
 
     def _evaluation_step(self, step: Callable[[], Any]) -> Any:
-        with self._step():
+        with self._step("prediction" if self._module.trainer.predicting else "evaluation"):
             if not self._zero:
                 return step()
             self._sync_buffers(again=False)
@@ -327,8 +329,8 @@ class MemOptStrategy(DataParallelCollectives):
         super().post_backward(closure_loss)
         if self._tensor:
             self._tensor.after_backward()
-        if self._blocks and self._blocks.engine:
-            self._blocks.engine.backend.trim()
+        if self._blocks:
+            self._blocks.after_backward()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self._zero and self._zero.step:

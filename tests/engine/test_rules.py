@@ -27,7 +27,7 @@ CASES = {
     "functions": lambda a, b: (a.exp(), a.log(), a.sqrt(), a.rsqrt(), a.sin(), a.cos(), a.tanh(), a.relu()),
     "powers": lambda a, b: (a**1, a**2, a**3.0, a.abs() ** 0.7, a**-2),
     "activations": lambda a, b: ((30 * a).sigmoid().log().clone(), F.silu(a), F.gelu(a), F.gelu(a, approximate="tanh")),
-    "gradients": lambda a, b: (aten.tanh_backward(a, b), aten.sigmoid_backward(a, b)),
+    "gradients": lambda a, b: (aten.tanh_backward(a, b), aten.sigmoid_backward(a, b), aten.silu_backward(a, 9 * b)),
     "broadcast": lambda a, b: (a * b[:1], a + b[0, 0], a * b.transpose(0, 1).sum(0, keepdim=True).transpose(0, 1)),
     "sizes as numbers": lambda a, b: (a / a.size(0), b * (a.size(0) + 1)),
     "reductions": lambda a, b: (a.sum(), a.mean(), a.sum((0, 2)), a.mean(-1, keepdim=True), a.softmax(1)),

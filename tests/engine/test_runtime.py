@@ -56,13 +56,21 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path):
 
 
 def test_weights_are_bound_where_they_lie(tmp_path, monkeypatch):
-    addresses, bind = set(), onnxruntime.IOBinding.bind_input
-    monkeypatch.setattr(onnxruntime.IOBinding, "bind_input", lambda *args: addresses.add(args[-1]) or bind(*args))
-    assert {weight.data_ptr() for weight in train(tmp_path).model.net.blocks.parameters()} <= addresses
+    addresses, run = set(), onnxruntime.InferenceSession.run
+
+    def watched(session, outputs, inputs, *rest):
+        addresses.update(array.ctypes.data for array in inputs.values())
+        return run(session, outputs, inputs, *rest)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
+    weights = list(train(tmp_path).model.net.blocks.parameters())
+    assert {weight.data_ptr() for weight in weights} <= addresses
+    assert all(weight.untyped_storage().resizable() for weight in weights)
     for path in entries(tmp_path):
         graph = onnx.load_from_string(path.read_bytes()[32:]).graph
         assert all(onnx.numpy_helper.to_array(constant).size <= 4 for constant in graph.initializer)
-        assert "Transpose" not in {node.op_type for node in graph.node}
+        fixed = {value.name for value in graph.input if all(dim.dim_value for dim in value.type.tensor_type.shape.dim)}
+        assert not [node for node in graph.node if node.op_type == "Transpose" and node.input[0] in fixed]
 
 
 def test_without_the_runtime_the_extra_is_named(monkeypatch):

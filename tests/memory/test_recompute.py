@@ -1,5 +1,9 @@
 """Recompute changes what is kept, and nothing else."""
 
+import weakref
+from unittest import mock
+
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -193,16 +197,25 @@ class Unusual(nn.Module):
 
 
 def bytes_kept_by_blocks(blocks, strategy):
-    """By PyTorch's profiler: what the blocks' forward allocates and does not free."""
+    """What the blocks' forward allocates and does not free: by PyTorch's profiler, and among the runtime's results."""
+    results, run = [], onnxruntime.InferenceSession.run
+
+    def watched(*args):
+        arrays = run(*args)
+        results.extend(map(weakref.ref, arrays))
+        return arrays
 
     class Net(Stack):
         def body(self, x):
+            results.clear()
             with torch.profiler.profile(profile_memory=True) as profile:
                 x = super().body(x)
             self.kept = sum(event.self_cpu_memory_usage for event in profile.key_averages())
+            self.kept += sum(result().nbytes for result in results if result() is not None)
             return x
 
-    return fit(lambda: Net(blocks()), strategy, tokens([(8, 32)] * 2)).model.net.kept
+    with mock.patch.object(onnxruntime.InferenceSession, "run", watched):
+        return fit(lambda: Net(blocks()), strategy, tokens([(8, 32)] * 2)).model.net.kept
 
 
 @pytest.mark.parametrize(
