@@ -1,10 +1,8 @@
-"""What the blocks keep for the backward pass, by PyTorch's profiler: the bytes that they allocate and do not free.
+"""What a model, without its head, saves for the backward pass.
 
 python -m benchmarks.activations
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,19 +11,14 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import MIB, LanguageModel, bare_trainer, join_ranks, print_table
 from benchmarks.step import MODELS, network
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.memory.saved import SavedBytes
 
 
 class Measured(LanguageModel):
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> None:
-        with self._counting():
-            self.hidden = self.net.base_model(batch).last_hidden_state  # drops the key-value cache, as a step does
-
-    @contextmanager
-    def _counting(self) -> Iterator[None]:
-        self.hidden = None
-        with torch.profiler.profile(profile_memory=True) as profile:
-            yield
-        self.kept = sum(event.self_cpu_memory_usage for event in profile.key_averages())
+        with (saved := SavedBytes(self.parameters())):
+            self.hidden = self.net.base_model(batch).last_hidden_state
+        self.kept = saved.total
 
 
 def kept(model: str, strategy: Any) -> int:

@@ -5,6 +5,7 @@ speed drifts slows all of them alike. Linux only: memory is read from /proc.
 """
 
 import gc
+import importlib
 import logging
 import multiprocessing
 import os
@@ -26,6 +27,8 @@ from torch.utils.data import DataLoader
 
 MIB = 2**20
 WARM_UP_STEPS = 2
+# Every variant imports these first, so that none is charged for them.
+_IMPORTED_LATE = ("onnx", "onnxruntime", "torch._dynamo", "transformers.modeling_utils")
 
 
 class LanguageModel(L.LightningModule):
@@ -42,11 +45,38 @@ class LanguageModel(L.LightningModule):
 
 @dataclass(frozen=True)
 class Variant:
-    """`build` returns the model and the strategy. It must be picklable."""
+    """`build` returns the model, and its strategy or a `BareDeepSpeed`. It must be picklable."""
 
     build: Callable[[], tuple[L.LightningModule, Any]]
     batch_shape: tuple[int, int]
     ranks: int = 1
+    steps_per_turn: int = 1  # short steps need a run of them to show their steady pace
+
+
+@dataclass(frozen=True)
+class BareDeepSpeed:
+    """DeepSpeed's own training loop, with the model's optimizer, no clipping, and otherwise its defaults."""
+
+    stage: int
+
+    def fit(self, model: LanguageModel, batches: list[torch.Tensor], turns: "_TakeTurns", ranks: int) -> None:
+        import deepspeed
+
+        os.environ.update(RANK=os.environ["LOCAL_RANK"], WORLD_SIZE=str(ranks))
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 0,
+            "zero_optimization": {"stage": self.stage},
+        }
+        engine, *_ = deepspeed.initialize(model=model.net, optimizer=model.configure_optimizers(), config=config)
+        for index, batch in enumerate(batches):
+            turns.begin(index)
+            batch = batch.to(engine.device)
+            loss = engine(input_ids=batch, labels=batch).loss
+            engine.backward(loss)
+            engine.step()
+            turns.end(index, loss)
+        turns.finish(engine.device)
 
 
 @dataclass
@@ -56,6 +86,7 @@ class Result:
     seconds: list[float] = field(default_factory=list)
     first_step_seconds: float = 0.0
     loss: float = 0.0
+    machine_flops: float = 0.0  # per second, of one large matrix product between the turns
     imports: int = 0
     tensors: int = 0  # alive after a backward pass: weights, gradients, optimizer state and buffers for them
     peak: int = 0  # over the steps after the warm-up
@@ -73,6 +104,8 @@ def memory(field_name: str) -> int:
 
 def reset_peak_memory() -> None:
     Path("/proc/self/clear_refs").write_text("5")
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
 
 
 def free_port() -> int:
@@ -91,12 +124,24 @@ def join_ranks(rank: int, size: int, port: int) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", ".*_TakeTurns.on_after_backward")
 
 
 def bare_trainer(**settings: Any) -> L.Trainer:
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return L.Trainer(**quiet | {"use_distributed_sampler": False} | settings)
+
+
+def matrix_product_flops(accelerator: str) -> float:
+    size = 2048 if accelerator == "cpu" else 8192
+    a, b, product = torch.rand(3, size, size, device=accelerator)
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        torch.mm(a, b, out=product)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
 
 
 def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu") -> dict[str, Result]:
@@ -106,6 +151,7 @@ def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu
     processes = []
 
     def take_turn(name: str) -> list[Any]:
+        time.sleep(0.05)  # the threads of the last turn spin for a while
         for line in lines[name]:
             line.send(None)
         return [line.recv() for line in lines[name]]
@@ -120,12 +166,15 @@ def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu
             lines[name] = [ours for ours, _ in pipes]
             warm_up = [take_turn(name) for _ in range(WARM_UP_STEPS)]
             results[name].first_step_seconds = max(seconds for seconds, _ in warm_up[0])
+        limits = []
         for _ in range(steps):
+            limits.append(matrix_product_flops(accelerator))
             for name, result in results.items():
                 turn = take_turn(name)
                 result.seconds.append(max(seconds for seconds, _ in turn))
                 result.loss = turn[0][1]
         for name, result in results.items():
+            result.machine_flops = statistics.median(limits)
             result.imports, result.tensors, result.peak, result.lifetime_peak = map(
                 max, zip(*take_turn(name), strict=True)
             )
@@ -143,16 +192,29 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 class _TakeTurns(L.Callback):
-    def __init__(self, line: Connection) -> None:
-        self._line = line
+    def __init__(self, line: Connection, steps_per_turn: int) -> None:
+        self._line, self._steps = line, steps_per_turn
         self.early_peak = self.peak = self.tensors = 0
 
-    def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, index: int) -> None:
+    def begin(self, index: int) -> None:
+        if index % self._steps == 0:
+            self._line.recv()
+            if index == WARM_UP_STEPS * self._steps:
+                self.early_peak = memory("VmHWM")
+                reset_peak_memory()
+            self._start = time.perf_counter()
+
+    def end(self, index: int, loss: torch.Tensor) -> None:
+        if (index + 1) % self._steps == 0:
+            value = loss.item()  # also waits for the device
+            self._line.send(((time.perf_counter() - self._start) / self._steps, value))
+
+    def finish(self, device: torch.device) -> None:
+        self.peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else memory("VmHWM")
         self._line.recv()
-        if index == WARM_UP_STEPS:
-            self.early_peak = memory("VmHWM")
-            reset_peak_memory()
-        self._start = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, index: int) -> None:
+        self.begin(index)
 
     def on_after_backward(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         if trainer.global_step == WARM_UP_STEPS - 1:
@@ -161,31 +223,30 @@ class _TakeTurns(L.Callback):
             storages = [tensor.untyped_storage() for tensor in alive if not tensor.is_meta]
             self.tensors = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    def on_train_batch_end(self, trainer: L.Trainer, model: L.LightningModule, output: Any, *_: Any) -> None:
-        loss = output["loss"].item()  # also waits for the device
-        self._line.send((time.perf_counter() - self._start, loss))
+    def on_train_batch_end(self, trainer: L.Trainer, model: Any, output: Any, batch: Any, index: int) -> None:
+        self.end(index, output["loss"])
 
     def on_train_epoch_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
-        self.peak = torch.cuda.max_memory_allocated() if model.on_gpu else memory("VmHWM")
-        self._line.recv()
+        self.finish(model.device)
 
 
 def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int, line: Connection) -> None:
     join_ranks(rank, variant.ranks, port)
+    os.environ["DS_ACCELERATOR"] = accelerator
+    for name in (*_IMPORTED_LATE, *["deepspeed"] * (variant.ranks > 1)):
+        importlib.import_module(name)
     imports = memory("VmRSS") if accelerator == "cpu" else 0
     torch.manual_seed(0)
     model, strategy = variant.build()
     generator = torch.Generator().manual_seed(rank)
-    batches = torch.randint(1000, (WARM_UP_STEPS + steps, *variant.batch_shape), generator=generator)
-    turns = _TakeTurns(line)
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        trainer = bare_trainer(
-            accelerator=accelerator,
-            devices=variant.ranks,
-            strategy=strategy,
-            max_epochs=1,
-            callbacks=[turns],
-            default_root_dir=folder,
-        )
-        trainer.fit(model, DataLoader(list(batches), batch_size=None))
+    count = (WARM_UP_STEPS + steps) * variant.steps_per_turn
+    batches = list(torch.randint(1000, (count, *variant.batch_shape), generator=generator))
+    turns = _TakeTurns(line, variant.steps_per_turn)
+    if isinstance(strategy, BareDeepSpeed):
+        strategy.fit(model, batches, turns, variant.ranks)
+    else:
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            settings = {"accelerator": accelerator, "devices": variant.ranks, "default_root_dir": folder}
+            trainer = bare_trainer(strategy=strategy, max_epochs=1, callbacks=[turns], **settings)
+            trainer.fit(model, DataLoader(batches, batch_size=None))
     line.send((imports, turns.tensors, turns.peak, max(turns.early_peak, memory("VmHWM"))))
