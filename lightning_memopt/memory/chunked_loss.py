@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +54,13 @@ class ChunkedLoss:
         for head in self._heads:
             for family in head.families or ():
                 family.compute(reason)
+        self.compute_kept_gradients()
+
+    def compute_kept_gradients(self) -> None:
+        """Likewise a gradient of theirs, as `retain_grad` or a hook keeps it."""
+        for head in self._heads:
+            for family in list(head.gradients):
+                family.compute("a hook kept them")
 
     def outcome(self) -> tuple[bool, str | None]:
         """Whether a loss of the latest step was chunked, and why any logits were whole all the same."""
@@ -96,6 +104,7 @@ class _Head(TorchFunctionMode):
     def __init__(self, name: str, module: nn.Linear, notices: Notices, same_graph: bool) -> None:
         self.name, self.module = name, module
         self.families: list[Family] | None = None  # those of this step; None between steps
+        self.gradients: WeakSet[Family] = WeakSet()
         self.was_called = self.applied = False
         self.whole: str | None = None
         self._notices, self._same_graph = notices, same_graph
@@ -134,6 +143,9 @@ class _Head(TorchFunctionMode):
         assert isinstance(logits, Logits)
         self.families.append(logits.family)
         return logits
+
+    def on_gradient(self, family: Family) -> None:
+        self.gradients.add(family)
 
     def on_loss(self) -> None:
         self.applied |= self._is_reporting

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt._torch_internals import OpOverload, version_of
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.memory.cross_entropy import CrossEntropy, Projection
@@ -27,6 +28,9 @@ class Listener(Protocol):
 
     def on_loss(self) -> None:
         """A loss was computed in pieces."""
+
+    def on_gradient(self, family: Family) -> None:
+        """A gradient was deferred. Whatever is left of it after the backward pass must then be computed."""
 
 
 class _Source:
@@ -192,6 +196,7 @@ def _cross_entropy(
     index = rows.index[:, 0]
     if (
         (target.dtype, target.shape, target.device) != (torch.int64, index.shape, input.device)
+        or is_within_checkpoint()  # its replay must save the same tensors
         or (size_average, reduce) != (None, None)
         or reduction not in ("mean", "sum", "none")
         or not 0 <= label_smoothing <= 1
@@ -254,4 +259,5 @@ class _Loss(torch.autograd.Function):
             source.listener.on_read("a second derivative needed them")
             return compute(), None, None, None, None
         family = Family(lambda reason: source.listener.on_read(reason.replace("them", "their gradient")))
+        source.listener.on_gradient(family)
         return _Gradient.of(layout, grad.device, family, _FromLoss(source, finish), compute), None, None, None, None

@@ -44,11 +44,9 @@ class Blocks:
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._trainable_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
         self._runners = [_Runner(name, block, self) for name, block in find_blocks(model, options.layers).items()]
-        self._loss = (
-            ChunkedLoss(model, self.modules, notices, same_graph=options.zero.stage >= 2)
-            if options.chunked_loss
-            else None
-        )
+        self._loss = None
+        if options.chunked_loss:
+            self._loss = ChunkedLoss(model, self.modules, notices, same_graph=options.zero.stage >= 2)
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -82,7 +80,9 @@ class Blocks:
             self.in_step = False
 
     def after_backward(self) -> None:
-        """The engine keeps its memory for the next step, unless the update's temporaries would come on top."""
+        if self._loss:
+            self._loss.compute_kept_gradients()
+        # The engine keeps its memory for the next step, unless the update's temporaries would come on top.
         if self.engine and self._update_needs_room:
             self.engine.backend.trim()
 
@@ -158,14 +158,14 @@ class _Runner:
         if self._mode == "off":
             return call()
 
-        def tidily() -> Any:
+        def call_on_trimmed_heap() -> Any:
             self._blocks.limit_heap()
             return call()
 
         with without_own_checkpointing(self.block):
             if self._mode == "selective" and self._captured:
-                return tidily()  # the graph was partitioned that way
-            return recompute(tidily, self.block, (args, kwargs), keep_costly=self._mode == "selective")
+                return call_on_trimmed_heap()  # the graph was partitioned that way
+            return recompute(call_on_trimmed_heap, self.block, (args, kwargs), keep_costly=self._mode == "selective")
 
     def report(self) -> LayerReport:
         graphs = self._captured.graphs if self._captured else []

@@ -166,6 +166,7 @@ READS = {
     "masked": lambda z, y: F.cross_entropy(z[y >= 0], y[y >= 0]),
     "custom function": lambda z, y: flat(Reversed.apply(z), y),
     "hook": hooked,
+    "checkpointed loss": lambda z, y: checkpoint(flat, z, y, use_reentrant=False),
     "written": written_after_a_copy,
     "numpy": lambda z, y: (
         flat(z, y) + float(z.detach().numpy()[1, 2, 3]) + z[0, 0].tolist()[5] + len(repr(z[0, 0, :0])) // 99

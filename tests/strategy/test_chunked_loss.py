@@ -131,6 +131,21 @@ def test_logits_read_after_the_update_are_those_from_before_it(task, stage):
     assert "Chunked loss applied, but the logits of net.head were whole" in str(run.report)
 
 
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_gradient_read_after_the_update_is_that_from_before_it(stage):
+    class KeepsGradient(Task):
+        def training_step(self, batch, batch_idx):
+            logits = self.net.logits(batch["input_ids"])
+            logits.register_hook(lambda gradient: setattr(self, "gradient", gradient))
+            return F.cross_entropy(logits.mT, batch["labels"])
+
+        def on_train_batch_end(self, *_):
+            self.losses.append(self.gradient.max().item())
+
+    [notice] = fit_like_plain(lambda: KeepsGradient(HandWritten()), zero(stage), BATCHES).notices
+    assert "a hook kept their gradient" in notice
+
+
 def test_logits_kept_from_a_validation_can_be_read_after_it():
     class Keeping(Task):
         def validation_step(self, batch, batch_idx):
