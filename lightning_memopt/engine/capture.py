@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from torch import fx, nn
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._torch_internals import UNLIMITED, capture_error, capture_restart, capture_settings
 from lightning_memopt.engine.coverage import Coverage
-from lightning_memopt.engine.replay import replaying
+from lightning_memopt.engine.replay import Tape
 from lightning_memopt.errors import EngineError
 from lightning_memopt.layers.forward import Forward
 
@@ -105,13 +105,15 @@ class CapturedBlock:
             return lambda: forward(*args, **kwargs)
 
         whole: bool | None = None
+        tape = Tape()
 
         def call() -> Any:
             nonlocal whole
             if whole is not None:
-                with replaying() if whole else nullcontext():
+                with tape.replaying(only_saves=whole):
                     return self._engine.run(forward, args, kwargs, whole=whole)[0]
-            output = self._first_run(forward, args, kwargs)
+            with tape.recording():
+                output = self._first_run(forward, args, kwargs)
             whole = self._graph_break is None
             return output
 

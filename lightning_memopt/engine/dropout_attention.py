@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula, sdpa_backward_flop_count, sdpa_flop_count
 
+from lightning_memopt.engine.replay import drawn_once
+
 aten = torch.ops.aten
 
 _TILE_ROWS = 128
 _TILE_ELEMENTS = 1 << 20  # as many sequences share a tile as fit in this
+_LONGEST_KEPT = 1024  # keys. Masks grow with the square of the length, so beyond this a recompute draws them again
 
 
 def attention_with_dropout(
@@ -44,7 +47,11 @@ def _draw_bits(unique: Tensor, shape: list[int], probability: float) -> Tensor:
 
     The partitioner would take two calls with the same arguments for one. It never merges those of `torch.empty`.
     """
-    bits = _empty_bits(unique, shape, probability)
+    draw = functools.partial(_fill_bits, _empty_bits(unique, shape, probability), shape, probability)
+    return drawn_once(draw) if shape[-1] <= _LONGEST_KEPT else draw()
+
+
+def _fill_bits(bits: Tensor, shape: list[int], probability: float) -> Tensor:
     if math.prod(shape):
         rows = bits.view(-1, bits.shape[-1])
         for part in rows.split(max(1, _TILE_ELEMENTS // shape[-1]) if _draws_in_parts() else len(rows)):

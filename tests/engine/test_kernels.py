@@ -69,7 +69,8 @@ def test_long_sequences_train_as_in_pytorch(build, recompute):
     fit_like_plain(build, MemOptStrategy(recompute=recompute, strict=True), tokens([(2, 9), (2, 300), (3, 257)]))
 
 
-def test_two_attentions_of_one_shape_draw_two_masks():
+@pytest.mark.parametrize("recompute", ["selective", "layer"])
+def test_two_attentions_of_one_shape_draw_two_masks(recompute):
     class Twice(Residual):
         def forward(self, x):
             heads = x[:, None]
@@ -77,7 +78,7 @@ def test_two_attentions_of_one_shape_draw_two_masks():
                 heads = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5)
             return super().forward(F.dropout(x) + F.dropout(x) + heads[:, 0])
 
-    fit_like_plain(lambda: Stack([Twice(), Twice()]), MemOptStrategy(recompute="selective"), tokens()[:2])
+    fit_like_plain(lambda: Stack([Twice(), Twice()]), MemOptStrategy(recompute=recompute), tokens()[:2])
 
 
 def test_a_gpt2_block_keeps_no_score_matrix_and_one_tensor_for_gelu():
