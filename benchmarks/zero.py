@@ -28,6 +28,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
 BATCH_SHAPE = (1, 32)  # small, so that memory is the state that ZeRO partitions and not activations
 
 
+class Unfused(LanguageModel):
+    """The same AdamW under `ddp` and under the strategy, so that only ZeRO differs."""
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=False)
+
+
 def network(layers: int) -> torch.nn.Module:
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
     return LlamaForCausalLM(LlamaConfig(vocab_size=8192, num_hidden_layers=layers, **sizes))
@@ -35,8 +42,8 @@ def network(layers: int) -> torch.nn.Module:
 
 def build(layers: int, name: str, ranks: int) -> tuple[LanguageModel, Any]:
     if name == "ddp":
-        return LanguageModel(network(layers)), "ddp" if ranks > 1 else "auto"
-    return LanguageModel(network(layers)), MemOptStrategy(engine="torch", recompute="off", **SETTINGS[name])
+        return Unfused(network(layers)), "ddp" if ranks > 1 else "auto"
+    return Unfused(network(layers)), MemOptStrategy(engine="torch", recompute="off", **SETTINGS[name])
 
 
 def formula(name: str, parameters: int, ranks: int) -> float:

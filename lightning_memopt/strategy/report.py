@@ -42,8 +42,8 @@ class Report:
         )
         loss = "applied" if self.chunked_loss else "not applied"
         if self.chunked_loss_fallback:
-            loss += f"{', but' if self.chunked_loss else ':'} {self.chunked_loss_fallback}"
-        return "\n".join([*lines, f"Chunked loss {loss}.", summary])
+            loss += f"{', but' if self.chunked_loss else ';'} {self.chunked_loss_fallback}"
+        return "\n".join([*lines, f"Chunked loss: {loss}.", summary])
 
 
 def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str]:

@@ -51,7 +51,7 @@ class HandWritten(nn.Module):
 
 def assert_applied(run):
     assert (run.report.chunked_loss, run.report.chunked_loss_fallback, run.notices) == (True, None, [])
-    assert "Chunked loss applied." in str(run.report)
+    assert "Chunked loss: applied." in str(run.report)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "granite", "bart", "bert"])
@@ -128,7 +128,7 @@ def test_logits_read_after_the_update_are_those_from_before_it(task, stage):
     run = fit_like_plain(lambda: task(HandWritten()), zero(stage), BATCHES)
     [notice] = run.notices
     assert "net.head" in notice and "kept beyond" in notice and "chunked_loss=False" in notice
-    assert "Chunked loss applied, but the logits of net.head were whole" in str(run.report)
+    assert "Chunked loss: applied, but the logits of net.head were whole" in str(run.report)
 
 
 @pytest.mark.parametrize("stage", [0, 2])
