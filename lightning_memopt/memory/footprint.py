@@ -1,0 +1,61 @@
+"""Amounts of memory: by kind, in use, at hand, and in words."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device. `other` is what the process holds besides tensors, and the buffers of its collectives."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    other: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+    def __str__(self) -> str:
+        largest_first = sorted(vars(self).items(), key=lambda item: -item[1])
+        return ", ".join(f"{kind} {size(count)}" for kind, count in largest_first if count)
+
+
+def size(count: float) -> str:
+    if count >= 2**30:
+        return f"{count / 2**30:,.2f} GiB"
+    return f"{count / 2**20:,.0f} MiB" if count >= 10 * 2**20 else f"{count / 2**10:,.0f} KiB"
+
+
+def in_use(device: torch.device) -> int:
+    """Allocated memory on CUDA, and the process's resident memory on a CPU."""
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def capacity(device: torch.device) -> int:
+    """Of a GPU; or of the machine, unless the container or the job has a lower limit."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return min([psutil.virtual_memory().total, *cgroup_limits()])
+
+
+def cgroup_limits(root: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> Iterator[int]:
+    """Of this process's control group and of those above it, in either version."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+        for folder in (path := Path(group.lstrip("/")), *path.parents):
+            with suppress(OSError, ValueError):  # not mounted here, or "max"
+                yield int((mount / folder / name).read_text())
