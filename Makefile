@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Both runtimes own the `onnxruntime` import name, so the second lives in a folder of its own.
 TRAINING_RUNTIME := .venv/training-runtime
 
-.PHONY: install demo test test-quick test-training-runtime lint format
+.PHONY: install demo test test-quick test-training-runtime operators lint format
 
 install: .venv/installed
 
@@ -28,6 +28,10 @@ test-quick: install
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"
 	PYTHONPATH=$(abspath $<) $(BIN)/pytest tests/engine
+
+# The tests compile these as they need them; this does it ahead.
+operators: install
+	$(BIN)/python -m tests.support.operators
 
 lint: install
 	$(BIN)/ruff check .

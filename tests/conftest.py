@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 
+from tests.support.operators import keep_compiled_operators
 from tests.support.ranks import RankPool
 
 
@@ -16,8 +17,7 @@ def ranks():
 @pytest.fixture(scope="session", autouse=True)
 def _graph_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    # What DeepSpeed compiles takes a minute, so it stays in the real cache.
-    os.environ.setdefault("TORCH_EXTENSIONS_DIR", os.path.expanduser("~/.cache/torch_extensions"))  # noqa: PTH111
+    keep_compiled_operators()
     os.environ.pop("ORTMODULE_MEMORY_OPT_LEVEL", None)
 
 
