@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._scoped import attributes, environment, ignoring
-from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS, base_of
+from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS, base_of, tensors_in
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.layout import Partition, Piece
 
@@ -276,6 +276,14 @@ class ZeroEngine:
     def close(self) -> None:
         self._overrides.close()
         self._engine.destroy()
+
+    def held(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """The weights, gradients and optimizer state that this rank has besides the parameters' own. They may alias."""
+        zero, masters = self._zero, [partition.master for partition in self.partitions]
+        shares = [getattr(weight, "ds_tensor", None) for weight in self._root.parameters()]
+        stores = ("averaged_gradients", "all_grad_tensors", "accumulated_grads_in_cpu", "grad_partitions_flat_buffers")
+        gradients = [getattr(zero, name, None) for name in stores], [master.grad for master in masters]
+        return tensors_in(shares), tensors_in(gradients), tensors_in([masters, *self.optimizer.state.values()])
 
     # Stage 3
 
