@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,74 +25,102 @@ _BINDING_TYPES: dict[torch.dtype, Any] = {
     torch.bool: np.bool_,
 }
 _ANY_BYTES: Any = ctypes.c_char * (1 << 46)
+_SIZES_KEPT = 256
 
-
-@dataclass(frozen=True)
-class _Plan:
-    """What follows from the sizes of one call."""
-
-    host_inputs: dict[str, np.ndarray]
-    has_empty_tensor: bool
-    output_shapes: list[torch.Size]  # only off the CPU
+Sizes = tuple[Any, ...]  # for each argument, a tensor's shape or the number itself
 
 
 def compile_region(region: Region, runtime: Runtime) -> Callable[..., list[Tensor]]:
-    lowered = lower(region.nodes, region.inputs, region.outputs)
-    key = runtime.export(lowered.model)
-    in_pytorch = as_module(region)
-    dtypes = [getattr(node.meta["val"], "dtype", None) for node in region.inputs]
-    output_names = [port.name for port in lowered.outputs]
-    device = runtime.device
+    runner = (HostRunner if runtime.device.type == "cpu" else BindingRunner)(region, runtime)
 
-    @functools.lru_cache(maxsize=256)
-    def plan_for(sizes: tuple[Any, ...]) -> _Plan:
-        examples = [
-            size if dtype is None else torch.empty(size, dtype=dtype, device="meta")
-            for size, dtype in zip(sizes, dtypes, strict=True)
-        ]
-        outputs = [] if device.type == "cpu" else in_pytorch.forward(*examples)
-        numbers = dict(zip(region.inputs, sizes, strict=True))
-        return _Plan(
-            {
-                name: np.array(fx.map_arg(source, numbers.__getitem__), dtype=numpy_type)
-                for name, (source, numpy_type) in lowered.host_inputs.items()
-            },
-            any(isinstance(value, Tensor) and value.numel() == 0 for value in (*examples, *outputs)),
-            [output.shape for output in outputs],
-        )
-
-    def onnx_region(*arguments: Any) -> list[Tensor]:
-        plan = plan_for(tuple([value.shape if isinstance(value, Tensor) else value for value in arguments]))
-        if plan.has_empty_tensor:  # there is no memory to bind, and nothing to compute
-            return in_pytorch.forward(*arguments)
-        inputs = [(port, _stored(arguments[position], port).contiguous()) for position, port in lowered.inputs.items()]
-        return on_host(inputs, plan) if device.type == "cpu" else on_device(inputs, plan)
-
-    def on_host(inputs: list[tuple[Port, Tensor]], plan: _Plan) -> list[Tensor]:
-        """Results lie in the runtime's arena: PyTorch does not cache host memory, and would fault in each page."""
-        feeds = {port.name: _as_array(tensor) for port, tensor in inputs}
-        arrays = runtime.run(key, output_names, feeds | plan.host_inputs)
-        return [
-            torch.from_numpy(array.transpose(port.inverse) if port.order else array)
-            for array, port in zip(arrays, lowered.outputs, strict=True)
-        ]
-
-    def on_device(inputs: list[tuple[Port, Tensor]], plan: _Plan) -> list[Tensor]:
-        results = [
-            torch.empty_permuted(shape, port.order or [*range(len(shape))], dtype=port.dtype, device=device)
-            for port, shape in zip(lowered.outputs, plan.output_shapes, strict=True)
-        ]
-        binding = runtime.session(key).io_binding()
-        for port, tensor in inputs:
-            binding.bind_input(port.name, *_address(tensor))
-        for name, array in plan.host_inputs.items():
-            binding.bind_cpu_input(name, array)
-        for port, result in zip(lowered.outputs, results, strict=True):
-            binding.bind_output(port.name, *_address(_stored(result, port)))
-        runtime.run_bound(key, binding)
-        return results
+    def onnx_region(*arguments: Any) -> list[Tensor]:  # a graph calls it by this name
+        return runner.run(arguments)
 
     return onnx_region
+
+
+class _Runner(ABC):
+    def __init__(self, region: Region, runtime: Runtime) -> None:
+        self._region, self._runtime = region, runtime
+        self._lowered = lower(region.nodes, region.inputs, region.outputs)
+        self._key = runtime.export(self._lowered.model)
+        self._in_pytorch = as_module(region).forward
+        self._numbers = functools.lru_cache(_SIZES_KEPT)(self._find_numbers)
+
+    def run(self, arguments: tuple[Any, ...]) -> list[Tensor]:
+        sizes = tuple([value.shape if isinstance(value, Tensor) else value for value in arguments])
+        if (numbers := self._numbers(sizes)) is None:
+            return self._in_pytorch(*arguments)
+        ports = self._lowered.inputs.items()
+        inputs = {port.name: _stored(arguments[position], port).contiguous() for position, port in ports}
+        return self._run(inputs, numbers, sizes)
+
+    @abstractmethod
+    def _run(self, inputs: dict[str, Tensor], numbers: dict[str, np.ndarray], sizes: Sizes) -> list[Tensor]: ...
+
+    def _find_numbers(self, sizes: Sizes) -> dict[str, np.ndarray] | None:
+        """The inputs that follow from the sizes. None if there is no memory to bind, and nothing to compute."""
+        if self._has_empty_tensor(sizes):
+            return None
+        known = dict(zip(self._region.inputs, sizes, strict=True))
+        return {
+            name: np.array(fx.map_arg(source, known.__getitem__), dtype=numpy_type)
+            for name, (source, numpy_type) in self._lowered.host_inputs.items()
+        }
+
+    def _has_empty_tensor(self, sizes: Sizes) -> bool:
+        return any(isinstance(size, torch.Size) and 0 in size for size in sizes)
+
+
+class HostRunner(_Runner):
+    """Results lie in the runtime's arena: PyTorch does not cache host memory, and would fault in each page."""
+
+    def __init__(self, region: Region, runtime: Runtime) -> None:
+        super().__init__(region, runtime)
+        self._output_names = [port.name for port in self._lowered.outputs]
+
+    def _run(self, inputs: dict[str, Tensor], numbers: dict[str, np.ndarray], sizes: Sizes) -> list[Tensor]:
+        feeds = {name: _as_array(tensor) for name, tensor in inputs.items()}
+        arrays = self._runtime.run(self._key, self._output_names, feeds | numbers)
+        return [
+            torch.from_numpy(array.transpose(port.inverse) if port.order else array)
+            for array, port in zip(arrays, self._lowered.outputs, strict=True)
+        ]
+
+
+class BindingRunner(_Runner):
+    """The runtime writes its results into tensors that PyTorch has allocated, through I/O binding."""
+
+    def __init__(self, region: Region, runtime: Runtime) -> None:
+        super().__init__(region, runtime)
+        self._dtypes = [getattr(node.meta["val"], "dtype", None) for node in region.inputs]
+        self._output_shapes = functools.lru_cache(_SIZES_KEPT)(self._find_output_shapes)
+
+    def _run(self, inputs: dict[str, Tensor], numbers: dict[str, np.ndarray], sizes: Sizes) -> list[Tensor]:
+        ports, device = self._lowered.outputs, self._runtime.device
+        results = [
+            torch.empty_permuted(shape, port.order or [*range(len(shape))], dtype=port.dtype, device=device)
+            for port, shape in zip(ports, self._output_shapes(sizes), strict=True)
+        ]
+        binding = self._runtime.session(self._key).io_binding()
+        for name, tensor in inputs.items():
+            binding.bind_input(name, *_address(tensor))
+        for name, array in numbers.items():
+            binding.bind_cpu_input(name, array)
+        for port, result in zip(ports, results, strict=True):
+            binding.bind_output(port.name, *_address(_stored(result, port)))
+        self._runtime.run_bound(self._key, binding)
+        return results
+
+    def _find_output_shapes(self, sizes: Sizes) -> Sizes:
+        examples = [
+            size if dtype is None else torch.empty(size, dtype=dtype, device="meta")
+            for size, dtype in zip(sizes, self._dtypes, strict=True)
+        ]
+        return tuple(output.shape for output in self._in_pytorch(*examples))
+
+    def _has_empty_tensor(self, sizes: Sizes) -> bool:
+        return super()._has_empty_tensor(sizes + self._output_shapes(sizes))
 
 
 def _stored(tensor: Tensor, port: Port) -> Tensor:

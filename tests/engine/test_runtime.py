@@ -9,8 +9,10 @@ import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt._notices import Notices
+from lightning_memopt.engine import execution
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.runtime import Runtime
+from tests.engine.test_rules import CASES, LAYOUTS, on_runtime
 from tests.support.models import Stack, gpt2, tokens
 from tests.support.training import assert_same_training, fit, fit_like_plain
 
@@ -71,6 +73,28 @@ def test_weights_are_bound_where_they_lie(tmp_path, monkeypatch):
         assert all(onnx.numpy_helper.to_array(constant).size <= 4 for constant in graph.initializer)
         fixed = {value.name for value in graph.input if all(dim.dim_value for dim in value.type.tensor_type.shape.dim)}
         assert not [node for node in graph.node if node.op_type == "Transpose" and node.input[0] in fixed]
+
+
+@pytest.fixture
+def with_binding(monkeypatch):
+    """The runner that a GPU gets, on the CPU."""
+    monkeypatch.setattr(execution, "HostRunner", execution.BindingRunner)
+
+
+@pytest.mark.parametrize("case", ["sizes as numbers", "reductions", "batched products", "casts", "edge views"])
+def test_io_binding_matches_pytorch(case, with_binding, tmp_path):
+    runtime = Runtime(torch.device("cpu"), GraphCache(tmp_path, Notices()))
+    makers = LAYOUTS["permuted"], LAYOUTS["sliced"]
+    lowered = on_runtime(CASES[case], runtime, *(make(5) for make in makers))
+    for rows in (5, 7, 0):
+        inputs = [make(rows) for make in makers]
+        results = lowered(*inputs)
+        torch.testing.assert_close(results, CASES[case](*inputs), equal_nan=True)
+        assert all(result.untyped_storage().resizable() for result in results)  # so it is PyTorch's, not the arena
+
+
+def test_io_binding_trains_like_plain_lightning(with_binding):
+    fit_like_plain(Stack, MemOptStrategy(recompute="layer", strict=True), tokens([(4, 8), (3, 5)]))
 
 
 def test_without_the_runtime_the_extra_is_named(monkeypatch):
