@@ -1,61 +1,143 @@
-"""A text file as sequences of tokens."""
+"""Text as sequences of tokens, all of one length."""
 
-import codecs
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any, Literal
 
-import lightning as L
+import datasets
 import torch
-from torch.utils.data import DataLoader
-from transformers import AutoTokenizer
+from lightning_memopt.recipes import tables
+from lightning_memopt.recipes.data import PreparedData, require_positive
+from lightning_memopt.recipes.files import decoded, find_files, suffix_of
+from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
 
 from lightning_memopt import MemOptError
 
-_VALIDATION_SHARE = 0.05
+_SUFFIXES = {".txt", ".text", ".md", ".rst", *tables.FORMATS}
+_PIECE = 1 << 14  # characters that are tokenized as one text
+_BATCH = 1 << 18  # characters that the tokenizer spreads over its threads
+_LAST_GAP = re.compile(r".*\w(?= \w)|.*\S(?=\s)", re.DOTALL)
 
 
-class TextData(L.LightningDataModule):
-    """Without a `path` the text is Python's language reference; without a `tokenizer` the tokens are bytes."""
+class TextData(PreparedData):
+    """Without a `path` the text is Python's language reference; without a `tokenizer` the tokens are bytes.
+
+    Each text file, and each row of a table, is a document. They are joined with the end-of-text token.
+    """
 
     def __init__(
-        self, path: str | None = None, tokenizer: str | None = None, sequence_length: int = 128, batch_size: int = 2
+        self,
+        path: str | None = None,
+        tokenizer: str | None = None,
+        sequence_length: int = 128,
+        batch_size: int = 2,
+        *,
+        column: str = "text",
+        format: Literal["text", "jsonl", "csv", "parquet"] | None = None,
+        validation_path: str | None = None,
+        validation_share: float = 0.05,
+        cache_dir: str | None = None,
     ) -> None:
-        super().__init__()
-        text = "\n\n".join(topics.values()) if path is None else read_text(Path(path).expanduser())
-        if tokenizer is None:
-            tokens = list(text.encode())
-        else:
-            tokens = AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False)["input_ids"]
-        count = len(tokens) // sequence_length
-        if count < 2:
-            raise MemOptError(
-                f"{path} has {len(tokens)} tokens, and training and validation need {sequence_length} each. "
-                "Use more text, or lower `data.sequence_length`."
-            )
-        sequences = list(torch.tensor(tokens[: count * sequence_length]).view(count, sequence_length))
-        held_out = max(1, round(count * _VALIDATION_SHARE))
-        self._train, self._validation = sequences[:-held_out], sequences[-held_out:]
-        self._batch_size = batch_size
+        super().__init__(path, validation_path, validation_share, batch_size, cache_dir)
+        require_positive(sequence_length=sequence_length)
+        self.sequence_length, self.column, self.format, self._tokenizer_name = (
+            sequence_length,
+            column,
+            format,
+            tokenizer,
+        )
 
-    def train_dataloader(self) -> DataLoader[torch.Tensor]:
-        return DataLoader(self._train, self._batch_size, shuffle=True)  # type: ignore[arg-type]
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self._tokenizer_name)
 
-    def val_dataloader(self) -> DataLoader[torch.Tensor]:
-        return DataLoader(self._validation, self._batch_size)  # type: ignore[arg-type]
+    def example_batch(self) -> torch.Tensor:
+        return torch.zeros(self.batch_size, self.sequence_length, dtype=torch.int64)
+
+    def collator(self) -> Callable[[list[dict[str, Any]]], torch.Tensor]:
+        return _stacked
+
+    def load(self, path: str | None) -> datasets.Dataset:
+        files = [] if path is None else find_files(path, _SUFFIXES)
+        sample = "\n\n".join(topics.values()) if path is None else ""
+        length, needed = self.sequence_length, 1 if self.validation_path else 2
+
+        def sequences() -> Iterator[dict[str, Any]]:
+            documents = self._documents(files) if files else [[sample]]
+            count, rest = 0, []
+            for tokens in _tokenized(documents, self.tokenizer):
+                rest += tokens
+                whole = len(rest) // length
+                yield from ({"tokens": rest[index * length : (index + 1) * length]} for index in range(whole))
+                count, rest = count + whole, rest[whole * length :]
+            if count < needed:
+                raise MemOptError(
+                    f"{path} has {count * length + len(rest)} tokens, and training and validation need {length} each. "
+                    "Use more text, or lower `data.sequence_length`."
+                )
+
+        features = {"tokens": datasets.List(datasets.Value("int32"), length)}
+        key = (sample, fingerprint(self.tokenizer), length, self.column, self.format)
+        return self.cached(sequences, features, files, *key)
+
+    def _documents(self, files: list[Path]) -> Iterator[Iterable[str]]:
+        for file in files:
+            format = self.format or tables.FORMATS.get(suffix_of(file), "text")
+            yield from [decoded(file, _PIECE)] if format == "text" else tables.read_rows(file, format, [self.column])
+
+
+def _stacked(examples: list[dict[str, Any]]) -> torch.Tensor:
+    return torch.tensor([example["tokens"] for example in examples])
+
+
+def _tokenized(documents: Iterable[Iterable[str]], tokenizer: Any) -> Iterator[list[int]]:
+    """The tokens that each whole document would give, a few at a time. A document comes as pieces of its text."""
+    before, after = _special_tokens(tokenizer)
+    end = [] if tokenizer.eos_token_id in (None, *after) else [tokenizer.eos_token_id]
+    waiting: list[tuple[list[int], str]] = []
+
+    def flush() -> Iterator[list[int]]:
+        encoded = tokenizer([text for _, text in waiting], add_special_tokens=False, verbose=False)["input_ids"]
+        yield from (special + tokens for (special, _), tokens in zip(waiting, encoded, strict=True))
+        waiting.clear()
+
+    opening, size = before, 0
+    for document in documents:
+        for index, text in enumerate(_cut_between_words(document)):
+            waiting.append(([] if index else opening, text))
+            opening, size = after + end + before, size + len(text)
+            if size > _BATCH:
+                yield from flush()
+                size = 0
+    if waiting:
+        yield from flush()
+    yield after
+
+
+def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Those that it puts before a text, and after it."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    tokens, is_special = encoded["input_ids"], encoded["special_tokens_mask"]
+    start = is_special.index(0)
+    return tokens[:start], tokens[start + is_special.count(0) :]
+
+
+def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
+    """No token spans the space between two words, so a cut there changes none. Failing that, any white space."""
+    text = ""
+    for piece in pieces:
+        text, start = text + piece, 0
+        while len(text) - start > _PIECE:
+            gap = _LAST_GAP.match(text, start, start + _PIECE)
+            yield text[start : (start := gap.end() if gap else start + _PIECE)]
+        text = text[start:]
+    if text:
+        yield text
 
 
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with a byte-order mark, with any line ending."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise MemOptError(f"data.path={path} cannot be read: {error.strerror}.") from error
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise MemOptError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    if "\0" in text:
-        raise MemOptError(f"{path} has NUL characters: it is binary, or UTF-16 without a mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return "".join(decoded(path))

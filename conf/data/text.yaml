@@ -1,5 +1,6 @@
-_target_: lightning_memopt.recipes.text.TextData
-path: null  # a text file; null is the language reference that Python ships
-tokenizer: ${model.pretrained}  # null reads bytes
-sequence_length: 128
-batch_size: 2  # per device
+# Text, with the tokenizer of the pretrained model.
+defaults:
+  - corpus
+  - _self_
+
+tokenizer: ${model.pretrained}

@@ -3,3 +3,5 @@ pretrained: distilbert/distilgpt2  # a name on the Hugging Face Hub, or a folder
 config: null
 learning_rate: 1.0e-4
 weight_decay: 0.01
+warmup_steps: 0
+schedule: constant  # or linear, or cosine

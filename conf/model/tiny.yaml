@@ -12,3 +12,5 @@ config:
   eos_token_id: 0
 learning_rate: 3.0e-3
 weight_decay: 0.01
+warmup_steps: 0
+schedule: constant  # or linear, or cosine

@@ -75,6 +75,13 @@ def aggregate(
             write(state, destination, bar.update)
 
 
+def huggingface_config(
+    source: str | os.PathLike[str], *, megatron_args: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The Hugging Face configuration of the model in a Megatron checkpoint. No weight is read."""
+    return huggingface.converted(open_checkpoint(source, optimizer=False, megatron_args=megatron_args))[1]
+
+
 def _require_free_file(destination: Path, *, force: bool) -> None:
     if destination.suffix not in (".ckpt", safetensors.SUFFIX):
         raise CheckpointError(f"{destination} must end in .ckpt (everything) or .safetensors (weights alone).")

@@ -1,0 +1,7 @@
+_target_: lightning_memopt.recipes.vit.ImageClassifier
+pretrained: google/vit-base-patch16-224  # a name on the Hugging Face Hub, or a folder
+config: null
+learning_rate: 1.0e-4
+weight_decay: 0.01
+warmup_steps: 0
+schedule: cosine

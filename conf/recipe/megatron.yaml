@@ -1,0 +1,15 @@
+# @package _global_
+# Carries on from a Megatron checkpoint of any layout, as a Hugging Face model.
+defaults:
+  - override /model: megatron
+  - override /data: corpus
+
+strategy:
+  recompute: layer
+  zero_stage: 1
+callbacks:
+  megatron:
+    _target_: lightning_memopt.ResumeFromShards
+    path: ${model.checkpoint}
+    megatron_args: ${model.megatron_args}
+    optimizer: true  # false takes the weights alone, and starts at step 0

@@ -1,0 +1,11 @@
+# @package _global_
+# Trains a causal language model from scratch.
+defaults:
+  - override /model: llama_small
+
+data:
+  tokenizer: openai-community/gpt2
+  sequence_length: 512
+  batch_size: 8
+strategy:
+  recompute: selective

@@ -1,0 +1,128 @@
+"""What the LightningModules share: a Hugging Face model, AdamW, its schedule and the logging."""
+
+import difflib
+import math
+from typing import Any, ClassVar, Literal
+
+import lightning as L
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from lightning_memopt import MemOptError
+
+Schedule = Literal["constant", "linear", "cosine"]
+
+
+class HuggingFaceModule(L.LightningModule):
+    """Starts from `pretrained`, a Hub name or a folder, or from scratch with `config`, which has a `model_type`.
+
+    A subclass names the `auto_class`, and its `forward` returns a batch's loss. Under `torch.device("meta")` only the
+    model's configuration is read.
+    """
+
+    auto_class: ClassVar[Any]
+
+    def __init__(
+        self,
+        pretrained: str | None = None,
+        config: dict[str, Any] | None = None,
+        learning_rate: float = 1e-4,
+        weight_decay: float = 0.01,
+        warmup_steps: int = 0,
+        schedule: Schedule = "constant",
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        if (pretrained is None) == (config is None):
+            raise MemOptError("Set exactly one of `model.pretrained` and `model.config`.")
+        if schedule not in ("constant", "linear", "cosine"):
+            raise MemOptError(f"model.schedule={schedule} is not one of constant, linear and cosine.")
+        self.net = self.build()
+
+    def build(self, **changes: Any) -> Any:
+        """The model, with `changes` to its configuration. Weights whose shape they change start afresh."""
+        pretrained = self.hparams["pretrained"]
+        try:
+            if pretrained is None:
+                return self.auto_class.from_config(_configuration({**self.hparams["config"], **changes}))
+            if torch.get_default_device().type == "meta":
+                config = AutoConfig.from_pretrained(pretrained, **changes)
+                return self.auto_class.from_config(config, dtype=torch.float32)
+            net = self.auto_class.from_pretrained(
+                pretrained, dtype=torch.float32, ignore_mismatched_sizes=bool(changes), **changes
+            )
+        except (OSError, ValueError, StrictDataclassError) as error:
+            cause = str(error).partition("\nModel type should be")[0]  # which a list of all of them follows
+            if pretrained is None:
+                raise MemOptError(f"`model.config` is not valid: {cause}") from error
+            raise MemOptError(
+                f"model.pretrained={pretrained} could not be loaded (the tiny recipes need no download): {cause}"
+            ) from error
+        return net.train()  # `from_pretrained` turns dropout off
+
+    def require_fitting(self, tokens: torch.Tensor, length_key: str) -> None:
+        """An embedding would raise an index error, which on a GPU names no cause."""
+        config = self.net.config.get_text_config()
+        if (highest := int(tokens.max())) >= config.vocab_size:
+            raise MemOptError(
+                f"The data has the token {highest}, and the model's vocabulary has only {config.vocab_size}. "
+                "Set `data.tokenizer` to the model's own, or raise `model.config.vocab_size`."
+            )
+        positions = None if hasattr(config, "rope_parameters") else getattr(config, "max_position_embeddings", None)
+        if positions and tokens.shape[1] > positions > 0:
+            raise MemOptError(f"The model takes at most {positions} tokens. Lower `data.{length_key}`.")
+
+    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+        loss = self(batch)
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if grad_norm := getattr(self.trainer.strategy, "grad_norm", None):
+            self.log("grad_norm_before_clipping", grad_norm())
+        if self.trainer.lr_scheduler_configs:
+            self.log("learning_rate", optimizer.param_groups[0]["lr"])
+
+    def configure_optimizers(self) -> Any:
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in trained if weight.ndim > 1]},
+            {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(
+            [group for group in groups if group["params"]],
+            lr=self.hparams["learning_rate"],
+            weight_decay=self.hparams["weight_decay"],
+        )
+        if self.hparams["schedule"] == "constant" and not self.hparams["warmup_steps"]:
+            return optimizer
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self._share_of_learning_rate)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _share_of_learning_rate(self, step: int) -> float:
+        """As the schedules of `transformers`, which need the length of the run, and so the data, from the start."""
+        warmup, schedule = self.hparams["warmup_steps"], self.hparams["schedule"]
+        if step < warmup:
+            return step / warmup
+        if step == warmup or schedule == "constant":
+            return 1.0
+        progress = min(1.0, (step - warmup) / max(1, self.trainer.estimated_stepping_batches - warmup))
+        return 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+
+    def on_fit_start(self) -> None:
+        if self.hparams["schedule"] != "constant" and self.trainer.max_steps == self.trainer.max_epochs == -1:
+            raise MemOptError(f"model.schedule={self.hparams['schedule']} needs `trainer.max_steps` or `max_epochs`.")
+
+
+def _configuration(settings: dict[str, Any]) -> Any:
+    """`transformers` keeps any key without a word, so one that is nearly a known key is taken for a misspelling."""
+    if (kind := settings.get("model_type")) not in CONFIG_MAPPING:
+        near = difflib.get_close_matches(str(kind), list(CONFIG_MAPPING.keys()), 1)
+        raise ValueError(f"model_type={kind} is not known." + "".join(f" Did you mean {name}?" for name in near))
+    config = AutoConfig.for_model(**settings)
+    known = [name for name in dir(CONFIG_MAPPING[kind]()) if not name.startswith("_")] + list(config.attribute_map)
+    for key in (settings.keys() & vars(config).keys()).difference(known):
+        for name in difflib.get_close_matches(key, known, 1, cutoff=0.85):
+            raise ValueError(f"{kind} has no `{key}`. Did you mean `{name}`?")
+    return config

@@ -1,0 +1,73 @@
+"""The trained model as a folder that `from_pretrained` opens."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning_memopt.recipes.ranks import together
+from torch import nn
+
+from lightning_memopt import MemOptError
+
+_COMPANIONS = ("tokenizer", "processor", "image_processor")
+
+
+class ExportPretrained(L.Callback):
+    """When `fit` ends, rank 0 writes the model and its tokenizer or processor to `folder`, unless that is `None`.
+
+    The model is the LightningModule if it has a `save_pretrained`, or else its one submodule that has. The others are
+    the attributes `tokenizer`, `processor` and `image_processor` of the module and of the DataModule.
+    """
+
+    def __init__(self, folder: str | None = None) -> None:
+        self.folder = None if folder is None else Path(folder).expanduser()
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Whatever would keep the model from being written is better known now."""
+        if folder := self.folder:
+            _model_in(pl_module)
+            together(lambda: _write(folder, []) if trainer.is_global_zero else None)
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """The strategy has been torn down, so weights that were partitioned or split are whole again."""
+        if folder := self.folder:
+            owners = (getattr(trainer, "datamodule", None), pl_module)
+            companions = [getattr(owner, name, None) for owner in owners for name in _COMPANIONS]
+            parts = [_model_in(pl_module), *(each for each in companions if hasattr(each, "save_pretrained"))]
+            together(lambda: _write(folder, parts) if trainer.is_global_zero else None)
+            if trainer.is_global_zero:
+                print(f"\nExported the model to {folder}")
+
+
+def _model_in(module: nn.Module) -> nn.Module:
+    def outermost(module: nn.Module) -> list[nn.Module]:
+        if hasattr(module, "save_pretrained"):
+            return [module]
+        return [model for child in module.children() for model in outermost(child)]
+
+    if len(models := outermost(module)) != 1:
+        raise MemOptError(
+            f"`export_dir` needs one Hugging Face model, and {type(module).__name__} holds {len(models)}. "
+            "Give it a method `save_pretrained(folder)`, or set export_dir=null."
+        )
+    return models[0]
+
+
+def _write(folder: Path, parts: list[Any]) -> None:
+    """An earlier export is replaced only once the new one is whole. Other files in `folder` stay."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
+            staged = Path(temporary)
+            for part in parts:
+                part.save_pretrained(staged)
+            written = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
+            for name in written:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (staged / name).replace(folder / name)
+        for name in ("model.safetensors", "model.safetensors.index.json") if parts else ():
+            if Path(name) not in written:  # `from_pretrained` might take it for the new weights
+                (folder / name).unlink(missing_ok=True)
+    except Exception as error:  # `safetensors` has a kind of its own for a full disk
+        raise MemOptError(f"export_dir={folder} cannot be written: {error}") from error

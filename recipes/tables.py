@@ -1,0 +1,165 @@
+"""Columns of text from CSV, JSON Lines and Parquet files, a row at a time.
+
+The loaders of `datasets` cannot name the line of a fault, and they guess: a stray comma in the first row shifts every
+column, and "2020-01-01" becomes a date. So the files are parsed by `csv`, `json` and `pyarrow` directly.
+"""
+
+import csv
+import json
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+from lightning_memopt.recipes.files import decoded, reading
+
+from lightning_memopt import MemOptError
+
+Rows = Iterator[tuple[str, list[Any]]]  # each with its place, such as "line 3"
+
+FORMATS = {
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"  # which `decoded` lets through nowhere
+_LINES_ABOVE_HEADER = 20
+_LONGEST_CELL = 1 << 30
+
+
+def read_rows(path: Path, format: str, columns: Sequence[str]) -> Iterator[list[str]]:
+    """The cells of `columns`, whose names are matched in any letter case. Rows that are blank in all are left out."""
+    count = 0
+    for place, values in _READERS[format](path, columns):
+        cells = [_text(value, f"{path}, {place}: `{name}`") for name, value in zip(columns, values, strict=True)]
+        blank = [name for name, cell in zip(columns, cells, strict=True) if not cell.strip()]
+        if not blank:
+            count += 1
+            yield cells
+        elif len(blank) < len(columns):
+            raise MemOptError(f"{path}, {place}: `{blank[0]}` is empty. Fill it in, or remove the row.")
+    if not count:
+        raise MemOptError(f"{path} has no rows with text in `{columns[0]}`.")
+
+
+def _text(value: Any, what: str) -> str:
+    if value is None or value != value:  # pandas writes NaN for a missing value
+        return ""
+    if not isinstance(value, str | int | float):
+        raise MemOptError(f"{what} is a {type(value).__name__}, and must be text.")
+    try:
+        return str(value).encode().decode()
+    except UnicodeEncodeError as error:
+        raise MemOptError(f"{what} has half of a surrogate pair, which is not text.") from error
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip("\ufeff").strip().casefold()
+
+
+def _positions(columns: Sequence[str], names: Sequence[str], where: str) -> list[int]:
+    positions = []
+    for column in columns:
+        found = [index for index, name in enumerate(names) if name == column]
+        found = found or [index for index, name in enumerate(names) if _plain(name) == _plain(column)]
+        if len(found) > 1:
+            raise MemOptError(f"{where}: {len(found)} columns are named `{column}`. Rename all but one.")
+        if not found:
+            listed = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+            raise MemOptError(
+                f"{where}: there is no column `{column}`; it has {listed}. Add the column, or name another one in the "
+                "`data` settings."
+            )
+        positions += found
+    return positions
+
+
+def _csv(path: Path, columns: Sequence[str]) -> Rows:
+    lines = decoded(path)
+    start = list(islice(lines, _LINES_ABOVE_HEADER))
+    above, dialect = _header(start, columns)
+    reader = csv.reader(chain(start[above:], lines), strict=True, **dialect)
+    line, limit = above + 1, csv.field_size_limit(_LONGEST_CELL)
+    try:
+        header = next(reader, [])
+        positions = _positions(columns, header, f"{path}, line {line}")
+        names = list(map(_plain, header))
+        line = above + reader.line_num + 1
+        for row in reader:
+            is_header_again = bool(row) and _plain(row[0][:100]) == names[0] and list(map(_plain, row)) == names
+            if any(map(str.strip, row)) and not is_header_again:
+                if len(row) <= max(positions) or any(map(str.strip, row[len(header) :])):
+                    raise MemOptError(
+                        f"{path}, line {line}: the row has {len(row)} cells, and the header has {len(header)}. Text "
+                        f"with a {dialect['delimiter']!r} or a line break needs double quotes around it."
+                    )
+                yield f"line {line}", [row[position] for position in positions]
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise MemOptError(
+            f"{path}, line {line}: a quoted cell does not end as it should. A double quote within one is written twice."
+        ) from error
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, dict[str, Any]]:
+    """How many lines are above the one that names the columns, and the dialect in which it does."""
+    wanted = set(map(_plain, columns))
+
+    def fit(number: int, delimiter: str) -> tuple[int, bool, int, int]:
+        names = next(csv.reader([lines[number][:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+        return len(wanted.intersection(map(_plain, names))), bool(lines[number].strip()), -number, len(names)
+
+    # Of equal fits the first wins, so a table of one column has no delimiter.
+    candidates = [(number, delimiter) for number in range(len(lines)) for delimiter in _NO_DELIMITER + _DELIMITERS]
+    number, delimiter = max(candidates, key=lambda candidate: fit(*candidate), default=(0, ","))
+    return number, {"delimiter": delimiter, "skipinitialspace": bool(lines) and f"{delimiter} " in lines[number]}
+
+
+def _json_lines(path: Path, columns: Sequence[str]) -> Rows:
+    for place, record in _json_records(path):
+        if not isinstance(record, dict):
+            example = json.dumps(dict.fromkeys(columns, "..."))
+            raise MemOptError(f"{path}, {place}: this is not an object, such as {example}.")
+        values = list(record.values())
+        yield place, [values[position] for position in _positions(columns, list(record), f"{path}, {place}")]
+
+
+def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    def parsed(lines: Iterable[str], first: int) -> Any:
+        try:
+            return json.loads("".join(lines).lstrip("\ufeff").rstrip(), strict=False)
+        except json.JSONDecodeError as error:
+            raise MemOptError(
+                f"{path}, line {first + error.lineno - 1}: this is not valid JSON ({error.msg}: column {error.colno}). "
+                "Each line must hold one whole object, or the file one array of them."
+            ) from error
+
+    lines, is_first = decoded(path), True
+    for number, line in enumerate(lines, 1):
+        if is_first and line.lstrip().startswith("["):
+            yield from ((f"item {n}", item) for n, item in enumerate(parsed(chain([line], lines), number), 1))
+        elif line.strip():
+            is_first = False
+            yield f"line {number}", parsed([line], number)
+
+
+def _parquet(path: Path, columns: Sequence[str]) -> Rows:
+    try:
+        with reading(path), path.open("rb") as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # else a row group is held
+            names = table.schema_arrow.names
+            names = [names[position] for position in _positions(columns, names, str(path))]
+            batches = table.iter_batches(256, columns=names, use_threads=False)
+            for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                yield f"row {number}", [row[name] for name in names]
+    except pyarrow.ArrowException as error:
+        raise MemOptError(f"{path} is not a whole Parquet file: {error}") from error
+
+
+_READERS: dict[str, Callable[[Path, Sequence[str]], Rows]] = {"csv": _csv, "jsonl": _json_lines, "parquet": _parquet}
