@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ModelSummary
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
 from lightning.pytorch.loops import _Loop
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.optim import Optimizer
 
 from lightning_memopt._scoped import attributes
@@ -84,7 +86,96 @@ def summary_in_two_parts(
     return attributes(callback, on_fit_start=on_fit_start)
 
 
+# Stopping
+
+
+def signal_handlers(
+    trainer: pl.Trainer, *, terminate: Callable[..., None], requeue: Callable[..., None]
+) -> AbstractContextManager[None]:
+    """In place of Lightning's two. It still installs them, beside the user's, and removes them."""
+    return attributes(trainer._signal_connector, _sigterm_notifier_fn=terminate, _slurm_sigusr_handler_fn=requeue)
+
+
+@contextmanager
+def between_batches(trainer: pl.Trainer, action: Callable[[bool], None]) -> Iterator[None]:
+    """Calls `action(is_accumulating)` after each training batch, and the validation or epoch's end that follows it."""
+    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    advance, end_batch, end_epoch = epoch.advance, epoch.on_advance_end, fit.on_advance_end
+    step_before = 0
+
+    def run_batch(fetcher: Any) -> None:
+        nonlocal step_before
+        step_before = trainer.global_step
+        advance(fetcher)
+
+    def after_batch(fetcher: Any) -> None:
+        end_batch(fetcher)
+        if not epoch._is_training_done:
+            action(trainer.global_step == step_before)
+
+    def after_epoch() -> None:
+        end_epoch()
+        action(False)
+
+    with (
+        # Lightning's own collective before each batch hears only of the signals of rank 0.
+        attributes(epoch, advance=run_batch, on_advance_end=after_batch, _broadcast_sigterm_tensor=lambda: None),
+        attributes(fit, on_advance_end=after_epoch),
+    ):
+        yield
+
+
+def stop_as_signalled(trainer: pl.Trainer) -> NoReturn:
+    trainer._signal_connector.received_sigterm = True
+    raise SIGTERMException
+
+
+def hpc_path(trainer: pl.Trainer) -> str:
+    """Where a requeued job looks when it has no `ckpt_path`."""
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def save_last(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
+    with attributes(callback, save_last=True):  # "link" would only point to an earlier save
+        callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+
+
+def save_through(callback: ModelCheckpoint, trainer: pl.Trainer, path: str) -> None:
+    """Saves as the callback does, and so in order with its merges."""
+    callback._save_checkpoint(trainer, path)
+
+
+def count_step_as_saved(trainer: pl.Trainer) -> None:
+    """Or else `every_n_train_steps` saves the resumed step again, in the middle of the next accumulation window."""
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint):
+            callback._last_global_step_saved = trainer.global_step
+
+
+def seed_workers(trainer: pl.Trainer, loader: object) -> None:
+    """What Lightning does after the strategy has seen a loader, unless that has a `worker_init_fn` by then."""
+    _auto_add_worker_init_fn(loader, trainer.global_rank)
+
+
 # Resuming
+
+
+@contextmanager
+def choosing_checkpoint(trainer: pl.Trainer, choose: Callable[[Any], AbstractContextManager[Any]]) -> Iterator[None]:
+    """The run restores its state within `choose(path)`, from what that yields. "last" is a path or None by then."""
+    connector = trainer._checkpoint_connector
+    restore, end = connector._restore_modules_and_callbacks, connector.resume_end
+    with ExitStack() as chosen:
+
+        def restore_chosen(path: Any = None, weights_only: bool | None = None) -> None:
+            restore(chosen.enter_context(choose(path)), weights_only)
+
+        def resume_end() -> None:
+            end()  # which waits for all ranks
+            chosen.close()
+
+        with attributes(connector, _restore_modules_and_callbacks=restore_chosen, resume_end=resume_end):
+            yield
 
 
 def set_global_step(trainer: pl.Trainer, step: int) -> None:

@@ -23,10 +23,11 @@ from lightning_memopt.errors import MemOptError
 from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import Splits
-from lightning_memopt.strategy import lightning_internals, options
+from lightning_memopt.strategy import lightning_internals, options, preemption
 from lightning_memopt.strategy.blocks import Blocks, StepKind
 from lightning_memopt.strategy.checkpoints import Checkpoints
 from lightning_memopt.strategy.collectives import DataParallelCollectives
+from lightning_memopt.strategy.distributing import same_checkpoint
 from lightning_memopt.strategy.options import PathLike
 from lightning_memopt.strategy.report import Report
 
@@ -186,6 +187,7 @@ class MemOptStrategy(DataParallelCollectives):
         self._checkpoints.begin_run(
             self._module.trainer, ranks, self._zero, splits, self._scratch, fitting=self._is_fitting
         )
+        self._run.enter_context(same_checkpoint(self._module.trainer, ranks, self._scratch, self._notices))
 
     @property
     def _scratch(self) -> Path:
@@ -214,6 +216,7 @@ class MemOptStrategy(DataParallelCollectives):
             self._zero.start(trainer, self._blocks.modules, fitting=self._is_fitting)
         if self._is_fitting and (progress := self._checkpoints.progress):
             self._run.enter_context(lightning_internals.before_training_loop(trainer, progress.before_training))
+            self._run.enter_context(preemption.Preemption(trainer, self._notices).watching())
         self._run.enter_context(self._blocks.installed(self.optimizers))
 
     def model_to_device(self) -> None:
@@ -266,6 +269,8 @@ class MemOptStrategy(DataParallelCollectives):
     def process_dataloader(self, dataloader: object) -> object:
         if self._tensor:
             self._tensor.prepare_loader(dataloader)
+        if self._is_fitting:
+            preemption.shield_workers(self._module.trainer, dataloader)
         return dataloader
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:

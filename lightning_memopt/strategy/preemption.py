@@ -1,0 +1,125 @@
+"""Stops a `fit` that is signalled to: on all ranks together, between two optimizer steps, and with a checkpoint."""
+
+import os
+import signal
+import subprocess
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from lightning_memopt._notices import Notices
+from lightning_memopt.strategy import lightning_internals
+
+
+class RestartPoints(pl.Callback, ABC):
+    """A callback that saves what a restarted job carries on from, in place of `last` and Lightning's HPC files."""
+
+    @abstractmethod
+    def is_due(self) -> bool:
+        """Whether to save without a signal. One rank's word is enough."""
+
+    @abstractmethod
+    def save(self, trainer: pl.Trainer, *, stopping: bool) -> None: ...
+
+
+class Preemption:
+    """Lightning's handlers save and run collectives in mid-step, which can deadlock. Ours only take note."""
+
+    def __init__(self, trainer: pl.Trainer, notices: Notices) -> None:
+        self._trainer, self._notices = trainer, notices
+        self._restart_points = [
+            callback
+            for callback in trainer.callbacks  # type: ignore[attr-defined]
+            if isinstance(callback, RestartPoints)
+        ]
+        self._terminate = self._requeue = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            lightning_internals.signal_handlers(
+                self._trainer, terminate=self._note_terminate, requeue=self._note_requeue
+            ),
+            lightning_internals.between_batches(self._trainer, self._vote),
+        ):
+            yield
+
+    def _note_terminate(self, *_: Any) -> None:
+        self._terminate = True
+
+    def _note_requeue(self, *_: Any) -> None:
+        self._requeue = True
+
+    def _vote(self, is_accumulating: bool) -> None:
+        trainer = self._trainer
+        is_due = any(points.is_due() for points in self._restart_points)
+        votes = [self._terminate, self._requeue, is_due, is_accumulating]
+        if trainer.world_size > 1:
+            ballot = torch.tensor(votes, dtype=torch.int32, device=trainer.strategy.root_device)
+            dist.all_reduce(ballot, dist.ReduceOp.MAX)
+            votes = ballot.bool().tolist()
+        terminate, requeue, is_due, is_accumulating = votes
+        if is_accumulating:
+            return
+        if terminate or requeue:
+            self._stop(requeue=requeue)
+        elif is_due:
+            for points in self._restart_points:
+                points.save(trainer, stopping=False)
+
+    def _stop(self, *, requeue: bool) -> None:
+        trainer = self._trainer
+        for points in self._restart_points:
+            points.save(trainer, stopping=True)
+        if not self._restart_points:
+            for callback in trainer.checkpoint_callbacks:
+                if isinstance(callback, ModelCheckpoint) and callback.save_last:
+                    lightning_internals.save_last(trainer, callback)
+            if requeue:  # not on SIGTERM: after `scancel`, the next job in this folder would resume from it
+                trainer.save_checkpoint(trainer.strategy.broadcast(lightning_internals.hpc_path(trainer)))
+        if requeue and trainer.is_global_zero and (failure := _requeue_job()):
+            self._notices.say("requeue", f"The job is saved, but SLURM did not requeue it: {failure}")
+        trainer.strategy.barrier()  # a launcher ends all ranks once one has exited
+        lightning_internals.stop_as_signalled(trainer)
+
+
+def _requeue_job() -> str | None:
+    """Returns what went wrong, if anything."""
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
+    try:
+        result = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True)
+    except OSError as error:
+        return str(error)
+    return f"`scontrol` exited with {result.returncode}. {result.stderr.strip()}" if result.returncode else None
+
+
+def shield_workers(trainer: pl.Trainer, loader: object) -> None:
+    """SLURM and torchrun signal every process of a job, and a worker's death would end the rank before it saves."""
+    if not isinstance(loader, DataLoader) or not loader.num_workers:
+        return
+    lightning_internals.seed_workers(trainer, loader)
+    if getattr(loader.worker_init_fn, "func", None) is not _start_worker:
+        requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None) or signal.SIGTERM  # type: ignore[attr-defined]
+        loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn, {signal.SIGTERM, requeue})
+
+
+def _start_worker(initialize: Callable[[int], None] | None, signals: set[int], worker: int) -> None:
+    def obey_only_parent() -> None:
+        while signal.sigwaitinfo(signals).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    threading.Thread(target=obey_only_parent, daemon=True).start()
+    if initialize:
+        initialize(worker)
