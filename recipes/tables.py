@@ -70,10 +70,8 @@ def _positions(columns: Sequence[str], names: Sequence[str], where: str) -> list
             raise MemOptError(f"{where}: {len(found)} columns are named `{column}`. Rename all but one.")
         if not found:
             listed = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
-            raise MemOptError(
-                f"{where}: there is no column `{column}`; it has {listed}. Add the column, or name another one in the "
-                "`data` settings."
-            )
+            keys = "`data.column`" if len(columns) == 1 else "`data.source_column` and `data.target_column`"
+            raise MemOptError(f"{where}: there is no column `{column}`; it has {listed}. Add it, or set {keys}.")
         positions += found
     return positions
 
@@ -111,9 +109,16 @@ def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, dict[str, An
     """How many lines are above the one that names the columns, and the dialect in which it does."""
     wanted = set(map(_plain, columns))
 
+    def cells(line: str, delimiter: str) -> list[str]:
+        row = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+        return list(filter(None, map(_plain, row)))
+
     def fit(number: int, delimiter: str) -> tuple[int, bool, int, int]:
-        names = next(csv.reader([lines[number][:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-        return len(wanted.intersection(map(_plain, names))), bool(lines[number].strip()), -number, len(names)
+        names = cells(lines[number], delimiter)
+        found = len(wanted.intersection(names))
+        if found and any(len(cells(line, delimiter)) >= max(2, len(names)) for line in lines[:number]):
+            found = 0  # what is above is no title, so this is a row that happens to hold the name
+        return found, bool(names), -number, len(names)
 
     # Of equal fits the first wins, so a table of one column has no delimiter.
     candidates = [(number, delimiter) for number in range(len(lines)) for delimiter in _NO_DELIMITER + _DELIMITERS]

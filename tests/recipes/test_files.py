@@ -78,7 +78,7 @@ BROKEN = {
     "first.csv": ("id,text\n1,one, two\n", "line 2: the row has 3 cells"),
     "few.csv": (CSV + "6\n", "line 8: the row has 1 cells"),
     "quote.csv": (CSV.replace("NA", '"NA'), "line 6: a quoted cell does not end"),
-    "column.csv": ("id;body\n1;a\n", "line 1: there is no column `text`; it has 'id', 'body'"),
+    "column.csv": ("kind;body\ntext;a\n", "line 1: there is no column `text`; it has 'kind', 'body'"),
     "twice.csv": ("Text,TEXT\na,b\n", "line 1: 2 columns are named `text`"),
     "empty.csv": ("", "no column `text`; it has none"),
     "no rows.csv": ("text\n\n", "has no rows"),
