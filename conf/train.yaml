@@ -6,13 +6,26 @@ defaults:
   - trainer: default
   - callbacks: default
   - recipe: finetune
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
 
 seed: 0
-run_dir: runs/${hydra:runtime.choices.recipe}
-ckpt_path: null  # a checkpoint to resume from, saved on any number of devices
+run_dir: runs/${hydra:runtime.choices.recipe}  # the same command again carries on from here
+ckpt_path: null  # another checkpoint to start from, saved on any number of devices
+save_every_minutes: 10  # how much a job that is killed can lose
+export_dir: null  # a folder for from_pretrained, written when training ends
 
 hydra:
   run:
     dir: ${run_dir}
+  sweep:
+    dir: ${run_dir}
+    subdir: ${swept:${hydra.overrides.task}}
+  output_subdir: null  # the run saves its resolved config, once it is known to overwrite no other run's
   job:
     chdir: false
+  callbacks:
+    one_folder:
+      _target_: lightning_memopt.cli.launching.OneFolder
+  help:
+    app_name: memopt train

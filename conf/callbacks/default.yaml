@@ -4,3 +4,6 @@ checkpoint:
   filename: last
   enable_version_counter: false
   every_n_train_steps: null
+export:
+  _target_: lightning_memopt.recipes.export.ExportPretrained
+  folder: ${export_dir}

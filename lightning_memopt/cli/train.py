@@ -1,89 +1,106 @@
 """`memopt train`: builds a model, data and a Trainer from Hydra configs, and fits."""
 
-import importlib.util
-import logging
-import os
+import copy
+import gc
+import signal
 import sys
-import warnings
 from pathlib import Path
-from typing import Any
 
 import hydra
 import lightning as L
-from hydra.errors import InstantiationException
-from lightning.pytorch.utilities import disable_possible_user_warnings
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import DictConfig
 
 from lightning_memopt._scoped import attributes
-from lightning_memopt.errors import ConfigurationError, MemOptError
+from lightning_memopt.cli import launching, output, sweeps
+from lightning_memopt.cli.checking import check
+from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, compose, import_from, split_sources
+from lightning_memopt.cli.run_folder import RunFolder
+from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.strategy.strategy import MemOptStrategy
 
-
-def main(overrides: list[str]) -> None:
-    # Lightning starts the other ranks from `__main__` and `sys.argv`, so both must describe this module.
-    with (
-        attributes(sys, argv=[__file__, *overrides]),
-        attributes(sys.modules["__main__"], __spec__=importlib.util.find_spec(__name__)),
-    ):
-        _hydra_main()
+EXIT_STOPPED = 128 + signal.SIGTERM
 
 
-@hydra.main(config_path="pkg://lightning_memopt.conf", config_name="train", version_base="1.3")
-def _hydra_main(config: DictConfig) -> None:
+def main(arguments: list[str]) -> None:
     try:
+        with output.calm(), attributes(sys, argv=["memopt train", *_checked(arguments)]):
+            _run_job()
+    except launching.EXPECTED as error:
+        launching.exit_with(error)
+
+
+def _checked(arguments: list[str]) -> list[str]:
+    """Raises before Hydra makes a folder or starts a sweep. Returns the arguments in the order that Hydra needs."""
+    sources, others = split_sources(arguments)
+    places = [
+        f"--{name.replace('_', '-')}={value}" for name, value in vars(sources).items() if value and name != "shown"
+    ]
+    flags = [word for word in others if word.startswith("-")]
+    if not set(flags) <= {"--multirun", "-m", "--run", "-r"}:  # the others only print
+        sweeps.name_jobs([])
+        return arguments
+    overrides = [word for word in others if word not in flags]
+    for variant in sweeps.variants(overrides):
+        compose([*places, *variant])
+    sweeps.name_jobs(overrides)
+    return [*overrides, *flags, *places]
+
+
+@hydra.main(config_path=f"pkg://{PACKAGE}", config_name=PRIMARY, version_base="1.3")
+def _run_job(config: DictConfig) -> None:
+    job = HydraConfig.get()
+    import_from(Path(job.runtime.cwd))
+    try:
+        if job.mode == RunMode.MULTIRUN or (job.job.chdir and not Path(config.run_dir).is_absolute()):
+            config.run_dir = job.runtime.output_dir
+        launching.follow_launcher(config, job.overrides.task)
         train(config)
-    except MemOptError as error:  # Hydra would print a traceback
-        message = "\n".join([f"memopt: {error}", *getattr(error, "__notes__", [])])
-        sys.exit(message if os.environ.get("LOCAL_RANK", "0") == "0" else 1)
+    except launching.EXPECTED as error:  # Hydra would print a traceback
+        launching.exit_with(error)
+    except SIGTERMException:
+        sys.exit(EXIT_STOPPED)
+    if job.mode == RunMode.MULTIRUN:
+        gc.collect()  # the next job needs this one's memory
 
 
 def train(config: DictConfig) -> None:
-    _calm_down()
-    if config.ckpt_path and "://" not in config.ckpt_path and config.ckpt_path != "last":  # noqa: SIM102
-        if not Path(config.ckpt_path).exists():
-            raise ConfigurationError(f"ckpt_path={config.ckpt_path} does not exist.")
+    """Runs one job, or carries it on."""
+    import_from(Path.cwd())
+    with output.calm():
+        check(config)
+        folder = RunFolder(config)
+        trainer = build_trainer(config, folder)
+        with folder.locked(trainer):
+            decided = copy.deepcopy(config)
+            decided.ckpt_path = folder.choose_checkpoint(trainer)
+            with launching.own_ranks(trainer, decided):
+                fit(decided, trainer)
+            closing = folder.finish(trainer)
+        if trainer.is_global_zero:
+            if isinstance(trainer.strategy, MemOptStrategy) and folder.has_trained:
+                output.say(f"\n{trainer.strategy.report()}\n")
+            output.say(closing)
+
+
+def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
     L.seed_everything(config.seed, verbose=False)
-    callbacks = [_build(callback) for callback in config.callbacks.values() if callback]
-    trainer: L.Trainer = _build(config.trainer, strategy=_build(config.strategy), callbacks=callbacks)
-    trainer.fit(_build(config.model), datamodule=_build(config.data), ckpt_path=config.ckpt_path)
-
-    checkpoint = _save_final_state(trainer)
-    if trainer.is_global_zero:
-        if isinstance(trainer.strategy, MemOptStrategy):
-            print(f"\n{trainer.strategy.report()}")
-        if checkpoint:
-            print(f"\nSaved step {trainer.global_step}. Resume with ckpt_path={checkpoint}")
+    callbacks = [folder, *(build(callback) for callback in (config.callbacks or {}).values() if callback)]
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if config.trainer.get("enable_progress_bar") and not has_bar:
+        callbacks.append(output.StepBar())
+    return build(config.trainer, strategy=build(config.strategy), callbacks=callbacks)
 
 
-def _save_final_state(trainer: L.Trainer) -> Path | None:
-    """`max_steps` can end a run between two of the callback's saves."""
-    folder = getattr(trainer.checkpoint_callback, "dirpath", None)
-    if folder is None:
-        return None
-    trainer.save_checkpoint(path := Path(folder, "last.ckpt"))
-    return path
-
-
-def _build(config: DictConfig, **extra: Any) -> Any:
-    try:
-        return hydra.utils.instantiate(config, _convert_="all", _partial_=True)(**extra)
-    except InstantiationException as error:
-        if isinstance(error.__cause__, ImportError) and "lightning_memopt.recipes" in config._target_:
-            raise ConfigurationError("The recipes need the extra `lightning-memopt[recipes]`.") from error
-        raise
-
-
-def _calm_down() -> None:
-    disable_possible_user_warnings()
-    warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
-    for name in ("lightning.pytorch", "lightning.fabric", "httpx", "httpx2"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    if importlib.util.find_spec("transformers"):
-        from transformers.utils import logging as transformers_logging
-
-        transformers_logging.set_verbosity_error()
-        transformers_logging.disable_progress_bar()
+def fit(config: DictConfig, trainer: L.Trainer) -> None:
+    model = build(config.model)
+    if not isinstance(model, L.LightningModule):
+        raise ConfigurationError(f"model._target_={config.model._target_} is not a `lightning.LightningModule`.")
+    trainer.fit(model, datamodule=build(config.data) if config.get("data") else None, ckpt_path=config.ckpt_path)
 
 
 if __name__ == "__main__":
-    _hydra_main()
+    main(sys.argv[1:])

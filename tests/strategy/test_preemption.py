@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import psutil
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt import AggregateCheckpoint
 from lightning_memopt.errors import CheckpointError, MemOptWarning
+from lightning_memopt.strategy import distributing
 from tests.support.training import make_trainer, plain, world, zero
 
 SETTINGS = {"max_epochs": 2, "accumulate_grad_batches": 2, "use_distributed_sampler": True, "val_check_interval": 4}
@@ -163,5 +165,24 @@ def test_ranks_that_see_different_checkpoints_take_the_newest(ranks):
             assert trainer.lightning_module.batches == 8
         with pytest.raises((CheckpointError, FileNotFoundError), match="exist"):
             make_trainer(zero(0), **SETTINGS).fit(Signalled(), ckpt_path="absent.ckpt")
+
+    ranks.run(2, job)
+
+
+@pytest.mark.slow
+def test_a_file_is_sent_to_a_rank_that_cannot_see_it_and_a_folder_is_refused(ranks):
+    def job():
+        expected = unbroken()
+        trainer = make_trainer(zero(1, sharded_checkpoints=True), **SETTINGS | {"max_steps": 1})
+        trainer.fit(Signalled())
+        trainer.save_checkpoint("folder.ckpt")
+        stopped_step(trainer_with(ModelCheckpoint(".", save_last=True)), Signalled(1, raising()))
+        look_at = distributing._look_at if world()[0] == 0 else lambda url: None  # tests/cli has real nodes
+        with mock.patch.multiple(distributing, _look_at=look_at, _CHUNK=1000):
+            trainer = make_trainer(zero(2), **SETTINGS)
+            assert_carries_on(trainer, expected, "last.ckpt")
+            assert (".received" in str(trainer.ckpt_path)) == (world()[0] == 1)
+            with pytest.raises(CheckpointError, match="rank 1 cannot see it"):
+                make_trainer(zero(1), **SETTINGS).fit(Signalled(), ckpt_path="folder.ckpt")
 
     ranks.run(2, job)

@@ -1,0 +1,133 @@
+"""The processes of a job: those that torchrun or SLURM started, and those that we start."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import lightning.pytorch as pl
+import psutil
+import torch.distributed as dist
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_memopt._scoped import attributes, environment
+from lightning_memopt.errors import ConfigurationError, MemOptError
+
+EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback
+
+_JOB = "MEMOPT_JOB"
+_SET_BY_LIGHTNING = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE")
+_SECONDS_TO_BE_ENDED = 20.0
+_SECONDS_FOR_TRACEBACKS = 5.0
+
+
+def is_speaker() -> bool:
+    """One rank for each stream of output: SLURM has one for the job, and other launchers one for each node."""
+    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
+def exit_with(error: Exception) -> NoReturn:
+    """Other ranks leave the word to the speaker, whose exit ends them. If it does not, the error was theirs alone."""
+    if not is_speaker():
+        time.sleep(_SECONDS_TO_BE_ENDED)
+    sys.exit("\n".join([f"memopt: {error}", *getattr(error, "__notes__", [])]))
+
+
+def follow_launcher(config: DictConfig, overrides: list[str]) -> None:
+    """Takes the number of devices and nodes from torchrun or SLURM, so that one command suits any allocation."""
+    if TorchElasticEnvironment.detect():
+        launched = {"devices": os.environ.get("LOCAL_WORLD_SIZE"), "num_nodes": os.environ.get("GROUP_WORLD_SIZE")}
+    elif SLURMEnvironment.detect():
+        launched = {"devices": os.environ.get("SLURM_NTASKS_PER_NODE"), "num_nodes": os.environ.get("SLURM_NNODES")}
+    else:
+        return
+    given = {override.partition("=")[0].lstrip("+") for override in overrides}
+    for name, count in launched.items():
+        value = config.trainer.get(name)
+        if count is None or not isinstance(value, int):  # a list of devices, or "auto"
+            continue
+        if f"trainer.{name}" in given and value not in (int(count), -1):
+            raise ConfigurationError(f"trainer.{name}={value}, but the job was launched with {count}. Leave it out.")
+        config.trainer[name] = int(count)
+
+
+class OneFolder(Callback):
+    """Lets Hydra name the run's folder, and name it alike on all ranks."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if TorchElasticEnvironment.detect():
+            started = datetime.fromtimestamp(psutil.Process(os.getppid()).create_time())
+        elif SLURMEnvironment.detect() and "SLURM_JOB_START_TIME" in os.environ:
+            started = datetime.fromtimestamp(int(os.environ["SLURM_JOB_START_TIME"]))
+        else:
+            return
+        OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), use_cache=True, replace=True)
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self.on_run_start(config)
+        HydraConfig.instance().set_config(config)  # for `${hydra:...}` in `run_dir`, which holds the sweep
+
+
+@contextmanager
+def own_ranks(trainer: pl.Trainer, config: DictConfig) -> Iterator[None]:
+    """If Lightning starts the other ranks, they run this one resolved config, and are gone afterwards.
+
+    Left alone, each would repeat the command: with a time stamp of its own, or the whole sweep.
+    """
+    launcher: Any = trainer.strategy.launcher
+    if not hasattr(launcher, "procs") or launcher.cluster_environment.creates_processes_externally:
+        yield
+        return
+    job = {"config": OmegaConf.to_yaml(config, resolve=True), "folder": str(Path.cwd()), "path": sys.path}
+    before = {name: os.environ[name] for name in _SET_BY_LIGHTNING if name in os.environ}
+    seconds = None
+    try:
+        with (
+            environment(**{_JOB: json.dumps(job), "PYTHONSAFEPATH": "1"}),
+            attributes(sys, argv=sys.argv[:1], excepthook=sys.excepthook),
+            attributes(sys.modules["__main__"], __spec__=importlib.util.find_spec("lightning_memopt.cli.rank")),
+        ):
+            yield
+    except SIGTERMException:
+        raise
+    except BaseException as error:
+        seconds = 0 if isinstance(error, EXPECTED) else _SECONDS_FOR_TRACEBACKS
+        raise
+    finally:
+        _end(launcher.procs, seconds)
+        for name in _SET_BY_LIGHTNING:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _end(watched: list[subprocess.Popen[bytes]], seconds: float | None) -> None:
+    """Waits for the ranks, or after a failure kills those that take longer than `seconds`."""
+    processes = watched.copy()
+    watched.clear()  # Lightning kills this process once one of these has failed
+    if dist.is_initialized() and seconds is None:
+        dist.destroy_process_group()  # the next job of a sweep makes its own
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+        process.kill()
+        process.wait()
+
+
+def inherited_job() -> DictConfig:
+    """The other side of `own_ranks`."""
+    job = json.loads(os.environ.pop(_JOB))
+    del os.environ["PYTHONSAFEPATH"]
+    os.chdir(job["folder"])
+    sys.path[:] = job["path"]
+    return DictConfig(OmegaConf.create(job["config"]))

@@ -1,0 +1,39 @@
+"""What `--multirun` needs from us: a folder name for each job, and a check before the first one starts."""
+
+from urllib.parse import quote
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+
+
+def variants(overrides: list[str]) -> list[list[str]]:
+    """Plain overrides among which each swept value occurs. None for a glob or an interval, which only sweepers know."""
+    try:
+        parsed = OverridesParser.create().parse_overrides(overrides)
+    except HydraException:  # composing will say why
+        return [overrides]
+    choices = []
+    for text, override in zip(overrides, parsed, strict=True):
+        if override.is_choice_sweep() or override.is_range_sweep():
+            if "glob(" in text:
+                return []
+            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+        elif override.is_sweep_override():
+            return []
+        else:
+            choices.append([text])
+    longest = max(map(len, choices), default=1)
+    return [[values[min(place, len(values) - 1)] for values in choices] for place in range(longest)]
+
+
+def name_jobs(overrides: list[str]) -> None:
+    """After the swept values alone, so that a job finds its folder again in a longer sweep, or on other devices."""
+    parsed = OverridesParser.create().parse_overrides(overrides)
+    fixed = {override.get_key_element() for override in parsed if not override.is_sweep_override()}
+
+    def name(of_job: list[str]) -> str:
+        swept = [override.lstrip("+") for override in of_job if override.partition("=")[0] not in fixed]
+        return quote(",".join(swept), safe="=,+") or "0"
+
+    OmegaConf.register_new_resolver("swept", name, replace=True)

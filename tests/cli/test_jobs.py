@@ -1,0 +1,148 @@
+"""Whole commands on real processes. Those that docs/jobs.md shows are read from it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.cli.project import assert_as_if_unbroken, finished, make_project, saved, shell, started, train_here
+from tests.support.pages import snippets
+from tests.support.ranks import free_port
+
+pytestmark = pytest.mark.slow
+
+TRAIN = "memopt train --config-dir conf recipe=mine"
+STAMPED = "'run_dir=runs/${now:%H-%M-%S-%f}'"
+
+SRUN = """#!/bin/bash
+shift
+for ((task = 0; task < SLURM_NTASKS; task++)); do
+    SLURM_PROCID=$task SLURM_LOCALID=$task SLURM_NODEID=0 "$@" &
+    tasks+=($!)
+done
+for task in "${tasks[@]}"; do wait $task || status=$?; done
+exit ${status:-0}
+"""
+
+
+def documented(heading):
+    [code] = [snippet.code.strip() for snippet in snippets("docs/jobs.md") if snippet.heading == heading]
+    return code
+
+
+def seen_by_ranks(run_dir):
+    return [path.read_text().split() for path in sorted(Path(run_dir).glob("rank*"))]
+
+
+def test_a_sweep_runs_each_job_once_on_both_ranks():
+    make_project()
+    result = shell(f"{documented('Sweeps')} strategy.zero_stage=1 hydra.job.chdir=true")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert len(list(Path().rglob("last.ckpt"))) == 2
+    for rate in ("0.01", "0.02"):
+        run_dir = Path(f"runs/mine/model.learning_rate={rate}").resolve()
+        assert seen_by_ranks(run_dir) == [[rate, str(run_dir / "checkpoints"), "0"]] * 2
+        assert_as_if_unbroken(run_dir, float(rate))
+    lines = [line for line in result.stdout.splitlines() if line]
+    job = lines[: len(lines) // 2]
+    assert job[0].startswith("Training on 2 processes") and re.match(r"100% 6/6 .*loss=", job[1])
+    assert job[-1].startswith("Saved step 6") and len(job) < 8 and result.stdout.count("ZeRO stage 1") == 2
+
+
+def test_sigterm_to_one_rank_in_a_time_stamped_folder_and_one_device_carries_on():
+    make_project()
+    Path("trouble").write_text("1 2 SIGTERM")
+    result = shell(f"{TRAIN} trainer.devices=2 {STAMPED}")
+    assert (result.returncode, result.stderr) == (128 + signal.SIGTERM, "")
+    [run_dir] = Path("runs").iterdir()
+    assert seen_by_ranks(run_dir) == [["0.01", str(run_dir.resolve() / "checkpoints"), "0"]] * 2
+    assert result.stdout.count("A signal stopped the run at step 2") == 1
+    train_here(f"run_dir={run_dir}")
+    assert seen_by_ranks(run_dir)[0][-1] == "2"
+    assert_as_if_unbroken(run_dir)
+
+
+def test_an_error_on_all_ranks_is_one_message():
+    make_project()
+    result = shell(f"{TRAIN} trainer.devices=2 strategy.layers=absent")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(r"memopt: .*absent.*\n", result.stderr)
+
+
+def test_torchrun_has_one_time_stamped_folder():
+    make_project()
+    result = shell(f"torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --no-python {TRAIN} {STAMPED}")
+    assert result.returncode == 0, result.stderr
+    [run_dir] = Path("runs").iterdir()
+    assert len(seen_by_ranks(run_dir)) == 2 and result.stdout.count("Saved step 6") == 1
+
+
+def test_the_slurm_script_requeues_and_carries_on_with_fewer_tasks():
+    make_project()
+    Path("bin").mkdir()
+    scripts = {"job": documented("SLURM"), "srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" >> calls'}
+    for name, text in scripts.items():
+        Path("bin", name).write_text(text)
+        Path("bin", name).chmod(0o755)
+    name = re.search(r"--signal=(\w+)@", scripts["job"])[1]
+    Path("trouble").write_text(f"1 6 SIG{name}")
+
+    def submit(tasks):
+        job = {"JOB_ID": "7", "NNODES": "1", "NTASKS": tasks, "NTASKS_PER_NODE": tasks, "NODELIST": "127.0.0.1"}
+        return shell("bin/job", MASTER_PORT=str(free_port()), **{f"SLURM_{key}": job[key] for key in job})
+
+    first = submit("2")
+    assert (first.stderr, Path("calls").read_text(), saved()["global_step"]) == ("", "requeue 7\n", 4)
+    second = submit("1")
+    assert (second.returncode, second.stderr) == (0, "")
+    assert "Carrying on from step 4 on 1 process" in second.stdout
+    assert_as_if_unbroken()
+
+
+@pytest.fixture
+def nodes():
+    """Two network namespaces, joined by a cable and to nothing else."""
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and `ip`, from iproute2")
+    names = [f"memopt-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    steps = [f"netns add {name}" for name in names]
+    steps += [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+    for node, name in enumerate(names):
+        steps += [f"-n {name} address add 192.0.2.{node + 1}/24 dev cable"]
+        steps += [f"-n {name} link set {device} up" for device in ("lo", "cable")]
+    try:
+        for step in steps:
+            if (result := subprocess.run(["ip", *step.split()], capture_output=True, text=True)).returncode:
+                pytest.skip(f"`ip {step}` is not allowed here: {result.stderr}")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_two_nodes_with_no_shared_folder_outlive_a_killed_worker(nodes):
+    Path("job").mkdir()
+    Path("hosts").write_text("127.0.0.1 localhost\n192.0.2.1 node0\n192.0.2.2 node1\n")
+    Path("command").write_text(documented("torchrun"))
+    with ExitStack() as stack:
+        processes = []
+        for node, namespace in enumerate(nodes):
+            make_project(f"disk{node}", "save_every_minutes: 0\n")
+            Path(f"disk{node}/trouble").write_text("1 9 SIGKILL")
+            # Each has a name of its own, and its own disk at the same path.
+            boot = f"hostname node{node} && mount --bind hosts /etc/hosts && mount --bind disk{node} job"
+            command = f"ip netns exec {namespace} unshare --uts --mount sh -c '{boot} && cd job && bash ../command'"
+            processes.append(stack.enter_context(started(command, HEAD="node0", DEVICES="1")))
+        results = [finished(process) for process in processes]
+    assert [result.returncode for result in results] == [0, 0], [result.stderr for result in results]
+    assert [Path(f"disk{node}/runs/mine/checkpoints/last.ckpt").exists() for node in range(2)] == [True, False]
+    for node in range(2):
+        assert seen_by_ranks(f"disk{node}/runs/mine")[0][2::3] == ["0", "4"]
+    assert not list(Path().rglob(".received*"))
+    assert_as_if_unbroken("disk0/runs/mine")

@@ -1,0 +1,122 @@
+"""What a command does in a folder that holds a run."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from omegaconf import OmegaConf
+
+from lightning_memopt import MemOptError
+from tests.cli.project import assert_as_if_unbroken, make_project, saved, train_here
+
+LAST = Path("runs/mine/checkpoints/last.ckpt")
+
+
+@pytest.fixture(autouse=True)
+def _project():
+    make_project()
+
+
+def stop_in_batch(batch, *overrides):
+    Path("trouble").write_text(f"0 {batch} SIGTERM")
+    with pytest.raises(SIGTERMException):
+        train_here(*overrides)
+
+
+def starts():
+    return [int(line.split()[-1]) for line in Path("runs/mine/rank0").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["callbacks.checkpoint=null"],
+        ["strategy.zero_stage=1", "strategy.sharded_checkpoints=true"],
+        ["strategy.zero_stage=1", "callbacks.checkpoint._target_=lightning_memopt.AggregateCheckpoint"],
+    ],
+)
+def test_the_same_command_carries_on_and_then_has_nothing_to_do(overrides, capsys):
+    stop_in_batch(2, *overrides)
+    train_here(*overrides)
+    written = LAST.stat().st_mtime_ns
+    train_here(*overrides)
+    assert starts() == [0, 2] and LAST.stat().st_mtime_ns == written
+    assert "Nothing to train: the run is at step 6" in capsys.readouterr().out
+    if LAST.is_file():
+        assert_as_if_unbroken()
+
+
+def test_the_resolved_config_is_saved():
+    train_here()
+    assert OmegaConf.to_container(OmegaConf.load("runs/mine/config.yaml"))["trainer"]["default_root_dir"] == "runs/mine"
+
+
+def test_a_run_may_change_its_strategy_and_its_length(capsys):
+    stop_in_batch(0, "trainer.max_epochs=1")
+    train_here("trainer.max_epochs=1", "strategy.chunked_loss=false")
+    assert "Changed: strategy.chunked_loss=False (was True)." in capsys.readouterr().out
+    train_here()
+    assert starts() == [0, 1, 3]
+    assert_as_if_unbroken()
+
+
+@pytest.mark.parametrize("change", ["model.learning_rate=0.02", "strategy.chunked_loss=false"])
+def test_another_experiment_moves_the_finished_run_aside(change, capsys):
+    train_here()
+    Path("runs/mine/notes.txt").touch()
+    train_here(change)
+    assert f"Moved the earlier run to runs/mine/previous/1, since this one has {change[:15]}" in capsys.readouterr().out
+    assert starts() == [0, 0] and Path("runs/mine/notes.txt").exists()
+    assert OmegaConf.load("runs/mine/previous/1/config.yaml").model.learning_rate == 0.01
+    assert [len(list(Path(run, "logs").iterdir())) for run in ("runs/mine", "runs/mine/previous/1")] == [1, 1]
+    assert_as_if_unbroken("runs/mine/previous/1")
+
+
+def test_a_command_that_fails_leaves_the_run_in_place():
+    stop_in_batch(2)
+    with pytest.raises(MemOptError):
+        train_here("seed=1", "strategy.layers=nothing.*")
+    train_here()
+    assert starts() == [0, 2]
+
+
+@pytest.mark.parametrize("path", ["last", LAST])
+def test_naming_the_runs_checkpoint_carries_on_whatever_changed(path):
+    stop_in_batch(2)
+    train_here("+model.loss=l1", f"ckpt_path={path}")
+    assert starts() == [0, 2] and not Path("runs/mine/previous").exists()
+
+
+def test_a_restart_prefers_the_runs_own_checkpoint_to_the_one_it_began_from():
+    stop_in_batch(0, "run_dir=base")
+    stop_in_batch(7, "ckpt_path=base/checkpoints/last.ckpt")
+    train_here("ckpt_path=base/checkpoints/last.ckpt")
+    assert starts() == [1, 4]
+    assert_as_if_unbroken()
+
+
+def test_a_run_that_stopped_early_stays_finished():
+    stopping = "_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:loss,stopping_threshold:100"
+    for _ in range(2):
+        train_here(f"+callbacks.early={{{stopping}}}")
+    assert starts() == [0] and saved()["global_step"] == 3
+
+
+def test_a_trial_run_is_not_carried_on():
+    train_here("+trainer.fast_dev_run=true")
+    assert not LAST.exists()
+
+
+def test_a_second_job_in_the_folder_is_refused():
+    Path("runs/mine").mkdir(parents=True)
+    holding = (
+        "import fcntl; fcntl.lockf(lock := open('runs/mine/.lock', 'a'), fcntl.LOCK_EX); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", holding], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(MemOptError, match="Another job is running"):
+            train_here()
+        other.communicate(b"\n")
