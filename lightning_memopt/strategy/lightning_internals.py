@@ -27,6 +27,8 @@ def move_all_but_parameters(model: pl.LightningModule, device: torch.device) -> 
     with ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(attributes(module, _parameters={}))
+            if isinstance(module, torch.nn.RNNBase):  # `to` would fill its list of weights with None
+                stack.enter_context(attributes(module, _flat_weights=[], _flat_weight_refs=[]))
         model.to(device)
 
 
