@@ -108,7 +108,7 @@ def _targets(node: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
             return
     children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
     for name, child in children:
-        yield from _targets(child, f"{key}.{name}" if key else name)
+        yield from _targets(child, f"{key}.{name}" if key else str(name))
 
 
 def _check_arguments(config: DictConfig, key: str, node: Mapping[str, Any]) -> None:

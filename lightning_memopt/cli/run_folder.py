@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import re
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -23,8 +24,10 @@ from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.strategy import lightning_internals
 from lightning_memopt.strategy.preemption import RestartPoints
 from lightning_memopt.strategy.saving import local_path
+from lightning_memopt.strategy.strategy import MemOptStrategy
 
 _CONFIG, _FINISHED, _LAST, _LOCK, _PREVIOUS = "config.yaml", "finished", "last.ckpt", ".lock", "previous"
+_HEADING = b"# The config of this run, as `memopt train` resolved it.\n"
 
 
 class RunFolder(RestartPoints):
@@ -38,7 +41,7 @@ class RunFolder(RestartPoints):
         self._is_finished = False  # the command has nothing left to do
         self._stale: list[Path] = []  # what another run has left
         self._changes: Changes | None = None
-        self.has_trained = False
+        self._has_trained = False
         self._saved_at = time.monotonic()
 
     # Before `fit`
@@ -67,12 +70,11 @@ class RunFolder(RestartPoints):
     def choose_checkpoint(self, trainer: pl.Trainer) -> str | None:
         """From what this rank can see. Where nodes differ, the strategy gives all of them the newest."""
         given = self._config.ckpt_path
+        saved = _read_config(self._root / _CONFIG) if self._root else {}
         url = self._last_for(trainer)
         last = local_path(url) if url else None
         if not self._root or not last or not (found := _files_of(last)):
             return _existing(given, trainer)
-        record = self._root / _CONFIG
-        saved: Any = OmegaConf.to_container(OmegaConf.load(record)) if record.exists() else {}
         changes, is_finished = Changes(saved, self._config), (self._root / _FINISHED).exists()
         self._changes = changes if saved else None
         start = local_path(given) if given else None
@@ -81,7 +83,8 @@ class RunFolder(RestartPoints):
             self._is_finished = is_finished and changes.are_incidental
             return str(last)
         goes_back = start and start.resolve().is_relative_to(last.parent.resolve())
-        self._stale = list(dict.fromkeys([*found, *([] if goes_back else self._outputs(last.parent)), record]))
+        outputs = [] if goes_back else self._outputs(last.parent)
+        self._stale = list(dict.fromkeys([*found, *outputs, self._root / _CONFIG]))
         return _existing(given, trainer)
 
     def _last_for(self, trainer: pl.Trainer) -> str | None:
@@ -109,13 +112,13 @@ class RunFolder(RestartPoints):
         trainer.should_stop = self._is_finished  # Lightning does not remember an early stop
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.has_trained, self._saved_at = True, time.monotonic()
+        self._has_trained, self._saved_at = True, time.monotonic()
         lightning_internals.count_step_as_saved(trainer)
         if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._set_aside(self._root)
             (self._root / _FINISHED).unlink(missing_ok=True)
             with atomic_write(self._root / _CONFIG) as file:
-                file.write(OmegaConf.to_yaml(self._config, resolve=True).encode())
+                file.write(_HEADING + OmegaConf.to_yaml(self._config, resolve=True).encode())
             processes = f"{trainer.world_size} process{'es' * (trainer.world_size > 1)}"
             start = f"Carrying on from step {trainer.global_step}" if trainer.global_step else "Training"
             changed = f" Changed: {self._changes}." if self._changes and not self._stale else ""
@@ -152,20 +155,37 @@ class RunFolder(RestartPoints):
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.save(trainer, stopping=False)  # `max_steps` can end a run between two of the callback's saves
 
-    # After `fit`
-
-    def finish(self, trainer: pl.Trainer) -> str:
-        """Returns the closing line."""
-        if not self.has_trained:
-            return (
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """The last hook of a `fit` that has neither failed nor been stopped."""
+        if not trainer.is_global_zero:
+            return
+        if not self._has_trained:
+            say(
                 f"Nothing to train: the run is at step {trainer.global_step}. Raise trainer.max_steps or "
                 "trainer.max_epochs to go on, or give another run_dir to start anew."
             )
-        if not self._last:
-            return f"Finished at step {trainer.global_step}."
-        if self._root and trainer.is_global_zero:
-            (self._root / _FINISHED).touch()
-        return f"Saved step {trainer.global_step}. Resume with ckpt_path={self._last}"
+            return
+        if isinstance(trainer.strategy, MemOptStrategy):
+            say(f"\n{trainer.strategy.report()}")
+        if self._last:
+            if self._root:
+                (self._root / _FINISHED).touch()
+            say(f"\nSaved step {trainer.global_step}. Resume with {_as_argument('ckpt_path', self._last)}")
+
+
+def _as_argument(key: str, path: str) -> str:
+    """Quoted for Hydra, and then for the shell."""
+    if not re.fullmatch(r"[\w/.:-]+", path, re.ASCII):
+        path = '"' + path.replace('"', r"\"") + '"'
+    return shlex.quote(f"{key}={path}")
+
+
+def _read_config(path: Path) -> Any:
+    if not path.exists():
+        return {}
+    if not path.read_bytes().startswith(_HEADING):
+        raise ConfigurationError(f"{path} is not a run's, and would be overwritten. Give another run_dir.")
+    return OmegaConf.to_container(OmegaConf.load(path))
 
 
 def _files_of(last: Path) -> list[Path]:

@@ -1,14 +1,17 @@
 """What `--multirun` needs from us: a folder name for each job, and a check before the first one starts."""
 
+import hashlib
 from urllib.parse import quote
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
+_LONGEST_NAME = 200  # file systems allow 255 bytes
+
 
 def variants(overrides: list[str]) -> list[list[str]]:
-    """Plain overrides among which each swept value occurs. None for a glob or an interval, which only sweepers know."""
+    """Plain overrides among which each swept value occurs. Empty with a glob or an interval."""
     try:
         parsed = OverridesParser.create().parse_overrides(overrides)
     except HydraException:  # composing will say why
@@ -34,6 +37,9 @@ def name_jobs(overrides: list[str]) -> None:
 
     def name(of_job: list[str]) -> str:
         swept = [override.lstrip("+") for override in of_job if override.partition("=")[0] not in fixed]
-        return quote(",".join(swept), safe="=,+") or "0"
+        whole = quote(",".join(swept), safe="=,+") or "0"
+        if len(whole) > _LONGEST_NAME:
+            return f"{whole[:_LONGEST_NAME]}-{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
+        return whole
 
     OmegaConf.register_new_resolver("swept", name, replace=True)

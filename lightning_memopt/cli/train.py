@@ -20,7 +20,6 @@ from lightning_memopt.cli.checking import check
 from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, compose, import_from, split_sources
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.strategy.strategy import MemOptStrategy
 
 EXIT_STOPPED = 128 + signal.SIGTERM
 
@@ -79,11 +78,6 @@ def train(config: DictConfig) -> None:
             decided.ckpt_path = folder.choose_checkpoint(trainer)
             with launching.own_ranks(trainer, decided):
                 fit(decided, trainer)
-            closing = folder.finish(trainer)
-        if trainer.is_global_zero:
-            if isinstance(trainer.strategy, MemOptStrategy) and folder.has_trained:
-                output.say(f"\n{trainer.strategy.report()}\n")
-            output.say(closing)
 
 
 def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:

@@ -36,12 +36,12 @@ class Preemption:
 
     def __init__(self, trainer: pl.Trainer, notices: Notices) -> None:
         self._trainer, self._notices = trainer, notices
-        self._restart_points = [
-            callback
-            for callback in trainer.callbacks  # type: ignore[attr-defined]
-            if isinstance(callback, RestartPoints)
-        ]
         self._terminate = self._requeue = False
+
+    @property
+    def _restart_points(self) -> list[RestartPoints]:
+        callbacks = self._trainer.callbacks  # type: ignore[attr-defined]  # others while a tuner runs the loop
+        return [callback for callback in callbacks if isinstance(callback, RestartPoints)]
 
     @contextmanager
     def watching(self) -> Iterator[None]:

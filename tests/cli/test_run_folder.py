@@ -1,5 +1,6 @@
 """What a command does in a folder that holds a run."""
 
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,18 @@ def test_the_same_command_carries_on_and_then_has_nothing_to_do(overrides, capsy
 def test_the_resolved_config_is_saved():
     train_here()
     assert OmegaConf.to_container(OmegaConf.load("runs/mine/config.yaml"))["trainer"]["default_root_dir"] == "runs/mine"
+
+
+def test_a_config_of_the_users_is_not_overwritten():
+    Path("config.yaml").write_text("mine: true")
+    with pytest.raises(MemOptError, match="would be overwritten"):
+        train_here("run_dir=.")
+
+
+def test_the_closing_hint_can_be_pasted(capsys):
+    train_here('run_dir="l\'été, rate=1"', "trainer.max_epochs=1")
+    train_here(*shlex.split(capsys.readouterr().out.rpartition("Resume with")[2]))
+    assert starts() == [3]
 
 
 def test_a_run_may_change_its_strategy_and_its_length(capsys):

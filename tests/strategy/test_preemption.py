@@ -102,8 +102,9 @@ def test_sigterm_saves_last_at_the_next_step_wherever_it_comes(save_last):
 
 
 @pytest.mark.slow
-def test_sigterm_to_one_rank_stops_all_at_the_same_step(ranks):
-    ranks.run(2, stop_and_carry_on, 2, AggregateCheckpoint, True, [(3, 2), (7, 4)])
+@pytest.mark.parametrize(("stage", "kind"), [(2, AggregateCheckpoint), (3, ModelCheckpoint)])
+def test_sigterm_to_one_rank_stops_all_at_the_same_step(ranks, stage, kind):
+    ranks.run(2, stop_and_carry_on, stage, kind, True, [(3, 2), (7, 4)])
 
 
 def test_manual_optimization_stops_after_its_own_step():
