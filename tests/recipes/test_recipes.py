@@ -26,10 +26,6 @@ from lightning_memopt.cli.train import train
 from tests.support import megatron_core, older_megatron
 from tests.support.training import make_trainer, plain, zero
 
-EXPORT = (
-    "++callbacks.export._target_=lightning_memopt.recipes.export.ExportPretrained",
-    "++callbacks.export.folder=${export_dir}",
-)
 TEXT = "To be, or not to be, that is the question. " * 200
 ON_TEXT = ("data.path='my text.txt'", "data.sequence_length=32", "data.validation_share=0.01")
 
@@ -50,7 +46,7 @@ def build(config):
 
 def run(recipe, *overrides):
     quick = ["strategy.engine=torch", "trainer.enable_progress_bar=false", "trainer.log_every_n_steps=1"]
-    train(composed(f"recipe={recipe}", "++export_dir=exported", *EXPORT, *quick, *overrides))
+    train(composed(f"recipe={recipe}", "export_dir=exported", *quick, *overrides))
 
 
 def logged(name):
@@ -169,6 +165,23 @@ def test_megatron_carries_on_from_a_tensor_parallel_checkpoint():
     assert logged("loss")[0] == pytest.approx(original(tokens, labels=tokens).loss.item(), abs=1e-5)
     trained = exported(AutoModelForCausalLM)(tokens, labels=tokens).loss.item()
     assert has_learned(1) and logged("val_loss") == pytest.approx([trained], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_megatron_carries_on_the_step_and_the_optimizer(ranks):
+    def three_steps():
+        with megatron_core.running(args := megatron_core.arguments(megatron_core.LLAMA)):
+            chunks = megatron_core.build(args)
+            megatron_core.train(chunks[0], optimizer := megatron_core.optimizer_for(chunks, args), 3)
+            megatron_core.save_dist("job", args, chunks, optimizer, step=3)
+
+    ranks.run(1, three_steps)
+    ranks.close()  # megatron-core changes a process for good
+    Path("digits.txt").write_text("0, 1, 0." * 50)
+    run("megatron_tiny", "model.checkpoint=job", "data.path=digits.txt", "trainer.max_steps=5")
+    [optimizer] = torch.load("run/checkpoints/last.ckpt")["optimizer_states"]
+    assert len(logged("loss")) == 2 and {int(state["step"]) for state in optimizer["state"].values()} == {5}
+    assert [(group["lr"], group["weight_decay"]) for group in optimizer["param_groups"]] == [(1e-2, 0.1), (1e-2, 0)]
 
 
 def test_megatron_exports_the_logits_of_megatron_core():
