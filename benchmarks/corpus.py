@@ -1,6 +1,6 @@
 """Peak memory while a corpus is tokenized and while an epoch of it is read, at two sizes.
 
-    python -m benchmarks.corpus [--megabytes 5 50] [--formats txt jsonl csv parquet]
+python -m benchmarks.corpus [--megabytes 5 50] [--formats txt jsonl csv parquet]
 """
 
 import argparse

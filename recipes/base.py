@@ -22,6 +22,7 @@ class HuggingFaceModule(L.LightningModule):
     """
 
     auto_class: ClassVar[Any]
+    net: Any
 
     def __init__(
         self,
@@ -38,6 +39,9 @@ class HuggingFaceModule(L.LightningModule):
             raise MemOptError("Set exactly one of `model.pretrained` and `model.config`.")
         if schedule not in ("constant", "linear", "cosine"):
             raise MemOptError(f"model.schedule={schedule} is not one of constant, linear and cosine.")
+        for name in ("learning_rate", "weight_decay", "warmup_steps"):
+            if self.hparams[name] < 0:
+                raise MemOptError(f"model.{name}={self.hparams[name]} must not be negative.")
         self.net = self.build()
 
     def build(self, **changes: Any) -> Any:
@@ -61,6 +65,9 @@ class HuggingFaceModule(L.LightningModule):
             ) from error
         return net.train()  # `from_pretrained` turns dropout off
 
+    def check(self, batch: Any) -> None:
+        """Raises if the model cannot take `batch`."""
+
     def require_fitting(self, tokens: torch.Tensor, length_key: str) -> None:
         """An embedding would raise an index error, which on a GPU names no cause."""
         config = self.net.config.get_text_config()
@@ -73,46 +80,56 @@ class HuggingFaceModule(L.LightningModule):
         if positions and tokens.shape[1] > positions > 0:
             raise MemOptError(f"The model takes at most {positions} tokens. Lower `data.{length_key}`.")
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.check(batch)
+        if self.hparams["warmup_steps"] or self.hparams["schedule"] != "constant":
+            rate = self.hparams["learning_rate"] * self._share_of_learning_rate(batch_idx)
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] = rate
+
+    def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.check(batch)
+
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         loss = self(batch)
         self.log("loss", loss, prog_bar=True)
         return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.log("learning_rate", optimizer.param_groups[0]["lr"])
         if grad_norm := getattr(self.trainer.strategy, "grad_norm", None):
             self.log("grad_norm_before_clipping", grad_norm())
-        if self.trainer.lr_scheduler_configs:
-            self.log("learning_rate", optimizer.param_groups[0]["lr"])
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> torch.optim.Optimizer:
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in trained if weight.ndim > 1]},
             {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
         ]
-        optimizer = torch.optim.AdamW(
-            [group for group in groups if group["params"]],
-            lr=self.hparams["learning_rate"],
-            weight_decay=self.hparams["weight_decay"],
-        )
-        if self.hparams["schedule"] == "constant" and not self.hparams["warmup_steps"]:
-            return optimizer
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self._share_of_learning_rate)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        groups = [group for group in groups if group["params"]]
+        return torch.optim.AdamW(groups, lr=self.hparams["learning_rate"], weight_decay=self.hparams["weight_decay"])
 
-    def _share_of_learning_rate(self, step: int) -> float:
-        """As the schedules of `transformers`, which need the length of the run, and so the data, from the start."""
-        warmup, schedule = self.hparams["warmup_steps"], self.hparams["schedule"]
+    def _share_of_learning_rate(self, batch_idx: int) -> float:
+        """As the schedules of `transformers`. Those fix the run's length, which changes with the number of devices."""
+        step, warmup, schedule = self.global_step, self.hparams["warmup_steps"], self.hparams["schedule"]
+        if schedule == "constant":
+            return min(1, step / warmup)
+        last = self._last_step(batch_idx)
         if step < warmup:
             return step / warmup
-        if step == warmup or schedule == "constant":
-            return 1.0
-        progress = min(1.0, (step - warmup) / max(1, self.trainer.estimated_stepping_batches - warmup))
+        progress = (step - warmup) / (last - warmup)
         return 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
-    def on_fit_start(self) -> None:
-        if self.hparams["schedule"] != "constant" and self.trainer.max_steps == self.trainer.max_epochs == -1:
+    def _last_step(self, batch_idx: int) -> int:
+        trainer = self.trainer
+        limits = [trainer.max_steps] if trainer.max_steps > 0 else []
+        if (epochs := trainer.max_epochs or -1) > 0 and math.isfinite(trainer.num_training_batches):
+            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            left = (epochs - trainer.current_epoch) * per_epoch - batch_idx // trainer.accumulate_grad_batches
+            limits.append(self.global_step + left)
+        if not limits:
             raise MemOptError(f"model.schedule={self.hparams['schedule']} needs `trainer.max_steps` or `max_epochs`.")
+        return min(limits)
 
 
 def _configuration(settings: dict[str, Any]) -> Any:

@@ -1,7 +1,5 @@
 """Next-token training of a Hugging Face model."""
 
-from typing import Any
-
 import torch
 from lightning_memopt.recipes.base import HuggingFaceModule
 from transformers import AutoModelForCausalLM
@@ -12,10 +10,8 @@ class CausalLM(HuggingFaceModule):
 
     auto_class = AutoModelForCausalLM
 
-    def on_train_batch_start(self, tokens: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    def check(self, tokens: torch.Tensor) -> None:
         self.require_fitting(tokens, "sequence_length")
-
-    on_validation_batch_start = on_train_batch_start
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.net(input_ids=tokens, labels=tokens, use_cache=False).loss

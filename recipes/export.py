@@ -11,6 +11,8 @@ from torch import nn
 from lightning_memopt import MemOptError
 
 _COMPANIONS = ("tokenizer", "processor", "image_processor")
+# `from_pretrained` starts from either, so an earlier export's must not stay beside the other.
+_ENTRY_FILES = {Path("model.safetensors"), Path("model.safetensors.index.json")}
 
 
 class ExportPretrained(L.Callback):
@@ -66,8 +68,8 @@ def _write(folder: Path, parts: list[Any]) -> None:
             for name in written:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).replace(folder / name)
-        for name in ("model.safetensors", "model.safetensors.index.json") if parts else ():
-            if Path(name) not in written:  # `from_pretrained` might take it for the new weights
+        if not _ENTRY_FILES.isdisjoint(written):
+            for name in _ENTRY_FILES.difference(written):
                 (folder / name).unlink(missing_ok=True)
     except Exception as error:  # `safetensors` has a kind of its own for a full disk
         raise MemOptError(f"export_dir={folder} cannot be written: {error}") from error

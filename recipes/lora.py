@@ -38,11 +38,11 @@ class LoraCausalLM(CausalLM):
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in self.modules()),
         )
         try:
-            self.net = peft.get_peft_model(self.net, settings)
+            self.net: Any = peft.get_peft_model(self.net, settings)
         except ValueError as error:
             raise MemOptError(f"LoRA cannot be added to this model: {error}") from error
 
     def save_pretrained(self, folder: Path) -> None:
         """The model with the adapters merged in, and the adapters by themselves in `adapter/`."""
-        self.net.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        self.net.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
         copy.deepcopy(self.net).merge_and_unload().save_pretrained(folder)  # merging changes a model for good

@@ -1,7 +1,5 @@
 """Training of a Hugging Face encoder-decoder, such as BART."""
 
-from typing import Any
-
 import torch
 from lightning_memopt.recipes.base import HuggingFaceModule
 from transformers import AutoModelForSeq2SeqLM
@@ -12,11 +10,9 @@ class Seq2SeqLM(HuggingFaceModule):
 
     auto_class = AutoModelForSeq2SeqLM
 
-    def on_train_batch_start(self, batch: dict[str, torch.Tensor], *args: Any, **kwargs: Any) -> None:
+    def check(self, batch: dict[str, torch.Tensor]) -> None:
         self.require_fitting(batch["input_ids"], "source_length")
         self.require_fitting(batch["labels"], "target_length")
-
-    on_validation_batch_start = on_train_batch_start
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return self.net(**batch, use_cache=False).loss

@@ -32,7 +32,7 @@ class ImageClassifier(HuggingFaceModule):
         return super().build(**changes)
 
     def setup(self, stage: str) -> None:
-        known, found = self.hparams["classes"], getattr(self.trainer.datamodule, "classes", None)  # type: ignore[attr-defined]
+        known, found = self.hparams["classes"], getattr(self.trainer.datamodule, "classes", None)
         if found and not known:
             self.hparams["classes"] = found
             self.net = self.build()

@@ -1,7 +1,7 @@
 _target_: lightning_memopt.recipes.megatron.MegatronLM
 checkpoint: ???  # the folder that Megatron saves to
 megatron_args: {}  # those that its files lack, such as +model.megatron_args.vocab_size=50257
-# With Megatron's optimizer state and no schedule here, its last learning rate and weight decay carry on instead.
+# With Megatron's optimizer state its weight decay carries on instead, and its learning rate unless a schedule is set.
 learning_rate: 1.0e-4
 weight_decay: 0.01
 warmup_steps: 0

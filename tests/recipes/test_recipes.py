@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from hydra import compose, initialize_config_module
-from hydra.utils import instantiate
 from lightning_memopt.recipes.causal_lm import CausalLM
 from lightning_memopt.recipes.export import ExportPretrained
 from lightning_memopt.recipes.text import TextData
@@ -22,6 +20,7 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from lightning_memopt import MemOptError
+from lightning_memopt.cli.config import build, compose
 from lightning_memopt.cli.train import train
 from tests.support import megatron_core, older_megatron
 from tests.support.training import make_trainer, plain, zero
@@ -36,12 +35,7 @@ def _text(tmp_path):
 
 
 def composed(*overrides):
-    with initialize_config_module("lightning_memopt.conf", version_base="1.3"):
-        return compose("train", ["run_dir=run", *overrides])
-
-
-def build(config):
-    return instantiate(config, _convert_="all")
+    return compose(["run_dir=run", *overrides])
 
 
 def run(recipe, *overrides):
@@ -86,7 +80,7 @@ def test_the_first_recipes_keep_a_constant_rate_and_export_nothing(recipe):
     one_device = ["strategy.engine=torch", "trainer.devices=1", "trainer.max_steps=2", "trainer.accelerator=cpu"]
     train(composed(f"recipe={recipe}", "model=tiny", *ON_TEXT, *one_device))
     checkpoint = torch.load("run/checkpoints/last.ckpt")
-    assert checkpoint["global_step"] == 2 and checkpoint["lr_schedulers"] == []
+    assert checkpoint["global_step"] == 2 and checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] == 3e-3
     assert not list(Path().rglob("*.safetensors"))
 
 
@@ -218,21 +212,28 @@ def test_the_users_own_module_trains_and_exports(monkeypatch):
     assert exported(transformers.AutoModel).ln_f.bias.tolist() == pytest.approx([-4 * 0.1 / 8] * 8)
 
 
-@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
-def test_the_schedule_is_that_of_transformers_also_across_a_restart(schedule):
+@pytest.mark.parametrize(
+    ("schedule", "later_batch", "steps"),
+    [("constant", 128, 8), ("linear", 128, 8), ("cosine", 128, 8), ("linear", 512, 6)],
+)
+def test_the_schedule_is_that_of_transformers_also_across_a_restart(schedule, later_batch, steps):
     class Stop(L.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            rates.append(float(trainer.callback_metrics["learning_rate"]))
-            trainer.should_stop = trainer.global_step == 5
+        def on_before_optimizer_step(self, trainer, _, optimizer):
+            rates.append(optimizer.param_groups[1]["lr"])
+            trainer.should_stop = trainer.global_step == 4
+
+    def oracle(steps):
+        name = "constant_with_warmup" if schedule == "constant" else schedule
+        share = transformers.get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), 2, steps).lr_lambdas[0]
+        return [3e-3 * share(step) for step in range(steps)]
 
     rates, settings = [], composed("model=tiny", f"model.schedule={schedule}", "model.warmup_steps=2").model
-    for start in (None, "stopped.ckpt"):
-        trainer = make_trainer(zero(0), max_epochs=2, use_distributed_sampler=True, callbacks=[Stop()])
-        trainer.fit(build(settings), TextData("my text.txt", None, 8, 256), ckpt_path=start)
+    for start, batch_size in ((None, 128), ("stopped.ckpt", later_batch)):
+        options = {"max_epochs": 2, "accumulate_grad_batches": 2, "use_distributed_sampler": True}
+        trainer = make_trainer(zero(0), callbacks=[Stop()], **options)
+        trainer.fit(build(settings), TextData("my text.txt", None, 8, batch_size), ckpt_path=start)
         trainer.save_checkpoint("stopped.ckpt")
-    name = "constant_with_warmup" if schedule == "constant" else schedule
-    oracle = transformers.get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), 2, 8).lr_lambdas[0]
-    assert rates == pytest.approx([3e-3 * oracle(step) for step in range(8)])
+    assert rates == pytest.approx(oracle(8)[:5] + oracle(steps)[5:])
 
 
 @pytest.mark.parametrize(
@@ -266,6 +267,7 @@ def test_a_recipe_is_built_on_the_meta_device_without_weights_or_data(overrides,
         ("model.config.vocab_size=100", "the token 117, and the model's vocabulary has only 100"),
         ("model.config.n_positions=16", "at most 16 tokens. Lower `data.sequence_length`"),
         ("model.schedule=cosine trainer.max_epochs=-1", "needs `trainer.max_steps`"),
+        ("model.warmup_steps=-1", "model.warmup_steps=-1 must not be negative"),
         ("data.batch_size=0", "data.batch_size=0 must be at least 1"),
         ("data.tokenizer=only_config", "data.tokenizer=only_config"),
         ("model=distilgpt2 model.pretrained=only_config", "model.pretrained=only_config could not be loaded"),
@@ -286,6 +288,7 @@ def test_an_export_replaces_an_earlier_one_and_keeps_other_files():
     trainer = make_trainer("auto", max_steps=1, callbacks=[ExportPretrained("exported")])
     trainer.fit(model, TextData("my text.txt"))
     torch.testing.assert_close(exported(AutoModelForCausalLM).state_dict(), model.net.state_dict())
+    assert not Path("exported/model.safetensors.index.json").exists()
     assert Path("exported/notes.txt").read_text() == "mine" and not list(Path("exported").glob(".*"))
 
 
