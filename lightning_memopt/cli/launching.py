@@ -86,7 +86,8 @@ def own_ranks(trainer: pl.Trainer, config: DictConfig) -> Iterator[None]:
     Left alone, each would repeat the command: with a time stamp of its own, or the whole sweep.
     """
     launcher: Any = trainer.strategy.launcher
-    if not hasattr(launcher, "procs") or launcher.cluster_environment.creates_processes_externally:
+    cluster = getattr(launcher, "cluster_environment", None)  # only the launcher of subprocesses has one
+    if cluster is None or cluster.creates_processes_externally:
         yield
         return
     job = {"config": OmegaConf.to_yaml(config, resolve=True), "folder": str(Path.cwd()), "path": sys.path}

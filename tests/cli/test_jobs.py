@@ -75,6 +75,13 @@ def test_an_error_on_all_ranks_is_one_message():
     assert re.fullmatch(r"memopt: .*absent.*\n", result.stderr)
 
 
+def test_forked_ranks():
+    make_project()
+    result = shell(f"{TRAIN} trainer.devices=2 +strategy.start_method=fork")
+    assert (result.returncode, result.stderr, result.stdout.count("Saved step 6")) == (0, "", 1)
+    assert_as_if_unbroken()
+
+
 def test_torchrun_has_one_time_stamped_folder():
     make_project()
     result = shell(f"torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --no-python {TRAIN} {STAMPED}")
