@@ -34,12 +34,16 @@ def calm() -> Iterator[None]:
     disable_possible_user_warnings()
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-    warnings.filterwarnings("ignore", "You have overridden .* It will use the implementation from")
     for name in ("lightning.pytorch", "lightning.fabric", "httpx", "httpx2"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("DeepSpeed").addFilter(_is_news)  # a level would be reset when DeepSpeed is imported
     _calm_transformers()
     with attributes(warnings, formatwarning=_one_line):
         yield
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "Setting accelerator to CPU" not in record.getMessage()
 
 
 def _calm_transformers() -> None:
