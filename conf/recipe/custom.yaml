@@ -1,5 +1,5 @@
 # @package _global_
-# The base of a recipe for your own LightningModule.
+# Your own LightningModule: choose it with `model=`, or make this the base of a recipe.
 defaults:
   - override /model: null
   - override /data: null

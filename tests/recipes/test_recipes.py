@@ -98,7 +98,7 @@ def test_lora_under_zero_3_exports_the_merged_model_and_the_adapter_and_changes_
     merged = exported(AutoModelForCausalLM)(tokens, labels=tokens)
     assert logged("val_loss") == pytest.approx([merged.loss.item()], abs=1e-5)
     assert merged.loss < base(tokens, labels=tokens).loss - 0.1
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("exported/adapter")
+    adapted = peft.PeftModel.from_pretrained(base, "exported/adapter")
     torch.testing.assert_close(adapted(tokens).logits, merged.logits)
 
 
@@ -208,7 +208,10 @@ class Mine(L.LightningModule):
 def test_the_users_own_module_trains_and_exports(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("my_own_module.py").write_text(OWN_MODULE)
-    run("custom", "model._target_=my_own_module.Mine", "+model.width=8")
+    Path("my conf/recipe").mkdir(parents=True)
+    recipe = "# @package _global_\ndefaults: [custom]\nmodel: {_target_: my_own_module.Mine, width: 8}"
+    Path("my conf/recipe/mine.yaml").write_text(recipe)
+    run("mine", "--config-dir", "my conf")
     assert exported(transformers.AutoModel).ln_f.bias.tolist() == pytest.approx([-4 * 0.1 / 8] * 8)
 
 
