@@ -20,7 +20,9 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import DeepSpeedStrategy, StrategyRegistry
 
 import lightning_memopt
+from lightning_memopt.cli.config import compose
 from lightning_memopt.cli.main import main
+from lightning_memopt.cli.train import train
 from tests.support import older_megatron
 from tests.support.models import Task, attending, gpt2, tokens
 from tests.support.pages import PAGES, ROOT, anchors, links, snippets
@@ -122,13 +124,15 @@ def test_python(snippet, ranks):
 # Commands
 
 
-def _memopt(*arguments):
-    if arguments[0] == "train":
-        with mock.patch("lightning_memopt.cli.train.train") as train:
-            assert main(list(arguments)) == 0
-        assert train.called
-    else:
-        assert main(list(arguments)) == 0
+def _memopt(command, *arguments):
+    if command not in ("train", "plan"):
+        assert main([command, *arguments]) == 0
+    elif "--config-dir" in arguments:  # the page's own module
+        train(compose([*arguments, "strategy.engine=torch", "trainer.accelerator=cpu", f"trainer.max_steps={STEPS}"]))
+        [saved] = Path("runs").rglob("last.ckpt")
+        assert torch.load(saved)["global_step"] == STEPS
+    else:  # these download models; tests/recipes trains their tiny variants
+        compose(list(arguments))
 
 
 def _make(*targets):
