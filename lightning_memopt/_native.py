@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import mmap
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 _OMP_PAUSE_SOFT = 1
 _NEW_PAGES = 1 << 13  # 32 MiB
+_NEW_PAGES_AT_CEILING = 1 << 10
 _MADV_HUGEPAGE = 14
 _HUGE_PAGE = 1 << 21
 _ALWAYS_MAPPED = 1 << 25  # glibc maps a block of this size anew each time
@@ -37,7 +40,8 @@ def single_threaded() -> Iterator[None]:
 
 def on_huge_pages(tensor: Tensor) -> Tensor:
     """For a large host tensor that is not written yet. One page fault then does the work of 512."""
-    if tensor.is_cpu and tensor.nbytes >= _ALWAYS_MAPPED and (advise := _function("madvise")):
+    is_large = type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _ALWAYS_MAPPED
+    if is_large and (advise := _function("madvise")):
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         advise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped), _MADV_HUGEPAGE)
     return tensor
@@ -50,15 +54,26 @@ def return_freed_memory() -> None:
 
 
 class HeapLimiter:
-    """Returns freed memory whenever the process has touched enough new pages. A heap that only reuses is left alone."""
+    """Returns freed memory whenever the process has touched enough new pages. A heap that only reuses is left alone.
 
-    def __init__(self) -> None:
+    With a `ceiling` it waits until resident memory is above that, and then acts on fewer pages.
+    """
+
+    def __init__(self, *, is_active: bool) -> None:
+        self.is_active = is_active and _function("malloc_trim") is not None
+        self.ceiling: int | None = None
         self._faults = 0
 
-    def __call__(self) -> None:
-        if _function("malloc_trim") and (faults := _page_faults()) > self._faults + _NEW_PAGES:
+    def __call__(self, *_: Any) -> None:
+        new_pages = _NEW_PAGES if self.ceiling is None else _NEW_PAGES_AT_CEILING
+        is_due = self.is_active and (faults := _page_faults()) > self._faults + new_pages
+        if is_due and (self.ceiling is None or _resident_bytes() > self.ceiling):
             return_freed_memory()
             self._faults = faults
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 def _page_faults() -> int:

@@ -12,12 +12,14 @@ from torch import Tensor, fx, nn
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._utils import _rebuild_tensor_v3 as rebuild_tensor
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["OpOverload", "TorchDispatchMode", "rebuild_tensor"]
+__all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "rebuild_tensor"]
 
 Boxed = Callable[[list[Any]], Any]  # empties its argument list, so that a saved activation is freed at its last use
 
@@ -116,6 +118,28 @@ def detach_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
     for name, table in list(vars(optimizer).items()):
         if name.startswith("_optimizer_") and name.endswith("_hooks"):
             setattr(optimizer, name, type(table)())
+
+
+# Tracing a step
+
+
+def fake_tensor_mode() -> AbstractContextManager[Any]:
+    """Within it new tensors have no data, and neither has whatever is later computed from them."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def needs_values_errors() -> tuple[type[Exception], ...]:
+    return fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+def next_autograd_node() -> int:
+    """Nodes are numbered in the order in which the forward makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 # Capture. Dynamo takes over a second to import, which the checkpoint commands are spared.

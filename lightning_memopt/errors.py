@@ -17,6 +17,10 @@ class CheckpointError(MemOptError, RuntimeError):
     """A checkpoint cannot be written, or does not fit the run that resumes from it."""
 
 
+class PlanningError(MemOptError, RuntimeError):
+    """No plan fits `memory_budget`, or the step cannot be traced."""
+
+
 class RankError(MemOptError, RuntimeError):
     """Another rank failed, or did not take part in something that needs every rank."""
 

@@ -20,6 +20,8 @@ from lightning_memopt.engine.replay import either, without_results
 from lightning_memopt.engine.runtime import Runtime
 from lightning_memopt.engine.threads import alone_when_small
 
+Compiled = Callable[..., Any]
+
 
 class Backend(Protocol):
     @property
@@ -28,7 +30,7 @@ class Backend(Protocol):
     @property
     def cache_hits(self) -> int: ...
 
-    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], coverage: Coverage) -> Callable[..., Any]:
+    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], recompute: str, coverage: Coverage) -> Compiled:
         """Compiles both directions of a graph from Dynamo, and notes in `coverage` what runs where."""
 
     def trim(self) -> None:
@@ -38,12 +40,9 @@ class Backend(Protocol):
 
 
 class OnnxRuntimeBackend:
-    def __init__(
-        self, device: torch.device, cache_dir: Path, notices: Notices, *, recompute: str, profile_dir: Path | None
-    ) -> None:
+    def __init__(self, device: torch.device, cache_dir: Path, notices: Notices, profile_dir: Path | None) -> None:
         self._runtime = Runtime(device, GraphCache(cache_dir / "graphs", notices), profile_dir)
         self._placement = Placement(self._runtime)
-        self._recompute = recompute
 
     @property
     def exports(self) -> int:
@@ -53,10 +52,10 @@ class OnnxRuntimeBackend:
     def cache_hits(self) -> int:
         return self._runtime.cache_hits
 
-    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], coverage: Coverage) -> Callable[..., Any]:
+    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], recompute: str, coverage: Coverage) -> Compiled:
         def compile_forward(module: fx.GraphModule, results: int) -> Boxed:
             forward = self._compile(module, module.graph, coverage)
-            if self._recompute != "layer":
+            if recompute != "layer":
                 return forward
             return either(forward, self._compile(module, without_results(module.graph, results), Coverage()))
 
@@ -64,7 +63,7 @@ class OnnxRuntimeBackend:
             return self._compile(module, module.graph, coverage)
 
         fuse(graph)
-        selective = self._recompute == "selective"
+        selective = recompute == "selective"
         return compile_forward_and_backward(graph, inputs, compile_forward, compile_other, selective=selective)
 
     def trim(self) -> None:
@@ -90,7 +89,7 @@ class InductorBackend:
     exports: int = field(default=0, init=False)
     cache_hits: int = field(default=0, init=False)
 
-    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], coverage: Coverage) -> Callable[..., Any]:
+    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any], recompute: str, coverage: Coverage) -> Compiled:
         return compile_with_inductor(graph, inputs)
 
     def trim(self) -> None:

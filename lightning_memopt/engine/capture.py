@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,29 +48,28 @@ class Engine:
         self.strict = strict
         self.compilations = 0
         self._current = _Current()
-        self._compiled = {
-            whole: torch.compile(  # type: ignore[call-overload]
+        self._compiled: dict[tuple[str, bool], Callable[..., Any]] = {}
+
+    def run(self, forward: Forward, args: Any, kwargs: Any, recompute: str, *, whole: bool) -> tuple[Any, _Trace]:
+        if (recompute, whole) not in self._compiled:
+            self._compiled[recompute, whole] = torch.compile(  # type: ignore[call-overload]
                 _call,
-                backend=self._compile_graph,
+                backend=partial(self._compile_graph, recompute),
                 fullgraph=whole,
                 dynamic=True,
                 recompile_limit=UNLIMITED,
                 isolate_recompiles=True,
             )
-            for whole in (True, False)
-        }
-
-    def run(self, forward: Forward, args: Any, kwargs: Any, *, whole: bool) -> tuple[Any, _Trace]:
         trace = self._current.trace = _Trace()
         with capture_settings(whole=whole), _without_attention_fast_path():
-            return self._compiled[whole](forward, args, kwargs), trace
+            return self._compiled[recompute, whole](forward, args, kwargs), trace
 
-    def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _compile_graph(self, recompute: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.compilations += 1
         self._current.trace.compiled = True
         coverage = Coverage()
         try:
-            compiled = self.backend.compile(graph, inputs, coverage)
+            compiled = self.backend.compile(graph, inputs, recompute, coverage)
         except capture_restart():
             raise
         except Exception as error:  # earlier graphs of this call may have run, so it cannot start over
@@ -96,24 +96,24 @@ class CapturedBlock:
         self._compilations = 0
         self._graph_break: str | None = None
 
-    def prepare(self, forward: Forward, args: Any, kwargs: Any) -> Callable[[], Any]:
+    def prepare(self, forward: Forward, recompute: str) -> Forward:
         """A call that takes the same path when a recompute makes it again. Then it only saves tensors."""
         if self._compilations > _COMPILATIONS_PER_BLOCK:
             reason = f"it was compiled {self._compilations} times (TORCH_LOGS=recompiles shows why)"
             self.fall_back(f"all of it, as {reason}", breaks_strict=True)
             self.graphs = []
-            return lambda: forward(*args, **kwargs)
+            return forward
 
         whole: bool | None = None
         tape = Tape()
 
-        def call() -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal whole
             if whole is not None:
                 with tape.replaying(only_saves=whole):
-                    return self._engine.run(forward, args, kwargs, whole=whole)[0]
+                    return self._engine.run(forward, args, kwargs, recompute, whole=whole)[0]
             with tape.recording():
-                output = self._first_run(forward, args, kwargs)
+                output = self._first_run(forward, args, kwargs, recompute)
             whole = self._graph_break is None
             return output
 
@@ -134,16 +134,16 @@ class CapturedBlock:
             "`strategy.report()` lists every such block.",
         )
 
-    def _first_run(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def _first_run(self, forward: Forward, args: Any, kwargs: Any, recompute: str) -> Any:
         graph_break = self._graph_break
         if graph_break is None:
             try:
-                output, trace = self._engine.run(forward, args, kwargs, whole=True)
+                output, trace = self._engine.run(forward, args, kwargs, recompute, whole=True)
             except capture_error() as error:  # nothing has run yet
                 graph_break = _summary(error)
         if graph_break is not None:
             # A fault in the user's code surfaces here, as itself, before anything is recorded.
-            output, trace = self._engine.run(forward, args, kwargs, whole=False)
+            output, trace = self._engine.run(forward, args, kwargs, recompute, whole=False)
         self._graph_break = graph_break
         self._record(trace)
         return output

@@ -14,6 +14,7 @@ aten = torch.ops.aten
 _SAME_FLOPS = {
     aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
+    aten.addmm_: aten.addmm,
 }
 
 
@@ -41,13 +42,23 @@ class Coverage:
 
 
 def flops_of(node: fx.Node) -> int:
-    """By PyTorch's formulas, which count matrix products, convolutions and attention."""
-    packet: Any = getattr(node.target, "overloadpacket", None)
-    formula = flop_registry.get(_SAME_FLOPS.get(packet, packet))
-    if formula is None:
+    if _formula(node.target) is None:
         return 0
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _sizes(source.meta["val"]))
-    return formula(*args, **kwargs, out_val=fx.node.map_aggregate(node.meta["val"], _sizes))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    return flops(node.target, args, kwargs, node.meta["val"])
+
+
+def flops(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """By PyTorch's formulas, which count matrix products, convolutions and attention."""
+    if (formula := _formula(operator)) is None:
+        return 0
+    args, kwargs, result = fx.node.map_aggregate((args, kwargs, result), _sizes)
+    return formula(*args, **{name: value for name, value in kwargs.items() if name != "out"}, out_val=result)
+
+
+def _formula(operator: Any) -> Any:
+    packet: Any = getattr(operator, "overloadpacket", None)
+    return flop_registry.get(_SAME_FLOPS.get(packet, packet))
 
 
 def _sizes(value: Any) -> Any:

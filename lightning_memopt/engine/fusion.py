@@ -2,12 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from lightning_memopt.engine.dropout_attention import attention_with_dropout
@@ -15,18 +15,44 @@ from lightning_memopt.engine.dropout_attention import attention_with_dropout
 
 def fuse(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
-        if node.target is F.dropout and _applies(_suits_dropout, _dropout, node):
-            node.target = _dropout
-        elif node.target is F.scaled_dot_product_attention and _applies(_suits_attention, attention_with_dropout, node):
-            node.target = attention_with_dropout
+        if node.op == "call_function":
+            examples = fx.map_arg((node.args, node.kwargs), lambda source: source.meta.get("example_value"))
+            node.target = fused(node.target, *examples)
     if module.graph.find_nodes(op="call_function", target=torch.tanh):
-        for spelling in _GELU_SPELLINGS:
-            fx.replace_pattern(module, spelling, lambda x: F.gelu(x, approximate="tanh"))
+        _replace_gelu(module)
     module.recompile()
 
 
-def _applies(suits: Callable[..., bool], function: Callable[..., Any], node: fx.Node) -> bool:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta.get("example_value"))
+def fused(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What to call with these arguments in place of `function`."""
+    if function is F.dropout and _applies(_suits_dropout, _dropout, args, kwargs):
+        return _dropout
+    if function is F.scaled_dot_product_attention and _applies(_suits_attention, attention_with_dropout, args, kwargs):
+        return attention_with_dropout
+    return function
+
+
+def spells_out_gelu(module: nn.Module) -> bool:
+    """Whether `fuse` would leave nothing of the module but one GELU."""
+    if "gelu" not in type(module).__name__.lower() or [*module.parameters(), *module.children()]:
+        return False
+    try:
+        traced = fx.symbolic_trace(module)
+    except Exception:  # it does something that no spelling does
+        return False
+    return _replace_gelu(traced) and len(traced.graph.nodes) == 3
+
+
+def _replace_gelu(module: fx.GraphModule) -> bool:
+    matches = [fx.replace_pattern(module, spelling, _gelu) for spelling in _GELU_SPELLINGS]
+    return any(matches)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def _applies(suits: Callable[..., bool], function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     return suits(**call.arguments)

@@ -95,14 +95,25 @@ def _tensors(node: fx.Node) -> Iterator[Tensor]:
         yield from tensors_in(member.meta.get("val"))
 
 
-def _stays_by_design(node: fx.Node, target: OpOverload) -> bool:
-    tensors = list(_tensors(node))
+def is_lowered(target: OpOverload) -> bool:
+    """Whether the runtime takes this operator, given float32 tensors and usual arguments."""
+    return target in RULES and not _always_stays(target)
+
+
+def _always_stays(target: OpOverload) -> bool:
     return (
         torch.Tag.nondeterministic_seeded in target.tags  # the random stream is PyTorch's
         or "attention" in target.name()
         or "c10d" in target.namespace
         or target.overloadpacket in _PYTORCH_BY_DESIGN
         or (target.namespace == "aten" and target.__name__.startswith(_FILLS))
+    )
+
+
+def _stays_by_design(node: fx.Node, target: OpOverload) -> bool:
+    tensors = list(_tensors(node))
+    return (
+        _always_stays(target)
         or not any(tensors_in(source.meta.get("val")) for source in node.all_input_nodes)
         or not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)  # masks and indices
         or any(statically_known_true(tensor.numel() == 0) for tensor in tensors)

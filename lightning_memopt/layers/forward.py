@@ -1,14 +1,18 @@
 """Routes a block's forward through a runner, leaving the module tree, its names and its hooks alone."""
 
 import operator
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from lightning_memopt._scoped import attributes
+
+if TYPE_CHECKING:
+    from lightning_memopt.layers.kv_cache import CacheDeferral
 
 Forward = Callable[..., Any]
 Runner = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
@@ -20,6 +24,15 @@ def routed(block: nn.Module, runner: Runner, *, unless_compiled: bool = False) -
     A user's own `torch.compile` stops at the block, or with `unless_compiled` traces its original forward.
     """
     return attributes(block, forward=_RoutedForward(block, runner, unless_compiled))
+
+
+def cache_deferral(block: nn.Module) -> "CacheDeferral | None":
+    """None unless the model can have a Hugging Face key-value cache."""
+    if "transformers.cache_utils" not in sys.modules:
+        return None
+    from lightning_memopt.layers.kv_cache import CacheDeferral
+
+    return CacheDeferral(block)
 
 
 class _RoutedForward:

@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_memopt._torch_internals import tensors_in
 from lightning_memopt.layers.checkpointing import has_own_checkpointing, without_own_checkpointing
+from lightning_memopt.memory.footprint import size
 from lightning_memopt.memory.saved import SavedBytes
 from lightning_memopt.memory.snapshot import Snapshot
 
@@ -48,7 +49,7 @@ class RecomputeAdvice:
     def message(self, state_bytes: int) -> str | None:
         """`state_bytes` is what weights, gradients and optimizer state take on this rank."""
         saving = self._saved - self._largest_block  # one block's activations exist while it is replayed
-        how = f"{_size(saving)} of the {_size(self._saved + self._inputs)} of activations in the blocks"
+        how = f"{size(saving)} of the {size(self._saved + self._inputs)} of activations in the blocks"
         quiet = 'Set recompute="off" to leave things as they are.'
         if self._has_own_checkpointing:
             return (
@@ -57,11 +58,7 @@ class RecomputeAdvice:
             )
         if saving > 0 and self._saved + self._inputs > state_bytes:
             return (
-                f"Activations take more memory than weights, gradients and optimizer state ({_size(state_bytes)}). "
+                f"Activations take more memory than weights, gradients and optimizer state ({size(state_bytes)}). "
                 f'MemOptStrategy(recompute="layer") would save {how}, for one more forward pass of each. {quiet}'
             )
         return None
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:,.0f} MiB" if count >= 10 * 2**20 else f"{count / 2**10:,.0f} KiB"

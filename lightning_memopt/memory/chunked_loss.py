@@ -12,11 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._saved_tensors import is_within_checkpoint
-from lightning_memopt._torch_internals import is_within_function_transform
+from lightning_memopt._scoped import attributes
+from lightning_memopt._torch_internals import FakeTensor, is_within_function_transform
 from lightning_memopt.layers.forward import Forward, routed
 from lightning_memopt.memory.cross_entropy import piece_rows
 from lightning_memopt.memory.deferred import Family
 from lightning_memopt.memory.logits import Logits, project
+
+_ORDINARY = (Tensor, nn.Parameter, FakeTensor)  # the planner traces the loss too
 
 
 class ChunkedLoss:
@@ -62,6 +65,21 @@ class ChunkedLoss:
             for family in list(head.gradients):
                 family.compute("a hook kept them")
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for head in self._heads:
+                stack.enter_context(attributes(head, families=None))
+            yield
+
+    def limit_pieces(self, rows: int | None) -> None:
+        for head in self._heads:
+            head.most_rows = rows
+
+    def chunked_shapes(self) -> list[tuple[int, ...]]:
+        """Of the weights of the heads whose loss was chunked in the latest step."""
+        return [(head.module.out_features, head.module.in_features) for head in self._heads if head.applied]
+
     def outcome(self) -> tuple[bool, str | None]:
         """Whether a loss of the latest step was chunked, and why any logits were whole all the same."""
         if not self._heads:
@@ -90,7 +108,7 @@ def _vocabulary_projections(model: nn.Module) -> dict[str, nn.Linear]:
 def _are_ordinary(input: Tensor, weight: Tensor) -> bool:
     """Also false for what `F.linear` would refuse."""
     return (
-        all(type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided for tensor in (input, weight))
+        all(type(tensor) in _ORDINARY and tensor.layout == torch.strided for tensor in (input, weight))
         and not (input.is_nested or is_within_function_transform())
         and weight.ndim == 2
         and input.shape[-1:] == weight.shape[1:]
@@ -107,6 +125,7 @@ class _Head(TorchFunctionMode):
         self.gradients: WeakSet[Family] = WeakSet()
         self.was_called = self.applied = False
         self.whole: str | None = None
+        self.most_rows: int | None = None
         self._notices, self._same_graph = notices, same_graph
         self._has_trained = self._is_reporting = False
 
@@ -132,7 +151,7 @@ class _Head(TorchFunctionMode):
         if not _are_ordinary(input, weight):
             self.on_read("the head got nested, quantized or transformed tensors", quietly=True)
             return F.linear(input, weight, bias)
-        is_small = input.shape[:-1].numel() <= piece_rows(*weight.shape)
+        is_small = input.shape[:-1].numel() <= self.piece_rows(weight)
         if is_within_checkpoint():  # its replay comes after the step, and must save the same tensors
             self.on_read("the head runs under `torch.utils.checkpoint`", quietly=is_small)
             return F.linear(input, weight, bias)
@@ -143,6 +162,10 @@ class _Head(TorchFunctionMode):
         assert isinstance(logits, Logits)
         self.families.append(logits.family)
         return logits
+
+    def piece_rows(self, weight: Tensor) -> int:
+        default = piece_rows(*weight.shape)
+        return min(default, self.most_rows or default)
 
     def on_gradient(self, family: Family) -> None:
         self.gradients.add(family)

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from lightning_memopt._native import on_huge_pages
 
+SMALLEST_ROWS = 64
 _SMALLEST_PIECE = 1 << 19  # elements
 _CLASSES_AT_ONCE = 2048  # on a CPU the product is faster while this part of the weight stays in the cache
 
 
 def piece_rows(vocabulary: int, width: int) -> int:
     """A third of the weight's size. Each piece reads the whole weight, so smaller ones would be bound by memory."""
-    return 64 * -(-max(width // 3, _SMALLEST_PIECE // vocabulary, 1) // 64)
+    return SMALLEST_ROWS * -(-max(width // 3, _SMALLEST_PIECE // vocabulary, 1) // SMALLEST_ROWS)
 
 
 class Projection(NamedTuple):
@@ -38,6 +39,7 @@ class CrossEntropy:
     class_weights: Tensor | None
     smoothing: float
     dtype: torch.dtype  # of the softmax
+    piece_rows: int
 
     def losses(self, projection: Projection) -> Tensor:
         losses = self._empty_losses()
@@ -80,7 +82,7 @@ class CrossEntropy:
 
     def _pieces(self, projection: Projection) -> Iterator[tuple[slice, Tensor]]:
         hidden, weight, bias = projection
-        size = piece_rows(*weight.shape)
+        size = self.piece_rows
         classes = _CLASSES_AT_ONCE if weight.is_cpu else len(weight)
         buffer = on_huge_pages(hidden.new_empty(min(size, len(self.rows)), len(weight)))
         for start in range(0, len(self.rows), size):

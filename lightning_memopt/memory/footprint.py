@@ -1,5 +1,6 @@
 """Amounts of memory: by kind, in use, at hand, and in words."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -10,6 +11,7 @@ import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_STATUS = Path("/proc/self/status")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ def size(count: float) -> str:
 def in_use(device: torch.device) -> int:
     """Allocated memory on CUDA, and the process's resident memory on a CPU."""
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def peak_in_use(device: torch.device) -> int:
+    """Since the process started, unless someone has reset the count."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    found = re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text()) if _STATUS.exists() else None
+    return 1024 * int(found[1]) if found else in_use(device)
 
 
 def capacity(device: torch.device) -> int:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_memopt._saved_tensors import is_within_checkpoint
-from lightning_memopt._torch_internals import OpOverload, version_of
+from lightning_memopt._torch_internals import FakeTensor, OpOverload, version_of
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.memory.cross_entropy import CrossEntropy, Projection
 from lightning_memopt.memory.deferred import RESHAPES, VIEWS, Deferred, Family, factor_of
@@ -23,6 +23,9 @@ aten = torch.ops.aten
 
 
 class Listener(Protocol):
+    def piece_rows(self, weight: Tensor) -> int:
+        """How many rows of logits may exist at once."""
+
     def on_read(self, reason: str) -> None:
         """The logits or their gradient had to be computed whole."""
 
@@ -82,7 +85,8 @@ class Logits(Deferred):
     def can_follow(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if operator is aten.add.Tensor:  # a constant for each class, as BART adds
             other = args[0]
-            is_vector = type(other) is Tensor and other.ndim > 0 and other.numel() == other.shape[-1] == self.shape[-1]
+            is_plain = type(other) in (Tensor, FakeTensor)
+            is_vector = is_plain and other.ndim > 0 and other.numel() == other.shape[-1] == self.shape[-1]
             return is_vector and not kwargs and not other.requires_grad and other.ndim <= self.ndim
         return super().can_follow(operator, args, kwargs)
 
@@ -205,7 +209,10 @@ def _cross_entropy(
         return None
     counted = (target.flatten() != ignore_index).nonzero()[:, 0]
     targets, dtype = target.flatten()[counted], torch.promote_types(input.dtype, torch.float32)
-    loss = CrossEntropy(index.flatten()[counted], targets, rows.scale, rows.offset, weight, label_smoothing, dtype)
+    piece_rows = rows.source.listener.piece_rows(rows.values.weight)
+    loss = CrossEntropy(
+        index.flatten()[counted], targets, rows.scale, rows.offset, weight, label_smoothing, dtype, piece_rows
+    )
     result = _Loss.apply(input, loss, counted, reduction != "none", torch.is_grad_enabled())
     if reduction == "none":
         result = result.new_zeros(target.numel()).index_copy(0, counted, result).view(target.shape)

@@ -1,14 +1,16 @@
 """Runs a block again in the backward pass instead of keeping its activations."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from lightning_memopt._saved_tensors import pack_checked, unpack_checked
 from lightning_memopt._torch_internals import (
     OpOverload,
     TorchDispatchMode,
@@ -16,12 +18,14 @@ from lightning_memopt._torch_internals import (
     tensors_in,
     written_arguments,
 )
+from lightning_memopt.layers.forward import Forward
+from lightning_memopt.memory.saved import count_as_saved
 from lightning_memopt.memory.snapshot import Snapshot
 
 aten = torch.ops.aten
 
 # `bmm` is left out on purpose: its result is the attention matrix, the largest activation of all.
-_COSTLY = {
+COSTLY = {
     aten.mm.default,
     aten.addmm.default,
     aten.convolution.default,
@@ -32,22 +36,60 @@ _COSTLY = {
 }
 
 
-def recompute(call: Callable[[], Any], block: nn.Module, arguments: Any, *, keep_costly: bool = False) -> Any:
-    """Returns `call()`, a forward of `block` on `arguments`, keeping only the arguments for the backward pass.
+def recompute(
+    forward: Forward,
+    block: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    keep_costly: bool = False,
+    on_host: bool = False,
+) -> Any:
+    """Returns `forward(*args, **kwargs)` of `block`, keeping only the arguments for the backward pass.
 
-    With `keep_costly` the results of matrix products, convolutions and attention are kept too.
+    With `keep_costly` the results of matrix products, convolutions and attention are kept too. With `on_host` the
+    activations among the arguments wait in host memory.
     """
-    snapshot = Snapshot(block, arguments)
+    # Only `checkpoint` may refer to a tensor that moves, or it would stay on the device as well.
+    arguments = dict(enumerate(args)) | kwargs
+    moved = {key: value for key, value in arguments.items() if on_host and _is_activation(value)}
+    staying = {key: None if key in moved else value for key, value in arguments.items()}
+    keys, count = list(moved), len(args)
+    snapshot = Snapshot(block, (tuple(staying.values()),))
     kept = _CostlyResults() if keep_costly else None
+
+    def call(*tensors: Tensor) -> Any:
+        values = staying | dict(zip(keys, tensors, strict=False))
+        return forward(*[values.pop(position) for position in range(count)], **values)
 
     def contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
         return kept or nullcontext(), _Replay(snapshot, kept)
 
     # `checkpoint` finds the random generators from its tensor arguments, and checks that nobody writes to them.
-    with set_checkpoint_early_stop(True):  # the replay of a captured block has no results to go on with
-        output = checkpoint(lambda *_: call(), *tensors_in(arguments), use_reentrant=False, context_fn=contexts)
+    # It must stop early: the replay of a captured block has no results to go on with.
+    with set_checkpoint_early_stop(True), _saving_on_host(moved.values()) if moved else nullcontext():
+        tensors = (*moved.values(), *tensors_in(list(staying.values())))
+        output = checkpoint(call, *tensors, use_reentrant=False, context_fn=contexts)
     snapshot.forget_constant_buffers()
+    count_as_saved(kept.tensors() if kept else ())
     return output
+
+
+def _is_activation(value: Any) -> bool:
+    """A copy of any other would have other strides, and with them another compiled graph."""
+    return type(value) is Tensor and value.requires_grad and value.layout == torch.strided and value.is_contiguous()
+
+
+def _saving_on_host(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
+    chosen = set(map(id, tensors))
+
+    def pack(tensor: Tensor) -> Any:
+        if id(tensor) not in chosen:
+            return partial(unpack_checked, pack_checked(tensor))
+        stored = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)
+        return partial(stored.to, tensor.device, non_blocking=True)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore())
 
 
 class _Replay(AbstractContextManager[None]):
@@ -84,6 +126,10 @@ class _CostlyResults(TorchDispatchMode):
         self._by_storage: dict[int, list[Any]] = {}
         self._recording = True
 
+    def tensors(self) -> Iterator[Tensor]:
+        for entries in self._results.values():
+            yield from tensors_in(list(entries))
+
     def reusing(self) -> "_CostlyResults":
         self._recording = False
         self._by_storage.clear()
@@ -92,7 +138,7 @@ class _CostlyResults(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Skipping an operator that draws random numbers would shift the masks after it.
-        if operator not in _COSTLY or named_argument(operator, "dropout_p", args, kwargs):
+        if operator not in COSTLY or named_argument(operator, "dropout_p", args, kwargs):
             for tensor in written_arguments(operator, args, kwargs):
                 self._by_storage.pop(_storage_id(tensor), []).clear()
             return operator(*args, **kwargs)

@@ -22,8 +22,19 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         self.is_within_checkpoint = is_within_checkpoint()
         super().__init__(self._count, unpack)
 
-    def _count(self, tensor: Tensor) -> Any:
+    def add(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
             self._seen.add(storage.data_ptr())
             self.total += storage.nbytes()
+
+    def _count(self, tensor: Tensor) -> Any:
+        self.add(tensor)
         return self._pack(tensor)
+
+
+def count_as_saved(tensors: Iterable[Tensor]) -> None:
+    """For tensors that are kept for the backward pass without autograd's knowledge."""
+    hooks = active_saved_tensor_hooks()
+    if hooks and isinstance(watcher := getattr(hooks[0], "__self__", None), SavedBytes):
+        for tensor in tensors:
+            watcher.add(tensor)

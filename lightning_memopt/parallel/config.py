@@ -14,8 +14,8 @@ _OPTIMIZER_OFFLOAD = "zero_optimization.offload_optimizer"
 _WEIGHT_OFFLOAD = "zero_optimization.offload_param"
 
 # Elements. A bucket is extra memory on every rank, and a sub-group is what an offloaded step holds at once.
-_LARGEST_BUCKET = 1 << 24
-_SUB_GROUP = 1 << 22
+LARGEST_BUCKET = 1 << 24
+SUB_GROUP = 1 << 22
 
 # Settings that would change what is learned, or that Lightning decides, and what to use instead.
 _REFUSED = {
@@ -115,12 +115,12 @@ def build(
 ) -> dict[str, Any]:
     """`sizes` is None while the model is still to be built."""
     largest = max(sizes.parameters) if sizes else 1
-    bucket = 2 * (min(sum(sizes.parameters) // 8, _LARGEST_BUCKET) // 2 + 1) if sizes else 2
+    bucket = 2 * (min(sum(sizes.parameters) // 8, LARGEST_BUCKET) // 2 + 1) if sizes else 2
     overlaps = device.type == "cuda" and settings.offload_device(weights=True) != "nvme"
     tunable: dict[str, Any] = {
         "zero_optimization.reduce_bucket_size": bucket,
         "zero_optimization.allgather_bucket_size": bucket,
-        "zero_optimization.sub_group_size": _SUB_GROUP,
+        "zero_optimization.sub_group_size": SUB_GROUP,
         "zero_optimization.stage3_param_persistence_threshold": 0,
         "zero_optimization.stage3_max_reuse_distance": 0,
         "zero_optimization.stage3_prefetch_bucket_size": max(sizes.blocks, default=0) if sizes and overlaps else 0,

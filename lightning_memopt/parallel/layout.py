@@ -11,6 +11,11 @@ def whole_shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
+def held_weights(model: nn.Module) -> list[Tensor]:
+    """Parameters and buffers; of a parameter that stage 3 has emptied, this rank's share."""
+    return [getattr(tensor, "ds_tensor", tensor) for tensor in (*model.parameters(), *model.buffers())]
+
+
 def weight_names(model: nn.Module) -> dict[nn.Parameter, str]:
     """A tied weight goes by its first name."""
     return {weight: name for name, weight in model.named_parameters()}

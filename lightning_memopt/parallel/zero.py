@@ -150,7 +150,7 @@ class Zero:
     def _begin_evaluation(self) -> Evaluation:
         if not self._evaluation:
             self._release_all()
-            self._evaluation_scope.enter_context(self._hooks_off())
+            self._evaluation_scope.enter_context(self.hooks_off())
             self._evaluation = Evaluation(self._model, self._blocks, self._device)
         return self._evaluation
 
@@ -170,7 +170,7 @@ class Zero:
             self._release_all()
             self._is_gathered = True
             try:
-                with self._hooks_off(), weights.gathered(list(self._model.parameters()), changed=changed):
+                with self.hooks_off(), weights.gathered(list(self._model.parameters()), changed=changed):
                     yield
             finally:
                 self._is_gathered = False
@@ -181,8 +181,12 @@ class Zero:
         if self.optimizer and self.settings.stage == 3:
             self.optimizer.engine.release_all()
 
-    def _hooks_off(self) -> AbstractContextManager[None]:
+    def hooks_off(self) -> AbstractContextManager[None]:
         return self.optimizer.engine.hooks_off() if self.optimizer else nullcontext()
+
+    @property
+    def stepped_optimizers(self) -> list[Optimizer]:
+        return [self.optimizer.engine.optimizer] if self.optimizer else []
 
     def _trainable_elements(self) -> int:
         return sum(whole_shape(weight).numel() for weight in self._model.parameters() if weight.requires_grad)

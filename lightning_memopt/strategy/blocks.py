@@ -1,8 +1,7 @@
 """Puts engine and recompute together on a model's blocks, and the chunked loss on its head."""
 
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,17 +11,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_memopt._native import HeapLimiter
+from lightning_memopt._native import HeapLimiter, return_freed_memory
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
+from lightning_memopt._scoped import attributes
 from lightning_memopt.engine.capture import CapturedBlock, Engine
 from lightning_memopt.errors import EngineError
 from lightning_memopt.layers.checkpointing import without_own_checkpointing
 from lightning_memopt.layers.discovery import find_blocks
-from lightning_memopt.layers.forward import Forward, routed
+from lightning_memopt.layers.forward import Forward, cache_deferral, routed
 from lightning_memopt.memory.advice import RecomputeAdvice
 from lightning_memopt.memory.chunked_loss import ChunkedLoss
 from lightning_memopt.memory.recompute import recompute
+from lightning_memopt.planner.setting import HOST, Plan
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.report import LayerReport, Report
 
@@ -37,9 +38,10 @@ class Blocks:
     def __init__(self, model: nn.Module, options: Options, device: torch.device, notices: Notices) -> None:
         self.options = options
         self.engine = _build_engine(options, device, notices)
-        self.advice = RecomputeAdvice() if options.recompute is None else None
-        self.in_step = self._update_needs_room = False
-        self.limit_heap = HeapLimiter() if device.type == "cpu" else lambda: None
+        self.advice = RecomputeAdvice() if options.recompute is None and not options.memory_budget else None
+        self.in_step = self.is_suspended = self._update_needs_room = False
+        self.limit_heap = HeapLimiter(is_active=device.type == "cpu")
+        self._model = model
         self._notices = notices
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._trainable_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
@@ -62,6 +64,9 @@ class Blocks:
                 stack.enter_context(routed(runner.block, runner.run))
             if self._loss:
                 stack.enter_context(self._loss.installed())
+            if self.limit_heap.is_active and self.options.memory_budget:  # these hooks fire all through the backward pass
+                for weight in filter(lambda weight: weight.requires_grad, self._model.parameters()):
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(self.limit_heap))
             for optimizer in optimizers:
                 stack.enter_context(fused_on_cpu(optimizer))
                 if self._loss:  # manual optimization
@@ -79,12 +84,28 @@ class Blocks:
         finally:
             self.in_step = False
 
+    def follow(self, plan: Plan) -> None:
+        for runner in self._runners:
+            runner.mode = plan.recompute.get(runner.name, runner.mode)
+        if self._loss:
+            self._loss.limit_pieces(plan.loss_rows)
+        if self.engine:
+            self.engine.backend.trim()  # its free chunks have the sizes of other batches
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within this context the model runs as it would without them, and nothing is counted."""
+        with attributes(self, is_suspended=True), self._loss.suspended() if self._loss else nullcontext():
+            yield
+
     def after_backward(self) -> None:
         if self._loss:
             self._loss.compute_kept_gradients()
         # The engine keeps its memory for the next step, unless the update's temporaries would come on top.
         if self.engine and self._update_needs_room:
             self.engine.backend.trim()
+        if self.options.memory_budget and self._update_needs_room:
+            return_freed_memory()
 
     def review_first_training_step(self, world_size: int) -> None:
         if self.advice and (message := self.advice.message(self._state_bytes(world_size))):
@@ -122,23 +143,25 @@ class _Runner:
         self.name, self.block = name, block
         self.calls = 0
         self._blocks = blocks
-        self._mode = blocks.options.recompute or "off"
+        self.mode = blocks.options.recompute or "off"
         self._captured = CapturedBlock(name, block, blocks.engine) if blocks.engine else None
-        self._deferral = None
-        if "transformers.cache_utils" in sys.modules and (self._captured or self._mode != "off"):
-            from lightning_memopt.layers.kv_cache import CacheDeferral
-
-            self._deferral = CacheDeferral(block)
+        is_untouched = not self._captured and self.mode == "off" and not blocks.options.memory_budget
+        self._deferral = None if is_untouched else cache_deferral(block)
 
     def run(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         # Outside a step lie callbacks and the model summary. With gradients on, also the replay of a user's own
         # checkpointing, which must take the path that its forward took.
-        if not self._blocks.in_step and not torch.is_grad_enabled():
+        if self._blocks.is_suspended or not (self._blocks.in_step or torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         self.calls += 1
+        compute = partial(self._compute, forward)
         if self._deferral is None:
-            return self._compute(forward, args, kwargs)
-        return self._deferral(partial(self._compute, forward), partial(self._with_real_cache, forward), args, kwargs)
+            output = compute(args, kwargs)
+        else:
+            output = self._deferral(compute, partial(self._with_real_cache, forward), args, kwargs)
+        if self._blocks.options.memory_budget:
+            self._blocks.limit_heap()
+        return output
 
     def _with_real_cache(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if torch.is_grad_enabled():
@@ -149,23 +172,25 @@ class _Runner:
         return forward(*args, **kwargs)
 
     def _compute(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        plain: Callable[[], Any] = partial(forward, *args, **kwargs)
-        call = self._captured.prepare(forward, args, kwargs) if self._captured else plain
+        mode = "layer" if self.mode == HOST else self.mode
+        call = self._captured.prepare(forward, mode) if self._captured else forward
         if not torch.is_grad_enabled():
-            return call()
+            return call(*args, **kwargs)
         if advice := self._blocks.advice:
-            return advice.measure(self.block, (args, kwargs), call, plain)
-        if self._mode == "off":
-            return call()
+            bound = (partial(function, *args, **kwargs) for function in (call, forward))
+            return advice.measure(self.block, (args, kwargs), *bound)
+        if mode == "off":
+            return call(*args, **kwargs)
 
-        def call_on_trimmed_heap() -> Any:
+        def call_on_trimmed_heap(*args: Any, **kwargs: Any) -> Any:
             self._blocks.limit_heap()
-            return call()
+            return call(*args, **kwargs)
 
         with without_own_checkpointing(self.block):
-            if self._mode == "selective" and self._captured:
-                return call_on_trimmed_heap()  # the graph was partitioned that way
-            return recompute(call_on_trimmed_heap, self.block, (args, kwargs), keep_costly=self._mode == "selective")
+            if mode == "selective" and self._captured:
+                return call_on_trimmed_heap(*args, **kwargs)  # the graph was partitioned that way
+            settings = {"keep_costly": mode == "selective", "on_host": self.mode == HOST}
+            return recompute(call_on_trimmed_heap, self.block, args, kwargs, **settings)
 
     def report(self) -> LayerReport:
         graphs = self._captured.graphs if self._captured else []
@@ -175,7 +200,7 @@ class _Runner:
             engine=self._blocks.options.engine if on_engine else "torch",
             ort_operator_share=_share([(graph.operators_on_runtime, graph.operators) for graph in graphs]),
             ort_flop_share=_share([(graph.flops_on_runtime, graph.flops) for graph in graphs]),
-            recompute=self._mode,
+            recompute=self.mode,
             fallback="; ".join(self._captured.fallbacks) or None if self._captured else None,
             calls=self.calls,
         )
@@ -193,11 +218,5 @@ def _build_engine(options: Options, device: torch.device, notices: Notices) -> E
     backend: Backend = InductorBackend()
     if options.engine == "ort":
         profile_dir = os.environ.get("MEMOPT_ORT_PROFILE_DIR")
-        backend = OnnxRuntimeBackend(
-            device,
-            options.cache_dir,
-            notices,
-            recompute=options.recompute or "off",
-            profile_dir=Path(profile_dir) if profile_dir else None,
-        )
+        backend = OnnxRuntimeBackend(device, options.cache_dir, notices, Path(profile_dir) if profile_dir else None)
     return Engine(options.engine, backend, notices, strict=options.strict)

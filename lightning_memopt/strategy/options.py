@@ -18,11 +18,14 @@ from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.config import ZeroSettings, check_against_strategy, leaves
 from lightning_memopt.parallel.tensor_rules import Rule, parse
+from lightning_memopt.planner.budget import Budget
 
 PathLike = str | os.PathLike[str]
 
 _LEVEL_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL"
 _LEVELS = {"0": "off", "1": "layer", "2": "layer"}
+_STAGE_SETTING = "zero_optimization.stage"
+_WRAPPER = inspect.signature(nn.parallel.DistributedDataParallel).parameters
 _ALSO_UNDER_ZERO = {"broadcast_buffers", "find_unused_parameters"}
 _OVER_ALL_RANKS = {"ddp_comm_hook", "model_averaging_period", "process_group", "device_mesh"}
 
@@ -39,6 +42,8 @@ class Options:
     cache_dir: Path
     tensor_parallel: int = 1
     tensor_parallel_plan: Mapping[str, Rule] | None = None
+    memory_budget: Budget | None = None
+    stage_is_open: bool = False  # else `zero.stage` is the user's choice, and not just the lowest that would do
 
 
 def resolve(
@@ -46,17 +51,19 @@ def resolve(
     engine: str,
     strict: bool,
     layers: Selector | Sequence[Selector] | None,
-    recompute: str | None,
+    recompute: str | bool | None,
     chunked_loss: bool,
     zero_stage: int | None,
     offload: str | None,
     offload_path: PathLike | None,
     tensor_parallel: int,
     tensor_parallel_plan: Mapping[str, Any] | None,
+    memory_budget: int | str | None,
     sharded_checkpoints: bool,
     deepspeed_config: Mapping[str, Any] | PathLike | None,
     cache_dir: PathLike | None,
 ) -> Options:
+    recompute = "off" if recompute is False else recompute  # as YAML reads a bare off
     _require_one_of("engine", engine, ("ort", "torch", "inductor"))
     _require_one_of("strict", strict, (False, True))
     _require_one_of("recompute", recompute, (None, "off", "selective", "layer"))
@@ -64,36 +71,55 @@ def resolve(
     _require_one_of("zero_stage", zero_stage, (None, 0, 1, 2, 3))
     _require_one_of("offload", offload, (None, "optimizer", "all"))
     _require_one_of("sharded_checkpoints", sharded_checkpoints, (False, True))
-    zero = _zero_settings(
-        zero_stage, offload, _path("offload_path", offload_path), _read_config(deepspeed_config), sharded_checkpoints
-    )
+    budget = None if memory_budget is None else Budget.parse(memory_budget)
+    if offload_path and not (offload or budget):
+        raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
+    config = _read_config(deepspeed_config)
+    zero = _zero_settings(zero_stage, offload, _path("offload_path", offload_path), config, sharded_checkpoints)
     _check_tensor_parallel(tensor_parallel, zero.stage)
     return Options(
         engine=engine,
         strict=strict,
         layers=_selectors(layers),
-        recompute=recompute or _recompute_from_environment(),
+        recompute=str(recompute) if recompute else _recompute_from_environment(),
         chunked_loss=chunked_loss,
         zero=zero,
         sharded_checkpoints=sharded_checkpoints,
         cache_dir=_path("cache_dir", cache_dir) or platformdirs.user_cache_path("lightning-memopt"),
         tensor_parallel=tensor_parallel,
         tensor_parallel_plan=None if tensor_parallel_plan is None else parse(tensor_parallel_plan),
+        memory_budget=budget,
+        stage_is_open=zero_stage is None and _STAGE_SETTING not in dict(leaves(config or {})),
     )
+
+
+def without_wrapper_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """LightningCLI passes every default of DistributedDataParallel, which must not count as the user's choice."""
+    return {
+        name: value for name, value in arguments.items() if name not in _WRAPPER or value != _WRAPPER[name].default
+    }
+
+
+def only_for_ddp(arguments: Mapping[str, Any]) -> list[str]:
+    """The arguments that would have no effect under ZeRO."""
+    return [
+        name
+        for name, value in arguments.items()
+        if value and (name.startswith(("ddp_comm", "model_averaging")) or name in _WRAPPER.keys() - _ALSO_UNDER_ZERO)
+    ]
 
 
 def check_ddp_arguments(arguments: Mapping[str, Any], options: Options) -> None:
     """DDPStrategy passes on what it does not know, so a misspelt option would fail late, or with one process never."""
     zero_stage = options.zero.stage
     of_strategy = set(inspect.signature(DDPStrategy).parameters) - {"kwargs"}
-    of_wrapper = set(inspect.signature(nn.parallel.DistributedDataParallel).parameters) - {"module", "device_ids"}
+    of_wrapper = set(_WRAPPER) - {"module", "device_ids"}
     known = of_strategy | of_wrapper | set(inspect.signature(resolve).parameters)
     for name, value in arguments.items():
         if name not in known:
             guess = "".join(f" Did you mean `{match}`?" for match in difflib.get_close_matches(name, known, n=1))
             raise ConfigurationError(f"MemOptStrategy has no option `{name}`.{guess}")
-        only_ddp = name.startswith(("ddp_comm", "model_averaging")) or name in of_wrapper - _ALSO_UNDER_ZERO
-        if zero_stage and only_ddp and value:
+        if zero_stage and name in only_for_ddp(arguments):
             raise ConfigurationError(
                 f"`{name}` configures DistributedDataParallel, which zero_stage={zero_stage} replaces. "
                 "Remove it, or set zero_stage=0."
@@ -169,16 +195,14 @@ def _read_config(config: Any) -> Mapping[str, Any] | None:
 def _zero_settings(
     stage: int | None, offload: str | None, offload_path: Path | None, config: Mapping[str, Any] | None, sharded: bool
 ) -> ZeroSettings:
-    if offload_path and not offload:
-        raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
     needs = {
         "sharded_checkpoints=True": int(sharded),
         "`deepspeed_config`": 1 if config is not None else 0,
         f"offload={offload!r}": {None: 0, "optimizer": 1, "all": 3}[offload],
-        "`offload_path`": 3 if offload_path else 0,
+        "`offload_path`": 3 if offload_path and offload else 0,
     }
     if stage is None:
-        configured = dict(leaves(config or {})).get("zero_optimization.stage", 0)
+        configured = dict(leaves(config or {})).get(_STAGE_SETTING, 0)
         _require_one_of("deepspeed_config's zero_optimization.stage", configured, (0, 1, 2, 3))
         stage = max(configured, *needs.values())
     for option, lowest in needs.items():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from lightning_memopt.memory.footprint import size
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -27,6 +29,9 @@ class Report:
     cache_hits: int
     chunked_loss: bool = False  # whether a loss of the latest training step was computed in pieces
     chunked_loss_fallback: str | None = None  # why not, or why logits were whole all the same
+    memory_budget: int | None = None  # in bytes
+    predicted_peak: int | None = None  # of the plan for that budget
+    loss_rows: int | None = None  # tokens in a piece of the loss, if the plan lowered them
 
     def __str__(self) -> str:
         rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
@@ -41,9 +46,15 @@ class Report:
             f"ONNX graphs: {self.exports} exported, {self.cache_hits} from the cache."
         )
         loss = "applied" if self.chunked_loss else "not applied"
+        if self.chunked_loss and self.loss_rows:
+            loss += f" in pieces of {self.loss_rows} tokens"
         if self.chunked_loss_fallback:
             loss += f"{', but' if self.chunked_loss else ';'} {self.chunked_loss_fallback}"
-        return "\n".join([*lines, f"Chunked loss: {loss}.", summary])
+        lines += [f"Chunked loss: {loss}.", summary]
+        if self.memory_budget:
+            predicted = size(self.predicted_peak) if self.predicted_peak else "not known"
+            lines.append(f"Memory budget: {size(self.memory_budget)}. Predicted peak: {predicted}.")
+        return "\n".join(lines)
 
 
 def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str]:

@@ -1,11 +1,14 @@
 """The strategy that users pass to the Trainer."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 import lightning.pytorch as pl
@@ -21,10 +24,12 @@ from lightning_memopt._notices import Notices
 from lightning_memopt._scoped import attributes, environment
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.layers.discovery import Selector
+from lightning_memopt.parallel.config import ZeroSettings
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.strategy import lightning_internals, options, preemption
 from lightning_memopt.strategy.blocks import Blocks, StepKind
+from lightning_memopt.strategy.budgeting import Budgeting
 from lightning_memopt.strategy.checkpoints import Checkpoints
 from lightning_memopt.strategy.collectives import DataParallelCollectives
 from lightning_memopt.strategy.distributing import same_checkpoint
@@ -53,6 +58,8 @@ class MemOptStrategy(DataParallelCollectives):
         tensor_parallel: How many ranks split each layer, as in Megatron. The rest of the parallelism is over data.
         tensor_parallel_plan: Name globs mapped to `"column"`, `"row"`, the sizes of a fused column's parts,
             `"shared"` or `"divide"`. GPT-2, BART and Hugging Face models that declare a plan need none.
+        memory_budget: The most that a device may hold, as `"6GiB"`, `"80%"` or bytes. The strategy then chooses the
+            fastest recompute for each block, loss chunk, ZeRO stage and offload among those left unset.
         sharded_checkpoints: Each rank writes its own shard into a folder, instead of rank 0 one ordinary file.
         deepspeed_config: Further DeepSpeed settings, as a dict or a JSON file.
         cache_dir: Where ONNX graphs are cached. By default the platform's user cache.
@@ -67,13 +74,14 @@ class MemOptStrategy(DataParallelCollectives):
         engine: Literal["ort", "torch", "inductor"] = "ort",
         strict: bool = False,
         layers: Selector | Sequence[Selector] | None = None,
-        recompute: Literal["off", "selective", "layer"] | None = None,
+        recompute: Literal["off", "selective", "layer", False] | None = None,
         chunked_loss: bool = True,
         zero_stage: Literal[0, 1, 2, 3] | None = None,
         offload: Literal["optimizer", "all"] | None = None,
         offload_path: PathLike | None = None,
         tensor_parallel: int = 1,
         tensor_parallel_plan: Mapping[str, str | Sequence[int]] | None = None,
+        memory_budget: int | str | None = None,
         sharded_checkpoints: bool = False,
         deepspeed_config: Mapping[str, Any] | PathLike | None = None,
         cache_dir: PathLike | None = None,
@@ -90,11 +98,15 @@ class MemOptStrategy(DataParallelCollectives):
             offload_path=offload_path,
             tensor_parallel=tensor_parallel,
             tensor_parallel_plan=tensor_parallel_plan,
+            memory_budget=memory_budget,
             sharded_checkpoints=sharded_checkpoints,
             deepspeed_config=deepspeed_config,
             cache_dir=cache_dir,
         )
+        kwargs = options.without_wrapper_defaults(kwargs)
         options.check_ddp_arguments(kwargs, self._options)
+        if options.only_for_ddp(kwargs):
+            self._options = replace(self._options, stage_is_open=False)
         super().__init__(**kwargs)
         self._notices = Notices()
         self._checkpoints = Checkpoints(self._notices, sharded=sharded_checkpoints)
@@ -102,6 +114,7 @@ class MemOptStrategy(DataParallelCollectives):
         self._blocks: Blocks | None = None
         self._zero: ZeroRun | None = None  # during a run
         self._tensor: TensorRun | None = None  # likewise
+        self._budgeting: Budgeting | None = None  # likewise
         self._splits: Splits | None = None
         self._report: Report | None = None
         self._run = ExitStack()
@@ -110,14 +123,14 @@ class MemOptStrategy(DataParallelCollectives):
         self._is_accumulating = False
 
     def __getstate__(self) -> dict[str, Any]:
-        live = dict.fromkeys(("_ranks", "_blocks", "_zero", "_tensor", "_splits", "_dropped_wrappers"))
+        live = dict.fromkeys(("_ranks", "_blocks", "_zero", "_tensor", "_budgeting", "_splits", "_dropped_wrappers"))
         return super().__getstate__() | live | {"_run": ExitStack()}
 
     # Public
 
     def report(self) -> Report:
         """Where each block ran on this rank, in the current or latest run of the Trainer."""
-        report = self._blocks.report() if self._blocks else self._report
+        report = self._current_report() or self._report
         if report is None:
             raise MemOptError("There is nothing to report until the Trainer has run in this process.")
         return report
@@ -174,20 +187,49 @@ class MemOptStrategy(DataParallelCollectives):
     def setup_environment(self) -> None:
         super().setup_environment()
         ranks = self._ranks = Ranks(self._timeout or timedelta(minutes=30), self._options.tensor_parallel)
-        splits = self._splits = Splits(ranks.tensor, self.root_device)
+        self._splits = Splits(ranks.tensor, self.root_device)
         self._ranks_in_step = self._is_first_training_step = True
-        stage = self._options.zero.stage
-        if stage == 3 or (stage and self._is_fitting):
-            device = self.root_device
-            self._run.enter_context(environment(LOCAL_RANK=str(device.index or 0), DS_ACCELERATOR=device.type))
-            from lightning_memopt.strategy.zero_run import ZeroRun
+        self._begin_run(self._options.zero)
 
-            self._zero = ZeroRun(self._options.zero, self._module, ranks, splits, device, self._notices, self._scratch)
+    def _begin_run(self, settings: ZeroSettings) -> None:
+        """A memory budget calls it again with what it has chosen, before anything is loaded or partitioned."""
+        ranks, splits, device = self._ranks, self._splits, self.root_device
+        assert ranks and splits
+        if self._zero:
+            self._zero.zero.settings = settings
+        elif settings.stage == 3 or (settings.stage and self._is_fitting):
+            run = self._zero_run_module().ZeroRun
+            self._zero = run(settings, self._module, ranks, splits, device, self._notices, self._scratch)
+            assert self._zero
             self._zero.zero.open()
         self._checkpoints.begin_run(
             self._module.trainer, ranks, self._zero, splits, self._scratch, fitting=self._is_fitting
         )
         self._run.enter_context(same_checkpoint(self._module.trainer, ranks, self._scratch, self._notices))
+
+    def _zero_run_module(self) -> ModuleType:
+        """Importing it imports DeepSpeed, which then settles on an accelerator."""
+        device = self.root_device
+        self._run.enter_context(environment(LOCAL_RANK=str(device.index or 0), DS_ACCELERATOR=device.type))
+        return importlib.import_module("lightning_memopt.strategy.zero_run")
+
+    def _begin_budgeting(self) -> None:
+        if self._options.memory_budget and self._is_fitting and not self._budgeting:
+            assert self._ranks
+            trainer = self._module.trainer
+            self._budgeting = Budgeting(trainer, self._options, self._ranks, self._notices)
+            self._begin_run(self._budgeting.choose_zero(lambda own: self._zero_run_module().check(trainer, own)))
+
+    @contextmanager
+    def _suspended(self) -> Iterator[None]:
+        """Within this context the model neither runs on the engine nor gathers weights."""
+        with self._blocks.suspended() if self._blocks else nullcontext():
+            with self._zero.zero.hooks_off() if self._zero else nullcontext():
+                yield
+
+    def _current_report(self) -> Report | None:
+        report = self._blocks and self._blocks.report()
+        return self._budgeting.added_to(report) if report and self._budgeting else report
 
     @property
     def _scratch(self) -> Path:
@@ -208,19 +250,22 @@ class MemOptStrategy(DataParallelCollectives):
             plan = self._options.tensor_parallel_plan
             tensor = self._tensor = TensorRun(trainer, plan, self._splits, self._ranks, self._notices)
             self._run.callback(lambda: tensor.close(in_step=self._ranks_in_step))  # after the blocks, which wrap it
-        with self._tensor.setting_up(fitting=self._is_fitting) if self._tensor else nullcontext():
-            super().setup(trainer)
-        with self._ranks.failing_together(), self._zero.true_shapes() if self._zero else nullcontext():
-            self._blocks = Blocks(self._module, self._options, self.root_device, self._notices)
-        if self._zero:
-            self._zero.start(trainer, self._blocks.modules, fitting=self._is_fitting)
+        self._begin_budgeting()
+        with self._budgeting.setting_up() if self._budgeting else nullcontext():
+            with self._tensor.setting_up(fitting=self._is_fitting) if self._tensor else nullcontext():
+                super().setup(trainer)
+            chosen = replace(self._options, zero=self._zero.zero.settings) if self._zero else self._options
+            with self._ranks.failing_together(), self._zero.true_shapes() if self._zero else nullcontext():
+                self._blocks = Blocks(self._module, chosen, self.root_device, self._notices)
+            if self._zero:
+                self._zero.start(trainer, self._blocks.modules, fitting=self._is_fitting)
         if self._is_fitting and (progress := self._checkpoints.progress):
             self._run.enter_context(lightning_internals.before_training_loop(trainer, progress.before_training))
             self._run.enter_context(preemption.Preemption(trainer, self._notices).watching())
         self._run.enter_context(self._blocks.installed(self.optimizers))
 
     def model_to_device(self) -> None:
-        if self._options.zero.stage < 3:
+        if not self._zero or self._zero.zero.settings.stage < 3:
             super().model_to_device()
         else:
             lightning_internals.move_all_but_parameters(self._module, self.root_device)
@@ -256,9 +301,8 @@ class MemOptStrategy(DataParallelCollectives):
 
     def teardown(self) -> None:
         zero = self._zero
-        self._zero = self._tensor = self._ranks = None
-        if self._blocks:
-            self._report, self._blocks = self._blocks.report(), None
+        self._report = self._current_report() or self._report
+        self._zero = self._tensor = self._ranks = self._blocks = self._budgeting = None
         with self._run:
             if zero:
                 zero.close(in_step=self._ranks_in_step)
@@ -287,6 +331,11 @@ class MemOptStrategy(DataParallelCollectives):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._blocks and self._ranks
         step = partial(super().training_step, *args, **kwargs)
+        if self._budgeting:
+            stepped = self._zero.zero.stepped_optimizers if self._zero else self.optimizers
+            if plan := self._budgeting.before_step(args[0], stepped, self._suspended):
+                self._blocks.follow(plan)
+            self._blocks.limit_heap.ceiling = self._budgeting.heap_ceiling
         with self._step("training"):
             if self._zero:
                 self._sync_buffers(again=not self._is_accumulating)
@@ -372,6 +421,8 @@ class MemOptStrategy(DataParallelCollectives):
         self._checkpoints.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        if self._options.tensor_parallel == 1:  # else the layers must be split first
+            self._begin_budgeting()  # under ZeRO a rank loads only its share
         return self._checkpoints.load(checkpoint_path, trusted=weights_only is False)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -18,12 +18,20 @@ from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.parallel import shards, weights
 from lightning_memopt.parallel.config import ZeroSettings
 from lightning_memopt.parallel.layout import weight_names, whole_shape
+from lightning_memopt.parallel.optimizer import check_optimizer
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.parallel.zero import Zero
 from lightning_memopt.strategy import resuming, zero_state, zero_trainer
 from lightning_memopt.strategy.collecting import Collector
 from lightning_memopt.strategy.zero_step import ZeroStep
+
+
+def check(trainer: pl.Trainer, optimizers: list[Optimizer]) -> None:
+    """Raises unless ZeRO can train the model with these optimizers."""
+    zero_trainer.check_trainer(trainer, optimizers, ZeroSettings(1))
+    for optimizer in optimizers:
+        check_optimizer(optimizer, trainer.lightning_module)
 
 
 class ZeroRun:
@@ -48,7 +56,7 @@ class ZeroRun:
 
     def start(self, trainer: pl.Trainer, blocks: list[nn.Module], *, fitting: bool) -> None:
         if fitting:
-            zero_trainer.check_trainer(trainer, self.zero.settings)
+            zero_trainer.check_trainer(trainer, trainer.optimizers, self.zero.settings)
         self.zero.start(blocks, trainer.optimizers[0] if fitting else None)
         self._adaptations.enter_context(zero_trainer.adapted(trainer, self.zero))
         if self.zero.optimizer:

@@ -1,11 +1,12 @@
 """What the rest of a Trainer needs under ZeRO: refusals, and whole weights for the callbacks that expect them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+from torch.optim import Optimizer
 
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel import weights
@@ -15,7 +16,7 @@ from lightning_memopt.strategy import stock_callbacks
 from lightning_memopt.strategy.lightning_internals import after_last_evaluation_batch
 
 
-def check_trainer(trainer: pl.Trainer, settings: ZeroSettings) -> None:
+def check_trainer(trainer: pl.Trainer, optimizers: Sequence[Optimizer], settings: ZeroSettings) -> None:
     """Raises for what ZeRO cannot train, before anything is partitioned."""
     stage = f"zero_stage={settings.stage}"
     by_value = getattr(trainer.gradient_clip_algorithm, "value", None) == "value"
@@ -25,7 +26,7 @@ def check_trainer(trainer: pl.Trainer, settings: ZeroSettings) -> None:
         accumulate=trainer.accumulate_grad_batches,
         precision=str(trainer.precision),
     )
-    if len(trainer.optimizers) > 1:
+    if len(optimizers) > 1:
         raise ConfigurationError(
             f"{stage} cannot train with several optimizers. Use one with several parameter groups, or set zero_stage=0."
         )

@@ -1,0 +1,137 @@
+"""Finds the fastest plan that fits. It has no randomness and reads no clock."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+import numpy as np
+
+from lightning_memopt.memory.footprint import Footprint
+from lightning_memopt.planner.prediction import Predictor, Step
+from lightning_memopt.planner.setting import Plan, Sharding
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What is open. Modes go from the fastest to the most frugal."""
+
+    modes: Mapping[str, Sequence[str]]  # by block
+    shardings: Sequence[Sharding] = (Sharding(),)
+    most_loss_rows: int | None = None
+    host_room: float = math.inf
+
+    def frugal_modes(self) -> dict[str, str]:
+        return {name: modes[-1] for name, modes in self.modes.items()}
+
+
+@dataclass
+class Search:
+    """A plan must fit every predictor: the ranks' batches can differ."""
+
+    predictors: Sequence[Predictor]
+    choices: Choices
+    _traced: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        traced = {name for predictor in self.predictors for name in predictor.profile.blocks}
+        self._traced = [name for name in self.choices.modes if name in traced]
+
+    def footprint(self, plan: Plan) -> Footprint:
+        peaks = [predictor.peak(_as_known_to(predictor, plan)) for predictor in self.predictors]
+        return max(peaks, key=lambda peak: peak.total)
+
+    def peak(self, plan: Plan) -> int:
+        return self.footprint(plan).total
+
+    def seconds(self, plan: Plan) -> float:
+        return max(predictor.seconds(_as_known_to(predictor, plan)) for predictor in self.predictors)
+
+    def heap_ceiling(self, plan: Plan) -> int:
+        return self.peak(plan) - max(predictor.heap_headroom for predictor in self.predictors)
+
+    def fastest(self, budget: float) -> Plan | None:
+        best: Plan | None = None
+        for start in sorted(self._without_recompute(), key=self.seconds):
+            if best and self.seconds(start) >= self.seconds(best):
+                break
+            plan = self._recomputing(start, budget)
+            if plan and self._fits_host(plan) and (not best or self.seconds(plan) < self.seconds(best)):
+                best = plan
+        return best
+
+    def smallest(self) -> Plan:
+        """The plan with the lowest peak. `fastest` finds one for any budget from there up."""
+        plans = [plan for start in self._without_recompute() for plan in self._uniform(start)]
+        return min([plan for plan in plans if self._fits_host(plan)] or plans, key=self.peak)
+
+    def _without_recompute(self) -> Iterator[Plan]:
+        most = self.choices.most_loss_rows
+        known = {rows for predictor in self.predictors for rows in predictor.profile.step if rows}
+        loss_rows = [most, *sorted((rows for rows in known if rows < (most or math.inf)), reverse=True)]
+        # A block that the trace did not reach may run all the same, at a cost that is not known.
+        modes = self.choices.frugal_modes() | {name: self.choices.modes[name][0] for name in self._traced}
+        for sharding, rows in product(self.choices.shardings, loss_rows):
+            yield Plan(modes, sharding, rows, max(predictor.useful_heap_room for predictor in self.predictors))
+
+    def _uniform(self, start: Plan) -> Iterator[Plan]:
+        """Each mode for all blocks that may have it. Such a plan needs the fewest compilations."""
+        for mode in dict.fromkeys(mode for modes in self.choices.modes.values() for mode in modes):
+            modes = {name: mode for name in self._traced if mode in self.choices.modes[name]}
+            yield Plan(self.choices.frugal_modes() | modes, start.sharding, start.loss_rows)
+        if not self.choices.modes:
+            yield replace(start, heap_room=0)
+
+    def _fits_host(self, plan: Plan) -> bool:
+        return all(predictor.host_bytes(plan) <= self.choices.host_room for predictor in self.predictors)
+
+    def _recomputing(self, start: Plan, budget: float) -> Plan | None:
+        """Starts from each uniform plan that fits, and spends what is left of the budget on speed."""
+        plans = []
+        for plan in self._uniform(start):
+            if (left := budget - self.peak(plan)) >= start.heap_room:
+                plans.append(self._sped_up(replace(plan, heap_room=start.heap_room), budget))
+            elif left >= 0:
+                plans.append(replace(plan, heap_room=int(left)))
+        return min(plans, key=self.seconds, default=None)
+
+    def _sped_up(self, plan: Plan, budget: float) -> Plan:
+        """Makes the change that saves the most time for its memory, for as long as one fits."""
+        modes = dict(plan.recompute)
+        steps = [Step(predictor, plan.sharding, _as_known_to(predictor, plan).loss_rows) for predictor in self.predictors]
+        kept = [predictor.kept(plan) for predictor in self.predictors]
+        changes = []
+        for name in reversed(self._traced):  # the last blocks hold their activations for the shortest time
+            for old, new in product(self.choices.modes[name], repeat=2):
+                if (gain := self._gain(name, old, new)) is not None:
+                    changes.append((gain, name, old, new))
+        changes.sort(key=lambda change: -change[0])
+        while True:
+            for _, name, old, new in changes:
+                if modes[name] != old:
+                    continue
+                trial = [curve + _difference(step.predictor, name, old, new) for step, curve in zip(steps, kept, strict=True)]
+                used = {*(modes | {name: new}).values()}
+                if all(step.footprint(curve, used).total <= budget - plan.heap_room for step, curve in zip(steps, trial, strict=True)):
+                    modes[name], kept = new, trial
+                    break
+            else:
+                return replace(plan, recompute=modes)
+
+    def _gain(self, name: str, old: str, new: str) -> float | None:
+        """Seconds saved for each byte kept, or None unless `new` comes before `old` and is no slower."""
+        costs = next(predictor.profile.blocks[name] for predictor in self.predictors if name in predictor.profile.blocks)
+        saved, order = costs[old].seconds - costs[new].seconds, self.choices.modes[name].index
+        if order(new) >= order(old) or saved < 0:
+            return None
+        return float(f"{saved / max(costs[new].kept - costs[old].kept, 1):.6g}")  # equal blocks must tie
+
+
+def _difference(predictor: Predictor, name: str, old: str, new: str) -> np.ndarray | int:
+    costs = predictor.profile.blocks.get(name)
+    return costs[new].curve - costs[old].curve if costs else 0
+
+
+def _as_known_to(predictor: Predictor, plan: Plan) -> Plan:
+    """On a rank whose batch fits in one piece of the loss, the size of the pieces was not traced."""
+    return plan if plan.loss_rows in predictor.profile.step else replace(plan, loss_rows=None)

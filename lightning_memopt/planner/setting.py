@@ -1,0 +1,86 @@
+"""What a plan takes as given, and what it chooses."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+HOST = "layer, inputs on the host"
+MODES = ("off", "selective", "layer", HOST)  # each keeps less than the one before
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Per second, in round figures. Plans are ranked by them, so only their ratios matter."""
+
+    flops: float
+    flops_in_16_bits: float
+    memory_bytes: float
+    operators: float
+    collective_bytes: float
+    host_bytes: float  # to and from host memory
+    disk_bytes: float
+    faulted_bytes: float
+
+
+_RATES = {
+    "cpu": Rates(1.5e11, 1.5e11, 1.2e10, 5e4, 1e9, 1.2e10, 5e8, 5e8),
+    "cuda": Rates(2e13, 1.5e14, 1e12, 1e5, 2e10, 1.2e10, 2e9, math.inf),
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str  # "cpu" or "cuda"
+    engine: str
+    precision: str = "32-true"  # as Lightning names it
+    ranks: int = 1  # data-parallel ones
+    accumulation: int = 1
+    chunked_loss: bool = True
+    is_plain: bool = False  # the step runs under another strategy, which neither fuses Adam nor sets caches aside
+    ddp_buckets: bool = True  # DDP keeps a second copy of the gradients, unless they are views of its buckets
+    disk: bool = False  # whether offload goes there
+    has_deepspeed: bool = False  # whether the process has imported it already
+
+    @property
+    def rates(self) -> Rates:
+        return _RATES[self.device]
+
+    @property
+    def is_captured(self) -> bool:
+        return self.engine != "torch"
+
+    @property
+    def has_arena(self) -> bool:
+        """Whether the blocks' results lie in ONNX Runtime's memory. On a CPU it takes no 16-bit operator."""
+        return (self.device, self.engine) == ("cpu", "ort") and "16" not in self.precision
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.precision.endswith("-mixed")
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What Lightning casts the weights and the batch to, if anything."""
+        return {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}.get(self.precision)
+
+    def seconds(self, flops: float, moved_bytes: float) -> float:
+        """Of one operator."""
+        rates = self.rates
+        speed = rates.flops_in_16_bits if "16" in self.precision else rates.flops
+        return max(flops / speed, moved_bytes / rates.memory_bytes) + 1 / rates.operators
+
+
+@dataclass(frozen=True)
+class Sharding:
+    stage: int = 0
+    offload: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    recompute: Mapping[str, str]  # by block
+    sharding: Sharding = Sharding()
+    loss_rows: int | None = None  # of logits in a piece of the chunked loss, if fewer than by default
+    heap_room: int = 0  # for freed memory on a CPU. What does not fit is returned, and must be faulted in again

@@ -1,0 +1,82 @@
+"""The sizes of a model's weights and of its optimizer's state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._optimizer_step import is_fusable
+from lightning_memopt.parallel.elementwise import twin_of
+from lightning_memopt.planner.recording import Recorder
+from lightning_memopt.planner.setting import Setting
+from lightning_memopt.planner.stand_ins import StandIns
+
+_TOY = (160, 144)  # some optimizers factor only matrices of at least 128 x 128
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an optimizer needs, in multiples of the weights that it steps. The defaults are Adam's."""
+
+    state: float = 2
+    temporaries: float = 2
+    all_at_once: bool = False  # else it has temporaries for one weight at a time
+    is_fusable: bool = False
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """In bytes, before ZeRO partitions anything."""
+
+    weights: int  # with the buffers
+    trainable: int
+    element_size: int  # of the trainable weights
+    largest_weight: int
+    largest_block: int
+    update: Update
+    optimized: frozenset[str]
+
+
+def state_of(
+    model: nn.Module, blocks: Mapping[str, nn.Module], optimizers: Sequence[Optimizer], setting: Setting
+) -> ModelState:
+    """Call it while the model has its stand-ins."""
+    stepped = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    updates = [_update_of(optimizer, setting) for optimizer in optimizers]
+    return ModelState(
+        weights=sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
+        trainable=sum(weight.nbytes for weight in trainable.values()),
+        element_size=max((weight.element_size() for weight in trainable.values()), default=4),
+        largest_weight=max((weight.nbytes for weight in model.parameters()), default=0),
+        largest_block=max((sum(weight.nbytes for weight in block.parameters()) for block in blocks.values()), default=0),
+        update=max(updates, key=lambda update: update.state, default=Update(0, 0)),
+        # An optimizer that was built beforehand has the real weights, whose stand-ins cannot be told.
+        optimized=frozenset([name for name, weight in trainable.items() if id(weight) in stepped] or trainable),
+    )
+
+
+def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
+    """Watches a twin of the optimizer take two steps on a toy."""
+    group = optimizer.param_groups[0]
+    has_chosen = (group.get("fused"), group.get("foreach")) != (None, None)
+    on_cpu = setting.device == "cpu"
+    fuses = not setting.is_plain and on_cpu and setting.dtype is None and is_fusable(optimizer) and not has_chosen
+    toy = torch.ones(_TOY, dtype=torch.float32, device="cpu", requires_grad=True)
+    toy.grad = torch.ones_like(toy)
+    simplest = {name: False for name in ("fused", "foreach", "capturable") if name in group}
+    try:
+        twin = twin_of(optimizer, [{**group, **simplest, "params": [toy]}])
+        twin.step()
+        state = sum(value.nbytes for value in twin.state[toy].values() if isinstance(value, Tensor) and value.ndim)
+        with Recorder(StandIns(None), guess=False) as recorder:
+            twin.step()
+    except Exception:  # it needs a closure or a GPU
+        return Update()
+    made = [buffer for operation in recorder.operations for buffer in operation.makes]
+    alive = [sum(other.size for other in made if other.born <= new.born < (other.died or 1 << 62)) for new in made]
+    all_at_once = bool(group.get("foreach")) or (not on_cpu and "foreach" in group and not has_chosen)
+    temporaries = 0 if fuses or group.get("fused") else min(max(alive, default=0) / toy.nbytes, 1 if all_at_once else 9)
+    return Update(state / toy.nbytes, temporaries, all_at_once, is_fusable(optimizer))

@@ -1,0 +1,247 @@
+"""Keeps one `fit` within `memory_budget`: chooses ZeRO before set-up, and recompute whenever a larger batch comes."""
+
+import mmap
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_memopt._native import return_freed_memory
+from lightning_memopt._notices import Notices, listed
+from lightning_memopt._torch_internals import tensors_in
+from lightning_memopt.errors import ConfigurationError, PlanningError
+from lightning_memopt.memory.footprint import in_use, peak_in_use, size
+from lightning_memopt.parallel.config import ZeroSettings
+from lightning_memopt.parallel.layout import held_weights
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.planner.budget import room_on
+from lightning_memopt.planner.prediction import MIB, Predictor
+from lightning_memopt.planner.profile import Profile
+from lightning_memopt.planner.search import Choices, Search
+from lightning_memopt.planner.setting import Plan, Sharding
+from lightning_memopt.strategy import first_batch, planning
+from lightning_memopt.strategy.options import Options
+from lightning_memopt.strategy.rehearsal import Rehearsal, batch_size_of, batch_tensors
+from lightning_memopt.strategy.report import Report
+
+_BASELINE_STEP = 16 * MIB  # resident memory differs a little from run to run, which should not change the plan
+_UNTRACED_SHARE = 0.25  # of the budget, set aside for activations that could not be traced
+
+Shapes = tuple[torch.Size, ...]
+
+
+class Budgeting:
+    """Build it, and call each method, on every rank."""
+
+    def __init__(self, trainer: pl.Trainer, options: Options, ranks: Ranks, notices: Notices) -> None:
+        assert options.memory_budget
+        self._trainer, self._options, self._setting = trainer, options, planning.setting_for(trainer, options)
+        self._device, self._ranks, self._notices = trainer.strategy.root_device, ranks, notices
+        self._processes = ranks.size // trainer.num_nodes
+        self.budget = min(ranks.gather(options.memory_budget.bytes_on(self._device, self._processes)))
+        self._asked = options.memory_budget.described(self.budget)
+        self.plan: Plan | None = None
+        self.search: Search | None = None  # that gave the plan
+        self._sharding = Sharding(options.zero.stage, options.zero.offload)
+        self._planned: list[Shapes] = []
+        self._compiled: set[str] = set()
+        self._peeked: tuple[Shapes, Profile] | None = None
+        self._earlier_peak = self._planned_at = self._heap_ceiling = 0
+        with ranks.failing_together():
+            self._rehearsal = Rehearsal(trainer.lightning_module, options.layers, self._setting)
+        # A flag that every step exchanges must not make the host wait for a GPU.
+        self._host_group = dist.new_group(backend="gloo") if ranks.size > 1 and self._device.type != "cpu" else None
+        self._baseline = 0
+        self._predicted_already = _resident_bytes(held_weights(trainer.lightning_module), self._device)
+        if self.budget > (room := room_on(self._device, self._processes)):
+            notices.say("above capacity", f"{self._asked} is more than the {size(room)} that each process has here.")
+
+    # Before set-up
+
+    def choose_zero(self, check: Callable[[list[Optimizer]], None]) -> ZeroSettings:
+        """`check` raises if ZeRO cannot train this model with these optimizers."""
+        zero, sharding = self._options.zero, self._choose_sharding(check)
+        self._sharding, path = sharding, zero.offload_path if sharding.offload else None
+        return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path)
+
+    def _choose_sharding(self, check: Callable[[list[Optimizer]], None]) -> Sharding:
+        shardings = planning.open_shardings(self._options, self._setting)
+        if len(shardings) == 1:
+            return self._sharding
+        batch, profile, failure = None, None, None
+        try:
+            profile = self._rehearsal.profile(batch := first_batch.peek(self._trainer))
+            self._peeked = (_shapes(batch), profile)
+        except PlanningError as error:
+            failure = str(error)
+        if failure := self._first_of_any_rank(failure):
+            self._notices.say(
+                "no first batch",
+                f"`memory_budget` chose the ZeRO stage and offload with {_UNTRACED_SHARE:.0%} of the budget set aside "
+                f"for activations, as {failure}. Set `zero_stage` if that is too little.",
+            )
+            profile = Profile.of_state_alone(int(self.budget * _UNTRACED_SHARE), self._rehearsal.state.trainable)
+        assert profile
+        search = self._search(profile, self._choices(shardings))
+        plan, note = search.fastest(self.budget), ""
+        if not self._sharding.stage and (plan is None or plan.sharding.stage):
+            if obstacle := self._first_of_any_rank(self._obstacle_to_zero(profile, check)):
+                search, note = self._search(profile, self._choices([self._sharding])), f"ZeRO was left out. {obstacle}"
+                plan = search.fastest(self.budget)
+        if plan is None and not failure:
+            raise self._refusal(search, batch, note)
+        return (plan or search.smallest()).sharding
+
+    def _obstacle_to_zero(self, profile: Profile, check: Callable[[list[Optimizer]], None]) -> str | None:
+        if profile.trained is not None and (unused := self._rehearsal.state.optimized - profile.trained):
+            return f"It would decay weights that get no gradient ({listed(sorted(unused))}). Freeze them."
+        try:
+            with self._rehearsal.own_optimizers() as optimizers:
+                check(optimizers)
+        except ConfigurationError as error:
+            return str(error)
+        return None
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """What the process gains meanwhile, such as DDP's buckets, is part of the prediction."""
+        before = self._measure()
+        yield
+        self._predicted_already += self._measure() - before
+
+    # During the run
+
+    def before_step(
+        self, batch: Any, optimizers: Iterable[Optimizer], suspended: Callable[[], AbstractContextManager[Any]]
+    ) -> Plan | None:
+        """A new plan if one is due. Within `suspended` the model runs as it would without the strategy."""
+        self.check_peak()
+        shapes = _shapes(batch)
+        is_new = not any(_is_within(shapes, planned) for planned in self._planned)
+        if not self._any_rank(is_new):
+            return None
+        if not self._planned:  # a resumed run has its state already
+            self._predicted_already += _resident_bytes(tensors_in([each.state for each in optimizers]), self._device)
+        self._planned.append(shapes)
+        self._planned_at = self._trainer.global_step
+        with suspended():
+            self.plan = self._plan_for(batch, shapes)
+        self._compiled |= set(self.plan.recompute.values())
+        return_freed_memory()
+        self._earlier_peak = self._earlier_peak or max(peak_in_use(self._device), self.budget)
+        return self.plan
+
+    def _plan_for(self, batch: Any, shapes: Shapes) -> Plan:
+        choices, profile, failure = self._choices([self._sharding]), None, None
+        try:
+            is_known = self._peeked and self._peeked[0] == shapes
+            profile = self._peeked[1] if self._peeked and is_known else self._rehearsal.profile(batch)
+        except PlanningError as error:
+            failure = str(error)
+        if failure := self._first_of_any_rank(failure):
+            self._notices.say(
+                "not traced",
+                f"Every block now has the most frugal recompute, but {self._asked} is not assured: {failure}.",
+            )
+            self.search = None
+            return Plan(choices.frugal_modes(), self._sharding, choices.most_loss_rows)
+        assert profile
+        search = self._search(profile, choices)
+        if (plan := search.fastest(self.budget)) is None:
+            is_open = len(planning.open_shardings(self._options, self._setting)) > 1
+            note = "ZeRO was chosen before this batch was seen. Try a higher `zero_stage`." if is_open else ""
+            raise self._refusal(search, batch, note)
+        self.search, self._heap_ceiling = search, search.heap_ceiling(plan)
+        return plan
+
+    @property
+    def heap_ceiling(self) -> int:
+        """None is kept until a plan's first update is over: by then the arena and the optimizer have grown."""
+        if not (self.search and self.plan) or self._trainer.global_step == self._planned_at:
+            return 0
+        return self._heap_ceiling
+
+    def check_peak(self) -> None:
+        if self.search and (peak := peak_in_use(self._device)) > self._earlier_peak:
+            self._notices.say(
+                "over budget",
+                f"Memory peaked at {size(peak)}, above {self._asked}. The plan covers training steps, but not what "
+                "callbacks, a growing data set or a larger validation batch take. Lower the budget by the difference.",
+            )
+
+    def added_to(self, report: Report) -> Report:
+        peak = self.search.peak(self.plan) if self.search and self.plan else None
+        return replace(report, memory_budget=self.budget, predicted_peak=peak, loss_rows=self.plan and self.plan.loss_rows)
+
+    # Searching
+
+    def _choices(self, shardings: list[Sharding]) -> Choices:
+        """A later plan only ever keeps less, so that it still fits the earlier batches."""
+        modes = planning.open_modes(self._options, self._setting, self._rehearsal.blocks)
+        if plan := self.plan:
+            modes = {name: own[own.index(plan.recompute[name]) :] for name, own in modes.items()}
+        room = min(self._ranks.gather(room_on(torch.device("cpu"), self._processes)))
+        return Choices(modes, shardings, plan.loss_rows if plan else None, room)
+
+    def _search(self, profile: Profile, choices: Choices, parts: int = 1) -> Search:
+        if self.plan is None:  # later, what steps leave behind would count twice
+            largest = max(self._ranks.gather(self._measure() - self._predicted_already))
+            self._baseline = _BASELINE_STEP * -(-largest // _BASELINE_STEP)
+        setting = replace(self._setting, accumulation=self._trainer.accumulate_grad_batches * parts)
+        own = Predictor(profile, self._rehearsal.state, setting, self._baseline, frozenset(self._compiled))
+        return Search(self._ranks.gather(own), choices)
+
+    def _refusal(self, search: Search, batch: Any, note: str) -> PlanningError:
+        def in_parts(parts: int) -> Search | None:
+            try:
+                profile = self._rehearsal.profile(batch, parts)
+            except PlanningError:
+                profile = None
+            is_traced = all(self._ranks.gather(profile is not None))
+            return self._search(profile, search.choices, parts) if profile and is_traced else None
+
+        batch_size = max(self._ranks.gather(batch_size_of(batch)))
+        message = planning.nothing_fits(self._asked, self.budget, search, batch_size, in_parts)
+        return PlanningError(f"{message}\n{note}".strip())
+
+    def _first_of_any_rank(self, message: str | None) -> str | None:
+        return next(filter(None, self._ranks.gather(message)), None)
+
+    def _any_rank(self, flag: bool) -> bool:
+        if self._ranks.size == 1:
+            return flag
+        dist.all_reduce(flags := torch.tensor([int(flag)], device="cpu"), group=self._host_group)
+        return bool(flags)
+
+    def _measure(self) -> int:
+        return_freed_memory()
+        return in_use(self._device)
+
+
+def _resident_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
+    """Reads each page first: weights that are mapped from a file are not resident until then."""
+    storages = {
+        storage.data_ptr(): storage
+        for tensor in tensors
+        if tensor.device.type == device.type and tensor.layout == torch.strided and (storage := tensor.untyped_storage())
+    }
+    for storage in storages.values() if device.type == "cpu" else ():
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[:: mmap.PAGESIZE].max()
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _shapes(batch: Any) -> Shapes:
+    return tuple(tensor.shape for tensor in batch_tensors(batch))
+
+
+def _is_within(shapes: Shapes, planned: Shapes) -> bool:
+    return len(shapes) == len(planned) and all(
+        len(own) == len(other) and all(map(operator.le, own, other)) for own, other in zip(shapes, planned, strict=True)
+    )

@@ -1,0 +1,121 @@
+"""What the planner expects of a running Trainer, whatever its strategy, and what it would try next."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lightning_memopt.errors import PlanningError
+from lightning_memopt.memory.footprint import Footprint, size
+from lightning_memopt.planner.budget import room_on
+from lightning_memopt.planner.prediction import Predictor
+from lightning_memopt.planner.search import Choices, Search
+from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
+from lightning_memopt.strategy import planning
+from lightning_memopt.strategy.options import Options
+from lightning_memopt.strategy.rehearsal import Rehearsal
+from lightning_memopt.strategy.strategy import MemOptStrategy
+
+_WORTH_SAVING = 0.95  # of the peak
+_WORTH_SPEEDING = 0.97  # of the step time
+_ROOMY = 0.8  # of the device
+
+
+@dataclass(frozen=True)
+class Forecast:
+    peak: Footprint
+    saved: Mapping[str, int]  # by each block, for the backward pass
+    budget: int | None
+    advice: str
+
+
+def forecast(trainer: pl.Trainer, batch: Any, *, baseline: int, out_of_memory: bool = False) -> Forecast:
+    """`baseline` is what the process held before the first step, besides weights, gradients and optimizer state."""
+    strategy = trainer.strategy
+    is_ours = isinstance(strategy, MemOptStrategy)
+    if not is_ours and type(strategy) not in (SingleDeviceStrategy, DDPStrategy):
+        raise PlanningError(f"There is no prediction for {type(strategy).__name__}.")
+    room = 0 if out_of_memory else _ROOMY * room_on(strategy.root_device, trainer.num_devices)
+    ours = strategy if isinstance(strategy, MemOptStrategy) else MemOptStrategy()
+    if (budgeting := ours._budgeting) and (search := budgeting.search) and (plan := budgeting.plan):
+        options = replace(ours._options, stage_is_open=False)
+        modes = planning.open_modes(options, search.predictors[0].setting, plan.recompute)
+        advice = _advice_on_budget(Search(search.predictors, Choices(modes, [plan.sharding])), plan, room)
+        return Forecast(search.footprint(plan), _saved(search.predictors[0], plan), budgeting.budget, advice)
+
+    options, setting = ours._options, planning.setting_for(trainer, ours._options)
+    with ours._suspended() if is_ours else nullcontext():
+        predictor, blocks = _predictor(trainer, options, setting, batch, baseline)
+    shardings = planning.open_shardings(replace(options, stage_is_open=True), setting)
+    search = Search([predictor], Choices(dict.fromkeys(blocks, MODES[:3]), shardings))
+    plan = Plan(dict.fromkeys(blocks, options.recompute or "off"), Sharding(options.zero.stage, options.zero.offload))
+    if not is_ours:
+        plain = replace(setting, engine="torch", chunked_loss=False, is_plain=True)
+        predictor, _ = _predictor(trainer, options, plain, batch, baseline)
+        plan = replace(plan, recompute=dict.fromkeys(blocks, "off"))
+    plan = replace(plan, heap_room=_unlimited_heap(predictor))
+    peak = predictor.peak(plan)
+    return Forecast(peak, _saved(predictor, plan), None, _advice(search, peak, predictor.seconds(plan), room))
+
+
+def _predictor(
+    trainer: pl.Trainer, options: Options, setting: Setting, batch: Any, baseline: int
+) -> tuple[Predictor, list[str]]:
+    rehearsal = Rehearsal(trainer.lightning_module, options.layers, setting)
+    buckets = rehearsal.state.trainable if setting.ranks > 1 and setting.ddp_buckets and not options.zero.stage else 0
+    return Predictor(rehearsal.profile(batch), rehearsal.state, setting, baseline - buckets), list(rehearsal.blocks)
+
+
+def _unlimited_heap(predictor: Predictor) -> int:
+    """Without a budget nothing bounds it."""
+    return predictor.useful_heap_room // 2
+
+
+def _saved(predictor: Predictor, plan: Plan) -> dict[str, int]:
+    return {name: costs[plan.recompute[name]].kept for name, costs in predictor.profile.blocks.items()}
+
+
+def _advice(search: Search, peak: Footprint, seconds: float, room: float) -> str:
+    """A faster setting if there is room for it; else the fastest of those that save memory."""
+    heap_room = _unlimited_heap(search.predictors[0])
+    plans = [
+        Plan(dict.fromkeys(search.choices.modes, mode), sharding, None, heap_room)
+        for sharding in search.choices.shardings
+        for mode in MODES[:3]
+    ]
+    faster = [plan for plan in plans if search.seconds(plan) < _WORTH_SPEEDING * seconds and search.peak(plan) < room]
+    smaller = [plan for plan in plans if search.peak(plan) < _WORTH_SAVING * peak.total]
+    if not (candidates := [plan for plan in faster if plan in smaller] or faster or smaller):
+        return _last_resort(peak)
+    plan = min(candidates, key=search.seconds)
+    mode = next(iter(plan.recompute.values()), "off")
+    call = planning.as_python({"recompute": mode, "zero_stage": plan.sharding.stage, "offload": plan.sharding.offload})
+    outcome = _outcome(search, plan, peak, seconds)
+    return f"Try {call}: {outcome}. Or set `memory_budget`, which chooses for each block."
+
+
+def _advice_on_budget(search: Search, plan: Plan, room: float) -> str:
+    peak, seconds = search.footprint(plan), search.seconds(plan)
+    other = search.fastest(room)
+    if other is None or search.seconds(other) >= _WORTH_SPEEDING * seconds:
+        other = search.smallest()
+        if search.peak(other) >= _WORTH_SAVING * peak.total:
+            return _last_resort(peak)
+    return f'Try memory_budget="{planning.as_budget(search.peak(other))}": {_outcome(search, other, peak, seconds)}.'
+
+
+def _outcome(search: Search, plan: Plan, peak: Footprint, seconds: float) -> str:
+    time = f"about {search.seconds(plan) / seconds:.2f}x the step time"
+    return f"a predicted peak of {size(search.peak(plan))} against {size(peak.total)}, at {time}"
+
+
+def _last_resort(peak: Footprint) -> str:
+    if peak.activations > peak.weights + peak.gradients + peak.optimizer:
+        return "No setting would save much more. Halve the batch size and double `accumulate_grad_batches`."
+    return (
+        "No recompute setting would save much more, as activations are the smaller part. To shrink the rest, spread it "
+        'over more devices with `zero_stage`, or move it to a disk with offload="all" and `offload_path`.'
+    )

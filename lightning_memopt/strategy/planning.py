@@ -1,0 +1,106 @@
+"""Puts a Trainer and the strategy's options in the planner's terms, and a plan in the user's."""
+
+import json
+import sys
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import lightning.pytorch as pl
+
+from lightning_memopt.errors import PlanningError
+from lightning_memopt.memory.footprint import size
+from lightning_memopt.planner.prediction import MIB
+from lightning_memopt.planner.search import Search
+from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Sharding
+from lightning_memopt.strategy import planning_internals
+from lightning_memopt.strategy.options import Options
+
+
+def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
+    if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
+        raise PlanningError(f"Memory can be planned for a CPU and for CUDA, but not for {device}.")
+    return Setting(
+        device=device,
+        engine=options.engine,
+        precision=str(trainer.precision),
+        ranks=trainer.world_size // options.tensor_parallel,
+        accumulation=trainer.accumulate_grad_batches,
+        chunked_loss=options.chunked_loss,
+        ddp_buckets=not planning_internals.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),
+        disk=options.zero.offload_path is not None,
+        has_deepspeed="deepspeed" in sys.modules,
+    )
+
+
+def open_modes(options: Options, setting: Setting, blocks: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    modes = MODES if options.recompute is None else (options.recompute,) + (HOST,) * (options.recompute == "layer")
+    return dict.fromkeys(blocks, tuple(mode for mode in modes if mode != HOST or setting.device == "cuda"))
+
+
+def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
+    """Those that agree with what the user set, and that can save memory on this hardware."""
+    zero = options.zero
+    stages = range(zero.stage, 2 if options.tensor_parallel > 1 else 4) if options.stage_is_open else [zero.stage]
+    can_offload = zero.offload is None and (setting.disk or setting.device == "cuda")
+    shardings = []
+    for stage in stages:
+        if stage == zero.stage or setting.ranks > 1:
+            shardings.append(Sharding(stage, zero.offload))
+        if can_offload and stage >= (3 if setting.disk else 1):
+            shardings += [Sharding(stage, "optimizer"), *[Sharding(stage, "all")] * (stage == 3)]
+    return shardings
+
+
+def described(plan: Plan) -> str:
+    counts = Counter(plan.recompute.values())
+    modes = ", ".join(f'"{mode}" for {counts[mode]}' for mode in MODES if counts[mode])
+    parts = [f"recompute {modes} of {counts.total()} blocks" if counts else "no blocks", f"ZeRO stage {plan.sharding.stage}"]
+    parts += [f'offload "{plan.sharding.offload}"'] if plan.sharding.offload else []
+    parts += [f"the loss in pieces of {plan.loss_rows} tokens"] if plan.loss_rows else []
+    return "; ".join(parts)
+
+
+def as_python(arguments: Mapping[str, Any]) -> str:
+    """The call that builds the strategy. What is None or 0 is left out."""
+    written = (f"{name}={json.dumps(value) if isinstance(value, str) else value}" for name, value in arguments.items() if value not in (None, 0) or value is False)
+    return f"MemOptStrategy({', '.join(written)})"
+
+
+def as_budget(count: int) -> str:
+    """The shortest `memory_budget` that is no less."""
+    return f"{-(-count * 10 // 2**30) / 10:g}GiB" if count > 10 * 2**30 else f"{-(-count // MIB)}MiB"
+
+
+def nothing_fits(
+    asked: str, budget: int, search: Search, batch_size: int, in_parts: Callable[[int], Search | None]
+) -> str:
+    """`in_parts` gives the search for a batch that is cut into that many parts, and accumulated."""
+    plan = search.smallest()
+    peak = search.footprint(plan)
+    lines = [
+        f'{asked} is too small. The smallest that fits is memory_budget="{as_budget(peak.total)}", with {described(plan)}.',
+        f"At the peak: {peak}.",
+    ]
+
+    def fits(parts: int) -> bool:
+        smaller = in_parts(parts)
+        return smaller is not None and smaller.peak(smaller.smallest()) <= budget
+
+    divisors = [parts for parts in range(2, batch_size + 1) if batch_size % parts == 0]
+    if divisors and fits(divisors[-1]):
+        parts = divisors[bisect_left(divisors, True, hi=len(divisors) - 1, key=fits)]
+        accumulation = search.predictors[0].setting.accumulation * parts
+        lines.append(
+            f"A batch size of {batch_size // parts} with accumulate_grad_batches={accumulation} would fit, and makes "
+            "the same global batch."
+        )
+    else:
+        rest = size(replace(peak, activations=0).total)
+        lines.append(
+            f"No smaller batch would fit: {rest} is not activations. More devices, or an `offload_path` to a disk, "
+            "would take weights and optimizer state off this one."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,150 @@
+"""Traces a LightningModule's training step, and leaves no mark on it, on the Trainer or on a random stream."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt.errors import PlanningError
+from lightning_memopt.layers.discovery import Selector, find_blocks
+from lightning_memopt.planner.profile import Profile, profile_of
+from lightning_memopt.planner.setting import Setting
+from lightning_memopt.planner.stand_ins import StandIns
+from lightning_memopt.planner.state import ModelState, state_of
+from lightning_memopt.planner.trace import Backward, trace_step
+from lightning_memopt.strategy import planning_internals
+
+_SILENCED = ("log", "log_dict", "print", "clip_gradients")
+
+
+class Rehearsal:
+    """It uses no collective, so a rank can run it by itself."""
+
+    def __init__(self, module: pl.LightningModule, layers: Sequence[Selector] | None, setting: Setting) -> None:
+        self._module, self._setting = module, setting
+        self.blocks: dict[str, nn.Module] = find_blocks(module, layers)
+        with self._staged():
+            self._optimizers, self._schedulers = planning_internals.configured_optimizers(module)
+            self.state: ModelState = state_of(module, self.blocks, self._optimizers, setting)
+
+    @contextmanager
+    def own_optimizers(self) -> Iterator[list[Optimizer]]:
+        """Optimizers of the weights that the model has within this context."""
+        with self._staged():
+            yield planning_internals.configured_optimizers(self._module)[0]
+
+    def profile(self, batch: Any, parts: int = 1) -> Profile:
+        """Of a step on `batch`, or on one of that many parts of it."""
+        failure = None
+        # The step may branch on its loss, or read logits that have no values to be put off.
+        for is_chunked in dict.fromkeys([self._setting.chunked_loss, False]):
+            for guess in (False, True):
+                try:
+                    return self._profile(batch, parts, replace(self._setting, chunked_loss=is_chunked), guess)
+                except Exception as error:
+                    failure = failure or error
+        cause = (str(failure).strip().splitlines() or [""])[0][:200]
+        raise PlanningError(
+            f"`training_step` could not be traced on tensors without values ({type(failure).__name__}: {cause})"
+        ) from failure
+
+    def _profile(self, batch: Any, parts: int, setting: Setting, guess: bool) -> Profile:
+        with self._staged() as stand_ins:
+            if (original := batch) is (batch := stand_ins.copy_of(batch)) and batch_tensors(original):
+                raise PlanningError("the batch cannot be copied")
+            _keep_first_rows(batch, parts)
+            batch_bytes = sum(tensor.nbytes for tensor in batch_tensors(batch))
+            trace = trace_step(
+                self._module, self.blocks, lambda backward: self._step(batch, backward), stand_ins, setting, guess=guess
+            )
+        if not trace.gradients:
+            raise PlanningError("no weight got a gradient")
+        return profile_of(trace, setting, batch_bytes)
+
+    def _step(self, batch: Any, backward: Backward) -> Tensor | None:
+        module = self._module
+        idle = [_Idle(optimizer) for optimizer in self._optimizers]
+        schedulers = [SimpleNamespace(step=_nothing, get_last_lr=lambda: [0.0]) for _ in range(self._schedulers)]
+        vars(module).update(
+            manual_backward=backward,
+            optimizers=lambda *_, **__: idle[0] if len(idle) == 1 else idle,
+            lr_schedulers=lambda: schedulers[0] if len(schedulers) == 1 else schedulers or None,
+            toggle_optimizer=_nothing,
+            untoggle_optimizer=_nothing,
+        )
+        output = planning_internals.call_training_step(module, batch)
+        if not module.automatic_optimization:
+            return None
+        return output if output is None or isinstance(output, Tensor) else output["loss"]
+
+    @contextmanager
+    def _staged(self) -> Iterator[StandIns]:
+        module, stand_ins = self._module, StandIns(self._setting.dtype)
+        with ExitStack() as stack:
+            stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(stand_ins.within(module, {id(module.trainer): _QuietTrainer(module.trainer)}))
+            stack.enter_context(planning_internals.as_if_on_cpu(module))
+            vars(module).update(dict.fromkeys(_SILENCED, _nothing))
+            yield stand_ins
+
+
+def batch_tensors(batch: Any, depth: int = 6) -> list[Tensor]:
+    """Also of a batch that is an object of the user's."""
+    if isinstance(batch, Tensor) or not depth:
+        return [batch] * isinstance(batch, Tensor)
+    if not isinstance(batch, list | tuple):
+        batch = (batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})).values()
+    return [tensor for member in batch for tensor in batch_tensors(member, depth - 1)]
+
+
+def batch_size_of(batch: Any) -> int:
+    return next((len(tensor) for tensor in batch_tensors(batch) if tensor.ndim), 1)
+
+
+def _keep_first_rows(batch: Any, parts: int) -> None:
+    size = batch_size_of(batch)
+    for tensor in batch_tensors(batch):
+        if tensor.shape[:1] == (size,):
+            tensor.resize_(-(-size // parts), *tensor.shape[1:])
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _QuietTrainer:
+    """Reads through to the Trainer. It logs nothing, and does not open the data to count steps."""
+
+    estimated_stepping_batches = 1000
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
+        self.loggers = [DummyLogger() for _ in trainer.loggers]
+        self.logger = next(iter(self.loggers), None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_trainer"], name)
+
+
+class _Idle:
+    """An optimizer under manual optimization. The update is predicted apart from the trace."""
+
+    zero_grad = staticmethod(_nothing)
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.param_groups = [dict(group) for group in optimizer.param_groups]
+
+    def step(self, closure: Any = None, **kwargs: Any) -> Any:
+        return closure() if closure else None
