@@ -1,5 +1,10 @@
 """Saved-tensor hooks that behave like none: autograd drops its check for in-place writes once hooks are set."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from lightning_memopt._torch_internals import active_saved_tensor_hooks, version_of
@@ -8,6 +13,11 @@ from lightning_memopt._torch_internals import active_saved_tensor_hooks, version
 def is_within_checkpoint() -> bool:
     hooks = active_saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def saving_with(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> AbstractContextManager[None]:
+    """Around a graph break Dynamo would otherwise compile `pack`, once for each tensor."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.compiler.disable(pack), unpack)
 
 
 def pack_checked(tensor: Tensor) -> tuple[Tensor, int]:

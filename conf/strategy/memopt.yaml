@@ -9,6 +9,7 @@ offload: null
 offload_path: null
 tensor_parallel: 1
 tensor_parallel_plan: null
+memory_budget: null
 sharded_checkpoints: false
 deepspeed_config: null
 cache_dir: null

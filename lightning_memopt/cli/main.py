@@ -19,10 +19,13 @@ def main(arguments: list[str] | None = None) -> int:
 
         train.main(arguments[1:])
         return 0
+    if arguments[:1] == ["plan"]:
+        return _plan(arguments[1:])
     checkpoints = _checkpoint_commands()
     parser = argparse.ArgumentParser(prog="memopt", description="Train with MemOptStrategy, and work with checkpoints.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("train", help="train a recipe; takes Hydra overrides such as trainer.devices=2")
+    commands.add_parser("plan", help="predict a recipe's memory, and plan for a budget; takes the same overrides")
     checkpoints.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
@@ -34,6 +37,17 @@ def main(arguments: list[str] | None = None) -> int:
     for warning in caught:
         print(f"memopt: warning: {checkpoints.printable(str(warning.message))}", file=sys.stderr)
     return status
+
+
+def _plan(overrides: list[str]) -> int:
+    from lightning_memopt.cli import plan
+
+    try:
+        plan.main(overrides)
+    except MemOptError as error:
+        print(f"memopt: {error}", file=sys.stderr)
+        return EXIT_ERROR
+    return 0
 
 
 def _checkpoint_commands() -> ModuleType:

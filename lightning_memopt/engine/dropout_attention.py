@@ -178,7 +178,10 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *_attention_backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 5
 
 
+# For the planner, which sees only an operator's results.
 DRAW_BITS = torch.ops.memopt.draw_bits.default
+COPYING_INPUTS = (torch.ops.memopt.attention.default, torch.ops.memopt.attention_backward.default)
+
 _attention.register_autograd(_gradients, setup_context=_save)
 register_flop_formula(torch.ops.memopt.attention)(lambda *shapes, **_: sdpa_flop_count(*shapes[:3]))
 register_flop_formula(torch.ops.memopt.attention_backward)(lambda *shapes, **_: sdpa_backward_flop_count(*shapes[:4]))

@@ -1,5 +1,6 @@
 """Which modules are the blocks."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -76,7 +77,7 @@ def _children_with_weights(parent: nn.Module, prefix: str) -> list[Named]:
 
 
 def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def _is_composite(module: nn.Module) -> bool:

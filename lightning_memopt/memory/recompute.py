@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from lightning_memopt._saved_tensors import pack_checked, unpack_checked
+from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
 from lightning_memopt._torch_internals import (
     OpOverload,
     TorchDispatchMode,
@@ -89,7 +89,7 @@ def _saving_on_host(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
         stored = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)
         return partial(stored.to, tensor.device, non_blocking=True)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore())
+    return saving_with(pack, lambda restore: restore())
 
 
 class _Replay(AbstractContextManager[None]):

@@ -1,5 +1,6 @@
 """Watches what autograd saves for the backward pass."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,7 +21,7 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         self._pack: Callable[[Tensor], Any]
         self._pack, unpack = active_saved_tensor_hooks() or (pack_checked, unpack_checked)
         self.is_within_checkpoint = is_within_checkpoint()
-        super().__init__(self._count, unpack)
+        super().__init__(torch.compiler.disable(self._count), unpack)  # as in `saving_with`
 
     def add(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
@@ -35,6 +36,6 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
 def count_as_saved(tensors: Iterable[Tensor]) -> None:
     """For tensors that are kept for the backward pass without autograd's knowledge."""
     hooks = active_saved_tensor_hooks()
-    if hooks and isinstance(watcher := getattr(hooks[0], "__self__", None), SavedBytes):
+    if hooks and isinstance(watcher := getattr(inspect.unwrap(hooks[0]), "__self__", None), SavedBytes):
         for tensor in tensors:
             watcher.add(tensor)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._notices import Notices
-from lightning_memopt._saved_tensors import pack_checked, unpack_checked
+from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import CheckpointError, ConfigurationError
@@ -71,7 +71,7 @@ def saving_weights_by_reference(names: Mapping[nn.Parameter, str]) -> AbstractCo
 
         return view
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+    return saving_with(pack, lambda unpack: unpack())
 
 
 @contextmanager

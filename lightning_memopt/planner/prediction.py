@@ -28,10 +28,11 @@ class _Overheads:
 
 
 _OVERHEADS = {
-    "cpu": _Overheads(30 * MIB, 35 * MIB, 10 * MIB, 60 * MIB, 0.08, (0.2, 0.3)),
+    "cpu": _Overheads(30 * MIB, 35 * MIB, 10 * MIB, 60 * MIB, 0.08, (0.2, 0.25)),
     "cuda": _Overheads(80 * MIB, 0, 0, 0, 0.03, (0, 0)),
 }
 
+_WANDERING = 0.625  # of a block's turnover, for each block up to this many:
 _BLOCKS_UNTIL_REUSE = 8
 
 # How often the trained weights cross the network in a micro-batch, and once more in an update.
@@ -57,12 +58,17 @@ class Predictor:
     def useful_heap_room(self) -> int:
         """glibc seldom gives an aligned block to the next tensor of its size, so a step wanders over this much."""
         blocks = min(len(self.profile.blocks), _BLOCKS_UNTIL_REUSE)
-        return blocks * self.profile.turnover[HEAP] if self.setting.device == "cpu" else 0
+        return int(_WANDERING * blocks * self.profile.turnover[HEAP]) if self.setting.device == "cpu" else 0
+
+    @property
+    def unbounded_heap_room(self) -> int:
+        """What freed memory takes on average when there is no budget to bound it."""
+        return self.useful_heap_room // 2
 
     @property
     def heap_headroom(self) -> int:
         """What the process can gain between two chances to return freed memory."""
-        return max(2 * self.profile.turnover[HEAP], self.profile.heap_rise) + 16 * MIB
+        return max(3 * self.profile.turnover[HEAP] // 2, self.profile.heap_rise) + 16 * MIB
 
     def kept(self, plan: Plan) -> Curve:
         curves = [costs[plan.recompute[name]].curve for name, costs in self.profile.blocks.items()]

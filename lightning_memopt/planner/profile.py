@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
 from lightning_memopt.engine.placement import is_lowered
 from lightning_memopt.memory.cross_entropy import SMALLEST_ROWS, piece_rows
 from lightning_memopt.planner.recomputing import recomputation, saved_by
@@ -130,6 +131,8 @@ class _Reduction:
         for step in self._operations:
             if step.call:
                 totals[step.call] += sum(span.size for span in map(self._span, step.makes) if span.row == row)
+                if row == HEAP and step.operator in COPYING_INPUTS:
+                    totals[step.call] += step.moved_bytes - sum(buffer.size for buffer in step.makes)
         return max(totals.values(), default=0)
 
     def _rise(self, heap: np.ndarray) -> int:
@@ -139,7 +142,9 @@ class _Reduction:
     def _parts(self) -> Iterator[slice]:
         """The runs of operators that belong to one direction of one block, or lie between blocks."""
         start = 0
-        for _, run in groupby((step.call, number < self._backward_start) for number, step in enumerate(self._operations)):
+        for _, run in groupby(
+            (step.call, number < self._backward_start) for number, step in enumerate(self._operations)
+        ):
             yield slice(start, start := start + len(list(run)))
 
     def _moments(self, curves: Sequence[np.ndarray]) -> np.ndarray:

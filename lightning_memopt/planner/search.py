@@ -98,7 +98,9 @@ class Search:
     def _sped_up(self, plan: Plan, budget: float) -> Plan:
         """Makes the change that saves the most time for its memory, for as long as one fits."""
         modes = dict(plan.recompute)
-        steps = [Step(predictor, plan.sharding, _as_known_to(predictor, plan).loss_rows) for predictor in self.predictors]
+        steps = [
+            Step(predictor, plan.sharding, _as_known_to(predictor, plan).loss_rows) for predictor in self.predictors
+        ]
         kept = [predictor.kept(plan) for predictor in self.predictors]
         changes = []
         for name in reversed(self._traced):  # the last blocks hold their activations for the shortest time
@@ -110,9 +112,14 @@ class Search:
             for _, name, old, new in changes:
                 if modes[name] != old:
                     continue
-                trial = [curve + _difference(step.predictor, name, old, new) for step, curve in zip(steps, kept, strict=True)]
+                trial = [
+                    curve + _difference(step.predictor, name, old, new) for step, curve in zip(steps, kept, strict=True)
+                ]
                 used = {*(modes | {name: new}).values()}
-                if all(step.footprint(curve, used).total <= budget - plan.heap_room for step, curve in zip(steps, trial, strict=True)):
+                if all(
+                    step.footprint(curve, used).total <= budget - plan.heap_room
+                    for step, curve in zip(steps, trial, strict=True)
+                ):
                     modes[name], kept = new, trial
                     break
             else:
@@ -120,7 +127,9 @@ class Search:
 
     def _gain(self, name: str, old: str, new: str) -> float | None:
         """Seconds saved for each byte kept, or None unless `new` comes before `old` and is no slower."""
-        costs = next(predictor.profile.blocks[name] for predictor in self.predictors if name in predictor.profile.blocks)
+        costs = next(
+            predictor.profile.blocks[name] for predictor in self.predictors if name in predictor.profile.blocks
+        )
         saved, order = costs[old].seconds - costs[new].seconds, self.choices.modes[name].index
         if order(new) >= order(old) or saved < 0:
             return None

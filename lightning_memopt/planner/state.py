@@ -51,7 +51,9 @@ def state_of(
         trainable=sum(weight.nbytes for weight in trainable.values()),
         element_size=max((weight.element_size() for weight in trainable.values()), default=4),
         largest_weight=max((weight.nbytes for weight in model.parameters()), default=0),
-        largest_block=max((sum(weight.nbytes for weight in block.parameters()) for block in blocks.values()), default=0),
+        largest_block=max(
+            (sum(weight.nbytes for weight in block.parameters()) for block in blocks.values()), default=0
+        ),
         update=max(updates, key=lambda update: update.state, default=Update(0, 0)),
         # An optimizer that was built beforehand has the real weights, whose stand-ins cannot be told.
         optimized=frozenset([name for name, weight in trainable.items() if id(weight) in stepped] or trainable),

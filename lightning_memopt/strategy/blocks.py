@@ -64,7 +64,9 @@ class Blocks:
                 stack.enter_context(routed(runner.block, runner.run))
             if self._loss:
                 stack.enter_context(self._loss.installed())
-            if self.limit_heap.is_active and self.options.memory_budget:  # these hooks fire all through the backward pass
+            if (
+                self.limit_heap.is_active and self.options.memory_budget
+            ):  # these hooks fire all through the backward pass
                 for weight in filter(lambda weight: weight.requires_grad, self._model.parameters()):
                     stack.enter_context(weight.register_post_accumulate_grad_hook(self.limit_heap))
             for optimizer in optimizers:

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._native import return_freed_memory
-from lightning_memopt._notices import Notices, listed
+from lightning_memopt._notices import Notices
 from lightning_memopt._torch_internals import tensors_in
-from lightning_memopt.errors import ConfigurationError, PlanningError
+from lightning_memopt.errors import PlanningError
 from lightning_memopt.memory.footprint import in_use, peak_in_use, size
 from lightning_memopt.parallel.config import ZeroSettings
 from lightning_memopt.parallel.layout import held_weights
@@ -65,13 +65,12 @@ class Budgeting:
 
     # Before set-up
 
-    def choose_zero(self, check: Callable[[list[Optimizer]], None]) -> ZeroSettings:
-        """`check` raises if ZeRO cannot train this model with these optimizers."""
-        zero, sharding = self._options.zero, self._choose_sharding(check)
+    def choose_zero(self) -> ZeroSettings:
+        zero, sharding = self._options.zero, self._choose_sharding()
         self._sharding, path = sharding, zero.offload_path if sharding.offload else None
         return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path)
 
-    def _choose_sharding(self, check: Callable[[list[Optimizer]], None]) -> Sharding:
+    def _choose_sharding(self) -> Sharding:
         shardings = planning.open_shardings(self._options, self._setting)
         if len(shardings) == 1:
             return self._sharding
@@ -90,24 +89,15 @@ class Budgeting:
             profile = Profile.of_state_alone(int(self.budget * _UNTRACED_SHARE), self._rehearsal.state.trainable)
         assert profile
         search = self._search(profile, self._choices(shardings))
-        plan, note = search.fastest(self.budget), ""
-        if not self._sharding.stage and (plan is None or plan.sharding.stage):
-            if obstacle := self._first_of_any_rank(self._obstacle_to_zero(profile, check)):
-                search, note = self._search(profile, self._choices([self._sharding])), f"ZeRO was left out. {obstacle}"
-                plan = search.fastest(self.budget)
+        plan = search.fastest(self.budget)
+        wants_zero = not self._sharding.stage and (plan is None or plan.sharding.stage)
+        obstacle = planning.obstacle_to_zero(self._rehearsal, profile, self._trainer) if wants_zero else None
+        if note := self._first_of_any_rank(obstacle) or "":
+            search = self._search(profile, self._choices([self._sharding]))
+            plan = search.fastest(self.budget)
         if plan is None and not failure:
             raise self._refusal(search, batch, note)
         return (plan or search.smallest()).sharding
-
-    def _obstacle_to_zero(self, profile: Profile, check: Callable[[list[Optimizer]], None]) -> str | None:
-        if profile.trained is not None and (unused := self._rehearsal.state.optimized - profile.trained):
-            return f"It would decay weights that get no gradient ({listed(sorted(unused))}). Freeze them."
-        try:
-            with self._rehearsal.own_optimizers() as optimizers:
-                check(optimizers)
-        except ConfigurationError as error:
-            return str(error)
-        return None
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -178,7 +168,9 @@ class Budgeting:
 
     def added_to(self, report: Report) -> Report:
         peak = self.search.peak(self.plan) if self.search and self.plan else None
-        return replace(report, memory_budget=self.budget, predicted_peak=peak, loss_rows=self.plan and self.plan.loss_rows)
+        return replace(
+            report, memory_budget=self.budget, predicted_peak=peak, loss_rows=self.plan and self.plan.loss_rows
+        )
 
     # Searching
 
@@ -192,8 +184,7 @@ class Budgeting:
 
     def _search(self, profile: Profile, choices: Choices, parts: int = 1) -> Search:
         if self.plan is None:  # later, what steps leave behind would count twice
-            largest = max(self._ranks.gather(self._measure() - self._predicted_already))
-            self._baseline = _BASELINE_STEP * -(-largest // _BASELINE_STEP)
+            self._baseline = _BASELINE_STEP * -(-max(self._ranks.gather(self._process_bytes())) // _BASELINE_STEP)
         setting = replace(self._setting, accumulation=self._trainer.accumulate_grad_batches * parts)
         own = Predictor(profile, self._rehearsal.state, setting, self._baseline, frozenset(self._compiled))
         return Search(self._ranks.gather(own), choices)
@@ -208,8 +199,7 @@ class Budgeting:
             return self._search(profile, search.choices, parts) if profile and is_traced else None
 
         batch_size = max(self._ranks.gather(batch_size_of(batch)))
-        message = planning.nothing_fits(self._asked, self.budget, search, batch_size, in_parts)
-        return PlanningError(f"{message}\n{note}".strip())
+        return planning.nothing_fits(self._options, self.budget, search, batch_size, in_parts, note)
 
     def _first_of_any_rank(self, message: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(message)), None)
@@ -219,6 +209,9 @@ class Budgeting:
             return flag
         dist.all_reduce(flags := torch.tensor([int(flag)], device="cpu"), group=self._host_group)
         return bool(flags)
+
+    def _process_bytes(self) -> int:
+        return self._measure() - self._predicted_already
 
     def _measure(self) -> int:
         return_freed_memory()
@@ -230,7 +223,9 @@ def _resident_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
     storages = {
         storage.data_ptr(): storage
         for tensor in tensors
-        if tensor.device.type == device.type and tensor.layout == torch.strided and (storage := tensor.untyped_storage())
+        if tensor.device.type == device.type
+        and tensor.layout == torch.strided
+        and (storage := tensor.untyped_storage())
     }
     for storage in storages.values() if device.type == "cpu" else ():
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[:: mmap.PAGESIZE].max()

@@ -56,7 +56,7 @@ def forecast(trainer: pl.Trainer, batch: Any, *, baseline: int, out_of_memory: b
         plain = replace(setting, engine="torch", chunked_loss=False, is_plain=True)
         predictor, _ = _predictor(trainer, options, plain, batch, baseline)
         plan = replace(plan, recompute=dict.fromkeys(blocks, "off"))
-    plan = replace(plan, heap_room=_unlimited_heap(predictor))
+    plan = replace(plan, heap_room=predictor.unbounded_heap_room)
     peak = predictor.peak(plan)
     return Forecast(peak, _saved(predictor, plan), None, _advice(search, peak, predictor.seconds(plan), room))
 
@@ -69,18 +69,13 @@ def _predictor(
     return Predictor(rehearsal.profile(batch), rehearsal.state, setting, baseline - buckets), list(rehearsal.blocks)
 
 
-def _unlimited_heap(predictor: Predictor) -> int:
-    """Without a budget nothing bounds it."""
-    return predictor.useful_heap_room // 2
-
-
 def _saved(predictor: Predictor, plan: Plan) -> dict[str, int]:
     return {name: costs[plan.recompute[name]].kept for name, costs in predictor.profile.blocks.items()}
 
 
 def _advice(search: Search, peak: Footprint, seconds: float, room: float) -> str:
     """A faster setting if there is room for it; else the fastest of those that save memory."""
-    heap_room = _unlimited_heap(search.predictors[0])
+    heap_room = search.predictors[0].unbounded_heap_room
     plans = [
         Plan(dict.fromkeys(search.choices.modes, mode), sharding, None, heap_room)
         for sharding in search.choices.shardings
@@ -92,7 +87,9 @@ def _advice(search: Search, peak: Footprint, seconds: float, room: float) -> str
         return _last_resort(peak)
     plan = min(candidates, key=search.seconds)
     mode = next(iter(plan.recompute.values()), "off")
-    call = planning.as_python({"recompute": mode, "zero_stage": plan.sharding.stage, "offload": plan.sharding.offload})
+    call = planning.as_python(
+        {"recompute": mode, "zero_stage": plan.sharding.stage or None, "offload": plan.sharding.offload}
+    )
     outcome = _outcome(search, plan, peak, seconds)
     return f"Try {call}: {outcome}. Or set `memory_budget`, which chooses for each block."
 

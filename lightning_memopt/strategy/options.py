@@ -58,7 +58,7 @@ def resolve(
     offload_path: PathLike | None,
     tensor_parallel: int,
     tensor_parallel_plan: Mapping[str, Any] | None,
-    memory_budget: int | str | None,
+    memory_budget: float | str | None,
     sharded_checkpoints: bool,
     deepspeed_config: Mapping[str, Any] | PathLike | None,
     cache_dir: PathLike | None,
@@ -95,9 +95,7 @@ def resolve(
 
 def without_wrapper_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """LightningCLI passes every default of DistributedDataParallel, which must not count as the user's choice."""
-    return {
-        name: value for name, value in arguments.items() if name not in _WRAPPER or value != _WRAPPER[name].default
-    }
+    return {name: value for name, value in arguments.items() if name not in _WRAPPER or value != _WRAPPER[name].default}
 
 
 def only_for_ddp(arguments: Mapping[str, Any]) -> list[str]:

@@ -10,13 +10,16 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from lightning_memopt.errors import PlanningError
+from lightning_memopt._notices import listed
+from lightning_memopt.errors import ConfigurationError, PlanningError
 from lightning_memopt.memory.footprint import size
 from lightning_memopt.planner.prediction import MIB
+from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Search
 from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Sharding
 from lightning_memopt.strategy import planning_internals
 from lightning_memopt.strategy.options import Options
+from lightning_memopt.strategy.rehearsal import Rehearsal
 
 
 def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
@@ -54,19 +57,38 @@ def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
     return shardings
 
 
+def obstacle_to_zero(rehearsal: Rehearsal, profile: Profile, trainer: pl.Trainer) -> str | None:
+    """Why ZeRO would not learn the same, or not run. Asking imports DeepSpeed."""
+    from lightning_memopt.strategy import zero_run
+
+    try:
+        if profile.trained is not None and (unused := rehearsal.state.optimized - profile.trained):
+            raise ConfigurationError(
+                f"It would decay weights without a gradient ({listed(sorted(unused))}). Freeze them."
+            )
+        with rehearsal.own_optimizers() as optimizers:
+            zero_run.check(trainer, rehearsal.module, optimizers)
+    except ConfigurationError as error:
+        return f"ZeRO was left out. {error}"
+    return None
+
+
 def described(plan: Plan) -> str:
     counts = Counter(plan.recompute.values())
     modes = ", ".join(f'"{mode}" for {counts[mode]}' for mode in MODES if counts[mode])
-    parts = [f"recompute {modes} of {counts.total()} blocks" if counts else "no blocks", f"ZeRO stage {plan.sharding.stage}"]
+    parts = [
+        f"recompute {modes} of {counts.total()} blocks" if counts else "no blocks",
+        f"ZeRO stage {plan.sharding.stage}",
+    ]
     parts += [f'offload "{plan.sharding.offload}"'] if plan.sharding.offload else []
     parts += [f"the loss in pieces of {plan.loss_rows} tokens"] if plan.loss_rows else []
     return "; ".join(parts)
 
 
 def as_python(arguments: Mapping[str, Any]) -> str:
-    """The call that builds the strategy. What is None or 0 is left out."""
-    written = (f"{name}={json.dumps(value) if isinstance(value, str) else value}" for name, value in arguments.items() if value not in (None, 0) or value is False)
-    return f"MemOptStrategy({', '.join(written)})"
+    """The call that builds the strategy. What is None is left out."""
+    written = {name: json.dumps(value) if isinstance(value, str) else repr(value) for name, value in arguments.items()}
+    return f"MemOptStrategy({', '.join(f'{name}={text}' for name, text in written.items() if text != 'None')})"
 
 
 def as_budget(count: int) -> str:
@@ -75,14 +97,15 @@ def as_budget(count: int) -> str:
 
 
 def nothing_fits(
-    asked: str, budget: int, search: Search, batch_size: int, in_parts: Callable[[int], Search | None]
-) -> str:
+    options: Options, budget: int, search: Search, batch_size: int, in_parts: Callable[[int], Search | None], note: str
+) -> PlanningError:
     """`in_parts` gives the search for a batch that is cut into that many parts, and accumulated."""
-    plan = search.smallest()
+    assert options.memory_budget
+    plan, asked = search.smallest(), options.memory_budget.described(budget)
     peak = search.footprint(plan)
     lines = [
-        f'{asked} is too small. The smallest that fits is memory_budget="{as_budget(peak.total)}", with {described(plan)}.',
-        f"At the peak: {peak}.",
+        f'{asked} is too small. The smallest that fits is memory_budget="{as_budget(peak.total)}".',
+        f"That plan has {described(plan)}. At its peak: {peak}.",
     ]
 
     def fits(parts: int) -> bool:
@@ -103,4 +126,6 @@ def nothing_fits(
             f"No smaller batch would fit: {rest} is not activations. More devices, or an `offload_path` to a disk, "
             "would take weights and optimizer state off this one."
         )
-    return "\n".join(lines)
+    if options.recompute in ("off", "selective"):
+        lines.append(f'recompute="{options.recompute}" is set. Leave it unset for the budget to choose.')
+    return PlanningError("\n".join([*lines, note]).strip())

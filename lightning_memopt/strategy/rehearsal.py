@@ -31,7 +31,7 @@ class Rehearsal:
     """It uses no collective, so a rank can run it by itself."""
 
     def __init__(self, module: pl.LightningModule, layers: Sequence[Selector] | None, setting: Setting) -> None:
-        self._module, self._setting = module, setting
+        self.module, self._setting = module, setting
         self.blocks: dict[str, nn.Module] = find_blocks(module, layers)
         with self._staged():
             self._optimizers, self._schedulers = planning_internals.configured_optimizers(module)
@@ -41,7 +41,7 @@ class Rehearsal:
     def own_optimizers(self) -> Iterator[list[Optimizer]]:
         """Optimizers of the weights that the model has within this context."""
         with self._staged():
-            yield planning_internals.configured_optimizers(self._module)[0]
+            yield planning_internals.configured_optimizers(self.module)[0]
 
     def profile(self, batch: Any, parts: int = 1) -> Profile:
         """Of a step on `batch`, or on one of that many parts of it."""
@@ -65,14 +65,14 @@ class Rehearsal:
             _keep_first_rows(batch, parts)
             batch_bytes = sum(tensor.nbytes for tensor in batch_tensors(batch))
             trace = trace_step(
-                self._module, self.blocks, lambda backward: self._step(batch, backward), stand_ins, setting, guess=guess
+                self.module, self.blocks, lambda backward: self._step(batch, backward), stand_ins, setting, guess=guess
             )
         if not trace.gradients:
             raise PlanningError("no weight got a gradient")
         return profile_of(trace, setting, batch_bytes)
 
     def _step(self, batch: Any, backward: Backward) -> Tensor | None:
-        module = self._module
+        module = self.module
         idle = [_Idle(optimizer) for optimizer in self._optimizers]
         schedulers = [SimpleNamespace(step=_nothing, get_last_lr=lambda: [0.0]) for _ in range(self._schedulers)]
         vars(module).update(
@@ -89,7 +89,7 @@ class Rehearsal:
 
     @contextmanager
     def _staged(self) -> Iterator[StandIns]:
-        module, stand_ins = self._module, StandIns(self._setting.dtype)
+        module, stand_ins = self.module, StandIns(self._setting.dtype)
         with ExitStack() as stack:
             stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
             stack.enter_context(warnings.catch_warnings(action="ignore"))

@@ -1,14 +1,12 @@
 """The strategy that users pass to the Trainer."""
 
-import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 import lightning.pytorch as pl
@@ -81,7 +79,7 @@ class MemOptStrategy(DataParallelCollectives):
         offload_path: PathLike | None = None,
         tensor_parallel: int = 1,
         tensor_parallel_plan: Mapping[str, str | Sequence[int]] | None = None,
-        memory_budget: int | str | None = None,
+        memory_budget: int | float | str | None = None,
         sharded_checkpoints: bool = False,
         deepspeed_config: Mapping[str, Any] | PathLike | None = None,
         cache_dir: PathLike | None = None,
@@ -190,6 +188,7 @@ class MemOptStrategy(DataParallelCollectives):
         self._splits = Splits(ranks.tensor, self.root_device)
         self._ranks_in_step = self._is_first_training_step = True
         self._begin_run(self._options.zero)
+        self._run.enter_context(same_checkpoint(self._module.trainer, ranks, self._scratch, self._notices))
 
     def _begin_run(self, settings: ZeroSettings) -> None:
         """A memory budget calls it again with what it has chosen, before anything is loaded or partitioned."""
@@ -198,34 +197,34 @@ class MemOptStrategy(DataParallelCollectives):
         if self._zero:
             self._zero.zero.settings = settings
         elif settings.stage == 3 or (settings.stage and self._is_fitting):
-            run = self._zero_run_module().ZeroRun
-            self._zero = run(settings, self._module, ranks, splits, device, self._notices, self._scratch)
-            assert self._zero
+            self._run.enter_context(self._deepspeed_environment())
+            from lightning_memopt.strategy.zero_run import ZeroRun
+
+            self._zero = ZeroRun(settings, self._module, ranks, splits, device, self._notices, self._scratch)
             self._zero.zero.open()
         self._checkpoints.begin_run(
             self._module.trainer, ranks, self._zero, splits, self._scratch, fitting=self._is_fitting
         )
-        self._run.enter_context(same_checkpoint(self._module.trainer, ranks, self._scratch, self._notices))
 
-    def _zero_run_module(self) -> ModuleType:
-        """Importing it imports DeepSpeed, which then settles on an accelerator."""
-        device = self.root_device
-        self._run.enter_context(environment(LOCAL_RANK=str(device.index or 0), DS_ACCELERATOR=device.type))
-        return importlib.import_module("lightning_memopt.strategy.zero_run")
+    def _deepspeed_environment(self) -> AbstractContextManager[None]:
+        return environment(LOCAL_RANK=str(self.root_device.index or 0), DS_ACCELERATOR=self.root_device.type)
 
     def _begin_budgeting(self) -> None:
         if self._options.memory_budget and self._is_fitting and not self._budgeting:
             assert self._ranks
-            trainer = self._module.trainer
-            self._budgeting = Budgeting(trainer, self._options, self._ranks, self._notices)
-            self._begin_run(self._budgeting.choose_zero(lambda own: self._zero_run_module().check(trainer, own)))
+            self._budgeting = Budgeting(self._module.trainer, self._options, self._ranks, self._notices)
+            with self._deepspeed_environment():
+                settings = self._budgeting.choose_zero()
+            self._begin_run(settings)
 
     @contextmanager
     def _suspended(self) -> Iterator[None]:
         """Within this context the model neither runs on the engine nor gathers weights."""
-        with self._blocks.suspended() if self._blocks else nullcontext():
-            with self._zero.zero.hooks_off() if self._zero else nullcontext():
-                yield
+        with (
+            self._blocks.suspended() if self._blocks else nullcontext(),
+            self._zero.zero.hooks_off() if self._zero and self._zero.zero.settings.stage == 3 else nullcontext(),
+        ):
+            yield
 
     def _current_report(self) -> Report | None:
         report = self._blocks and self._blocks.report()

@@ -27,11 +27,11 @@ from lightning_memopt.strategy.collecting import Collector
 from lightning_memopt.strategy.zero_step import ZeroStep
 
 
-def check(trainer: pl.Trainer, optimizers: list[Optimizer]) -> None:
+def check(trainer: pl.Trainer, model: pl.LightningModule, optimizers: list[Optimizer]) -> None:
     """Raises unless ZeRO can train the model with these optimizers."""
-    zero_trainer.check_trainer(trainer, optimizers, ZeroSettings(1))
+    zero_trainer.check_trainer(trainer, model, optimizers, ZeroSettings(1))
     for optimizer in optimizers:
-        check_optimizer(optimizer, trainer.lightning_module)
+        check_optimizer(optimizer, model)
 
 
 class ZeroRun:
@@ -56,7 +56,7 @@ class ZeroRun:
 
     def start(self, trainer: pl.Trainer, blocks: list[nn.Module], *, fitting: bool) -> None:
         if fitting:
-            zero_trainer.check_trainer(trainer, trainer.optimizers, self.zero.settings)
+            zero_trainer.check_trainer(trainer, self._model, trainer.optimizers, self.zero.settings)
         self.zero.start(blocks, trainer.optimizers[0] if fitting else None)
         self._adaptations.enter_context(zero_trainer.adapted(trainer, self.zero))
         if self.zero.optimizer:

@@ -16,7 +16,9 @@ from lightning_memopt.strategy import stock_callbacks
 from lightning_memopt.strategy.lightning_internals import after_last_evaluation_batch
 
 
-def check_trainer(trainer: pl.Trainer, optimizers: Sequence[Optimizer], settings: ZeroSettings) -> None:
+def check_trainer(
+    trainer: pl.Trainer, model: pl.LightningModule, optimizers: Sequence[Optimizer], settings: ZeroSettings
+) -> None:
     """Raises for what ZeRO cannot train, before anything is partitioned."""
     stage = f"zero_stage={settings.stage}"
     by_value = getattr(trainer.gradient_clip_algorithm, "value", None) == "value"
@@ -30,7 +32,7 @@ def check_trainer(trainer: pl.Trainer, optimizers: Sequence[Optimizer], settings
         raise ConfigurationError(
             f"{stage} cannot train with several optimizers. Use one with several parameter groups, or set zero_stage=0."
         )
-    if not trainer.lightning_module.automatic_optimization:
+    if not model.automatic_optimization:
         raise ConfigurationError(f"{stage} cannot train with manual optimization. Set zero_stage=0.")
     stock_callbacks.refuse(trainer, stock_callbacks.OBSTACLES, stage, "zero_stage=0")
 

@@ -100,7 +100,8 @@ def test_an_overflow_is_not_hidden(case, runtime):
 def test_the_cases_cover_every_rule():
     examples = torch.randn(5, 4, 6), torch.randn(5, 4, 6)
     used = {node.target for case in CASES.values() for node in make_fx(case)(*examples).graph.nodes}
-    assert set(RULES) - used <= {aten.native_dropout_backward.default}  # test_capture.py has dropout
+    # test_capture.py has dropout, and from torch 2.14 on graphs hold no `detach`.
+    assert set(RULES) - used <= {aten.native_dropout_backward.default, aten.detach.default}
 
 
 def test_an_empty_batch(runtime):

@@ -1,0 +1,160 @@
+"""What a trace predicts, against what PyTorch really saves and allocates."""
+
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
+
+from lightning_memopt import MemOptStrategy
+from lightning_memopt.errors import PlanningError
+from lightning_memopt.layers.discovery import find_blocks
+from lightning_memopt.memory.saved import SavedBytes
+from lightning_memopt.planner.setting import HOST, Plan, Setting
+from lightning_memopt.strategy import rehearsal as rehearsal_module
+from tests.support.models import VOCABULARY, ZOO, Stack, Task, bart, gpt2, llama, tokens
+from tests.support.planning import predictor_of, rehearsal_of
+from tests.support.training import fit
+
+PLAIN = Setting("cpu", "torch", chunked_loss=False, is_plain=True)
+[BATCH] = tokens([(4, 32)])
+
+
+def allocated_at_most(run):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bart", "vit"])
+def test_the_peak_of_a_plain_step_is_the_allocators(name):
+    build, data = ZOO[name]
+    [batch] = data([(16, 32)]) if data is tokens else data(1, 128)
+    model = Task(build().train())
+    rehearsal = rehearsal_of(model, PLAIN)
+    traced = rehearsal.profile(batch)
+    curve = traced.step[None].curve + traced.gradients + sum(costs["off"].curve for costs in traced.blocks.values())
+    predicted = curve.sum(0).max() - sum(tensor.nbytes for tensor in {*batch.values()})
+    assert 0.95 < predicted / allocated_at_most(lambda: model.loss(batch).backward()) < 1.2
+
+
+def test_operations_are_those_that_pytorch_counts(monkeypatch):
+    traces = []
+    monkeypatch.setattr(rehearsal_module, "profile_of", lambda trace, *_: traces.append(trace))
+    model = Task(Stack())
+    rehearsal_of(model, PLAIN).profile(BATCH)
+    with FlopCounterMode(display=False) as counter:
+        model.loss(BATCH).backward()
+    assert sum(operation.flops for operation in traces[0].operations) == counter.get_total_flops()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("build", "mode"), [(gpt2, "selective"), (llama, "selective"), (gpt2, "off")])
+def test_what_a_block_keeps_is_what_the_engine_saves(build, mode):
+    saved = []
+
+    class Watched(Task):
+        def on_train_start(self):
+            block = list(find_blocks(self).values())[-1]
+            watcher = SavedBytes(self.parameters())
+            block.register_forward_pre_hook(lambda *_: watcher.__enter__())
+            block.register_forward_hook(lambda *_: watcher.__exit__() or saved.append(watcher.total))
+
+    fit(lambda: Watched(build().train()), MemOptStrategy(recompute=mode), [BATCH])
+    costs = list(predictor_of(build, BATCH, Setting("cpu", "ort")).profile.blocks.values())[-1]
+    assert costs[mode].kept == pytest.approx(saved[0], rel=0.1)
+
+
+@pytest.mark.parametrize("build", [gpt2, bart])
+def test_each_mode_trades_time_for_memory_on_a_gpu_that_is_not_here(build):
+    predictor = predictor_of(build, BATCH, Setting("cuda", "ort", "bf16-mixed"))
+    plans = [Plan(dict.fromkeys(predictor.profile.blocks, mode)) for mode in ("off", "selective", "layer", HOST)]
+    peaks, seconds = [predictor.peak(plan).total for plan in plans], [predictor.seconds(plan) for plan in plans]
+    assert peaks == sorted(set(peaks), reverse=True)
+    assert seconds == sorted(set(seconds))
+
+
+def test_smaller_pieces_of_the_loss_take_less_memory_and_more_time():
+    sizes = {"vocab_size": 4096, "hidden_size": 768, "intermediate_size": 8, "num_key_value_heads": 4}
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes)
+    step = predictor_of(lambda: LlamaForCausalLM(config), tokens([(4, 128)])[0], Setting("cpu", "torch")).profile.step
+    assert list(step) == [None, 128, 64]
+    assert (step[None].curve - step[64].curve).max() == (256 - 64) * 4096 * 4
+    assert step[None].seconds < step[128].seconds < step[64].seconds
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "state"),
+    [
+        (lambda model: torch.optim.SGD(model.parameters(), 0.1), 0),
+        (lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), 1),
+        (lambda model: torch.optim.Adam(model.parameters(), amsgrad=True), 3),
+        (lambda model: torch.optim.Adafactor(model.parameters()), 0.013),
+    ],
+)
+def test_the_optimizers_state_is_found_by_trial(optimizer, state):
+    assert rehearsal_of(Task(Stack(), optimizer), PLAIN).state.update.state == pytest.approx(state, abs=0.001)
+
+
+class Busy(Task):
+    """Does in its step what people do."""
+
+    def __init__(self):
+        super().__init__(Stack())
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=VOCABULARY)
+        self.register_buffer("seen", torch.zeros((), dtype=torch.int64))
+        self.generator, self.lock, self.features = np.random.default_rng(0), threading.Lock(), {}
+        self.net.blocks[0].register_forward_hook(lambda _, args, output: self.features.update(first=output))
+
+    def training_step(self, batch, batch_idx):
+        with self.lock:
+            self.seen += len(batch["labels"])
+        self.noise = random.random() + np.random.rand() + self.generator.random() + torch.rand(()).item()
+        batch["labels"][:, 0] = 0
+        logits = self.net.head(self.net.body(self.net.embed(batch["input_ids"])))
+        sure = logits.amax(-1) > 0
+        loss = F.cross_entropy(logits[sure], batch["labels"][sure]) + self.features["first"].mean()
+        assert torch.isfinite(loss)
+        self.accuracy(logits.argmax(-1), batch["labels"])
+        self.log("loss", loss)
+        self.losses.append(loss.detach().cpu().numpy())
+        print(f"{loss.item():.2f}")
+        return {"loss": loss}
+
+
+def test_a_trace_leaves_no_mark(capsys):
+    def streams():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    model, [batch] = Busy(), tokens([(4, 8)])
+    rehearsal = rehearsal_of(model, Setting("cpu", "ort"))
+    before, weights, labels = streams(), list(model.parameters()), batch["labels"].clone()
+    assert len(rehearsal.profile(batch).trained) == len(weights)
+    assert streams() == before
+    assert model.generator.random() == np.random.default_rng(0).random()
+    assert torch.equal(batch["labels"], labels)
+    assert (model.seen, model.losses, model.features, model.accuracy.update_count) == (0, [], {}, 0)
+    assert not hasattr(model, "noise")
+    assert all(now is then and now.grad is None for now, then in zip(model.parameters(), weights, strict=True))
+    assert capsys.readouterr().out == ""
+
+
+def test_a_step_that_reads_a_second_loader_loses_no_batch():
+    class TwoSources(Task):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + self.loss(next(self.other))
+
+    model = TwoSources(Stack())
+    model.other = iter(DataLoader(tokens()[:1], batch_size=None))
+    with pytest.raises(PlanningError, match="an iterator that cannot be copied"):
+        rehearsal_of(model, PLAIN).profile(BATCH)
+    assert len(list(model.other)) == 1
