@@ -10,11 +10,11 @@ from typing import Any
 import lightning.pytorch as pl
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.strategy import planning_internals
+from lightning_memopt.strategy import lightning_internals
+from lightning_memopt.strategy.progress import keeping_random_state
 
 _DEPTH = 3  # from a data module to its data set, that one's transform, and its generator
 
@@ -22,8 +22,8 @@ _DEPTH = 3  # from a data module to its data set, that one's transform, and its 
 def peek(trainer: pl.Trainer) -> Any:
     """A batch of the first samples."""
     owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
-    with isolate_rng(include_cuda=torch.cuda.is_initialized()), _keeping_generators(owners):
-        loaders = planning_internals.new_training_loader(trainer)
+    with keeping_random_state(trainer.strategy.root_device), _keeping_generators(owners):
+        loaders = lightning_internals.new_training_loader(trainer)
         if isinstance(loaders, dict):
             return {name: _first_of(loader) for name, loader in loaders.items()}
         if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):

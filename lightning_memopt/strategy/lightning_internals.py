@@ -9,9 +9,11 @@ import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
+from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning.pytorch.loops import _Loop
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.optim import Optimizer
 
 from lightning_memopt._scoped import attributes
@@ -210,7 +212,8 @@ def before_training_loop(trainer: pl.Trainer, action: Callable[[], None]) -> Abs
 
     def then_act() -> None:
         setup_data()  # again in each epoch, and from `estimated_stepping_batches` before anything is restored
-        if pending and trainer.fit_loop._combined_loader and not trainer._checkpoint_connector._loaded_checkpoint:
+        has_data = trainer.fit_loop._combined_loader is not None  # that of a stream has no truth value
+        if pending and has_data and not trainer._checkpoint_connector._loaded_checkpoint:
             pending.pop()()
 
     return attributes(trainer.fit_loop, setup_data=then_act)
@@ -270,3 +273,31 @@ class TrainingLoop:
         self._epoch._batches_that_stepped += saved_at_batch_end
         fit.on_iteration_done()
         _Loop.restarting.fset(fit, False)  # type: ignore[attr-defined]
+
+
+# Planning
+
+
+def configured_optimizers(model: pl.LightningModule) -> tuple[list[Optimizer], int]:
+    """New ones that the Trainer does not know of, and the number of their schedulers."""
+    configuration = model.configure_optimizers()
+    optimizers, schedulers, _ = _configure_optimizers(configuration) if configuration else ([], [], None)  # type: ignore[arg-type]
+    return optimizers, len(schedulers)
+
+
+def call_training_step(model: pl.LightningModule, batch: Any) -> Any:
+    takes_index = is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2)
+    return model.training_step(batch, 0) if takes_index else model.training_step(batch)
+
+
+def as_if_on_cpu(model: pl.LightningModule) -> AbstractContextManager[None]:
+    return attributes(model, _device=torch.device("cpu"))
+
+
+def new_training_loader(trainer: pl.Trainer) -> Any:
+    """What `train_dataloader` returns, or what was passed to `fit`, before the Trainer adds its sampler."""
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def ddp_arguments(strategy: pl.strategies.Strategy) -> dict[str, Any]:
+    return getattr(strategy, "_ddp_kwargs", {})

@@ -17,7 +17,7 @@ from lightning_memopt.planner.prediction import MIB
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Search
 from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Sharding
-from lightning_memopt.strategy import planning_internals
+from lightning_memopt.strategy import lightning_internals
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.rehearsal import Rehearsal
 
@@ -32,7 +32,7 @@ def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
         ranks=trainer.world_size // options.tensor_parallel,
         accumulation=trainer.accumulate_grad_batches,
         chunked_loss=options.chunked_loss,
-        ddp_buckets=not planning_internals.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),
+        ddp_buckets=not lightning_internals.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),
         disk=options.zero.offload_path is not None,
         has_deepspeed="deepspeed" in sys.modules,
     )

@@ -9,9 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import lightning.pytorch as pl
-import torch
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -22,7 +20,8 @@ from lightning_memopt.planner.setting import Setting
 from lightning_memopt.planner.stand_ins import StandIns
 from lightning_memopt.planner.state import ModelState, state_of
 from lightning_memopt.planner.trace import Backward, trace_step
-from lightning_memopt.strategy import planning_internals
+from lightning_memopt.strategy import lightning_internals
+from lightning_memopt.strategy.progress import keeping_random_state
 
 _SILENCED = ("log", "log_dict", "print", "clip_gradients")
 
@@ -34,14 +33,14 @@ class Rehearsal:
         self.module, self._setting = module, setting
         self.blocks: dict[str, nn.Module] = find_blocks(module, layers)
         with self._staged():
-            self._optimizers, self._schedulers = planning_internals.configured_optimizers(module)
+            self._optimizers, self._schedulers = lightning_internals.configured_optimizers(module)
             self.state: ModelState = state_of(module, self.blocks, self._optimizers, setting)
 
     @contextmanager
     def own_optimizers(self) -> Iterator[list[Optimizer]]:
         """Optimizers of the weights that the model has within this context."""
         with self._staged():
-            yield planning_internals.configured_optimizers(self.module)[0]
+            yield lightning_internals.configured_optimizers(self.module)[0]
 
     def profile(self, batch: Any, parts: int = 1) -> Profile:
         """Of a step on `batch`, or on one of that many parts of it."""
@@ -82,7 +81,7 @@ class Rehearsal:
             toggle_optimizer=_nothing,
             untoggle_optimizer=_nothing,
         )
-        output = planning_internals.call_training_step(module, batch)
+        output = lightning_internals.call_training_step(module, batch)
         if not module.automatic_optimization:
             return None
         return output if output is None or isinstance(output, Tensor) else output["loss"]
@@ -91,11 +90,11 @@ class Rehearsal:
     def _staged(self) -> Iterator[StandIns]:
         module, stand_ins = self.module, StandIns(self._setting.dtype)
         with ExitStack() as stack:
-            stack.enter_context(isolate_rng(include_cuda=torch.cuda.is_initialized()))
+            stack.enter_context(keeping_random_state(module.trainer.strategy.root_device))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(stand_ins.within(module, {id(module.trainer): _QuietTrainer(module.trainer)}))
-            stack.enter_context(planning_internals.as_if_on_cpu(module))
+            stack.enter_context(lightning_internals.as_if_on_cpu(module))
             vars(module).update(dict.fromkeys(_SILENCED, _nothing))
             yield stand_ins
 

@@ -18,7 +18,7 @@ from lightning_memopt.layers.discovery import find_blocks
 from lightning_memopt.memory.saved import SavedBytes
 from lightning_memopt.planner.setting import HOST, Plan, Setting
 from lightning_memopt.strategy import rehearsal as rehearsal_module
-from tests.support.models import VOCABULARY, ZOO, Stack, Task, bart, gpt2, llama, tokens
+from tests.support.models import VOCABULARY, ZOO, Stack, Task, gpt2, llama, tokens
 from tests.support.planning import predictor_of, rehearsal_of
 from tests.support.training import fit
 
@@ -72,7 +72,7 @@ def test_what_a_block_keeps_is_what_the_engine_saves(build, mode):
     assert costs[mode].kept == pytest.approx(saved[0], rel=0.1)
 
 
-@pytest.mark.parametrize("build", [gpt2, bart])
+@pytest.mark.parametrize("build", [gpt2, llama])
 def test_each_mode_trades_time_for_memory_on_a_gpu_that_is_not_here(build):
     predictor = predictor_of(build, BATCH, Setting("cuda", "ort", "bf16-mixed"))
     plans = [Plan(dict.fromkeys(predictor.profile.blocks, mode)) for mode in ("off", "selective", "layer", HOST)]

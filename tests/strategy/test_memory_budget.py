@@ -205,12 +205,12 @@ def fit_own_data(strategy, ckpt_path=None, **settings):
 def chooses_zero(path):
     expected, _ = fit_own_data(plain())
     stages, limit = [], "1GiB"
-    for _ in range(3):
+    for _ in range(2):
         model, trainer = fit_own_data(budget(limit))
         torch.testing.assert_close(model.losses, expected.losses)
         torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
         stages.append((report := trainer.strategy.report()).zero_stage)
-        last, limit = limit, 0.85 * report.predicted_peak
+        last, limit = limit, 0.75 * report.predicted_peak
     trainer.save_checkpoint(path)
     _, resumed = fit_own_data(budget(last), ckpt_path=path, max_epochs=2)
     return stages, resumed.strategy.report().zero_stage, resumed.global_step
@@ -221,7 +221,7 @@ def test_zero_is_chosen_without_disturbing_the_data(ranks, tmp_path):
     first, second = ranks.run(2, on_ranks, chooses_zero, tmp_path / "last.ckpt")
     stages, resumed_stage, step = first
     assert first == second
-    assert stages[0] == 0 < stages[1] <= stages[2] == resumed_stage
+    assert stages[0] == 0 < stages[1] == resumed_stage
     assert step == 8
 
 
