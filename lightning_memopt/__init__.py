@@ -9,14 +9,16 @@ from lightning_memopt.errors import MemOptError
 
 if TYPE_CHECKING:
     from lightning_memopt.callbacks.aggregate_checkpoint import AggregateCheckpoint
+    from lightning_memopt.callbacks.memory_report import MemoryReport
     from lightning_memopt.callbacks.resume_from_shards import ResumeFromShards
     from lightning_memopt.strategy.strategy import MemOptStrategy
 
-__all__ = ["AggregateCheckpoint", "MemOptError", "MemOptStrategy", "ResumeFromShards"]
+__all__ = ["AggregateCheckpoint", "MemOptError", "MemOptStrategy", "MemoryReport", "ResumeFromShards"]
 
 _MODULES = {
     "AggregateCheckpoint": "callbacks.aggregate_checkpoint",
     "MemOptStrategy": "strategy.strategy",
+    "MemoryReport": "callbacks.memory_report",
     "ResumeFromShards": "callbacks.resume_from_shards",
 }
 

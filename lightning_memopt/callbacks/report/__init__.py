@@ -1,0 +1,1 @@
+"""What `MemoryReport` measures, and the page that it writes."""

@@ -1,0 +1,134 @@
+"""What a run has shown, gathered for the page and for an error's note."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import lightning.pytorch as pl
+import torch
+
+from lightning_memopt.callbacks.report.pace import Speed
+from lightning_memopt.callbacks.report.recording import BlockUse
+from lightning_memopt.callbacks.report.timeline import Point
+from lightning_memopt.callbacks.report.watch import Watch, moved
+from lightning_memopt.errors import MemOptError
+from lightning_memopt.memory.footprint import Footprint, capacity
+from lightning_memopt.strategy.forecast import Forecast, forecast
+from lightning_memopt.strategy.report import LayerReport, Report
+from lightning_memopt.strategy.strategy import MemOptStrategy
+
+_GENERAL_ADVICE = (
+    'Activations shrink with `MemOptStrategy(recompute="layer")`, or with a smaller batch and '
+    "`accumulate_grad_batches`. Optimizer state, gradients and weights shrink with `zero_stage` and `offload`."
+)
+
+
+@dataclass(frozen=True)
+class BlockRow:
+    name: str
+    use: BlockUse
+    predicted: int | None
+    layer: LayerReport | None  # only under MemOptStrategy
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    place: str
+    held: Footprint
+    in_evaluation: bool = False
+
+
+@dataclass(frozen=True)
+class Findings:
+    model: str
+    settings: list[str]
+    device: torch.device
+    rank: int  # which the timeline and the blocks are of
+    peaks: dict[int, int]  # by rank
+    peak_is_exact: bool
+    earlier_peak: int
+    capacity: int
+    steps: int
+    speed: Speed
+    recorded_step: int | None
+    points: list[Point]
+    blocks: list[BlockRow]
+    forecast: Forecast | None
+    why_no_forecast: str | None
+    failure: Failure | None
+
+    @property
+    def peak(self) -> int:
+        return max(self.peaks.values())
+
+    @property
+    def advice(self) -> str:
+        if self.failure and self.failure.in_evaluation:
+            return "Use a smaller batch for evaluation, and keep no outputs on the device from one batch to the next."
+        return self.forecast.advice if self.forecast else _GENERAL_ADVICE
+
+
+def gather(watch: Watch, speed: Speed, peaks: dict[int, int], failure: Failure | None = None) -> Findings:
+    """Traces the training step, which takes a second or so. There is no collective."""
+    trainer, recorded = watch.trainer, watch.recorded
+    report = _strategy_report(trainer)
+    layers = {layer.name: layer for layer in report.layers} if report else {}
+    uses = recorded.recording.blocks if recorded else {}
+    predicted, why_not = _predict(watch, out_of_memory=failure is not None)
+    saved = predicted.saved if predicted else {}
+    return Findings(
+        model=type(trainer.lightning_module).__name__,
+        settings=_settings(watch, report),
+        device=watch.device,
+        rank=trainer.global_rank,
+        peaks=peaks,
+        peak_is_exact=watch.peak.is_exact,
+        earlier_peak=watch.peak.earlier,
+        capacity=capacity(watch.device),
+        steps=watch.steps,
+        speed=speed,
+        recorded_step=recorded.number if recorded else None,
+        points=recorded.recording.timeline.points if recorded else [],
+        blocks=[
+            BlockRow(name, uses.get(name, BlockUse()), saved.get(name), layers.get(name)) for name in watch.taps.blocks
+        ],
+        forecast=predicted,
+        why_no_forecast=why_not,
+        failure=failure,
+    )
+
+
+def _predict(watch: Watch, *, out_of_memory: bool) -> tuple[Forecast | None, str | None]:
+    if watch.recorded is None or watch.baseline is None:
+        return None, "No training step began."
+    try:
+        batch = moved(watch.recorded.batch, watch.device)
+        return forecast(watch.trainer, batch, baseline=watch.baseline, out_of_memory=out_of_memory), None
+    except MemOptError as error:
+        return None, str(error)
+    except Exception as error:  # such as running out of memory again. The measurements must not be lost over it.
+        return None, f"{type(error).__name__}: {error}"
+
+
+def _strategy_report(trainer: pl.Trainer) -> Report | None:
+    with suppress(MemOptError):  # its set-up failed
+        if isinstance(trainer.strategy, MemOptStrategy):
+            return trainer.strategy.report()
+    return None
+
+
+def _settings(watch: Watch, report: Report | None) -> list[str]:
+    trainer, device = watch.trainer, watch.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    shape = watch.recorded.size.shape if watch.recorded else ()
+    settings = [
+        type(trainer.strategy).__name__,
+        report and report.zero_stage and f"ZeRO stage {report.zero_stage}",
+        report and report.offload and f"offload: {report.offload}",
+        report and report.chunked_loss and "chunked loss",
+        name if trainer.world_size == 1 else f"{trainer.world_size} ranks on {name}",
+        f"precision {trainer.precision}",
+        shape and "batch " + " \N{MULTIPLICATION SIGN} ".join(map(str, shape)),
+        trainer.accumulate_grad_batches > 1 and f"{trainer.accumulate_grad_batches} batches a step",
+    ]
+    return [setting for setting in settings if isinstance(setting, str) and setting]

@@ -1,0 +1,52 @@
+"""Recognizes a failed allocation, and says what had the room."""
+
+import errno
+import re
+
+import torch
+
+from lightning_memopt.callbacks.report.findings import Failure
+from lightning_memopt.callbacks.report.timeline import peak_by_kind
+from lightning_memopt.callbacks.report.watch import Watch
+from lightning_memopt.memory.footprint import capacity, size
+
+# PyTorch's CPU allocator, ONNX Runtime's arena, C++ and the CUDA libraries have no exception class for it.
+_MESSAGE = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|Failed to allocate memory for requested buffer"
+    r"|Available memory of \d+ is smaller than requested|bad_alloc|bad allocation"
+    r"|CUDA (error:|failure \d+:) out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+)
+
+
+def failed_allocation(error: BaseException | None) -> BaseException | None:
+    """`error` or one of its causes, if that is a failed allocation."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        is_its_class = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if is_its_class or getattr(error, "errno", None) == errno.ENOMEM or _MESSAGE.search(str(error)):
+            return error
+        seen.add(id(error))
+        error = error.__cause__
+    return None
+
+
+def examine(watch: Watch, error: BaseException) -> Failure:
+    """Closes the watch. The traceback still holds most of what the step held."""
+    trainer, recording = watch.trainer, watch.recording
+    watch.close()
+    message = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+    if recording:
+        points = recording.timeline.points
+        place = f"{points[-1].place}, in step {trainer.global_step}"
+        return Failure(message, place, peak_by_kind(points))
+    if trainer.evaluating or trainer.sanity_checking or trainer.predicting:
+        return Failure(message, "evaluation", watch.held_now(), in_evaluation=True)
+    return Failure(message, "set-up" if watch.baseline is None else f"step {trainer.global_step}", watch.held_now())
+
+
+def breakdown(watch: Watch, failure: Failure) -> str:
+    who = f"Rank {watch.trainer.global_rank}" if watch.trainer.world_size > 1 else "The process"
+    return (
+        f"Out of memory in {failure.place}. {who} held {size(failure.held.total)} "
+        f"of {size(capacity(watch.device))}: {failure.held}."
+    )
