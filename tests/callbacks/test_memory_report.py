@@ -152,6 +152,15 @@ def test_bytes_by_kind_and_by_block():
     assert page.count("<code>net.<wbr>blocks.") == 3
 
 
+def test_weights_that_are_mapped_from_a_file_are_not_taken_out_of_other():
+    Path("weights").write_bytes(bytes(64 * MIB))
+    net, resident = Stack(), []
+    net.mapped = nn.Parameter(torch.from_file("weights", size=16 * MIB), requires_grad=False)
+    before = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: resident.append(in_use(CPU)))
+    fit(lambda: net, "auto", batches(1), callbacks=[before, report := Kept()])
+    assert report.findings.points[0].memory.other == pytest.approx(resident[0], abs=16 * MIB)
+
+
 class OwnCheckpoints(Stack):
     def body(self, x):
         first, second, third = self.blocks
@@ -172,7 +181,7 @@ def test_selective_recompute_counts_the_products_that_it_keeps():
 def test_under_a_budget_the_page_has_the_plans_prediction():
     run = fit(Stack, MemOptStrategy(engine="torch", memory_budget="64GiB"), callbacks=[report := Kept()])
     assert report.saved == [SAVED] * 3
-    assert all(text in PAGE.read_text() for text in ("of a 64.00 GiB budget", size(run.report.predicted_peak)))
+    assert all(text in PAGE.read_text() for text in ("of the 64.00 GiB budget", size(run.report.predicted_peak)))
 
 
 def test_several_passes_in_a_step_do_not_add_up():

@@ -50,7 +50,7 @@ def _failure(findings: Findings) -> str:
 def _figures(findings: Findings) -> str:
     predicted, speed = findings.forecast, findings.speed
     budget = predicted.budget if predicted else None
-    room = f"a {size(budget)} budget" if budget else size(findings.capacity)
+    room = f"the {size(budget)} budget" if budget else size(findings.capacity)
     figures = [("Peak", size(findings.peak), f"{findings.peak / (budget or findings.capacity):.0%} of {room}")]
     if predicted:
         total = predicted.peak.total

@@ -57,7 +57,8 @@ class Watch:
             )
         else:
             self.taps = Taps(find_blocks(model))
-        self.baseline = max(in_use(self.device) - StateGauge(trainer).read().total, 0)
+        (state := StateGauge(trainer)).page_in()
+        self.baseline = max(in_use(self.device) - state.read().total, 0)
         self._first_step = self._step_before = trainer.global_step
         self.peak.restart()
 
