@@ -42,6 +42,8 @@ trainer:
       init_args: {dirpath: checkpoints, save_last: true, safetensors: true}
     - class_path: lightning_memopt.ResumeFromShards
       init_args: {path: start.ckpt, key_map: {net.: net., unused.: null}, may_lack: ["*.adapter.*"]}
+    - class_path: lightning_memopt.MemoryReport
+      init_args: {path: memory.html}
 """
 
 
@@ -80,6 +82,7 @@ def test_the_printed_config_trains_as_plain_lightning_does(printed):
     assert (report.zero_stage, report.offload) == (2, "optimizer")
     assert [layer.recompute for layer in report.layers] == ["layer"] * 3
     assert torch.load("checkpoints/last.ckpt")["global_step"] == 8 and Path("checkpoints/last.safetensors").exists()
+    assert "net.blocks.0" in Path("memory.html").read_text()
 
 
 def test_the_config_above_has_every_public_callback():
@@ -95,9 +98,15 @@ def strategy_from(**options):
 
 def test_options_that_are_not_plain_values():
     plan = {glob: list(rule) if isinstance(rule, tuple) else rule for glob, rule in Attending.PLAN.items()}
-    given = {"layers": ["tests.support.models.Residual", "net.head"], "tensor_parallel_plan": plan}
+    given = {
+        "layers": ["tests.support.models.Residual", "net.head"],
+        "tensor_parallel_plan": plan,
+        "memory_budget": "80%",
+    }
     strategy = strategy_from(init_args=given | {"timeout": "0:05:00", "find_unused_parameters": True})
-    expected = lightning_memopt.MemOptStrategy(layers=[Residual, "net.head"], tensor_parallel_plan=Attending.PLAN)
+    expected = lightning_memopt.MemOptStrategy(
+        layers=[Residual, "net.head"], tensor_parallel_plan=Attending.PLAN, memory_budget="80%"
+    )
     assert strategy._options == expected._options
     assert strategy._timeout == timedelta(minutes=5) and strategy._ddp_kwargs == {"find_unused_parameters": True}
 
