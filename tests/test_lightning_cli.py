@@ -58,7 +58,7 @@ class Module(Task):
 @pytest.fixture(autouse=True)
 def _config(monkeypatch, _in_temporary_folder_with_own_environment):
     monkeypatch.setattr(sys, "argv", ["main.py"])
-    Path("config.yaml").write_text(CONFIG)
+    Path("job.yaml").write_text(CONFIG)
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def printed(capsys):
 
 def test_the_printed_config_trains_as_plain_lightning_does(printed):
     fit(Stack, "auto", gradient_clip_val=0.5).trainer.save_checkpoint("start.ckpt")
-    Path("printed.yaml").write_text(first := printed("--config=config.yaml"))
+    Path("printed.yaml").write_text(first := printed("--config=job.yaml"))
     assert printed("--config=printed.yaml") == first
 
     cli = LightningCLI(Module, args=["fit", "--config=printed.yaml"])
