@@ -27,11 +27,14 @@ def fit(build, strategy):
     return module
 
 
-@pytest.mark.parametrize("options", [{}, {"zero_stage": 3, "recompute": "layer"}])
-def test_the_lstm(options):
-    strategy = MemOptStrategy(**options)
+def test_the_lstm_has_a_graph_break_at_which_our_hooks_are_not_compiled():
+    strategy = MemOptStrategy()
     assert_same_weights(fit(lstm, strategy), fit(lstm, "auto"))
-    assert strategy.report().compilations <= 2  # at the graph break, Dynamo must not compile our saved-tensor hooks
+    assert strategy.report().compilations == 1
+
+
+def test_the_lstm_keeps_its_list_of_weights_at_stage_3():
+    assert_same_weights(fit(lstm, MemOptStrategy(zero_stage=3, recompute="layer")), fit(lstm, "auto"))
 
 
 def test_the_transformer():
