@@ -3,6 +3,8 @@
 import argparse
 import gc
 import importlib
+import os
+import signal
 import sys
 import warnings
 from types import ModuleType
@@ -31,6 +33,10 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(record=True) as caught:
             status = options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `memopt inspect ... | head`. Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except MemOptError as error:
         print(f"memopt: {checkpoints.printable(str(error))}", file=sys.stderr)
         return EXIT_ERROR

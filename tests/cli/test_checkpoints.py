@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -80,6 +82,13 @@ def test_a_megatron_folder_is_inspected_resharded_and_exported(capsys):
         exported, {name: weights[name].bfloat16() for name in list(weights)[:-1]}, rtol=0, atol=0
     )
     assert json.loads(Path("model/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_a_reader_that_stops_early_gets_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["inspect", SHARDED]) == 141
 
 
 @pytest.mark.slow
