@@ -19,7 +19,7 @@ seed_everything: 1
 trainer:
   accelerator: cpu
   devices: 1
-  max_epochs: 2
+  max_steps: 8
   logger: false
   limit_val_batches: 0
   use_distributed_sampler: false
