@@ -27,8 +27,6 @@ from torch.utils.data import DataLoader
 
 MIB = 2**20
 WARM_UP_STEPS = 2
-# Every variant imports these first, so that none is charged for them.
-_IMPORTED_LATE = ("onnx", "onnxruntime", "torch._dynamo", "transformers.modeling_utils")
 
 
 class LanguageModel(L.LightningModule):
@@ -91,6 +89,7 @@ class Result:
     tensors: int = 0  # alive after a backward pass: weights, gradients, optimizer state and buffers for them
     peak: int = 0  # over the steps after the warm-up
     lifetime_peak: int = 0  # from the start of the process to the end of `fit`
+    report: Any = None  # of a `MemOptStrategy`
 
     def speed_against(self, other: "Result") -> float:
         return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=True))
@@ -126,6 +125,12 @@ def join_ranks(rank: int, size: int, port: int) -> None:
     warnings.filterwarnings("ignore", module="lightning")
     warnings.filterwarnings("ignore", category=FutureWarning)
     warnings.filterwarnings("ignore", ".*_TakeTurns.on_after_backward")
+
+
+def import_late(*others: str) -> None:
+    """Every variant imports these first, so that none is charged for them."""
+    for name in ("onnx", "onnxruntime", "torch._dynamo", "transformers.modeling_utils", *others):
+        importlib.import_module(name)
 
 
 def bare_trainer(**settings: Any) -> L.Trainer:
@@ -175,9 +180,9 @@ def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu
                 result.loss = turn[0][1]
         for name, result in results.items():
             result.machine_flops = statistics.median(limits)
-            result.imports, result.tensors, result.peak, result.lifetime_peak = map(
-                max, zip(*take_turn(name), strict=True)
-            )
+            *figures, reports = zip(*take_turn(name), strict=True)
+            result.imports, result.tensors, result.peak, result.lifetime_peak = map(max, figures)
+            result.report = reports[0]
     finally:
         for process in processes:
             process.join(5)
@@ -233,8 +238,7 @@ class _TakeTurns(L.Callback):
 def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int, line: Connection) -> None:
     join_ranks(rank, variant.ranks, port)
     os.environ["DS_ACCELERATOR"] = accelerator
-    for name in (*_IMPORTED_LATE, *["deepspeed"] * (variant.ranks > 1)):
-        importlib.import_module(name)
+    import_late(*["deepspeed"] * (variant.ranks > 1))
     imports = memory("VmRSS") if accelerator == "cpu" else 0
     torch.manual_seed(0)
     model, strategy = variant.build()
@@ -249,4 +253,5 @@ def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int,
             settings = {"accelerator": accelerator, "devices": variant.ranks, "default_root_dir": folder}
             trainer = bare_trainer(strategy=strategy, max_epochs=1, callbacks=[turns], **settings)
             trainer.fit(model, DataLoader(batches, batch_size=None))
-    line.send((imports, turns.tensors, turns.peak, max(turns.early_peak, memory("VmHWM"))))
+    report = strategy.report() if hasattr(strategy, "report") else None
+    line.send((imports, turns.tensors, turns.peak, max(turns.early_peak, memory("VmHWM")), report))

@@ -102,7 +102,7 @@ def _choose(
     as_set = Sharding(options.zero.stage, options.zero.offload)
     if (asked := options.memory_budget) is None:
         modes = dict.fromkeys(rehearsal.blocks, options.recompute or "off")
-        return search_for(Choices({}), 1), Plan(modes, as_set, None, first.unbounded_heap_room)
+        return search_for(Choices({}), 1), Plan(modes, as_set, None, first.useful_heap_room)
     if asked.is_share and setting.device == "cuda" and not torch.cuda.is_available():
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
     budget = asked.bytes_on(torch.device(setting.device, 0), devices)

@@ -22,18 +22,19 @@ class _Overheads:
     first_step: int  # code that is paged in, thread pools, the libraries' workspaces
     capture: int  # the compiler's modules and caches
     graph: int  # each compiled block
-    deepspeed: int
+    deepspeed: int  # to import it, and twice that to run it
     gaps: float  # between the tensors that come and go
     turnover: tuple[float, float]  # of what a block allocates in the arena and on the heap, which is not all reused
 
 
 _OVERHEADS = {
-    "cpu": _Overheads(30 * MIB, 35 * MIB, 10 * MIB, 60 * MIB, 0.08, (0.2, 0.25)),
+    "cpu": _Overheads(35 * MIB, 30 * MIB, 10 * MIB, 25 * MIB, 0.08, (0.2, 0.25)),
     "cuda": _Overheads(80 * MIB, 0, 0, 0, 0.03, (0, 0)),
 }
 
-_WANDERING = 0.625  # of a block's turnover, for each block up to this many:
+_WANDERING = 0.5  # of a block's turnover, for each block up to this many:
 _BLOCKS_UNTIL_REUSE = 8
+_WEIGHTS_IN_TRANSIT = 320 * MIB  # to the disk, after an update
 
 # How often the trained weights cross the network in a micro-batch, and once more in an update.
 _TRAFFIC = {0: (0, 2.0), 1: (0, 3.0), 2: (1.5, 1.6), 3: (4.5, 0)}
@@ -56,19 +57,15 @@ class Predictor:
 
     @property
     def useful_heap_room(self) -> int:
-        """glibc seldom gives an aligned block to the next tensor of its size, so a step wanders over this much."""
+        """glibc seldom gives an aligned block to the next tensor of its size, so steps wander over this much."""
         blocks = min(len(self.profile.blocks), _BLOCKS_UNTIL_REUSE)
-        return int(_WANDERING * blocks * self.profile.turnover[HEAP]) if self.setting.device == "cpu" else 0
-
-    @property
-    def unbounded_heap_room(self) -> int:
-        """What freed memory takes on average when there is no budget to bound it."""
-        return self.useful_heap_room // 2
+        share = _WANDERING * (1 if self.setting.has_arena else 0.25)  # eager code has more sizes, which fill the gaps
+        return int(share * blocks * self.profile.turnover[HEAP]) if self.setting.device == "cpu" else 0
 
     @property
     def heap_headroom(self) -> int:
         """What the process can gain between two chances to return freed memory."""
-        return max(3 * self.profile.turnover[HEAP] // 2, self.profile.heap_rise) + 16 * MIB
+        return max(3 * self.profile.turnover[HEAP] // 2, self.profile.heap_rise)
 
     def kept(self, plan: Plan) -> Curve:
         curves = [costs[plan.recompute[name]].curve for name, costs in self.profile.blocks.items()]
@@ -112,7 +109,9 @@ class Step:
         overheads, resting, gradients = _OVERHEADS[self.predictor.setting.device], self._resting, self._gradients
         activations = self.predictor.profile.step[self.loss_rows].curve + kept
         peaks = (ARENA, HEAP), (activations + gradients).argmax(1)
-        gaps = overheads.gaps * activations[peaks].sum() + np.dot(overheads.turnover, self.predictor.profile.turnover)
+        gaps = overheads.gaps * (activations + gradients)[peaks].sum() + np.dot(
+            overheads.turnover, self.predictor.profile.turnover
+        )
         return Footprint(
             resting.weights,
             resting.gradients + int(gradients[peaks].sum()),
@@ -131,17 +130,22 @@ class Step:
         if stage:
             stepped = 0 if self._is_offloaded else min(share, 4 * SUB_GROUP) if stage == 3 else share
         if stage in (1, 2):  # the rank's share is copied into one flat tensor
-            gradients = (stage == 1) * state.trainable + (stage == 1 or not self._is_offloaded) * share
+            gradients = (stage == 1) * (state.trainable + share)
+        # Gloo gathers the new weights into a buffer of its own.
+        gathered = state.trainable if stage in (1, 2) and setting.device == "cpu" and setting.ranks > 1 else 0
         temporaries = int(state.update.temporaries * stepped)
         update = replace(
             resting,
             gradients=resting.gradients + gradients,
             optimizer=resting.optimizer + temporaries,
-            other=resting.other + self._graphs(["off"]),
+            other=resting.other + self._graphs(["off"]) + gathered,
         )
         if stage < 3 or setting.device != "cpu":
             return update
-        whole = replace(resting, weights=state.weights + resting.weights)
+        # The model is built whole. Unless it is on a disk, it is also gathered at the end, beside its parts.
+        whole = replace(
+            resting, weights=state.weights + (not self._is_offloaded) * (resting.weights + state.largest_block)
+        )
         return max(update, whole, key=lambda footprint: footprint.total)
 
     @property
@@ -165,7 +169,7 @@ class Step:
             other += state.trainable if ranks > 1 and setting.ddp_buckets else 0
             return Footprint(state.weights, 0, int(state.update.state * state.trainable), 0, other)
         bucket = min(state.trainable // 8, LARGEST_BUCKET * state.element_size)
-        other += overheads.deepspeed * (not setting.has_deepspeed) + 2 * max(bucket, state.largest_weight)
+        other += overheads.deepspeed * (2 if setting.has_deepspeed else 3) + 2 * max(bucket, state.largest_weight)
         has_masters = state.element_size < 4 or bool(offload)
         optimizer = 0 if self._is_offloaded else int((state.update.state + has_masters) * self._masters)
         gradients = state.trainable // ranks if stage >= 2 and not self._is_offloaded else 0
@@ -173,7 +177,8 @@ class Step:
             gradients += self._masters
         if setting.disk and offload and setting.device == "cpu":
             gradients += state.trainable // ranks
-            other += 5 * max(4 * SUB_GROUP, state.largest_weight // ranks)
+            other += 7 * max(4 * SUB_GROUP, state.largest_weight // ranks)  # the buffers that it swaps through
+            other += min(state.weights, _WEIGHTS_IN_TRANSIT) + 4 * state.largest_weight if offload == "all" else 0
         weights = state.weights
         if stage == 3:
             gathered = state.largest_block * (2 if setting.device == "cuda" else 1) + state.largest_weight

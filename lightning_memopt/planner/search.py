@@ -47,8 +47,13 @@ class Search:
     def seconds(self, plan: Plan) -> float:
         return max(predictor.seconds(_as_known_to(predictor, plan)) for predictor in self.predictors)
 
-    def heap_ceiling(self, plan: Plan) -> int:
-        return self.peak(plan) - max(predictor.heap_headroom for predictor in self.predictors)
+    @property
+    def heap_headroom(self) -> int:
+        return max(predictor.heap_headroom for predictor in self.predictors)
+
+    def budget_for(self, plan: Plan) -> int:
+        """The heap is trimmed well before the budget, so room for it costs more than it holds."""
+        return self.peak(plan) + (self.heap_headroom // 2 if plan.heap_room else 0)
 
     def fastest(self, budget: float) -> Plan | None:
         best: Plan | None = None
@@ -88,11 +93,12 @@ class Search:
     def _recomputing(self, start: Plan, budget: float) -> Plan | None:
         """Starts from each uniform plan that fits, and spends what is left of the budget on speed."""
         plans = []
+        for_heap = budget - self.budget_for(start) + self.peak(start)
         for plan in self._uniform(start):
-            if (left := budget - self.peak(plan)) >= start.heap_room:
-                plans.append(self._sped_up(replace(plan, heap_room=start.heap_room), budget))
-            elif left >= 0:
-                plans.append(replace(plan, heap_room=int(left)))
+            if (peak := self.peak(plan)) <= for_heap - start.heap_room:
+                plans.append(self._sped_up(replace(plan, heap_room=start.heap_room), for_heap))
+            elif peak <= budget:
+                plans.append(replace(plan, heap_room=int(max(for_heap - peak, 0))))
         return min(plans, key=self.seconds, default=None)
 
     def _sped_up(self, plan: Plan, budget: float) -> Plan:

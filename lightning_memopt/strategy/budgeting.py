@@ -32,6 +32,7 @@ from lightning_memopt.strategy.rehearsal import Rehearsal, batch_size_of, batch_
 from lightning_memopt.strategy.report import Report
 
 _BASELINE_STEP = 16 * MIB  # resident memory differs a little from run to run, which should not change the plan
+_SPARE = 32 * MIB  # the runtime's arena grows by this much at a time
 _UNTRACED_SHARE = 0.25  # of the budget, set aside for activations that could not be traced
 
 Shapes = tuple[torch.Size, ...]
@@ -148,7 +149,7 @@ class Budgeting:
             is_open = len(planning.open_shardings(self._options, self._setting)) > 1
             note = "ZeRO was chosen before this batch was seen. Try a higher `zero_stage`." if is_open else ""
             raise self._refusal(search, batch, note)
-        self.search, self._heap_ceiling = search, search.heap_ceiling(plan)
+        self.search, self._heap_ceiling = search, self.budget - search.heap_headroom - _SPARE
         return plan
 
     @property

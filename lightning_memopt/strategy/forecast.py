@@ -56,7 +56,7 @@ def forecast(trainer: pl.Trainer, batch: Any, *, baseline: int, out_of_memory: b
         plain = replace(setting, engine="torch", chunked_loss=False, is_plain=True)
         predictor, _ = _predictor(trainer, options, plain, batch, baseline)
         plan = replace(plan, recompute=dict.fromkeys(blocks, "off"))
-    plan = replace(plan, heap_room=predictor.unbounded_heap_room)
+    plan = replace(plan, heap_room=predictor.useful_heap_room)
     peak = predictor.peak(plan)
     return Forecast(peak, _saved(predictor, plan), None, _advice(search, peak, predictor.seconds(plan), room))
 
@@ -75,7 +75,7 @@ def _saved(predictor: Predictor, plan: Plan) -> dict[str, int]:
 
 def _advice(search: Search, peak: Footprint, seconds: float, room: float) -> str:
     """A faster setting if there is room for it; else the fastest of those that save memory."""
-    heap_room = search.predictors[0].unbounded_heap_room
+    heap_room = search.predictors[0].useful_heap_room
     plans = [
         Plan(dict.fromkeys(search.choices.modes, mode), sharding, None, heap_room)
         for sharding in search.choices.shardings
@@ -101,7 +101,9 @@ def _advice_on_budget(search: Search, plan: Plan, room: float) -> str:
         other = search.smallest()
         if search.peak(other) >= _WORTH_SAVING * peak.total:
             return _last_resort(peak)
-    return f'Try memory_budget="{planning.as_budget(search.peak(other))}": {_outcome(search, other, peak, seconds)}.'
+    return (
+        f'Try memory_budget="{planning.as_budget(search.budget_for(other))}": {_outcome(search, other, peak, seconds)}.'
+    )
 
 
 def _outcome(search: Search, plan: Plan, peak: Footprint, seconds: float) -> str:
