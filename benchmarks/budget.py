@@ -42,9 +42,8 @@ def smallest_budget(model: str, accelerator: str) -> int:
 def row(budget: int, result: Result, hand_set: dict[str, Result]) -> list[str]:
     peak, report = result.lifetime_peak, result.report
     modes = Counter(layer.recompute for layer in report.layers)
-    speeds = {
-        mode: result.speed_against(other) for mode, other in hand_set.items() if other.lifetime_peak <= budget * MIB
-    }
+    fitting = [mode for mode, other in hand_set.items() if other.lifetime_peak <= budget * MIB]
+    speeds = {mode: result.speed_against(hand_set[mode]) for mode in fitting}
     best = min(speeds, key=speeds.__getitem__, default=None)
     return [
         f"{budget:,}",

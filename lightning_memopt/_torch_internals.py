@@ -125,7 +125,8 @@ def detach_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
 
 def fake_tensor_mode() -> AbstractContextManager[Any]:
     """Within it new tensors have no data, and neither has whatever is later computed from them."""
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):  # an extension would read address 0
+        return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 def needs_values_errors() -> tuple[type[Exception], ...]:

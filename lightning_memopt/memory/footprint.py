@@ -1,13 +1,15 @@
 """Amounts of memory: by kind, in use, at hand, and in words."""
 
+import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor, nn
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -50,6 +52,15 @@ def peak_in_use(device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)
     found = re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text()) if _STATUS.exists() else None
     return 1024 * int(found[1]) if found else in_use(device)
+
+
+def resident_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
+    """Reads each page first: weights that `from_pretrained` maps from a file are not resident until then."""
+    plain = (tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided)
+    storages = [tensor.untyped_storage() for tensor in plain if tensor.device.type == device.type]
+    for storage in storages if device.type == "cpu" else ():
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[:: mmap.PAGESIZE].sum()
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def capacity(device: torch.device) -> int:

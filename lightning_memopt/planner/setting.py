@@ -38,6 +38,7 @@ class Setting:
     ranks: int = 1  # data-parallel ones
     accumulation: int = 1
     chunked_loss: bool = True
+    replaces_checkpointing: bool = False  # the model's own, by the plan's recompute
     is_plain: bool = False  # the step runs under another strategy, which neither fuses Adam nor sets caches aside
     ddp_buckets: bool = True  # DDP keeps a second copy of the gradients, unless they are views of its buckets
     disk: bool = False  # whether offload goes there

@@ -23,7 +23,7 @@ class Update:
     state: float = 2
     temporaries: float = 2
     all_at_once: bool = False  # else it has temporaries for one weight at a time
-    is_fusable: bool = False
+    is_guess: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def state_of(
         largest_block=max(
             (sum(weight.nbytes for weight in block.parameters()) for block in blocks.values()), default=0
         ),
-        update=max(updates, key=lambda update: update.state, default=Update(0, 0)),
+        update=max(updates, key=lambda update: update.state, default=Update()),
         # An optimizer that was built beforehand has the real weights, whose stand-ins cannot be told.
         optimized=frozenset([name for name, weight in trainable.items() if id(weight) in stepped] or trainable),
     )
@@ -81,4 +81,4 @@ def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
     alive = [sum(other.size for other in made if other.born <= new.born < (other.died or 1 << 62)) for new in made]
     all_at_once = bool(group.get("foreach")) or (not on_cpu and "foreach" in group and not has_chosen)
     temporaries = 0 if fuses or group.get("fused") else min(max(alive, default=0) / toy.nbytes, 1 if all_at_once else 9)
-    return Update(state / toy.nbytes, temporaries, all_at_once, is_fusable(optimizer))
+    return Update(state / toy.nbytes, temporaries, all_at_once, is_guess=False)

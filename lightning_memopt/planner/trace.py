@@ -14,6 +14,7 @@ from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt._torch_internals import FakeTensor, next_autograd_node, tensors_in
 from lightning_memopt.engine.fusion import spells_out_gelu
+from lightning_memopt.layers.checkpointing import without_own_checkpointing
 from lightning_memopt.layers.forward import Forward, cache_deferral, routed
 from lightning_memopt.memory.chunked_loss import ChunkedLoss
 from lightning_memopt.planner.kernels import Kernels
@@ -70,7 +71,9 @@ def trace_step(
         for name, weight in trained.items():
             weight.register_post_accumulate_grad_hook(partial(take_gradient, name))
         for name, block in blocks.items():
-            stack.enter_context(routed(block, partial(_run_block, recorder, name)))
+            if setting.replaces_checkpointing:
+                stack.enter_context(without_own_checkpointing(block))
+            stack.enter_context(routed(block, partial(_run_block, recorder, setting, name)))
             if deferral := None if setting.is_plain else cache_deferral(block):
                 stack.enter_context(routed(block, partial(_with_cache_aside, deferral)))
             for module in filter(spells_out_gelu, block.modules()) if setting.engine == "ort" else ():
@@ -78,7 +81,7 @@ def trace_step(
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(recorder)
-        with Kernels(setting, lambda: recorder.running is not None), _precision(setting), _chunking(loss):
+        with Kernels(setting, in_block=False), _precision(setting), _chunking(loss):
             output = step(backward)
         if output is not None:
             backward(output)
@@ -93,7 +96,9 @@ def _with_cache_aside(deferral: Any, forward: Forward, args: tuple[Any, ...], kw
     return deferral(call, call, args, kwargs)
 
 
-def _run_block(recorder: Recorder, name: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_block(
+    recorder: Recorder, setting: Setting, name: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if recorder.running:  # one block calls another
         return forward(*args, **kwargs)
     call = recorder.running = Call(name, recorder.buffers_of(tensors_in((args, kwargs))))
@@ -111,6 +116,7 @@ def _run_block(recorder: Recorder, name: str, forward: Forward, args: tuple[Any,
     first_node = next_autograd_node()
     try:
         with ExitStack() as stack:
+            stack.enter_context(Kernels(setting, in_block=True))
             if not is_within_checkpoint():  # the model's own, which then decides what is kept
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
             output = forward(*args, **kwargs)

@@ -181,7 +181,7 @@ class _Runner:
         if advice := self._blocks.advice:
             bound = (partial(function, *args, **kwargs) for function in (call, forward))
             return advice.measure(self.block, (args, kwargs), *bound)
-        if mode == "off":
+        if not self._blocks.options.replaces_checkpointing:
             return call(*args, **kwargs)
 
         def call_on_trimmed_heap(*args: Any, **kwargs: Any) -> Any:
@@ -189,8 +189,8 @@ class _Runner:
             return call(*args, **kwargs)
 
         with without_own_checkpointing(self.block):
-            if mode == "selective" and self._captured:
-                return call_on_trimmed_heap(*args, **kwargs)  # the graph was partitioned that way
+            if mode == "off" or (mode == "selective" and self._captured):  # the graph was partitioned that way
+                return call_on_trimmed_heap(*args, **kwargs)
             settings = {"keep_costly": mode == "selective", "on_host": self.mode == HOST}
             return recompute(call_on_trimmed_heap, self.block, args, kwargs, **settings)
 

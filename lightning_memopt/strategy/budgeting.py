@@ -1,6 +1,5 @@
 """Keeps one `fit` within `memory_budget`: chooses ZeRO before set-up, and recompute whenever a larger batch comes."""
 
-import mmap
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,14 +9,13 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._torch_internals import tensors_in
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.memory.footprint import in_use, peak_in_use, size
+from lightning_memopt.memory.footprint import in_use, peak_in_use, resident_bytes, size
 from lightning_memopt.parallel.config import ZeroSettings
 from lightning_memopt.parallel.layout import held_weights
 from lightning_memopt.parallel.ranks import Ranks
@@ -60,7 +58,9 @@ class Budgeting:
         # A flag that every step exchanges must not make the host wait for a GPU.
         self._host_group = dist.new_group(backend="gloo") if ranks.size > 1 and self._device.type != "cpu" else None
         self._baseline = 0
-        self._predicted_already = _resident_bytes(held_weights(trainer.lightning_module), self._device)
+        self._predicted_already = resident_bytes(held_weights(trainer.lightning_module), self._device)
+        if self._rehearsal.state.update.is_guess:
+            notices.say("optimizer", "The optimizer could not be tried on a toy, so `memory_budget` takes it for Adam.")
         if self.budget > (room := room_on(self._device, self._processes)):
             notices.say("above capacity", f"{self._asked} is more than the {size(room)} that each process has here.")
 
@@ -119,7 +119,7 @@ class Budgeting:
         if not self._any_rank(is_new):
             return None
         if not self._planned:  # a resumed run has its state already
-            self._predicted_already += _resident_bytes(tensors_in([each.state for each in optimizers]), self._device)
+            self._predicted_already += resident_bytes(tensors_in([each.state for each in optimizers]), self._device)
         self._planned.append(shapes)
         self._planned_at = self._trainer.global_step
         with suspended():
@@ -217,20 +217,6 @@ class Budgeting:
     def _measure(self) -> int:
         return_freed_memory()
         return in_use(self._device)
-
-
-def _resident_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
-    """Reads each page first: weights that are mapped from a file are not resident until then."""
-    storages = {
-        storage.data_ptr(): storage
-        for tensor in tensors
-        if tensor.device.type == device.type
-        and tensor.layout == torch.strided
-        and (storage := tensor.untyped_storage())
-    }
-    for storage in storages.values() if device.type == "cpu" else ():
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[:: mmap.PAGESIZE].max()
-    return sum(storage.nbytes() for storage in storages.values())
 
 
 def _shapes(batch: Any) -> Shapes:

@@ -51,14 +51,16 @@ def forecast(trainer: pl.Trainer, batch: Any, *, baseline: int, out_of_memory: b
         predictor, blocks = _predictor(trainer, options, setting, batch, baseline)
     shardings = planning.open_shardings(replace(options, stage_is_open=True), setting)
     search = Search([predictor], Choices(dict.fromkeys(blocks, MODES[:3]), shardings))
-    plan = Plan(dict.fromkeys(blocks, options.recompute or "off"), Sharding(options.zero.stage, options.zero.offload))
-    if not is_ours:
-        plain = replace(setting, engine="torch", chunked_loss=False, is_plain=True)
-        predictor, _ = _predictor(trainer, options, plain, batch, baseline)
-        plan = replace(plan, recompute=dict.fromkeys(blocks, "off"))
+    plan = Plan(
+        dict.fromkeys(blocks, (is_ours and options.recompute) or "off"),
+        Sharding(options.zero.stage, options.zero.offload),
+    )
     plan = replace(plan, heap_room=predictor.useful_heap_room)
-    peak = predictor.peak(plan)
-    return Forecast(peak, _saved(predictor, plan), None, _advice(search, peak, predictor.seconds(plan), room))
+    if not is_ours:  # only for its memory: the rates are too rough to compare two engines' times
+        plain = replace(setting, engine="torch", chunked_loss=False, replaces_checkpointing=False, is_plain=True)
+        predictor, _ = _predictor(trainer, options, plain, batch, baseline)
+    peak = predictor.peak(replace(plan, heap_room=predictor.useful_heap_room))
+    return Forecast(peak, _saved(predictor, plan), None, _advice(search, peak, search.seconds(plan), room))
 
 
 def _predictor(
@@ -101,9 +103,8 @@ def _advice_on_budget(search: Search, plan: Plan, room: float) -> str:
         other = search.smallest()
         if search.peak(other) >= _WORTH_SAVING * peak.total:
             return _last_resort(peak)
-    return (
-        f'Try memory_budget="{planning.as_budget(search.budget_for(other))}": {_outcome(search, other, peak, seconds)}.'
-    )
+    budget = planning.as_budget(search.budget_for(other))
+    return f'Try memory_budget="{budget}": {_outcome(search, other, peak, seconds)}.'
 
 
 def _outcome(search: Search, plan: Plan, peak: Footprint, seconds: float) -> str:

@@ -45,6 +45,11 @@ class Options:
     memory_budget: Budget | None = None
     stage_is_open: bool = False  # else `zero.stage` is the user's choice, and not just the lowest that would do
 
+    @property
+    def replaces_checkpointing(self) -> bool:
+        """Whether the model's own gradient checkpointing is switched off in the blocks."""
+        return self.recompute in ("selective", "layer") or (self.recompute is None and self.memory_budget is not None)
+
 
 def resolve(
     *,

@@ -32,6 +32,7 @@ def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
         ranks=trainer.world_size // options.tensor_parallel,
         accumulation=trainer.accumulate_grad_batches,
         chunked_loss=options.chunked_loss,
+        replaces_checkpointing=options.replaces_checkpointing,
         ddp_buckets=not lightning_internals.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),
         disk=options.zero.offload_path is not None,
         has_deepspeed="deepspeed" in sys.modules,
@@ -66,6 +67,8 @@ def obstacle_to_zero(rehearsal: Rehearsal, profile: Profile, trainer: pl.Trainer
             raise ConfigurationError(
                 f"It would decay weights without a gradient ({listed(sorted(unused))}). Freeze them."
             )
+        if rehearsal.state.update.is_guess:
+            raise ConfigurationError("The optimizer could not be tried on a toy. Set `zero_stage` to use it anyway.")
         with rehearsal.own_optimizers() as optimizers:
             zero_run.check(trainer, rehearsal.module, optimizers)
     except ConfigurationError as error:

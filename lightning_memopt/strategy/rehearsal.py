@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -33,7 +34,10 @@ class Rehearsal:
         self.module, self._setting = module, setting
         self.blocks: dict[str, nn.Module] = find_blocks(module, layers)
         with self._staged():
-            self._optimizers, self._schedulers = lightning_internals.configured_optimizers(module)
+            try:
+                self._optimizers, self._schedulers = lightning_internals.configured_optimizers(module)
+            except Exception:  # it needs real weights; or it is broken, which the Trainer will find
+                self._optimizers, self._schedulers = [], 0
             self.state: ModelState = state_of(module, self.blocks, self._optimizers, setting)
 
     @contextmanager
@@ -93,7 +97,7 @@ class Rehearsal:
             stack.enter_context(keeping_random_state(module.trainer.strategy.root_device))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(stand_ins.within(module, {id(module.trainer): _QuietTrainer(module.trainer)}))
+            stack.enter_context(stand_ins.within(module, {id(module.trainer): _quiet(module.trainer)}))
             stack.enter_context(lightning_internals.as_if_on_cpu(module))
             vars(module).update(dict.fromkeys(_SILENCED, _nothing))
             yield stand_ins
@@ -123,18 +127,30 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class _QuietTrainer:
-    """Reads through to the Trainer. It logs nothing, and does not open the data to count steps."""
+class _Quiet:
+    """Reads through to an object, but for the given attributes."""
 
-    estimated_stepping_batches = 1000
-
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._trainer = trainer
-        self.loggers = [DummyLogger() for _ in trainer.loggers]
-        self.logger = next(iter(self.loggers), None)
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_trainer"], name)
+        return getattr(vars(self)["_original"], name)
+
+
+def _quiet(trainer: pl.Trainer) -> _Quiet:
+    """A Trainer that writes nothing, waits for no rank, and does not open the data to count steps."""
+
+    def own(value: Any, *args: Any, **kwargs: Any) -> Any:
+        return value
+
+    def gathered(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return torch.stack([tensor] * trainer.world_size) if trainer.world_size > 1 else tensor
+
+    collectives = dict.fromkeys(("broadcast", "reduce", "reduce_boolean_decision"), own)
+    strategy = _Quiet(trainer.strategy, barrier=_nothing, all_gather=gathered, **collectives)
+    loggers = [DummyLogger() for _ in trainer.loggers]
+    logging = {"loggers": loggers, "logger": next(iter(loggers), None), "log_dir": trainer.default_root_dir}
+    return _Quiet(trainer, strategy=strategy, save_checkpoint=_nothing, estimated_stepping_batches=1000, **logging)
 
 
 class _Idle:

@@ -88,7 +88,8 @@ class ZeroStep:
         harmless = {"on_before_optimizer_step": self._norm_was_read, "configure_gradient_clipping": self._was_clipped}
         for owner in (self._model, *self._model.trainer.callbacks):  # type: ignore[attr-defined]
             for hook in _GRADIENT_HOOKS:
-                is_users = not type(owner).__module__.startswith(("lightning.", "lightning_memopt."))
+                author = getattr(getattr(owner, hook, None), "__module__", None) or ""
+                is_users = not author.startswith(("lightning.", "lightning_memopt."))
                 if is_users and hasattr(owner, hook) and is_overridden(hook, owner) and not harmless.get(hook):
                     self._notices.say(
                         "gradient hooks",

@@ -125,7 +125,8 @@ class Busy(Task):
         loss = F.cross_entropy(logits[sure], batch["labels"][sure]) + self.features["first"].mean()
         assert torch.isfinite(loss)
         self.accuracy(logits.argmax(-1), batch["labels"])
-        self.log("loss", loss)
+        self.log("loss", self.all_gather(loss).mean())
+        self.trainer.save_checkpoint("never.ckpt")
         self.losses.append(loss.detach().cpu().numpy())
         print(f"{loss.item():.2f}")
         return {"loss": loss}
@@ -146,6 +147,17 @@ def test_a_trace_leaves_no_mark(capsys):
     assert not hasattr(model, "noise")
     assert all(now is then and now.grad is None for now, then in zip(model.parameters(), weights, strict=True))
     assert capsys.readouterr().out == ""
+
+
+def test_the_models_own_checkpointing_is_followed():
+    def checkpointed():
+        model = gpt2(6)
+        model.gradient_checkpointing_enable()
+        return model
+
+    own, without = (predictor_of(build, BATCH, Setting("cpu", "ort")) for build in (checkpointed, lambda: gpt2(6)))
+    plan = Plan(dict.fromkeys(own.profile.blocks, "off"))
+    assert own.peak(plan).activations < 0.5 * without.peak(plan).activations
 
 
 def test_a_step_that_reads_a_second_loader_loses_no_batch():

@@ -108,6 +108,14 @@ def test_when_nothing_fits_the_error_names_a_budget_and_a_batch_that_do(small):
         fit(dropping, budget("1MiB"), tokens([(2 * size, 64)]), accumulate_grad_batches=accumulate // 2)
 
 
+def test_the_plan_replaces_the_models_own_checkpointing():
+    net, calls = gpt2(), []
+    net.gradient_checkpointing_enable()
+    net.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    run = fit(net.train, budget("20GiB"), tokens()[:1])
+    assert (modes(run), len(calls)) == (["off"] * 2, 2)  # the trace and the step, and no replay
+
+
 def test_the_process_itself_counts():
     with pytest.raises(PlanningError, match=r"(?s)At its peak: other .*No smaller batch would fit"):
         fit(Stack, budget("50MiB"))

@@ -1,6 +1,5 @@
 """Readings of memory: the peak, and what the model's state takes."""
 
-import mmap
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -8,10 +7,10 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_memopt._torch_internals import tensors_in
-from lightning_memopt.memory.footprint import Footprint, in_use, peak_in_use
+from lightning_memopt.memory.footprint import Footprint, in_use, peak_in_use, resident_bytes
 
 
 def synchronize(device: torch.device) -> None:
@@ -68,10 +67,7 @@ class StateGauge:
         )
 
     def page_in(self) -> None:
-        """Weights that are mapped from a file, as `from_pretrained` leaves them, are not resident until read."""
-        for weight in self._weights:
-            if type(weight) is nn.Parameter and weight.is_cpu and weight.layout == torch.strided:
-                torch.empty(0, dtype=torch.uint8, device="cpu").set_(weight.untyped_storage())[:: mmap.PAGESIZE].sum()
+        resident_bytes(self._weights, torch.device("cpu"))
 
     def _bytes(self, tensors: Iterable[Any], seen: set[int]) -> int:
         total = 0

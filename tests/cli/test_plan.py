@@ -1,0 +1,53 @@
+import re
+
+import pytest
+
+from lightning_memopt import MemOptStrategy
+from lightning_memopt.cli.main import main
+from tests.support.pages import snippets
+
+GPUS = ["recipe=pretrain", "model=llama_7b", "model.config.num_hidden_layers=2", "trainer.accelerator=cuda"]
+
+
+def figures(text):
+    rows = re.findall(r"^  (\w+) +([\d.,]+) (.iB)$", text, re.M)
+    return {
+        kind: float(number.replace(",", "")) / {"GiB": 1, "MiB": 2**10, "KiB": 2**20}[unit]
+        for kind, number, unit in rows
+    }
+
+
+@pytest.mark.slow
+def test_the_manuals_7b_plan_is_what_it_prints(capsys):
+    command, shown = [snippet for snippet in snippets("docs/out-of-memory.md") if "memopt plan" in snippet.heading][:2]
+    assert main(command.code.replace("\\\n", " ").split()[1:]) == 0
+    printed = capsys.readouterr().out
+    assert printed.strip() == shown.code.strip()
+    # By the ZeRO paper: a rank has an eighth of the gradients, and of Adam's two moments.
+    share = 6_738_415_616 * 4 / 8 / 2**30
+    assert (figures(printed)["gradients"], figures(printed)["optimizer"]) == pytest.approx((share, 2 * share), abs=0.01)
+    strategy = eval(printed.rpartition("strategy = ")[2], {"MemOptStrategy": MemOptStrategy})
+    assert strategy._options.zero.stage == 3
+
+
+def test_without_a_budget_it_predicts_the_recipe_as_it_is(capsys):
+    assert main(["plan", *GPUS, "trainer.devices=2"]) == 0
+    whole = figures(printed := capsys.readouterr().out)
+    assert printed.endswith('strategy = MemOptStrategy(recompute="selective")\n')
+    assert main(["plan", *GPUS, "trainer.devices=2", "strategy.tensor_parallel=2"]) == 0
+    blocks = 2 * (4 * 4096 * 4096 + 3 * 4096 * 11008) * 4 / 2**30
+    assert whole["weights"] - figures(capsys.readouterr().out)["weights"] == pytest.approx(blocks / 2, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["strategy.memory_budget=80%"], "a share of a GPU that is not here"),
+        (["strategy.memory_budget=1GiB", "data.batch_size=1"], "The smallest that fits is"),
+        (["strategy.memory_buget=1GiB"], "Did you mean `strategy.memory_budget`"),
+        (["trainer.devices=auto"], "Set `trainer.devices`"),
+    ],
+)
+def test_an_error_is_one_message(capsys, overrides, message):
+    assert main(["plan", *GPUS, *overrides]) == 2
+    assert message in capsys.readouterr().err
