@@ -51,7 +51,7 @@ def recompute(
     activations among the arguments wait in host memory.
     """
     # Only `checkpoint` may refer to a tensor that moves, or it would stay on the device as well.
-    arguments = dict(enumerate(args)) | kwargs
+    arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
     moved = {key: value for key, value in arguments.items() if on_host and _is_activation(value)}
     staying = {key: None if key in moved else value for key, value in arguments.items()}
     keys, count = list(moved), len(args)

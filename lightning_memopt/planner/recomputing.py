@@ -65,4 +65,4 @@ def _cut(saved: list[Buffer], own: set[int], operations: Sequence[Operation]) ->
 
 
 def _is_cheap(operation: Operation) -> bool:
-    return torch.Tag.pointwise in operation.operator.tags or operation.operator.overloadpacket in _CHEAP  # type: ignore[attr-defined]
+    return torch.Tag.pointwise in operation.operator.tags or operation.operator.overloadpacket in _CHEAP

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +69,7 @@ def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
     fuses = not setting.is_plain and on_cpu and setting.dtype is None and is_fusable(optimizer) and not has_chosen
     toy = torch.ones(_TOY, dtype=torch.float32, device="cpu", requires_grad=True)
     toy.grad = torch.ones_like(toy)
-    simplest = {name: False for name in ("fused", "foreach", "capturable") if name in group}
+    simplest: dict[str, Any] = {name: False for name in ("fused", "foreach", "capturable") if name in group}
     try:
         twin = twin_of(optimizer, [{**group, **simplest, "params": [toy]}])
         twin.step()

@@ -168,10 +168,10 @@ class Budgeting:
             )
 
     def added_to(self, report: Report) -> Report:
-        peak = self.search.peak(self.plan) if self.search and self.plan else None
-        return replace(
-            report, memory_budget=self.budget, predicted_peak=peak, loss_rows=self.plan and self.plan.loss_rows
-        )
+        if not (self.search and self.plan):
+            return replace(report, memory_budget=self.budget)
+        peak, rows = self.search.peak(self.plan), self.plan.loss_rows
+        return replace(report, memory_budget=self.budget, predicted_peak=peak, loss_rows=rows)
 
     # Searching
 

@@ -64,7 +64,8 @@ def _keeping_generators(owners: list[Any]) -> Iterator[None]:
 
 def _restorers(value: Any, depth: int) -> Iterator[Callable[[], Any]]:
     if isinstance(value, torch.Generator | np.random.RandomState):
-        yield partial(value.set_state, value.get_state())
+        generator: Any = value
+        yield partial(generator.set_state, generator.get_state())
     elif isinstance(value, np.random.Generator):
         yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif type(value) is random.Random:

@@ -227,7 +227,7 @@ class MemOptStrategy(DataParallelCollectives):
             yield
 
     def _current_report(self) -> Report | None:
-        report = self._blocks and self._blocks.report()
+        report = self._blocks.report() if self._blocks else None
         return self._budgeting.added_to(report) if report and self._budgeting else report
 
     @property
