@@ -11,6 +11,7 @@ from torch import fx
 from lightning_memopt._notices import Notices
 from lightning_memopt._torch_internals import Boxed, boxed, compile_forward_and_backward, compile_with_inductor
 from lightning_memopt.engine.cache import GraphCache
+from lightning_memopt.engine.causal_attention import IN_BANDS
 from lightning_memopt.engine.coverage import Coverage, flops_of
 from lightning_memopt.engine.execution import compile_region
 from lightning_memopt.engine.fusion import fuse
@@ -80,7 +81,10 @@ class OnnxRuntimeBackend:
                 is_linear = getattr(node.target, "overloadpacket", None) in LINEAR
                 coverage.count(flops_of(node), obstacle, is_linear=is_linear)
         steps = schedule(graph, {node for node, obstacle in obstacles.items() if obstacle is None})
-        run = boxed(root, assemble(steps, lambda region: compile_region(region, self._runtime)))
+        assembled = assemble(steps, lambda region: compile_region(region, self._runtime))
+        for node in assembled.nodes:
+            node.target = IN_BANDS.get(node.target, node.target)
+        run = boxed(root, assembled)
         return alone_when_small(run, graph) if self._runtime.device.type == "cpu" else run
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -112,7 +112,7 @@ class CapturedBlock:
             if whole is not None:
                 with tape.replaying(only_saves=whole):
                     return self._engine.run(forward, args, kwargs, recompute, whole=whole)[0]
-            with tape.recording():
+            with tape.recording() if recompute == "layer" else nullcontext():
                 output = self._first_run(forward, args, kwargs, recompute)
             whole = self._graph_break is None
             return output

@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from lightning_memopt._torch_internals import OpOverload, is_mutating
-from lightning_memopt.engine.causal_attention import IN_BANDS
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,6 @@ def assemble(steps: list[fx.Node | Region], compile_region: Callable[[Region], C
                 copies[node] = graph.call_function(operator.getitem, (call, position))
         else:
             copies[step] = graph.node_copy(step, copies.__getitem__)
-            copies[step].target = IN_BANDS.get(step.target, step.target)
     return graph
 
 

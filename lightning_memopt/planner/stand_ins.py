@@ -46,6 +46,10 @@ class StandIns(TorchFunctionMode):
             with self:
                 return copy.deepcopy(value, memo)
         except Exception:  # a lock, a file, a process group
+            if type(value) is dict:
+                return {key: self.copy_of(member, memo) for key, member in value.items()}
+            if type(value) in (list, tuple):
+                return type(value)(self.copy_of(member, memo) for member in value)
             return _Withheld() if isinstance(value, Iterator) else value
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

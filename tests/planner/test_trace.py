@@ -163,10 +163,10 @@ def test_the_models_own_checkpointing_is_followed():
 def test_a_step_that_reads_a_second_loader_loses_no_batch():
     class TwoSources(Task):
         def training_step(self, batch, batch_idx):
-            return self.loss(batch) + self.loss(next(self.other))
+            return self.loss(batch) + self.loss(next(self.others["second"]))
 
     model = TwoSources(Stack())
-    model.other = iter(DataLoader(tokens()[:1], batch_size=None))
+    model.others = {"second": iter(DataLoader(tokens()[:1], batch_size=None))}
     with pytest.raises(PlanningError, match="an iterator that cannot be copied"):
         rehearsal_of(model, PLAIN).profile(BATCH)
-    assert len(list(model.other)) == 1
+    assert len(list(model.others["second"])) == 1
