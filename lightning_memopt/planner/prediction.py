@@ -73,7 +73,7 @@ class Predictor:
 
     def seconds(self, plan: Plan) -> float:
         """Of a micro-batch, with its share of the update."""
-        setting, state, (stage, offload) = self.setting, self.state, (plan.sharding.stage, plan.sharding.offload)
+        setting, state, (stage, offload) = self.setting, self.state, plan.sharding
         rates, ranks = setting.rates, setting.ranks
         each_batch, each_update = _TRAFFIC[stage]
         crossings = each_batch * (state.weights if stage == 3 else state.trainable)
@@ -109,9 +109,8 @@ class Step:
         overheads, resting, gradients = _OVERHEADS[self.predictor.setting.device], self._resting, self._gradients
         activations = self.predictor.profile.step[self.loss_rows].curve + kept
         peaks = (ARENA, HEAP), (activations + gradients).argmax(1)
-        gaps = overheads.gaps * (activations + gradients)[peaks].sum() + np.dot(
-            overheads.turnover, self.predictor.profile.turnover
-        )
+        gaps = overheads.gaps * (activations + gradients)[peaks].sum()
+        gaps += np.dot(overheads.turnover, self.predictor.profile.turnover)
         return Footprint(
             resting.weights,
             resting.gradients + int(gradients[peaks].sum()),
@@ -126,11 +125,10 @@ class Step:
         state, setting, resting = self.predictor.state, self.predictor.setting, self._resting
         stage, share = self.sharding.stage, self._masters
         stepped = state.trainable if state.update.all_at_once else min(state.largest_weight, state.trainable)
-        gradients = 0 if stage else state.trainable
         if stage:
             stepped = 0 if self._is_offloaded else min(share, 4 * SUB_GROUP) if stage == 3 else share
-        if stage in (1, 2):  # the rank's share is copied into one flat tensor
-            gradients = (stage == 1) * (state.trainable + share)
+        # Stage 1 copies the rank's share of the whole gradients into one flat tensor.
+        gradients = {0: state.trainable, 1: state.trainable + share}.get(stage, 0)
         # Gloo gathers the new weights into a buffer of its own.
         gathered = state.trainable if stage in (1, 2) and setting.device == "cpu" and setting.ranks > 1 else 0
         temporaries = int(state.update.temporaries * stepped)
@@ -162,7 +160,7 @@ class Step:
     @cached_property
     def _resting(self) -> Footprint:
         """What is there throughout."""
-        state, setting, (stage, offload) = self.predictor.state, self.predictor.setting, vars(self.sharding).values()
+        state, setting, (stage, offload) = self.predictor.state, self.predictor.setting, self.sharding
         overheads, ranks = _OVERHEADS[setting.device], setting.ranks
         other = self.predictor.baseline + overheads.first_step + setting.is_captured * overheads.capture
         if not stage:

@@ -52,8 +52,11 @@ class Search:
         return max(predictor.heap_headroom for predictor in self.predictors)
 
     def budget_for(self, plan: Plan) -> int:
+        return self.peak(plan) + self._margin(plan)
+
+    def _margin(self, plan: Plan) -> int:
         """The heap is trimmed well before the budget, so room for it costs more than it holds."""
-        return self.peak(plan) + (self.heap_headroom // 2 if plan.heap_room else 0)
+        return self.heap_headroom // 2 if plan.heap_room else 0
 
     def fastest(self, budget: float) -> Plan | None:
         best: Plan | None = None
@@ -93,7 +96,7 @@ class Search:
     def _recomputing(self, start: Plan, budget: float) -> Plan | None:
         """Starts from each uniform plan that fits, and spends what is left of the budget on speed."""
         plans = []
-        for_heap = budget - self.budget_for(start) + self.peak(start)
+        for_heap = budget - self._margin(start)
         for plan in self._uniform(start):
             if (peak := self.peak(plan)) <= for_heap - start.heap_room:
                 plans.append(self._sped_up(replace(plan, heap_room=start.heap_room), for_heap))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -73,8 +74,7 @@ class Setting:
         return max(flops / speed, moved_bytes / rates.memory_bytes) + 1 / rates.operators
 
 
-@dataclass(frozen=True)
-class Sharding:
+class Sharding(NamedTuple):
     stage: int = 0
     offload: str | None = None
 

@@ -51,8 +51,9 @@ class Budgeting:
         self._sharding = Sharding(options.zero.stage, options.zero.offload)
         self._planned: list[Shapes] = []
         self._compiled: set[str] = set()
-        self._peeked: tuple[Shapes, Profile] | None = None
-        self._earlier_peak = self._planned_at = self._heap_ceiling = 0
+        self._peeked: dict[Shapes, Profile] = {}
+        self._earlier_peak = self._planned_at = 0
+        self._heap_ceiling = self.budget
         with ranks.failing_together():
             self._rehearsal = Rehearsal(trainer.lightning_module, options.layers, self._setting)
         # A flag that every step exchanges must not make the host wait for a GPU.
@@ -78,7 +79,7 @@ class Budgeting:
         batch, profile, failure = None, None, None
         try:
             profile = self._rehearsal.profile(batch := first_batch.peek(self._trainer))
-            self._peeked = (_shapes(batch), profile)
+            self._peeked[_shapes(batch)] = profile
         except PlanningError as error:
             failure = str(error)
         if failure := self._first_of_any_rank(failure):
@@ -89,12 +90,12 @@ class Budgeting:
             )
             profile = Profile.of_state_alone(int(self.budget * _UNTRACED_SHARE), self._rehearsal.state.trainable)
         assert profile
-        search = self._search(profile, self._choices(shardings))
+        search = self._search(profile, batch, self._choices(shardings))
         plan = search.fastest(self.budget)
         wants_zero = not self._sharding.stage and (plan is None or plan.sharding.stage)
         obstacle = planning.obstacle_to_zero(self._rehearsal, profile, self._trainer) if wants_zero else None
         if note := self._first_of_any_rank(obstacle) or "":
-            search = self._search(profile, self._choices([self._sharding]))
+            search = self._search(profile, batch, self._choices([self._sharding]))
             plan = search.fastest(self.budget)
         if plan is None and not failure:
             raise self._refusal(search, batch, note)
@@ -113,27 +114,34 @@ class Budgeting:
         self, batch: Any, optimizers: Iterable[Optimizer], suspended: Callable[[], AbstractContextManager[Any]]
     ) -> Plan | None:
         """A new plan if one is due. Within `suspended` the model runs as it would without the strategy."""
-        self.check_peak()
-        shapes = _shapes(batch)
-        is_new = not any(_is_within(shapes, planned) for planned in self._planned)
-        if not self._any_rank(is_new):
+        shapes, peak = _shapes(batch), peak_in_use(self._device)
+        is_new, excess = self._highest_of_any_rank(
+            not any(_is_within(shapes, planned) for planned in self._planned),
+            peak if self.search and peak > self._earlier_peak else 0,
+        )
+        if excess:
+            self._notices.say(
+                "over budget",
+                f"Memory peaked at {size(excess)}, above {self._asked}. The plan covers training steps, but not what "
+                "callbacks, a growing data set or a larger validation batch take. Lower the budget by the difference.",
+            )
+        if not is_new:
             return None
         if not self._planned:  # a resumed run has its state already
             self._predicted_already += resident_bytes(tensors_in([each.state for each in optimizers]), self._device)
         self._planned.append(shapes)
         self._planned_at = self._trainer.global_step
         with suspended():
-            self.plan = self._plan_for(batch, shapes)
+            self.plan = self._plan_for(batch)
         self._compiled |= set(self.plan.recompute.values())
         return_freed_memory()
         self._earlier_peak = self._earlier_peak or max(peak_in_use(self._device), self.budget)
         return self.plan
 
-    def _plan_for(self, batch: Any, shapes: Shapes) -> Plan:
+    def _plan_for(self, batch: Any) -> Plan:
         choices, profile, failure = self._choices([self._sharding]), None, None
         try:
-            is_known = self._peeked and self._peeked[0] == shapes
-            profile = self._peeked[1] if self._peeked and is_known else self._rehearsal.profile(batch)
+            profile = self._peeked.pop(_shapes(batch), None) or self._rehearsal.profile(batch)
         except PlanningError as error:
             failure = str(error)
         if failure := self._first_of_any_rank(failure):
@@ -144,28 +152,22 @@ class Budgeting:
             self.search = None
             return Plan(choices.frugal_modes(), self._sharding, choices.most_loss_rows)
         assert profile
-        search = self._search(profile, choices)
+        search = self._search(profile, batch, choices)
         if (plan := search.fastest(self.budget)) is None:
             is_open = len(planning.open_shardings(self._options, self._setting)) > 1
             note = "ZeRO was chosen before this batch was seen. Try a higher `zero_stage`." if is_open else ""
             raise self._refusal(search, batch, note)
-        self.search, self._heap_ceiling = search, self.budget - search.heap_headroom - _SPARE
+        self._heap_ceiling = min(self._heap_ceiling, self.budget - search.heap_headroom - _SPARE)
+        # A batch can be larger in one dimension only, and need less than an earlier one.
+        self.search = max(search, self.search or search, key=lambda each: each.peak(plan))
         return plan
 
     @property
     def heap_ceiling(self) -> int:
-        """None is kept until a plan's first update is over: by then the arena and the optimizer have grown."""
+        """No freed memory is kept until a plan's first update is over: by then the arena and the optimizer have grown."""
         if not (self.search and self.plan) or self._trainer.global_step == self._planned_at:
             return 0
         return self._heap_ceiling
-
-    def check_peak(self) -> None:
-        if self.search and (peak := peak_in_use(self._device)) > self._earlier_peak:
-            self._notices.say(
-                "over budget",
-                f"Memory peaked at {size(peak)}, above {self._asked}. The plan covers training steps, but not what "
-                "callbacks, a growing data set or a larger validation batch take. Lower the budget by the difference.",
-            )
 
     def added_to(self, report: Report) -> Report:
         if not (self.search and self.plan):
@@ -183,12 +185,13 @@ class Budgeting:
         room = min(self._ranks.gather(room_on(torch.device("cpu"), self._processes)))
         return Choices(modes, shardings, plan.loss_rows if plan else None, room)
 
-    def _search(self, profile: Profile, choices: Choices, parts: int = 1) -> Search:
+    def _search(self, profile: Profile, batch: Any, choices: Choices, parts: int = 1) -> Search:
         if self.plan is None:  # later, what steps leave behind would count twice
             self._baseline = _BASELINE_STEP * -(-max(self._ranks.gather(self._process_bytes())) // _BASELINE_STEP)
         setting = replace(self._setting, accumulation=self._trainer.accumulate_grad_batches * parts)
         own = Predictor(profile, self._rehearsal.state, setting, self._baseline, frozenset(self._compiled))
-        return Search(self._ranks.gather(own), choices)
+        is_needed = _is_among_largest(self._ranks.rank, self._ranks.gather(_shapes(batch)))
+        return Search([*filter(None, self._ranks.gather(own if is_needed else None))], choices)
 
     def _refusal(self, search: Search, batch: Any, note: str) -> PlanningError:
         def in_parts(parts: int) -> Search | None:
@@ -197,7 +200,7 @@ class Budgeting:
             except PlanningError:
                 profile = None
             is_traced = all(self._ranks.gather(profile is not None))
-            return self._search(profile, search.choices, parts) if profile and is_traced else None
+            return self._search(profile, batch, search.choices, parts) if profile and is_traced else None
 
         batch_size = max(self._ranks.gather(batch_size_of(batch)))
         return planning.nothing_fits(self._options, self.budget, search, batch_size, in_parts, note)
@@ -205,11 +208,11 @@ class Budgeting:
     def _first_of_any_rank(self, message: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(message)), None)
 
-    def _any_rank(self, flag: bool) -> bool:
-        if self._ranks.size == 1:
-            return flag
-        dist.all_reduce(flags := torch.tensor([int(flag)], device="cpu"), group=self._host_group)
-        return bool(flags)
+    def _highest_of_any_rank(self, *values: int) -> list[int]:
+        highest = torch.tensor(values, dtype=torch.int64, device="cpu")
+        if self._ranks.size > 1:
+            dist.all_reduce(highest, dist.ReduceOp.MAX, self._host_group)
+        return highest.tolist()
 
     def _process_bytes(self) -> int:
         return self._measure() - self._predicted_already
@@ -221,6 +224,12 @@ class Budgeting:
 
 def _shapes(batch: Any) -> Shapes:
     return tuple(tensor.shape for tensor in batch_tensors(batch))
+
+
+def _is_among_largest(rank: int, everyone: list[Shapes]) -> bool:
+    """Of ranks with equal batches, the first counts."""
+    own = everyone[rank]
+    return everyone.index(own) == rank and not any(other != own and _is_within(own, other) for other in everyone)
 
 
 def _is_within(shapes: Shapes, planned: Shapes) -> bool:

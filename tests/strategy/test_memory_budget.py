@@ -134,7 +134,7 @@ def test_a_step_that_cannot_be_traced_is_frugal_and_says_so():
 
 
 def test_going_over_the_budget_is_said(small, monkeypatch):
-    peaks = iter(range(0, 1 << 40, 1 << 30))
+    peaks = iter([0, 0, *[2 << 30] * 3])
     monkeypatch.setattr(budgeting, "peak_in_use", lambda device: next(peaks))
     [notice] = fit(Stack, budget("1GiB")).notices
     assert "Memory peaked at 2.00 GiB, above memory_budget='1GiB'" in notice
