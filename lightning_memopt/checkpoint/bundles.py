@@ -30,7 +30,7 @@ def combined(
     """Combines the weights, and each moment alike. Step counts must agree."""
     first = bundles[0]
     for other in bundles[1:]:
-        if _scalars(other) != _scalars(first):
+        if scalars(other.state) != scalars(first.state):
             raise CheckpointError(f"{first.origin} and {other.origin} differ in the step or the moments of {name}.")
     state = {
         key: combine([bundle.state[key] for bundle in bundles], f"{key} of {name}")
@@ -91,5 +91,6 @@ def with_bundles(state: LogicalState, bundles: Mapping[str, Bundle]) -> LogicalS
     return replace(state, weights=weights, optimizers=[OptimizerState(groups, moments)] if groups else [])
 
 
-def _scalars(bundle: Bundle) -> dict[str, str | None]:
-    return {key: None if isinstance(value, StoredTensor) else repr(value) for key, value in bundle.state.items()}
+def scalars(state: Mapping[str, Any]) -> dict[str, str | None]:
+    """What all shards of one parameter's state agree on: its keys, and such values as the step."""
+    return {key: None if isinstance(value, StoredTensor) else repr(value) for key, value in state.items()}

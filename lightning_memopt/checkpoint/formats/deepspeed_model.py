@@ -15,6 +15,8 @@ from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
 from lightning_memopt.checkpoint.unpickling import StandIn
 from lightning_memopt.errors import CheckpointError
 
+Shapes = dict[str, tuple[int, ...]]
+
 _OLD_PREFIX = "_forward_module."
 _DEEPSPEEDS_KEYS = {
     *("module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"),
@@ -40,6 +42,12 @@ def rank_files(folder: Path, kind: str, tensor_rank: int = 0) -> list[tuple[int,
     pattern = re.compile(rf"(?:bf16_)?zero_pp_rank_(\d+)_?mp_rank_{tensor_rank:02d}_?{kind}_states\.pt")
     matches = (pattern.fullmatch(path.name) for path in folder.iterdir())
     return sorted((int(match[1]), inside(folder, match[0])) for match in matches if match)
+
+
+def flat_groups(param_shapes: Any) -> list[Shapes]:
+    """For each flat group, its parameters in order."""
+    groups = [param_shapes] if isinstance(param_shapes, dict) else param_shapes
+    return [{name: checked_shape(shape) for name, shape in group.items()} for group in groups]
 
 
 class ModelFiles:
@@ -68,11 +76,9 @@ class ModelFiles:
                 if any(file.get(key) != self.first.get(key) for key in ("global_steps", "param_shapes")):
                     raise CheckpointError(f"it is from another save than {self.paths[0].name}.")
 
-    def shapes(self, fallback: Any = None) -> list[dict[str, tuple[int, ...]]]:
-        """For each flat group, its parameters in order. The oldest releases keep this in the optimizer's file."""
-        groups = self.first.get("param_shapes") or fallback
-        groups = [groups] if isinstance(groups, dict) else groups
-        return [{name: checked_shape(shape) for name, shape in group.items()} for group in groups]
+    def shapes(self, fallback: Any = None) -> list[Shapes]:
+        """The oldest releases keep them in the optimizer's file."""
+        return flat_groups(self.first.get("param_shapes") or fallback)
 
     def optimizer_groups(
         self, saved: list[dict[str, Any]] | None, shapes: list[dict[str, Any]]

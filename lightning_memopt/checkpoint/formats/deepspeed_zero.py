@@ -1,22 +1,20 @@
 """DeepSpeed ZeRO folders: a flat partition of each group on each rank."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_memopt.checkpoint import torch_reader
+from lightning_memopt.checkpoint.bundles import Bundle, combined, scalars
 from lightning_memopt.checkpoint.files import reading, require_ranks
 from lightning_memopt.checkpoint.formats import deepspeed_writer, lightning
-from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles, leading, rank_files
+from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles, Shapes, leading, rank_files
 from lightning_memopt.checkpoint.plain import Simplifier, loaded
-from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
 from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
 from lightning_memopt.errors import CheckpointError
-
-Shapes = dict[str, tuple[int, ...]]
 
 _PROBES = 8
 
@@ -31,8 +29,14 @@ def read(folder: Path) -> LogicalState:
         _merge(folder, ModelFiles(folder, rank, manifest.tensor_size), manifest.token, rank)
         for rank in range(1, manifest.tensor_size)
     ]
-    weights, state = _join([first, *others], manifest.splits)
-    whole = model.assemble("DeepSpeed ZeRO", weights, OptimizerState(first.optimizer.groups, state), first.zero)
+    bundles = first.bundles | {  # what is not split is the first rank's
+        name: combined(name, [part.bundles[name] for part in (first, *others)], split.join)
+        for name, split in manifest.splits.items()
+        if name in first.bundles
+    }
+    weights = {name: bundle.weight for name, bundle in bundles.items()}
+    state = {name: dict(bundle.state) for name, bundle in bundles.items() if bundle.state}
+    whole = model.assemble("DeepSpeed ZeRO", weights, OptimizerState(first.groups, state), first.zero)
     if others:
         whole.topology |= {
             "world_size": model.world_size * manifest.tensor_size,
@@ -45,27 +49,9 @@ def read(folder: Path) -> LogicalState:
 class _Merged:
     """What the data-parallel ranks hold together."""
 
-    weights: dict[str, StoredTensor]
-    optimizer: OptimizerState
+    bundles: dict[str, Bundle]
+    groups: list[dict[str, Any]]
     zero: dict[str, Any]  # the first rank's optimizer dict
-
-
-def _join(
-    parts: Sequence[_Merged], splits: Mapping[str, Split]
-) -> tuple[dict[str, StoredTensor], dict[str, dict[str, Any]]]:
-    """The weights and optimizer state of a tensor-parallel group. What is not split is the first rank's."""
-    weights, state = dict(parts[0].weights), dict(parts[0].optimizer.state)
-    for name, split in splits.items():
-        if name in weights:
-            weights[name] = split.join([part.weights[name] for part in parts], name)
-        if name in state:
-            state[name] = {
-                key: split.join([part.optimizer.state[name][key] for part in parts], name)
-                if isinstance(value, StoredTensor)
-                else value
-                for key, value in state[name].items()
-            }
-    return weights, state
 
 
 def _merge(folder: Path, model: ModelFiles, token: str | None, tensor_rank: int) -> _Merged:
@@ -82,33 +68,21 @@ def _merge(folder: Path, model: ModelFiles, token: str | None, tensor_rank: int)
     shapes = model.shapes(shards[0].file.get("param_shapes"))
     if len(shapes) != len(shards[0].masters):
         raise CheckpointError(f"{model.paths[0].name} and {shards[0].path.name} are from different models.")
-    masters: dict[str, StoredTensor] = {}
-    state: dict[str, dict[str, Any]] = {}
+    trained: dict[str, Bundle] = {}
     for index, group in enumerate(shapes):
-        gaps = (shards[0].zero.get("param_alignment_paddings") or [None] * len(shapes))[index]
-
-        def cut(parts: list[StoredTensor], group: Shapes = group, gaps: Any = gaps) -> dict[str, StoredTensor]:
-            return _cut_each(parts, group) if model.is_stage_3 else cut_joined(parts, group, gaps)
-
-        masters |= cut([shard.masters[index] for shard in shards])
-        for key, value in shards[0].states[index].items():
-            if isinstance(value, StoredTensor):
-                values = cut([shard.states[index][key] for shard in shards])
-            else:
-                values = {name: value.clone() if hasattr(value, "clone") else value for name in group}
-            for name in group:
-                state.setdefault(name, {})[key] = values[name]
+        trained |= cut_group(shards, index, group)
     if not token and not model.is_stage_3:
+        masters = {name: bundle.weight for name, bundle in trained.items()}
         _require_masters_of_this_model(shards, masters, model.first["module"])
-    optimizer = OptimizerState(model.optimizer_groups(shards[0].groups, shapes), state)
-    return _Merged(model.frozen() | masters, optimizer, shards[0].zero)
+    frozen = {name: Bundle(weight) for name, weight in model.frozen().items()}
+    return _Merged(frozen | trained, model.optimizer_groups(shards[0].groups, shapes), shards[0].zero)
 
 
 class OptimizerShard:
     """One rank's optimizer file, in the same terms at every stage."""
 
     def __init__(self, path: Path, is_stage_3: bool) -> None:
-        self.path = path
+        self.path, self.is_stage_3 = path, is_stage_3
         self.file = torch_reader.load(path)
         with reading(path):
             zero = self.zero = self.file["optimizer_state_dict"]
@@ -131,11 +105,7 @@ class OptimizerShard:
 
     def signature(self) -> Any:
         """What all shards of one save agree on."""
-        scalars = [
-            {key: None if isinstance(value, StoredTensor) else repr(value) for key, value in entries.items()}
-            for entries in self.states
-        ]
-        return scalars, repr(loaded(Simplifier()(self.groups))), self.partition_counts
+        return list(map(scalars, self.states)), repr(loaded(Simplifier()(self.groups))), self.partition_counts
 
 
 def _scalar_or_flat(key: str, value: Any) -> Any:
@@ -171,6 +141,27 @@ def _require_masters_of_this_model(
         for shard, seen in matches.items():
             if seen and not any(seen):
                 raise CheckpointError(f"{shard.path.name} is from another save: its weights are not the model file's.")
+
+
+def cut_group(shards: Sequence[OptimizerShard], index: int, shapes: Shapes) -> dict[str, Bundle]:
+    """The master weight and the state of each parameter in flat group `index`, from every data-parallel rank."""
+    first = shards[0]
+    gaps = paddings[index] if (paddings := first.zero.get("param_alignment_paddings")) else None
+
+    def cut(parts: list[StoredTensor]) -> dict[str, StoredTensor]:
+        return _cut_each(parts, shapes) if first.is_stage_3 else cut_joined(parts, shapes, gaps)
+
+    def by_name(key: str, value: Any) -> dict[str, Any]:
+        if isinstance(value, StoredTensor):
+            return cut([shard.states[index][key] for shard in shards])
+        return {name: value.clone() if hasattr(value, "clone") else value for name in shapes}
+
+    masters = cut([shard.masters[index] for shard in shards])
+    state = {key: by_name(key, value) for key, value in first.states[index].items()}
+    return {
+        name: Bundle(master, {key: values[name] for key, values in state.items()}, origin=first.path.name)
+        for name, master in masters.items()
+    }
 
 
 def cut_joined(parts: list[StoredTensor], shapes: Shapes, gaps: Sequence[int] | None) -> dict[str, StoredTensor]:

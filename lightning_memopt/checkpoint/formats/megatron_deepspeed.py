@@ -7,8 +7,9 @@ from typing import Any
 
 from lightning_memopt.checkpoint import torch_reader
 from lightning_memopt.checkpoint.bundles import Bundle
-from lightning_memopt.checkpoint.files import checked_shape, inside, require_ranks
-from lightning_memopt.checkpoint.formats.deepspeed_zero import OptimizerShard, cut_joined, require_one_save
+from lightning_memopt.checkpoint.files import inside, require_ranks
+from lightning_memopt.checkpoint.formats.deepspeed_model import flat_groups, model_file, rank_files
+from lightning_memopt.checkpoint.formats.deepspeed_zero import OptimizerShard, cut_group, require_one_save
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.megatron import merging, names, ownership
 from lightning_memopt.checkpoint.megatron.arguments import MOE_REFUSAL, Args
@@ -27,7 +28,7 @@ def wrote(folder: Path) -> bool:
     """Without its pipeline engine it writes no layer files, and only the model's nesting gives it away."""
     if any(folder.glob("layer_*-model_states.pt")):
         return True
-    first = inside(folder, "mp_rank_00_model_states.pt")
+    first = inside(folder, model_file(0))
     module = torch_reader.load(first).get("module") if first.exists() else None
     return isinstance(module, dict) and isinstance(module.get("language_model"), dict)
 
@@ -141,22 +142,12 @@ def _trained(folder: Path, files: list[Any], parts: list[Model], renamed: Mappin
 
 def _zero_state(folder: Path, rank: int, file: Mapping[str, Any]) -> dict[str, tuple[StoredTensor, Any, Any]]:
     """For each parameter of one model-parallel rank: its master, its state and its group."""
-    paths = _numbered(folder, re.compile(rf"(?:bf16_)?zero_pp_rank_(\d+)_?mp_rank_{rank:02d}_?optim_states\.pt"))
-    require_ranks([numbers[0] for numbers, _ in paths], file["dp_world_size"], f"ZeRO shard for mp_rank_{rank:02d}")
+    paths = rank_files(folder, "optim", rank)
+    require_ranks([number for number, _ in paths], file["dp_world_size"], f"ZeRO shard for mp_rank_{rank:02d}")
     shards = [OptimizerShard(path, False) for _, path in paths]
     require_one_save(shards, len(shards))
-    saved_shapes = file.get("param_shapes") or shards[0].file["param_shapes"]
-    found = {}
-    for index, members in enumerate([saved_shapes] if isinstance(saved_shapes, dict) else saved_shapes):
-        shapes = {name: checked_shape(shape) for name, shape in members.items()}
-        gaps = (shards[0].zero.get("param_alignment_paddings") or {index: None})[index]
-        masters = cut_joined([shard.masters[index] for shard in shards], shapes, gaps)
-        moments = {
-            key: cut_joined([shard.states[index][key] for shard in shards], shapes, gaps)
-            for key, value in shards[0].states[index].items()
-            if isinstance(value, StoredTensor)
-        }
-        group = shards[0].groups[index] if shards[0].groups else {}
-        for name, master in masters.items():
-            found[name] = master, shards[0].states[index] | {key: cut[name] for key, cut in moments.items()}, group
-    return found
+    return {
+        name: (bundle.weight, bundle.state, shards[0].groups[index] if shards[0].groups else {})
+        for index, shapes in enumerate(flat_groups(file.get("param_shapes") or shards[0].file["param_shapes"]))
+        for name, bundle in cut_group(shards, index, shapes).items()
+    }
