@@ -25,8 +25,8 @@ _MALFORMED: tuple[type[Exception], ...] = (
     RuntimeError,
     TypeError,
     ValueError,
+    struct.error,
 )
-_MALFORMED += (struct.error,)
 
 
 class _Named(CheckpointError):
@@ -68,6 +68,11 @@ def checked_shape(sizes: Any) -> tuple[int, ...]:
     if math.prod(size or 1 for size in sizes) > _MAX_ELEMENTS:
         raise CheckpointError(f"it has a shape that no file can hold, {list(sizes)}.")
     return tuple(sizes)
+
+
+def checked_size(size: Any) -> int:
+    """Also for an offset or a stride."""
+    return checked_shape([size])[0]
 
 
 def require_ranks(present: Sequence[int], count: Any, what: str) -> None:

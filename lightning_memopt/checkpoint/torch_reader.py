@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 import torch
 
 from lightning_memopt.checkpoint import unpickling
-from lightning_memopt.checkpoint.files import Window, checked_shape, reading
+from lightning_memopt.checkpoint.files import Window, checked_shape, checked_size, reading
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, Strided
 from lightning_memopt.errors import CheckpointError
 
@@ -123,7 +123,7 @@ def _unpickle(path: Path, pickled: IO[bytes], locate: Callable[[str, torch.dtype
 
     def tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor:
         dtype = next((value for value in rest if isinstance(value, torch.dtype)), storage.dtype)
-        shape, strides, (offset,) = checked_shape(shape), _checked_strides(strides), checked_shape([offset])
+        shape, strides, offset = checked_shape(shape), tuple(map(checked_size, strides)), checked_size(offset)
         count = math.prod(shape)
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if count else 0
         if (count and (offset + span) * dtype.itemsize > storage.nbytes) or count > span + _MAX_BROADCAST:
@@ -149,7 +149,3 @@ def _unpickle(path: Path, pickled: IO[bytes], locate: Callable[[str, torch.dtype
         lambda rebuild, kind, args, state: builders[rebuild.name](*args)
     )
     return unpickling.load(pickled, builders, CONSTANTS, persistent)
-
-
-def _checked_strides(strides: Any) -> tuple[int, ...]:
-    return tuple(checked_shape([stride])[0] for stride in strides)

@@ -87,9 +87,8 @@ def check_against_strategy(settings: ZeroSettings) -> None:
     for name, value in leaves(settings.user_config):
         if name in fixed and value != fixed[name][0]:
             raise _conflict(name, value, fixed[name][1])
-        for refused, advice in _REFUSED.items():
-            if value and f"{name}.".startswith(f"{refused}.") and not _is_precision_switch(name):
-                raise _conflict(name, value, advice)
+        if value and (advice := _refusal(name)) and not _is_precision_switch(name):
+            raise _conflict(name, value, advice)
 
 
 def check_against_trainer(settings: ZeroSettings, *, clip_norm: float, accumulate: int, precision: str) -> None:
@@ -145,7 +144,7 @@ def build(
         "fp16.enabled": dtype == torch.float16,
         "fp16.loss_scale": 1.0,
     }
-    user = {name: value for name, value in leaves(settings.user_config) if value or not _is_refused(name)}
+    user = {name: value for name, value in leaves(settings.user_config) if value or not _refusal(name)}
     config: dict[str, Any] = {}
     for name, value in (tunable | user | neutral | {name: pair[0] for name, pair in _fixed(settings).items()}).items():
         *sections, key = name.split(".")
@@ -171,8 +170,8 @@ def _fixed(settings: ZeroSettings) -> dict[str, tuple[Any, str]]:
     }
 
 
-def _is_refused(name: str) -> bool:
-    return any(f"{name}.".startswith(f"{refused}.") for refused in _REFUSED)
+def _refusal(name: str) -> str | None:
+    return next((advice for refused, advice in _REFUSED.items() if f"{name}.".startswith(f"{refused}.")), None)
 
 
 def _is_precision_switch(name: str) -> bool:

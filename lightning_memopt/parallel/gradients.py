@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._notices import listed
 from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.groups import all_agree
 from lightning_memopt.parallel.layout import Partition
 
 _CHUNK = 1 << 20
@@ -96,12 +97,8 @@ class GradientUse:
     def end_step(self, stage: int) -> list[str]:
         """The weights that no rank had a gradient for."""
         arrivals, self._arrivals = self._arrivals, []
-        if stage > 1:
-            order = hash(tuple(arrivals)) >> 1
-            extremes = torch.tensor([order, -order], device=self._device)
-            dist.all_reduce(extremes, dist.ReduceOp.MAX)
-            if extremes.sum():
-                raise _ranks_differ(stage, "their gradients arrived in different orders")
+        if stage > 1 and not all_agree(hash(tuple(arrivals)) >> 1, self._device):
+            raise _ranks_differ(stage, "their gradients arrived in different orders")
         counts = self._summed_mask(arrivals).tolist()
         return [name for name, count in zip(self._names, counts, strict=True) if not count]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
 from lightning_memopt.errors import ConfigurationError
@@ -18,6 +19,13 @@ class Group:
     @property
     def size(self) -> int:
         return len(self.members)
+
+
+def all_agree(number: int, device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
+    """Whether every rank of the group has this number."""
+    extremes = torch.tensor([number, -number], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    return not extremes.sum()
 
 
 # Making a process group is costly, so later runs in the same world get the same ones.

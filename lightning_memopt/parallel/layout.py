@@ -1,5 +1,7 @@
 """Where a rank's share of each parameter lies, in the same terms at every ZeRO stage."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +21,24 @@ def held_weights(model: nn.Module) -> list[Tensor]:
 def weight_names(model: nn.Module) -> dict[nn.Parameter, str]:
     """A tied weight goes by its first name."""
     return {weight: name for name, weight in model.named_parameters()}
+
+
+@contextmanager
+def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Within this context each weight has the given value for its data."""
+    previous = {weight: weight.data for weight in values}
+    for weight, value in values.items():
+        weight.data = value
+    try:
+        yield
+    finally:
+        for weight, value in previous.items():
+            weight.data = value
+
+
+def shaped_as(shapes: Mapping[Tensor, torch.Size]) -> AbstractContextManager[None]:
+    """Gives weights these shapes but no data, for code that counts them or sorts them by `ndim`."""
+    return holding({weight: weight.new_full((), torch.nan).expand(shape) for weight, shape in shapes.items()})
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_memopt._scoped import attributes
 from lightning_memopt.parallel import tensor_operators
 from lightning_memopt.parallel.groups import Group
+from lightning_memopt.parallel.layout import holding
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_layers import SplitLayer
 from lightning_memopt.parallel.tensor_plan import make_plan
@@ -22,14 +23,12 @@ from lightning_memopt.parallel.tensor_weights import Splits
 def as_one_rank(model: nn.Module, globs: Mapping[str, Rule] | None, size: int) -> Iterator[None]:
     """Gives a model on the meta device the shapes and layers that it has on one of `size` ranks, for a trace."""
     plan = make_plan(model, globs, size)
-    whole = {weight: weight.data for weight in plan.splits}
     with ExitStack() as stack:
         for module, rule in plan.layers.items():
             stack.enter_context(SplitLayer(module, rule, -1, size).installed())
         for (module, name), count in plan.counts.items():
             stack.enter_context(attributes(module, **{name: count // size}))
-        for weight, data in whole.items():
-            stack.callback(setattr, weight, "data", data)
+        stack.enter_context(holding({weight: weight.data for weight in plan.splits}))  # undoes the split
         Splits(Group(range(size), 0), torch.device("meta")).split(plan.splits)
         yield
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.tensors import raw_bytes
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.groups import Group
+from lightning_memopt.parallel.groups import Group, all_agree
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import marked_split
 
@@ -39,10 +39,7 @@ def from_first(value: Any, group: Group) -> Any:
 
 
 def is_same(batch: Any, group: Group, device: torch.device) -> bool:
-    own = _checksum(batch, 0, _DEPTH)
-    extremes = torch.tensor([own, -own], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group.process_group)
-    return not extremes.sum()
+    return all_agree(_checksum(batch, 0, _DEPTH), device, group.process_group)
 
 
 def _checksum(value: Any, running: int, depth: int) -> int:

@@ -13,7 +13,7 @@ from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.parallel.groups import Group
-from lightning_memopt.parallel.layout import whole_shape
+from lightning_memopt.parallel.layout import holding, shaped_as, whole_shape
 
 
 def marked_split(weight: Any) -> Split | None:
@@ -78,14 +78,13 @@ class Splits:
     @contextmanager
     def as_parts(self) -> Iterator[None]:
         """For reading weights that are whole again as they were during the run."""
-        with _holding({weight: self._own_part(weight) for weight in self._planned if not self.is_part(weight)}):
+        with holding({weight: self._own_part(weight) for weight in self._planned if not self.is_part(weight)}):
             yield
 
     @contextmanager
     def true_shapes(self, model: nn.Module) -> Iterator[None]:
-        """Gives parts their whole shapes but no data, for code that counts them."""
-        parts = filter(self.is_part, model.parameters())
-        with _holding({weight: weight.new_full((), torch.nan).expand(self.whole_shape(weight)) for weight in parts}):
+        """Gives parts their whole shapes but no data."""
+        with shaped_as({weight: self.whole_shape(weight) for weight in model.parameters() if self.is_part(weight)}):
             yield
 
     # Checkpoints
@@ -139,15 +138,3 @@ def _resize(weight: Tensor, data: Tensor) -> None:
     weight.grad = None
     weight.data = torch.empty(0, dtype=torch.complex64, device=weight.device)
     weight.data = data
-
-
-@contextmanager
-def _holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    previous = {weight: weight.data for weight in values}
-    for weight, value in values.items():
-        weight.data = value
-    try:
-        yield
-    finally:
-        for weight, value in previous.items():
-            weight.data = value

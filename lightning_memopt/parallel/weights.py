@@ -17,7 +17,7 @@ from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.parallel import deepspeed_internals as deepspeed
-from lightning_memopt.parallel.layout import whole_shape
+from lightning_memopt.parallel.layout import shaped_as, whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 
 
@@ -40,15 +40,9 @@ def whole(parameter: nn.Parameter) -> Tensor:
 
 @contextmanager
 def true_shapes(model: nn.Module) -> Iterator[None]:
-    """Gives absent parameters their shapes but no data, for code that counts them or sorts them by `ndim`."""
-    empties = {parameter: parameter.data for parameter in model.parameters() if deepspeed.is_absent(parameter)}
-    for parameter in empties:
-        parameter.data = parameter.new_full((), torch.nan).expand(whole_shape(parameter))
-    try:
+    """Gives absent parameters their shapes but no data."""
+    with shaped_as({weight: whole_shape(weight) for weight in model.parameters() if deepspeed.is_absent(weight)}):
         yield
-    finally:
-        for parameter, empty in empties.items():
-            parameter.data = empty
 
 
 def saving_weights_by_reference(names: Mapping[nn.Parameter, str]) -> AbstractContextManager[Any]:

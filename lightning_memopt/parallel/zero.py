@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_memopt._native import returning_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._optimizer_step import fused_on_cpu
+from lightning_memopt._scoped import attributes
 from lightning_memopt._torch_internals import broadcast_together
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import ConfigurationError
@@ -168,12 +169,12 @@ class Zero:
                 )
             self._ranks.meet("Under zero_stage=3, `gathered_weights()`")
             self._release_all()
-            self._is_gathered = True
-            try:
-                with self.hooks_off(), weights.gathered(list(self._model.parameters()), changed=changed):
-                    yield
-            finally:
-                self._is_gathered = False
+            with (
+                attributes(self, _is_gathered=True),
+                self.hooks_off(),
+                weights.gathered(list(self._model.parameters()), changed=changed),
+            ):
+                yield
         if changed and self.optimizer:
             self.optimizer.weights_changed = True
 

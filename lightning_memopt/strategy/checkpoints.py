@@ -1,8 +1,8 @@
 """The strategy's side of saving and resuming."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._notices import Notices, listed
+from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint import detection, folders
 from lightning_memopt.checkpoint.files import reading, starts_with
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
@@ -84,14 +85,8 @@ class Checkpoints:
 
     # Saving
 
-    @contextmanager
-    def as_shards(self, trainable_only: bool) -> Iterator[None]:
-        previous = self._is_sharded
-        self._is_sharded, self._trainable_only = True, trainable_only
-        try:
-            yield
-        finally:
-            self._is_sharded, self._trainable_only = previous, False
+    def as_shards(self, trainable_only: bool) -> AbstractContextManager[None]:
+        return attributes(self, _is_sharded=True, _trainable_only=trainable_only)
 
     @property
     def _training(self) -> "ZeroRun | None":

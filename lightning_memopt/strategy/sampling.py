@@ -37,9 +37,8 @@ class RestOfEpoch:
             self.offsets = [offset + full * count for count in range(len(self.batches) + 1)]
             return
         ranks = sampler.num_replicas
-        rest: list[int] = list(DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed + epoch))[
-            offset:
-        ]
+        order: list[int] = list(DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed + epoch))
+        rest = order[offset:]
         edges = list(range(0, len(rest) + 1, full))
         if (left := len(rest) % full) and not loader.drop_last:
             if left < ranks and len(edges) > 1 and loader.batch_size:

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import torch
 
-from lightning_memopt.checkpoint.files import checked_shape
+from lightning_memopt.checkpoint.files import checked_shape, checked_size
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.streaming import stream
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor
@@ -48,7 +48,7 @@ def read(path: Path) -> LogicalState:
     weights: dict[str, StoredTensor] = {}
     for name, entry in header.items():
         shape, dtype = checked_shape(entry["shape"]), _DTYPES[entry["dtype"]]
-        first, last = (checked_shape([offset])[0] for offset in entry["data_offsets"])
+        first, last = map(checked_size, entry["data_offsets"])
         if last - first != math.prod(shape) * dtype.itemsize or start + last > size:
             raise CheckpointError(f"it is truncated, or does not hold {name} with its shape {list(shape)}.")
         weights[name] = InFile(path, start + first, shape, dtype)

@@ -29,9 +29,8 @@ class Args(dict[str, Any]):
         found = saved.get("args") or {}
         args = cls({**(found.attributes if isinstance(found, StandIn) else found), **overrides})
         experts = args.get("num_experts") or 0  # Megatron-DeepSpeed has a list, in which 1 means none
-        if (max(experts) > 1 if isinstance(experts, list) else experts) or args.size(
-            "expert_model_parallel_size", 1
-        ) > 1:
+        has_experts = max(experts) > 1 if isinstance(experts, list) else experts
+        if has_experts or args.size("expert_model_parallel_size", 1) > 1:
             raise CheckpointError(MOE_REFUSAL)
         return args
 
