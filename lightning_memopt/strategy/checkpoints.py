@@ -178,7 +178,7 @@ class Checkpoints:
 
     def load(self, url: Any, *, trusted: bool) -> dict[str, Any]:
         """Only a `trusted` checkpoint has its pickled objects built."""
-        path = None if str(url).startswith("http") else saving.local_path(url)
+        path = saving.local_path(url)
         if path is None or not self._has_default_io:
             return self.trainer.strategy.checkpoint_io.load_checkpoint(url, weights_only=not trusted)
         with self.ranks.failing_together():

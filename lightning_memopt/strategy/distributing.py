@@ -79,7 +79,7 @@ def _agreed(url: Any, trainer: pl.Trainer, ranks: Ranks, scratch: Path, notices:
 
 
 def _look_at(url: Any) -> _Copy | None:
-    if not url or str(url).startswith("http") or (path := local_path(url)) is None:
+    if not url or (path := local_path(url)) is None:
         return None
     try:
         _, location = detection.locate(path)

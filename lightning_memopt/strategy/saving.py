@@ -18,6 +18,8 @@ from lightning_memopt.parallel.ranks import Ranks
 
 
 def local_path(url: Any) -> Path | None:
+    if os.fspath(url).startswith(("http://", "https://")):  # fsspec would need aiohttp only to say so
+        return None
     filesystem, path = fsspec.url_to_fs(os.fspath(url))
     return Path(path) if isinstance(filesystem, LocalFileSystem) else None
 

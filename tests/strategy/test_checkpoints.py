@@ -159,6 +159,12 @@ def test_an_fsspec_url():
     assert_same_weights(resumed.model, fit(Assorted, "auto", BATCHES, max_epochs=2).model)
 
 
+def test_a_path_that_begins_like_a_web_address_is_a_file():
+    save(None, "httpd-logs")
+    resumed = fit(Assorted, zero(0), BATCHES, ckpt_path="httpd-logs.ckpt", max_epochs=2, seed=1)
+    assert_same_weights(resumed.model, fit(Assorted, "auto", BATCHES, max_epochs=2).model)
+
+
 def test_a_renamed_weight_or_other_groups_are_refused():
     save(None, "first")
     checkpoint = torch.load("first.ckpt")
