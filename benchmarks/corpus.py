@@ -17,8 +17,9 @@ from typing import Any
 
 import pandas
 import psutil
-from lightning_memopt.recipes.text import TextData
 from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_memopt.recipes.text import TextData
 
 TOKENIZER, SEQUENCE_LENGTH = "distilbert/distilgpt2", 1024
 

@@ -1,8 +1,9 @@
 """Next-token training of a Hugging Face model."""
 
 import torch
-from lightning_memopt.recipes.base import HuggingFaceModule
 from transformers import AutoModelForCausalLM
+
+from lightning_memopt.recipes.base import HuggingFaceModule
 
 
 class CausalLM(HuggingFaceModule):

@@ -10,11 +10,11 @@ from typing import Any
 import datasets
 import lightning as L
 import platformdirs
-from lightning_memopt.recipes.files import identity
-from lightning_memopt.recipes.ranks import together
 from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.files import identity
+from lightning_memopt.recipes.ranks import together
 
 _CACHE_VERSION = 1  # raise it when the same files and settings come to give other examples
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning_memopt.recipes.ranks import together
 from torch import nn
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.ranks import together
 
 _COMPANIONS = ("tokenizer", "processor", "image_processor")
 # `from_pretrained` starts from either, so an earlier export's must not stay beside the other.

@@ -10,12 +10,12 @@ from typing import Any
 import datasets
 import numpy
 import torch
-from lightning_memopt.recipes.data import PreparedData
-from lightning_memopt.recipes.files import find_files, reading
 from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, ViTImageProcessorPil
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.data import PreparedData
+from lightning_memopt.recipes.files import find_files, reading
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 _SAMPLE_CLASSES = ["horizontal", "vertical"]

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import peft
-from lightning_memopt.recipes.base import Schedule
-from lightning_memopt.recipes.causal_lm import CausalLM
 from transformers.pytorch_utils import Conv1D
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.base import Schedule
+from lightning_memopt.recipes.causal_lm import CausalLM
 
 
 class LoraCausalLM(CausalLM):

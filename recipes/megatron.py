@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from lightning_memopt.checkpoint import huggingface_config
 from lightning_memopt.recipes.base import Schedule
 from lightning_memopt.recipes.causal_lm import CausalLM
-
-from lightning_memopt.checkpoint import huggingface_config
 
 
 class MegatronLM(CausalLM):

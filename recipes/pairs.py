@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 import datasets
 import torch
-from lightning_memopt.recipes import tables
-from lightning_memopt.recipes.data import PreparedData, require_positive
-from lightning_memopt.recipes.files import find_files, suffix_of
-from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_memopt import MemOptError
 from lightning_memopt.errors import MemOptWarning
+from lightning_memopt.recipes import tables
+from lightning_memopt.recipes.data import PreparedData, require_positive
+from lightning_memopt.recipes.files import find_files, suffix_of
+from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
 
 IGNORED = -100  # the label of padding
 

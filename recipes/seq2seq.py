@@ -1,8 +1,9 @@
 """Training of a Hugging Face encoder-decoder, such as BART."""
 
 import torch
-from lightning_memopt.recipes.base import HuggingFaceModule
 from transformers import AutoModelForSeq2SeqLM
+
+from lightning_memopt.recipes.base import HuggingFaceModule
 
 
 class Seq2SeqLM(HuggingFaceModule):

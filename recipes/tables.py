@@ -14,9 +14,9 @@ from typing import Any
 
 import pyarrow
 import pyarrow.parquet
-from lightning_memopt.recipes.files import decoded, reading
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.files import decoded, reading
 
 Rows = Iterator[tuple[str, list[Any]]]  # each with its place, such as "line 3"
 

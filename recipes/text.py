@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import datasets
 import torch
+
+from lightning_memopt import MemOptError
 from lightning_memopt.recipes import tables
 from lightning_memopt.recipes.data import PreparedData, require_positive
 from lightning_memopt.recipes.files import decoded, find_files, suffix_of
 from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
-
-from lightning_memopt import MemOptError
 
 _SUFFIXES = {".txt", ".text", ".md", ".rst", *tables.FORMATS}
 _PIECE = 1 << 14  # characters that are tokenized as one text

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from lightning_memopt.recipes.base import HuggingFaceModule, Schedule
 from transformers import AutoModelForImageClassification
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.base import HuggingFaceModule, Schedule
 
 
 class ImageClassifier(HuggingFaceModule):

@@ -106,17 +106,15 @@ class Step:
 
     def footprint(self, kept: Curve, modes: Iterable[str]) -> Footprint:
         """`kept` is the sum of the blocks' curves."""
-        overheads, resting, gradients = _OVERHEADS[self.predictor.setting.device], self._resting, self._gradients
+        resting, gradients = self._resting, self._gradients
         activations = self.predictor.profile.step[self.loss_rows].curve + kept
         peaks = (ARENA, HEAP), (activations + gradients).argmax(1)
-        gaps = overheads.gaps * (activations + gradients)[peaks].sum()
-        gaps += np.dot(overheads.turnover, self.predictor.profile.turnover)
         return Footprint(
             resting.weights,
             resting.gradients + int(gradients[peaks].sum()),
             resting.optimizer,
             int(activations[peaks].sum()),
-            resting.other + self._graphs(modes) + int(gaps),
+            resting.other + self._graphs(modes) + self._gaps((activations + gradients)[peaks].sum()),
         )
 
     @cached_property
@@ -136,14 +134,13 @@ class Step:
             resting,
             gradients=resting.gradients + gradients,
             optimizer=resting.optimizer + temporaries,
-            other=resting.other + self._graphs(["off"]) + gathered,
+            other=resting.other + self._graphs(["off"]) + gathered + self._gaps(gathered + state.trainable),
         )
         if stage < 3 or setting.device != "cpu":
             return update
         # The model is built whole. Unless it is on a disk, it is also gathered at the end, beside its parts.
-        whole = replace(
-            resting, weights=state.weights + (not self._is_offloaded) * (resting.weights + state.largest_block)
-        )
+        parts = 0 if self._is_offloaded else resting.weights + state.largest_block
+        whole = replace(resting, weights=state.weights + parts, other=update.other)
         return max(update, whole, key=lambda footprint: footprint.total)
 
     @property
@@ -194,6 +191,10 @@ class Step:
             return np.broadcast_to(final, arrived.shape)
         # Lightning drops the last step's gradients only after the forward.
         return np.where(profile.is_forward, 0 if stage else final, arrived)
+
+    def _gaps(self, changing_bytes: int) -> int:
+        overheads = _OVERHEADS[self.predictor.setting.device]
+        return int(overheads.gaps * changing_bytes + np.dot(overheads.turnover, self.predictor.profile.turnover))
 
     def _graphs(self, modes: Iterable[str]) -> int:
         predictor = self.predictor

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_memopt.memory.footprint import Footprint
 from lightning_memopt.planner.prediction import Predictor, Step
-from lightning_memopt.planner.setting import Plan, Sharding
+from lightning_memopt.planner.setting import UNSHARDED, Plan, Sharding
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Choices:
     """What is open. Modes go from the fastest to the most frugal."""
 
     modes: Mapping[str, Sequence[str]]  # by block
-    shardings: Sequence[Sharding] = (Sharding(),)
+    shardings: Sequence[Sharding] = (UNSHARDED,)
     most_loss_rows: int | None = None
     host_room: float = math.inf
 

@@ -79,9 +79,12 @@ class Sharding(NamedTuple):
     offload: str | None = None
 
 
+UNSHARDED = Sharding()
+
+
 @dataclass(frozen=True)
 class Plan:
     recompute: Mapping[str, str]  # by block
-    sharding: Sharding = Sharding()
+    sharding: Sharding = UNSHARDED
     loss_rows: int | None = None  # of logits in a piece of the chunked loss, if fewer than by default
     heap_room: int = 0  # for freed memory on a CPU. What does not fit is returned, and must be faulted in again

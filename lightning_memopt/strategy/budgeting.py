@@ -164,7 +164,7 @@ class Budgeting:
 
     @property
     def heap_ceiling(self) -> int:
-        """No freed memory is kept until a plan's first update is over: by then the arena and the optimizer have grown."""
+        """No freed memory is kept before a plan's first update: the arena and the optimizer have yet to grow."""
         if not (self.search and self.plan) or self._trainer.global_step == self._planned_at:
             return 0
         return self._heap_ceiling

@@ -153,13 +153,14 @@ def _quiet(trainer: pl.Trainer) -> _Quiet:
     return _Quiet(trainer, strategy=strategy, save_checkpoint=_nothing, estimated_stepping_batches=1000, **logging)
 
 
-class _Idle:
+class _Idle(Optimizer):
     """An optimizer under manual optimization. The update is predicted apart from the trace."""
-
-    zero_grad = staticmethod(_nothing)
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.param_groups = [dict(group) for group in optimizer.param_groups]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        pass
 
     def step(self, closure: Any = None, **kwargs: Any) -> Any:
         return closure() if closure else None

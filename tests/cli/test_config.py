@@ -1,9 +1,9 @@
 import re
 from pathlib import Path
 
-import lightning_memopt.conf
 import pytest
 
+import lightning_memopt.conf
 from lightning_memopt.cli.config import build, compose
 from lightning_memopt.cli.main import main
 from lightning_memopt.errors import ConfigurationError, MemOptWarning

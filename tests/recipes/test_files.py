@@ -8,13 +8,13 @@ from pathlib import Path
 import pandas
 import pytest
 import torch
-from lightning_memopt.recipes.pairs import PairData
-from lightning_memopt.recipes.text import TextData, read_text
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from lightning_memopt import MemOptError
 from lightning_memopt.errors import MemOptWarning
+from lightning_memopt.recipes.pairs import PairData
+from lightning_memopt.recipes.text import TextData, read_text
 
 TEXTS = ["Café, thé; et “lait”", 'She said "no"\nand left', "2020-01-01", "NA", "007"]
 CSV = 'id,text\n1,"Café, thé; et “lait”"\n2,"She said ""no""\nand left"\n3,2020-01-01\n4,NA\n5,007\n'

@@ -3,10 +3,10 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from lightning_memopt.recipes.images import ImageData
 from PIL import Image
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.images import ImageData
 
 GREYS = numpy.arange(0, 256, 16, dtype=numpy.uint8).reshape(4, 4)
 PICTURE = Image.fromarray(GREYS)

@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from lightning_memopt.recipes.causal_lm import CausalLM
-from lightning_memopt.recipes.export import ExportPretrained
-from lightning_memopt.recipes.text import TextData
-from lightning_memopt.recipes.vit import ImageClassifier
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from lightning_memopt import MemOptError
 from lightning_memopt.cli.config import build, compose
 from lightning_memopt.cli.train import train
+from lightning_memopt.recipes.causal_lm import CausalLM
+from lightning_memopt.recipes.export import ExportPretrained
+from lightning_memopt.recipes.text import TextData
+from lightning_memopt.recipes.vit import ImageClassifier
 from tests.support import megatron_core, older_megatron
 from tests.support.training import make_trainer, plain, zero
 

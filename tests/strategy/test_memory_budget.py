@@ -149,6 +149,7 @@ def test_manual_optimization_with_two_optimizers(small):
         def training_step(self, batch, batch_idx):
             for optimizer in self.optimizers():
                 self.losses.append((loss := self.loss(batch)).item())
+                assert isinstance(optimizer, torch.optim.Optimizer)
                 optimizer.zero_grad()
                 self.manual_backward(loss)
                 optimizer.step()
