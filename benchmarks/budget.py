@@ -18,8 +18,9 @@ from benchmarks.harness import MIB, Result, Variant, bare_trainer, compare, impo
 from benchmarks.models import MODELS
 from lightning_memopt import MemOptError, MemOptStrategy
 
-HAND_SET = ("layer", "selective", "off")
-SHARES = (0, 0.25, 0.5, 0.8, 1.2)  # of the way from the smallest budget to twice that
+HAND_SET: dict[str, dict[str, Any]] = {mode: {"recompute": mode} for mode in ("layer", "selective", "off")}
+HAND_SET["off, whole logits"] = {"recompute": "off", "chunked_loss": False}
+SHARES = (0, 0.25, 0.5, 0.8, 1.2)  # of the smallest budget, added to it
 
 
 def build(model: str, options: dict[str, Any]) -> tuple[Any, MemOptStrategy]:
@@ -59,7 +60,7 @@ def row(budget: int, result: Result, hand_set: dict[str, Result]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
     arguments = parser.parse_args()
     for model in arguments.models:
@@ -67,8 +68,7 @@ def main() -> None:
             # The process's own memory is counted in steps of 16 MiB, and may fall on either side of one.
             smallest = pool.apply(smallest_budget, (model, arguments.accelerator)) + 16
         budgets = [round(smallest * (1 + share)) for share in SHARES]
-        options = {mode: {"recompute": mode} for mode in HAND_SET}
-        options |= {str(budget): {"memory_budget": f"{budget}MiB"} for budget in budgets}
+        options = HAND_SET | {str(budget): {"memory_budget": f"{budget}MiB"} for budget in budgets}
         variants = {name: Variant(partial(build, model, own), MODELS[model][1]) for name, own in options.items()}
         results = compare(variants, arguments.steps, arguments.accelerator)
         hand_set = {mode: results[mode] for mode in HAND_SET}
@@ -76,7 +76,7 @@ def main() -> None:
         print_table([heading, *(row(budget, results[str(budget)], hand_set) for budget in budgets)])
         for mode, result in hand_set.items():
             speed = result.speed_against(hand_set["off"])
-            print(f'recompute="{mode}": {result.lifetime_peak // MIB:,} MiB, {speed:.2f}x, loss {result.loss:.6f}')
+            print(f"{mode}: {result.lifetime_peak // MIB:,} MiB, {speed:.2f}x, loss {result.loss:.6f}")
         print("Losses under a budget:", *(f"{results[str(budget)].loss:.6f}" for budget in budgets), "\n", flush=True)
 
 

@@ -46,7 +46,7 @@ def _load_operator() -> None:
         raise ConfigurationError(
             "`offload_path` needs DeepSpeed's file operator, which is compiled on first use and did not build. Install "
             "libaio and a C++ compiler (Debian: `apt-get install libaio-dev g++`), or leave `offload_path` unset to "
-            f"offload to host memory. DeepSpeed said: {str(error).strip().splitlines()[0]}"
+            f"offload to host memory. DeepSpeed said: {''.join(str(error).strip().splitlines()[:1])}"
         ) from error
 
 
