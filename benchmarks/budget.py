@@ -65,8 +65,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for model in arguments.models:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            # The process's own memory is counted in steps of 16 MiB, and may fall on either side of one.
-            smallest = pool.apply(smallest_budget, (model, arguments.accelerator)) + 16
+            smallest = pool.apply(smallest_budget, (model, arguments.accelerator))
         budgets = [round(smallest * (1 + share)) for share in SHARES]
         options = HAND_SET | {str(budget): {"memory_budget": f"{budget}MiB"} for budget in budgets}
         variants = {name: Variant(partial(build, model, own), MODELS[model][1]) for name, own in options.items()}

@@ -13,7 +13,7 @@ from lightning_memopt._scoped import environment
 from lightning_memopt.cli import output
 from lightning_memopt.cli.config import build, compose
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.memory.footprint import in_use, size
+from lightning_memopt.memory.footprint import size
 from lightning_memopt.parallel.tensor_model import as_one_rank
 from lightning_memopt.planner.prediction import Predictor
 from lightning_memopt.planner.search import Choices, Search
@@ -98,7 +98,8 @@ def _choose(
 
     profile = rehearsal.profile(batch)
     # This process has imported what a training process would.
-    first = Predictor(profile, rehearsal.state, setting, in_use(torch.device("cpu")) * (setting.device == "cpu"))
+    held = planning.process_bytes(torch.device("cpu"), options.engine) if setting.device == "cpu" else 0
+    first = Predictor(profile, rehearsal.state, setting, planning.as_baseline(held))
     as_set = Sharding(options.zero.stage, options.zero.offload)
     if (asked := options.memory_budget) is None:
         modes = dict.fromkeys(rehearsal.blocks, options.recompute or "off")

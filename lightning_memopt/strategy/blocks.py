@@ -64,9 +64,8 @@ class Blocks:
                 stack.enter_context(routed(runner.block, runner.run))
             if self._loss:
                 stack.enter_context(self._loss.installed())
-            if (
-                self.limit_heap.is_active and self.options.memory_budget
-            ):  # these hooks fire all through the backward pass
+            if self.limit_heap.is_active and self.options.memory_budget:
+                # These hooks fire all through the backward pass.
                 for weight in filter(lambda weight: weight.requires_grad, self._model.parameters()):
                     stack.enter_context(weight.register_post_accumulate_grad_hook(self.limit_heap))
             for optimizer in optimizers:
@@ -175,6 +174,7 @@ class _Runner:
 
     def _compute(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         mode = "layer" if self.mode == HOST else self.mode
+        mode = mode if torch.is_grad_enabled() else "off"  # so that all blocks share one graph for evaluation
         call = self._captured.prepare(forward, mode) if self._captured else forward
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)

@@ -15,7 +15,7 @@ from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._torch_internals import tensors_in
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.memory.footprint import in_use, peak_in_use, resident_bytes, size
+from lightning_memopt.memory.footprint import peak_in_use, resident_bytes, size
 from lightning_memopt.parallel.config import ZeroSettings
 from lightning_memopt.parallel.layout import held_weights
 from lightning_memopt.parallel.ranks import Ranks
@@ -29,7 +29,8 @@ from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.rehearsal import Rehearsal, batch_size_of, batch_tensors
 from lightning_memopt.strategy.report import Report
 
-_BASELINE_STEP = 16 * MIB  # resident memory differs a little from run to run, which should not change the plan
+_STILL_TO_COME = 48 * MIB  # between set-up and the first batch: loaders, loggers, the sanity check
+_JITTER = 6 * MIB  # of resident memory, between two runs of one program
 _SPARE = 32 * MIB  # the runtime's arena grows by this much at a time
 _UNTRACED_SHARE = 0.25  # of the budget, set aside for activations that could not be traced
 
@@ -92,10 +93,11 @@ class Budgeting:
         assert profile
         search = self._search(profile, batch, self._choices(shardings))
         plan = search.fastest(self.budget)
-        wants_zero = not self._sharding.stage and (plan is None or plan.sharding.stage)
-        obstacle = planning.obstacle_to_zero(self._rehearsal, profile, self._trainer) if wants_zero else None
-        if note := self._first_of_any_rank(obstacle) or "":
-            search = self._search(profile, batch, self._choices([self._sharding]))
+        note = ""
+        if not self._sharding.stage and (plan is None or plan.sharding.stage):
+            note = self._first_of_any_rank(planning.obstacle_to_zero(self._rehearsal, profile, self._trainer)) or ""
+            self._setting = replace(self._setting, has_deepspeed=True)
+            search = self._search(profile, batch, self._choices([self._sharding] if note else shardings))
             plan = search.fastest(self.budget)
         if plan is None and not failure:
             raise self._refusal(search, batch, note)
@@ -185,10 +187,11 @@ class Budgeting:
         room = min(self._ranks.gather(room_on(torch.device("cpu"), self._processes)))
         return Choices(modes, shardings, plan.loss_rows if plan else None, room)
 
-    def _search(self, profile: Profile, batch: Any, choices: Choices, parts: int = 1) -> Search:
+    def _search(self, profile: Profile, batch: Any, choices: Choices, parts: int | None = None) -> Search:
+        """`parts` is for advice: into how many the batch is cut."""
         if self.plan is None:  # later, what steps leave behind would count twice
-            self._baseline = _BASELINE_STEP * -(-max(self._ranks.gather(self._process_bytes())) // _BASELINE_STEP)
-        setting = replace(self._setting, accumulation=self._trainer.accumulate_grad_batches * parts)
+            self._baseline = planning.as_baseline(max(self._ranks.gather(self._process_bytes(cautious=bool(parts)))))
+        setting = replace(self._setting, accumulation=self._trainer.accumulate_grad_batches * (parts or 1))
         own = Predictor(profile, self._rehearsal.state, setting, self._baseline, frozenset(self._compiled))
         is_needed = _is_among_largest(self._ranks.rank, self._ranks.gather(_shapes(batch)))
         return Search([*filter(None, self._ranks.gather(own if is_needed else None))], choices)
@@ -203,7 +206,7 @@ class Budgeting:
             return self._search(profile, batch, search.choices, parts) if profile and is_traced else None
 
         batch_size = max(self._ranks.gather(batch_size_of(batch)))
-        return planning.nothing_fits(self._options, self.budget, search, batch_size, in_parts, note)
+        return planning.nothing_fits(self._options, self.budget, in_parts(1) or search, batch_size, in_parts, note)
 
     def _first_of_any_rank(self, message: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(message)), None)
@@ -214,12 +217,13 @@ class Budgeting:
             dist.all_reduce(highest, dist.ReduceOp.MAX, self._host_group)
         return highest.tolist()
 
-    def _process_bytes(self) -> int:
-        return self._measure() - self._predicted_already
+    def _process_bytes(self, *, cautious: bool) -> int:
+        """Without the model. A `cautious` figure also holds for the next run."""
+        allowance = _STILL_TO_COME * (not self._planned) + _JITTER * cautious if self._device.type == "cpu" else 0
+        return self._measure() - self._predicted_already + allowance
 
     def _measure(self) -> int:
-        return_freed_memory()
-        return in_use(self._device)
+        return planning.process_bytes(self._device, self._options.engine)
 
 
 def _shapes(batch: Any) -> Shapes:

@@ -1,18 +1,22 @@
 """Puts a Trainer and the strategy's options in the planner's terms, and a plan in the user's."""
 
+import importlib
 import json
 import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 
+from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import listed
 from lightning_memopt.errors import ConfigurationError, PlanningError
-from lightning_memopt.memory.footprint import size
+from lightning_memopt.memory.footprint import in_use, size
 from lightning_memopt.planner.prediction import MIB
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Search
@@ -20,6 +24,8 @@ from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Shardin
 from lightning_memopt.strategy import lightning_internals
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.rehearsal import Rehearsal
+
+_BASELINE_STEP = 16 * MIB
 
 
 def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
@@ -37,6 +43,20 @@ def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
         disk=options.zero.offload_path is not None,
         has_deepspeed="deepspeed" in sys.modules,
     )
+
+
+def process_bytes(device: torch.device, engine: str) -> int:
+    """What the process holds, once it has imported the runtime and returned what it has freed."""
+    if engine == "ort":
+        with suppress(ImportError):  # the engine will name the extra
+            importlib.import_module("onnxruntime")
+    return_freed_memory()
+    return in_use(device)
+
+
+def as_baseline(count: int) -> int:
+    """Resident memory differs a little from run to run, which should seldom change the plan."""
+    return _BASELINE_STEP * -(-count // _BASELINE_STEP)
 
 
 def open_modes(options: Options, setting: Setting, blocks: Iterable[str]) -> dict[str, tuple[str, ...]]:

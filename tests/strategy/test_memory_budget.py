@@ -34,7 +34,7 @@ def tensors_only():
     patch = pytest.MonkeyPatch()
     patch.setitem(prediction._OVERHEADS, "cpu", prediction._Overheads(0, 0, 0, 0, 0, (0, 0)))
     patch.setattr(prediction, "_WANDERING", 0)
-    patch.setattr(budgeting.Budgeting, "_process_bytes", lambda self: 0)
+    patch.setattr(budgeting.Budgeting, "_process_bytes", lambda self, cautious: 0)
     patch.setattr(budgeting, "peak_in_use", lambda device: 0)
     return patch
 
