@@ -54,7 +54,7 @@ def in_words(annotation: Any) -> list[str]:
     if kind in (Union, UnionType):
         return list(dict.fromkeys(words for option in arguments for words in in_words(option)))
     if kind is Literal:
-        return [str(choice) for choice in arguments]
+        return [str(choice) for choice in arguments if choice is not False]  # which is how YAML reads `off`
     if kind is Annotated:
         return in_words(arguments[0])
     for known, words in _IN_WORDS.items():

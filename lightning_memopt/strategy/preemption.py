@@ -7,7 +7,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -103,23 +102,40 @@ def _requeue_job() -> str | None:
     return f"`scontrol` exited with {result.returncode}. {result.stderr.strip()}" if result.returncode else None
 
 
-def shield_workers(trainer: pl.Trainer, loader: object) -> None:
+@contextmanager
+def shielding_workers(trainer: pl.Trainer, loader: DataLoader[Any]) -> Iterator[None]:
     """SLURM and torchrun signal every process of a job, and a worker's death would end the rank before it saves."""
-    if not isinstance(loader, DataLoader) or not loader.num_workers:
-        return
     lightning_internals.seed_workers(trainer, loader)
-    if getattr(loader.worker_init_fn, "func", None) is not _start_worker:
+    if not isinstance(shield := loader.worker_init_fn, _Shield):
         requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None) or signal.SIGTERM  # type: ignore[attr-defined]
-        loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn, {signal.SIGTERM, requeue})
+        shield = loader.worker_init_fn = _Shield(shield, {signal.SIGTERM, requeue})
+    shield.is_up.fill_(True)
+    try:
+        yield
+    finally:
+        shield.is_up.fill_(False)  # at exit, Python ends the workers that are left with SIGTERM, and waits for them
 
 
-def _start_worker(initialize: Callable[[int], None] | None, signals: set[int], worker: int) -> None:
-    def obey_only_parent() -> None:
-        while signal.sigwaitinfo(signals).si_pid != os.getppid():
+class _Shield:
+    """A `worker_init_fn`. Blocking the signals would not do: they reach any thread that the worker has by then."""
+
+    def __init__(self, initialize: Callable[[int], None] | None, signals: set[int]) -> None:
+        self._initialize, self._signals = initialize, signals
+        with torch.inference_mode(False):
+            self.is_up = torch.ones((), dtype=torch.bool, device="cpu").share_memory_()
+
+    def __call__(self, worker: int) -> None:
+        # A handler runs only on the main thread, which may be stuck. This thread hears of a signal regardless.
+        heard, told = os.pipe()
+        os.set_blocking(told, False)
+        signal.set_wakeup_fd(told)
+        for number in self._signals:
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._exit_once_down, args=(heard,), daemon=True).start()
+        if self._initialize:
+            self._initialize(worker)
+
+    def _exit_once_down(self, heard: int) -> None:
+        while os.read(heard, 1)[0] not in self._signals or self.is_up:
             pass
         os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    threading.Thread(target=obey_only_parent, daemon=True).start()
-    if initialize:
-        initialize(worker)

@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from lightning_memopt._notices import Notices
 from lightning_memopt._scoped import attributes, environment
@@ -312,8 +313,8 @@ class MemOptStrategy(DataParallelCollectives):
     def process_dataloader(self, dataloader: object) -> object:
         if self._tensor:
             self._tensor.prepare_loader(dataloader)
-        if self._is_fitting:
-            preemption.shield_workers(self._module.trainer, dataloader)
+        if self._is_fitting and isinstance(dataloader, DataLoader) and dataloader.num_workers:
+            self._run.enter_context(preemption.shielding_workers(self._module.trainer, dataloader))
         return dataloader
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:

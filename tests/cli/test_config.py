@@ -44,7 +44,7 @@ def assert_refused(arguments, message):
         ("model.learning_rate=null", "model.learning_rate=null is not valid"),
         ("+model.widths=[1,x]", "Use a list (each a whole number) or null."),
         ("strategy.recompute=layers", "Use off, selective, layer or null. Did you mean `layer`?"),
-        ("strategy.recompute=false", "Put text in quotes"),
+        ("run_dir=2024", "Put text in quotes"),
         ("trainer.max_steps=1.5", "Use a whole number."),
         ("seed=x", "seed='x' is not valid"),
         ("~model.learning_rate", "Toy needs +model.learning_rate=..."),
@@ -65,7 +65,6 @@ def test_a_mistake_in_an_override_is_named(override, message):
     [
         (("max_epochs", "max_epoch"), "Did you mean `trainer.max_epochs`?"),
         (("trainer:", "traner:"), "Did you mean `trainer`?"),
-        (('"off"', "off"), "YAML reads"),
         (("# @package _global_", ""), "first line must be `# @package _global_`"),
         (("0.01}", "0.01"), "mine.yaml"),
     ],
@@ -74,6 +73,12 @@ def test_a_mistake_in_the_users_yaml_is_named(edit, message):
     recipe = Path("conf/recipe/mine.yaml")
     recipe.write_text(recipe.read_text().replace(*edit))
     assert_refused(MINE, message)
+
+
+def test_a_bare_off_in_yaml_is_off():
+    recipe = Path("conf/recipe/mine.yaml")
+    recipe.write_text(recipe.read_text().replace('"off"', "off"))
+    assert build(compose(MINE).strategy)._options.recompute == "off"
 
 
 def test_a_module_that_lacks_a_package_says_which():

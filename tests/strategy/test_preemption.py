@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from lightning_memopt import AggregateCheckpoint
 from lightning_memopt.errors import CheckpointError, MemOptWarning
 from lightning_memopt.strategy import distributing
+from tests.support.models import Stack, Task, tokens
 from tests.support.training import make_trainer, plain, world, zero
 
 SETTINGS = {"max_epochs": 2, "accumulate_grad_batches": 2, "use_distributed_sampler": True, "val_check_interval": 4}
@@ -113,6 +114,7 @@ def test_manual_optimization_stops_after_its_own_step():
 
 
 def test_loader_workers_outlive_a_signal_to_the_whole_job():
+    torch.set_num_threads(torch.get_num_threads())  # a worker then has a second thread from its start
     others = psutil.Process().children()
 
     def signal_everyone():
@@ -122,6 +124,18 @@ def test_loader_workers_outlive_a_signal_to_the_whole_job():
     model = Signalled(1, signal_everyone, workers=1)
     assert stopped_step(make_trainer(zero(0), accumulate_grad_batches=6), model) == 1
     assert model.batches == 6  # more than the worker had ready
+
+
+def test_workers_that_outlast_the_fit_obey_sigterm_again():
+    others = psutil.Process().children()
+    loader = DataLoader(tokens(), batch_size=None, num_workers=1, persistent_workers=True)
+    trainer = make_trainer(zero(0))
+    trainer.fit(Task(Stack()), loader)
+    iterator = iter(loader)
+    next(iterator)
+    [worker] = [child for child in psutil.Process().children() if child not in others]
+    worker.terminate()
+    assert worker.wait(60) == 0
 
 
 def slurm_trainer():
