@@ -5,7 +5,7 @@ import functools
 import mmap
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,12 +56,14 @@ def return_freed_memory() -> None:
 class HeapLimiter:
     """Returns freed memory whenever the process has touched enough new pages. A heap that only reuses is left alone.
 
-    With a `ceiling` it waits until resident memory is above that, and then acts on fewer pages.
+    With a `ceiling` it waits until resident memory is above that, and then acts on fewer pages. If that was not
+    enough, it calls `last_resort`.
     """
 
-    def __init__(self, *, is_active: bool) -> None:
+    def __init__(self, *, is_active: bool, last_resort: Callable[[], None] | None) -> None:
         self.is_active = is_active and _function("malloc_trim") is not None
         self.ceiling: int | None = None
+        self._last_resort = last_resort
         self._faults = 0
 
     def __call__(self, *_: Any) -> None:
@@ -70,6 +72,8 @@ class HeapLimiter:
         if is_due and (self.ceiling is None or _resident_bytes() > self.ceiling):
             return_freed_memory()
             self._faults = faults
+            if self.ceiling and self._last_resort and _resident_bytes() > self.ceiling:
+                self._last_resort()
 
 
 def _resident_bytes() -> int:

@@ -28,7 +28,7 @@ class _Overheads:
 
 
 _OVERHEADS = {
-    "cpu": _Overheads(35 * MIB, 30 * MIB, 10 * MIB, 25 * MIB, 0.08, (0.2, 0.25)),
+    "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 25 * MIB, 0.08, (0.25, 0.25)),
     "cuda": _Overheads(80 * MIB, 0, 0, 0, 0.03, (0, 0)),
 }
 

@@ -40,7 +40,8 @@ class Blocks:
         self.engine = _build_engine(options, device, notices)
         self.advice = RecomputeAdvice() if options.recompute is None and not options.memory_budget else None
         self.in_step = self.is_suspended = self._update_needs_room = False
-        self.limit_heap = HeapLimiter(is_active=device.type == "cpu")
+        trim_arena = self.engine.backend.trim if self.engine else None
+        self.limit_heap = HeapLimiter(is_active=device.type == "cpu", last_resort=trim_arena)
         self._model = model
         self._notices = notices
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
