@@ -44,7 +44,6 @@ class Call:
     inputs: list[Buffer]
     nodes: range = range(0)  # the sequence numbers of its part of the autograd graph
     saved: dict[Buffer, None] = field(default_factory=dict)
-    outputs: list[Buffer] = field(default_factory=list)
     forward: list[int] = field(default_factory=list)
     backward: list[int] = field(default_factory=list)
 

@@ -119,11 +119,9 @@ def _run_block(
             stack.enter_context(Kernels(setting, in_block=True))
             if not is_within_checkpoint():  # the model's own, which then decides what is kept
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
-            output = forward(*args, **kwargs)
+            return forward(*args, **kwargs)
     finally:
         recorder.running, call.nodes = None, range(first_node, next_autograd_node())
-    call.outputs = recorder.buffers_of(tensors_in(output))
-    return output
 
 
 @contextmanager
