@@ -28,7 +28,6 @@ from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.strategy import lightning_internals, options, preemption
 from lightning_memopt.strategy.blocks import Blocks, StepKind
-from lightning_memopt.strategy.budgeting import Budgeting
 from lightning_memopt.strategy.checkpoints import Checkpoints
 from lightning_memopt.strategy.collectives import DataParallelCollectives
 from lightning_memopt.strategy.distributing import same_checkpoint
@@ -36,6 +35,7 @@ from lightning_memopt.strategy.options import PathLike
 from lightning_memopt.strategy.report import Report
 
 if TYPE_CHECKING:
+    from lightning_memopt.strategy.budgeting import Budgeting
     from lightning_memopt.strategy.tensor_run import TensorRun
     from lightning_memopt.strategy.zero_run import ZeroRun
 
@@ -212,6 +212,8 @@ class MemOptStrategy(DataParallelCollectives):
 
     def _begin_budgeting(self) -> None:
         if self._options.memory_budget and self._is_fitting and not self._budgeting:
+            from lightning_memopt.strategy.budgeting import Budgeting
+
             assert self._ranks
             self._budgeting = Budgeting(self._module.trainer, self._options, self._ranks, self._notices)
             with self._deepspeed_environment():
