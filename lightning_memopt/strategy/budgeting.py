@@ -100,7 +100,7 @@ class Budgeting:
             search = self._search(profile, batch, self._choices([self._sharding] if note else shardings))
             plan = search.fastest(self.budget)
         if plan is None and not failure:
-            raise self._refusal(search, batch, note)
+            raise self._refusal(profile, batch, search.choices, note)
         return (plan or search.smallest()).sharding
 
     @contextmanager
@@ -158,7 +158,7 @@ class Budgeting:
         if (plan := search.fastest(self.budget)) is None:
             is_open = len(planning.open_shardings(self._options, self._setting)) > 1
             note = "ZeRO was chosen before this batch was seen. Try a higher `zero_stage`." if is_open else ""
-            raise self._refusal(search, batch, note)
+            raise self._refusal(profile, batch, search.choices, note)
         self._heap_ceiling = min(self._heap_ceiling, self.budget - search.heap_headroom - _SPARE)
         # A batch can be larger in one dimension only, and need less than an earlier one.
         self.search = max(search, self.search or search, key=lambda each: each.peak(plan))
@@ -196,17 +196,18 @@ class Budgeting:
         is_needed = _is_among_largest(self._ranks.rank, self._ranks.gather(_shapes(batch)))
         return Search([*filter(None, self._ranks.gather(own if is_needed else None))], choices)
 
-    def _refusal(self, search: Search, batch: Any, note: str) -> PlanningError:
+    def _refusal(self, whole: Profile, batch: Any, choices: Choices, note: str) -> PlanningError:
         def in_parts(parts: int) -> Search | None:
             try:
                 profile = self._rehearsal.profile(batch, parts)
             except PlanningError:
                 profile = None
             is_traced = all(self._ranks.gather(profile is not None))
-            return self._search(profile, batch, search.choices, parts) if profile and is_traced else None
+            return self._search(profile, batch, choices, parts) if profile and is_traced else None
 
         batch_size = max(self._ranks.gather(batch_size_of(batch)))
-        return planning.nothing_fits(self._options, self.budget, in_parts(1) or search, batch_size, in_parts, note)
+        search = self._search(whole, batch, choices, parts=1)
+        return planning.nothing_fits(self._options, self.budget, search, batch_size, in_parts, note)
 
     def _first_of_any_rank(self, message: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(message)), None)
