@@ -27,3 +27,8 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
     names = list(names)
     shown = ", ".join(names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def first_line(error: BaseException) -> str:
+    """Of its message, which may be empty."""
+    return "".join(str(error).strip().splitlines()[:1])

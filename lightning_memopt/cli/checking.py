@@ -17,6 +17,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_memopt._notices import first_line
 from lightning_memopt.cli.annotations import accepts, in_words
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
 
@@ -41,7 +42,7 @@ def check(config: DictConfig) -> None:
     try:
         values: Any = OmegaConf.to_container(config, resolve=True)
     except OmegaConfBaseException as error:
-        raise ConfigurationError(f"`{error.full_key}` cannot be resolved: {str(error).splitlines()[0]}.") from error
+        raise ConfigurationError(f"`{error.full_key}` cannot be resolved: {first_line(error)}.") from error
     for key, annotation in _SETTINGS.items():
         if key in values:
             _check_value(config, key, annotation, values[key])

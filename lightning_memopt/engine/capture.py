@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx, nn
 
-from lightning_memopt._notices import Notices, listed
+from lightning_memopt._notices import Notices, first_line, listed
 from lightning_memopt._torch_internals import UNLIMITED, capture_error, capture_restart, capture_settings
 from lightning_memopt.engine.coverage import Coverage
 from lightning_memopt.engine.replay import Tape
@@ -190,4 +190,4 @@ def _linear_weights(block: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def _summary(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    return (first_line(error) or type(error).__name__)[:200]

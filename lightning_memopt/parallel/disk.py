@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from lightning_memopt._notices import first_line
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel import deepspeed_internals as deepspeed
 
@@ -46,7 +47,7 @@ def _load_operator() -> None:
         raise ConfigurationError(
             "`offload_path` needs DeepSpeed's file operator, which is compiled on first use and did not build. Install "
             "libaio and a C++ compiler (Debian: `apt-get install libaio-dev g++`), or leave `offload_path` unset to "
-            f"offload to host memory. DeepSpeed said: {''.join(str(error).strip().splitlines()[:1])}"
+            f"offload to host memory. DeepSpeed said: {first_line(error)}"
         ) from error
 
 

@@ -14,6 +14,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._notices import first_line
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.layers.discovery import Selector, find_blocks
 from lightning_memopt.planner.profile import Profile, profile_of
@@ -56,7 +57,8 @@ class Rehearsal:
                     return self._profile(batch, parts, replace(self._setting, chunked_loss=is_chunked), guess)
                 except Exception as error:
                     failure = failure or error
-        cause = (str(failure).strip().splitlines() or [""])[0][:200]
+        assert failure
+        cause = first_line(failure)[:200]
         raise PlanningError(
             f"`training_step` could not be traced on tensors without values ({type(failure).__name__}: {cause})"
         ) from failure

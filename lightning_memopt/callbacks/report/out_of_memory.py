@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from lightning_memopt._notices import first_line
 from lightning_memopt.callbacks.report.findings import Failure
 from lightning_memopt.callbacks.report.timeline import peak_by_kind
 from lightning_memopt.callbacks.report.watch import Watch
@@ -34,7 +35,7 @@ def examine(watch: Watch, error: BaseException) -> Failure:
     """Closes the watch. The traceback still holds most of what the step held."""
     trainer, recording = watch.trainer, watch.recording
     watch.close()
-    message = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+    message = ": ".join(filter(None, [type(error).__name__, first_line(error)]))
     if recording:
         points = recording.timeline.points
         place = f"{points[-1].place}, in step {trainer.global_step}"
