@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memopt._torch_internals import active_saved_tensor_hooks, version_of
+from lightning_memopt._compat.torch import active_saved_tensor_hooks, version_of
 
 
 def is_within_checkpoint() -> bool:

@@ -3,13 +3,25 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
+
+from lightning_memopt._compat import lacks
+from lightning_memopt.errors import DependencyError
+
+
+def attributes(target: object, **values: Any) -> AbstractContextManager[None]:
+    """Shadows attributes that one object has, leaving its class alone."""
+    for name in values:
+        if not hasattr(target, name):  # nobody would read it, and the change would be lost without a word
+            owner = getattr(target, "__name__", type(target).__name__)
+            raise DependencyError(lacks("lightning-memopt", f"{owner}.{name}", target))
+    return new_attributes(target, **values)
 
 
 @contextmanager
-def attributes(target: object, **values: Any) -> Iterator[None]:
-    """Shadows attributes of one object, leaving its class alone."""
+def new_attributes(target: object, **values: Any) -> Iterator[None]:
+    """Sets attributes on one object, whether or not it has them."""
     own = vars(target)
     previous = {name: own[name] for name in values if name in own}
     own.update(values)

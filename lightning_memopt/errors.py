@@ -17,6 +17,14 @@ class CheckpointError(MemOptError, RuntimeError):
     """A checkpoint cannot be written, or does not fit the run that resumes from it."""
 
 
+class MissingCheckpointError(CheckpointError, FileNotFoundError):
+    """There is nothing at a checkpoint's path."""
+
+
+class DependencyError(MemOptError, ImportError):
+    """A feature needs a package that is not installed, or a private API that the installed release does not have."""
+
+
 class PlanningError(MemOptError, RuntimeError):
     """No plan fits `memory_budget`, or the step cannot be traced."""
 

@@ -3,8 +3,21 @@ from unittest import mock
 
 import pytest
 
+from tests.support.device import DEVICE, compute_in_float32
 from tests.support.operators import keep_compiled_operators
 from tests.support.ranks import RankPool
+
+
+def pytest_configure():
+    if DEVICE == "cuda":
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or the ranks' fork server would start CUDA
+        compute_in_float32()
+
+
+def pytest_runtest_setup(item):
+    other = {"cpu": "cuda", "cuda": "cpu"}[DEVICE]
+    if item.get_closest_marker(other):
+        pytest.skip(f"needs MEMOPT_TEST_DEVICE={other}")
 
 
 @pytest.fixture(scope="session")

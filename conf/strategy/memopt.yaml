@@ -1,5 +1,5 @@
 _target_: lightning_memopt.MemOptStrategy
-engine: ort
+engine: auto
 strict: false
 layers: null
 recompute: null

@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 from weakref import proxy
 
-import lightning.pytorch as pl
-from lightning.pytorch.callbacks import ModelCheckpoint
-
 from lightning_memopt._atomic import partial_path, sync_folder
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Callback, LightningModule, ModelCheckpointBase, Trainer
 from lightning_memopt.callbacks.merging import Merger
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.strategy.saving import local_path
-from lightning_memopt.strategy.strategy import MemOptStrategy
+from lightning_memopt.strategy.strategy import StrategyMixin
 
 
-class AggregateCheckpoint(ModelCheckpoint):
+class AggregateCheckpointMixin(ModelCheckpointBase):
     """Each rank writes its shard, and rank 0 merges the shards into one ordinary `.ckpt` in the background.
 
     Old checkpoints go, and a linked `last` moves, only after the merge. Until then the shards resume as they are.
@@ -49,30 +48,32 @@ class AggregateCheckpoint(ModelCheckpoint):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_merger": None}
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        lightning.require_same_package(self, trainer)
+        lightning.require(lightning.AGGREGATION, trainer)
         super().setup(trainer, pl_module, stage)
         if local_path(self.dirpath) is None:
             raise ConfigurationError(
                 f"AggregateCheckpoint needs a mounted folder, not {self.dirpath}. Use ModelCheckpoint."
             )
-        if self._trainable_only and not isinstance(trainer.strategy, MemOptStrategy):
+        if self._trainable_only and not isinstance(trainer.strategy, StrategyMixin):
             raise ConfigurationError(
                 f"trainable_only=True needs MemOptStrategy, not {type(trainer.strategy).__name__}."
             )
         if stage == "fit" and trainer.is_global_zero:
             self._merger, self._reported = Merger(with_safetensors=self._with_safetensors), 0
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         if self._merger and self is next(filter(self._shares_folder_with, trainer.checkpoint_callbacks)):
             # Left by a run that was killed. This run may have resumed from them, and has read them by now.
             for shards, destination in folders.waiting_shards(Path(self.dirpath or "")):
                 self._merger.merge(shards, destination, trusted=False)
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._tell_loggers(trainer)
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
         if self._merger:
             self._merger.finish()
@@ -80,23 +81,23 @@ class AggregateCheckpoint(ModelCheckpoint):
         self._tell_loggers(trainer)
         self._merger = None
 
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
         self.teardown(trainer, pl_module, "fit")
 
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._merger:
             self._merger.finish()
             self._merger = None
 
-    def file_exists(self, filepath: Any, trainer: pl.Trainer) -> bool:
+    def file_exists(self, filepath: Any, trainer: Trainer) -> bool:
         is_pending = bool(self._merger and self._merger.is_pending(Path(filepath)))
         is_pending = trainer.strategy.reduce_boolean_decision(is_pending, all=False)
         return is_pending or super().file_exists(filepath, trainer)
 
     # ModelCheckpoint's private hooks
 
-    def _save_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
+    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         strategy, destination = trainer.strategy, Path(filepath)
         shards = folders.shards_for(destination, trainer.global_step)
         # A name of its own: the merger may be writing, and cleaning up after, an earlier save to `destination`.
@@ -106,7 +107,7 @@ class AggregateCheckpoint(ModelCheckpoint):
             folders.remove_partial(staging)
         self._raise_failure(trainer)
         staged = partial_path(staging, "staged")  # other strategies write in place, so a kill would leave half
-        is_ours = isinstance(strategy, MemOptStrategy)
+        is_ours = isinstance(strategy, StrategyMixin)
         with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
             trainer.save_checkpoint(staged, self.save_weights_only)
         self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
@@ -115,27 +116,27 @@ class AggregateCheckpoint(ModelCheckpoint):
             sync_folder(shards.parent)
             self._merger.merge(shards, destination, trusted=True)
 
-    def _remove_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
+    def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         if self._merger:
             self._merger.remove(Path(filepath))
 
-    def _link_checkpoint(self, trainer: pl.Trainer, filepath: str, linkpath: str) -> None:  # type: ignore[override]
+    def _link_checkpoint(self, trainer: Trainer, filepath: str, linkpath: str) -> None:  # type: ignore[override]
         if self._merger:
             self._merger.link(Path(filepath), Path(linkpath))
 
-    def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         """Shards that wait are newer than any merged file, whose time is that of its merge."""
         waiting = folders.waiting_shards(Path(self.dirpath)) if self.dirpath and self.save_last else []
         return {str(waiting[-1][0])} if waiting else super()._find_last_checkpoints(trainer)
 
-    def _shares_folder_with(self, other: pl.Callback) -> bool:
-        return isinstance(other, AggregateCheckpoint) and other.dirpath == self.dirpath
+    def _shares_folder_with(self, other: Callback) -> bool:
+        return isinstance(other, AggregateCheckpointMixin) and other.dirpath == self.dirpath
 
-    def _raise_failure(self, trainer: pl.Trainer) -> None:
+    def _raise_failure(self, trainer: Trainer) -> None:
         if message := trainer.strategy.broadcast(self._merger and self._merger.failure and str(self._merger.failure)):
             raise CheckpointError(message)
 
-    def _tell_loggers(self, trainer: pl.Trainer) -> None:
+    def _tell_loggers(self, trainer: Trainer) -> None:
         """They upload the files that the callback names, so those must exist."""
         if self._merger and self._merger.is_idle and self._merger.merged > self._reported:
             self._reported = self._merger.merged

@@ -5,12 +5,11 @@ import warnings
 from typing import Any
 
 import fsspec
-import lightning.pytorch as pl
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._atomic import atomic_write
+from lightning_memopt._compat.lightning import CallbackBase, LightningModule, Trainer, package_of, require_same_package
 from lightning_memopt.callbacks.report import out_of_memory
 from lightning_memopt.callbacks.report.findings import Findings, gather
 from lightning_memopt.callbacks.report.pace import over_ranks
@@ -22,7 +21,7 @@ from lightning_memopt.strategy.saving import local_path
 _FILE_NAME = "memory-report.html"
 
 
-class MemoryReport(pl.Callback):
+class MemoryReportMixin(CallbackBase):
     """Logs peak memory, step time and throughput, and at the end of `fit` writes one HTML page. For any strategy.
 
     An out-of-memory error gets the breakdown and advice as a note. As training starts, this resets the process's peak
@@ -42,14 +41,15 @@ class MemoryReport(pl.Callback):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None}
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_same_package(self, trainer)
         self._watch, self._destination = Watch(trainer), None
         if stage == "fit":
             path = os.fspath(self._path or trainer.log_dir or trainer.default_root_dir)
             is_file = self._path and path.lower().endswith((".html", ".htm"))
             self._destination = path if is_file else f"{path.rstrip('/')}/{_FILE_NAME}"
 
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._watch = None
 
     @property
@@ -59,57 +59,53 @@ class MemoryReport(pl.Callback):
 
     # Steps
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.start()
 
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._running.begin_batch(batch, batch_idx)
 
-    def on_before_zero_grad(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer) -> None:
+    def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if recording := self._running.recording:
             recording.before_zero_grad()
 
-    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if recording := self._running.recording:
             recording.before_backward()
 
-    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if recording := self._running.recording:
             recording.after_backward()
 
     def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._running.end_batch()
 
     # What is no part of a step
 
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.pause()
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.end_epoch()
 
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._watch:
             self._watch.pause()
 
     # The end
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         watch = self._running
         watch.close()
         watch.log()
         speed, peaks = over_ranks(trainer, watch.speed(), watch.peak.read())
         # A resumed run that had nothing left to do keeps the page of the run that did it.
         if trainer.is_global_zero and watch.recorded and self._write(gather(watch, speed, dict(enumerate(peaks)))):
-            rank_zero_info(f"Memory report: {self._destination}")
+            self._announce()
 
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """No collectives here: the other ranks may be anywhere."""
         watch, self._watch = self._watch, None
         if watch is None:
@@ -122,7 +118,7 @@ class MemoryReport(pl.Callback):
             # After Ctrl-C or SIGTERM only. An error may be the echo of a rank that has just written its own page.
             is_stopped = not isinstance(exception, Exception) and trainer.is_global_zero and watch.recorded
             if is_stopped and self._write(gather(watch, watch.speed(), {0: watch.peak.read()})):
-                rank_zero_info(f"Memory report: {self._destination}")
+                self._announce()
         except Exception as error:  # it would take the place of the user's
             exception.add_note(f"MemoryReport failed too, with {type(error).__name__}: {error}")
 
@@ -133,6 +129,9 @@ class MemoryReport(pl.Callback):
         exception.add_note(findings.advice)
         if self._write(findings):
             exception.add_note(f"Memory report: {self._destination}")
+
+    def _announce(self) -> None:
+        package_of(self).utilities.rank_zero_info(f"Memory report: {self._destination}")
 
     def _write(self, findings: Findings) -> bool:
         if self._destination is None:

@@ -8,11 +8,10 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import CallbackBase, LightningModule, Trainer
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint import open_checkpoint
@@ -23,13 +22,12 @@ from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.strategy import resuming
-from lightning_memopt.strategy.lightning_internals import providing_checkpoint
-from lightning_memopt.strategy.strategy import MemOptStrategy
+from lightning_memopt.strategy.strategy import StrategyMixin
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
 
-class ResumeFromShards(pl.Callback):
+class ResumeFromShardsMixin(CallbackBase):
     """Starts a run from a checkpoint of any format that `open_checkpoint` reads, unless the run has a `ckpt_path`.
 
     It works under `MemOptStrategy`, `ddp` and on a single device, and acts on a Trainer that has not yet trained.
@@ -63,28 +61,30 @@ class ResumeFromShards(pl.Callback):
         self._notices = Notices()
         self._overrides = ExitStack()
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        lightning.require_same_package(self, trainer)
+        lightning.require(lightning.FOREIGN_CHECKPOINTS, trainer)
         strategy = trainer.strategy
-        if not isinstance(strategy, MemOptStrategy) and type(strategy) not in (DDPStrategy, SingleDeviceStrategy):
+        if not isinstance(strategy, StrategyMixin) and not lightning.is_plain(strategy):
             raise ConfigurationError(
                 f"ResumeFromShards does not work under {type(strategy).__name__}. Use MemOptStrategy, `ddp` or a "
                 "single device, or merge the checkpoint with `memopt aggregate` and load that."
             )
         if trainer.global_step == 0:
-            self._overrides.enter_context(providing_checkpoint(trainer, partial(self._checkpoint, trainer)))
+            self._overrides.enter_context(lightning.providing_checkpoint(trainer, partial(self._checkpoint, trainer)))
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._overrides.close()
 
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._overrides.close()
 
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._overrides.close()
 
-    def _checkpoint(self, trainer: pl.Trainer) -> dict[str, Any]:
+    def _checkpoint(self, trainer: Trainer) -> dict[str, Any]:
         model, strategy = trainer.lightning_module, trainer.strategy
-        takes_optimizer = self._takes_optimizer and trainer.state.fn == TrainerFn.FITTING
+        takes_optimizer = self._takes_optimizer and trainer.state.fn == "fit"
         state = self._open(optimizer=takes_optimizer)
         state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state, model), self._rename)
         frozen = lightning_format.own_section(state.trainer).get("frozen", {})
@@ -103,7 +103,7 @@ class ResumeFromShards(pl.Callback):
         lightning_format.note(checkpoint, frozen=frozen)
 
         def load_weights(checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-            if isinstance(strategy, MemOptStrategy):
+            if isinstance(strategy, StrategyMixin):
                 type(strategy).load_model_state_dict(strategy, checkpoint, strict=False)
             else:
                 resuming.require_same_base(model, frozen, nn.Parameter.detach)
@@ -112,7 +112,7 @@ class ResumeFromShards(pl.Callback):
         def load_optimizers(checkpoint: Mapping[str, Any]) -> None:
             if not checkpoint["optimizer_states"]:
                 return
-            if isinstance(strategy, MemOptStrategy):
+            if isinstance(strategy, StrategyMixin):
                 type(strategy).load_optimizer_state_dict(strategy, checkpoint)
             else:
                 resuming.restore_optimizers(trainer, checkpoint, resuming.load_whole, self._notices)
@@ -124,7 +124,7 @@ class ResumeFromShards(pl.Callback):
         )
         return checkpoint
 
-    def _from_megatron(self, state: LogicalState, model: pl.LightningModule) -> LogicalState:
+    def _from_megatron(self, state: LogicalState, model: LightningModule) -> LogicalState:
         pretrained = fitting.pretrained_models(model)
         if not pretrained:
             embeddings = {self._rename(name) for name in state.weights if names.EMBEDDING.fullmatch(name)}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning_memopt._compat import importing
 from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint import folders, torch_reader
 from lightning_memopt.checkpoint.files import inside, reading, starts_with
@@ -19,12 +20,12 @@ from lightning_memopt.checkpoint.formats import (
     megatron_dist,
     megatron_ranks,
     ort_flat,
-    ort_hdf5,
+    ort_trainer,
     safetensors,
 )
 from lightning_memopt.checkpoint.hints import Hints, Splits
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.errors import CheckpointError, ConfigurationError, MissingCheckpointError
 
 Reader = Callable[..., LogicalState]
 
@@ -68,9 +69,16 @@ def read(path: Path, hints: Hints) -> LogicalState:
     if hints.args and reader not in _MEGATRON_READERS:
         raise ConfigurationError(f"{path} is not one of Megatron's folders, so it takes none of Megatron's arguments.")
     with reading(location):
-        state = reader(location, hints) if reader in (*_MEGATRON_READERS, ort_hdf5.read) else reader(location)
+        state = reader(location, hints) if reader in (*_MEGATRON_READERS, _read_hdf5) else reader(location)
     hints.require_fitting(state.weights)
     return state
+
+
+def _read_hdf5(path: Path, hints: Hints) -> LogicalState:
+    with importing("Reading ORTTrainer's HDF5 files"):
+        from lightning_memopt.checkpoint.formats import ort_hdf5
+
+    return ort_hdf5.read(path, hints)
 
 
 def locate(path: Path) -> tuple[Reader, Path]:
@@ -78,7 +86,7 @@ def locate(path: Path) -> tuple[Reader, Path]:
     if waiting:  # newer than the file, if there is one
         return locate(waiting[-1])
     if not path.exists():
-        raise CheckpointError("it does not exist.")
+        raise MissingCheckpointError(f"{path} cannot be read: it does not exist.")
     path = path.absolute()
     for outer in path.parents[:3]:
         if path.is_relative_to(outer / "zero") and (outer / deepspeed_universal.SETTINGS_FILE).is_file():
@@ -94,8 +102,8 @@ def _locate_file(path: Path) -> tuple[Reader, Path]:
         return megatron_dist.read, path.parent
     if _is_megatron_rank(path.parent) and path.suffix == ".pt":
         return _locate_folder(path.parent)
-    if starts_with(path, ort_hdf5.MAGIC):
-        return ort_hdf5.read, path
+    if starts_with(path, ort_trainer.HDF5_MAGIC):
+        return _read_hdf5, path
     if path.name.endswith(ort_flat.SUFFIX):
         return ort_flat.read, path
     if not torch_reader.is_torch_file(path) and (path.suffix == safetensors.SUFFIX or starts_with(path, b"{", 8)):
@@ -122,8 +130,8 @@ def _locate_folder(folder: Path) -> tuple[Reader, Path]:
     files = sorted(folder.iterdir())
     if any(map(_is_megatron_rank, files)):
         return megatron_ranks.read, folder
-    if any(starts_with(file, ort_hdf5.MAGIC) for file in files):
-        return ort_hdf5.read, folder
+    if any(starts_with(file, ort_trainer.HDF5_MAGIC) for file in files):
+        return _read_hdf5, folder
     candidates = {ort_flat.checkpoint_name(file): file for file in files if file.name.endswith(ort_flat.SUFFIX)}
     candidates |= {file.name: file for file in files if file.suffix in (".ckpt", safetensors.SUFFIX)}
     candidates |= {file.parent.name: file.parent for file in folder.glob("*/*_model_states.pt")}

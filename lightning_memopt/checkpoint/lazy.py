@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_memopt._torch_internals import TensorWithoutData
+from lightning_memopt._compat.torch import TensorWithoutData
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import torch
 
-from lightning_memopt._torch_internals import rebuild_tensor
+from lightning_memopt._compat.torch import rebuild_tensor
 from lightning_memopt.checkpoint.streaming import stream
 from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor
 

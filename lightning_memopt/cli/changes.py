@@ -35,6 +35,8 @@ class Changes:
 
     def __init__(self, saved: Any, config: DictConfig) -> None:
         self._old, self._new = leaves(saved), leaves(OmegaConf.to_container(config, resolve=True))
+        if (self._old.get("strategy.engine"), self._new.get("strategy.engine")) == ("ort", "auto"):
+            self._old["strategy.engine"] = "auto"  # the first release's default, in a folder that it wrote
         written = leaves(OmegaConf.to_container(config))
         keys = [key for key in self._old | self._new if self._old.get(key) != self._new.get(key)]
         # One that only follows another is not a change of its own.

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_memopt._notices import first_line
 from lightning_memopt.cli.annotations import accepts, in_words
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
+from lightning_memopt.strategy.strategy import StrategyMixin
 
 _OBJECTS = ("model", "data", "strategy", "trainer")
 _SETTINGS: dict[str, Any] = {
@@ -181,7 +182,8 @@ def _parameters(target: Any) -> tuple[dict[str, Parameter], bool]:
     if not is_open or not (is_ours or target is DDPStrategy):
         return own, is_open
     bases = [base for base in target.__mro__ if "__init__" in vars(base)]
-    inherited, is_open = _parameters(DistributedDataParallel if target is DDPStrategy else bases[1])
+    receiver = DDPStrategy if issubclass(target, StrategyMixin) else bases[1]
+    inherited, is_open = _parameters(DistributedDataParallel if target is DDPStrategy else receiver)
     return {name: parameter.replace(default=None) for name, parameter in inherited.items()} | own, is_open
 
 

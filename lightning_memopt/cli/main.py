@@ -9,25 +9,28 @@ import sys
 import warnings
 from types import ModuleType
 
+from lightning_memopt._compat import importing
 from lightning_memopt.errors import MemOptError
 
-EXIT_ERROR = 2  # as argparse's; 1 is for checkpoints that differ
+EXIT_ERROR = 2  # as argparse's; 1 is for checkpoints that differ, and for a check that fails
+
+# Each has a module of its own, which parses its arguments.
+_COMMANDS = {
+    "train": "train a recipe; takes Hydra overrides such as trainer.devices=2",
+    "plan": "predict a recipe's memory, and plan for a budget; takes the same overrides",
+    "check": "find out whether the package works on this machine, and what it gains here",
+}
 
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments[:1] == ["train"]:
-        from lightning_memopt.cli import train
-
-        train.main(arguments[1:])
-        return 0
-    if arguments[:1] == ["plan"]:
-        return _plan(arguments[1:])
+    if arguments and arguments[0] in _COMMANDS:
+        return _run(*arguments)
     checkpoints = _checkpoint_commands()
     parser = argparse.ArgumentParser(prog="memopt", description="Train with MemOptStrategy, and work with checkpoints.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("train", help="train a recipe; takes Hydra overrides such as trainer.devices=2")
-    commands.add_parser("plan", help="predict a recipe's memory, and plan for a budget; takes the same overrides")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
     checkpoints.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
@@ -45,15 +48,14 @@ def main(arguments: list[str] | None = None) -> int:
     return status
 
 
-def _plan(overrides: list[str]) -> int:
-    from lightning_memopt.cli import plan
-
+def _run(command: str, *arguments: str) -> int:
     try:
-        plan.main(overrides)
+        with importing(f"`memopt {command}`"):
+            module = importlib.import_module(f"lightning_memopt.cli.{command}")
+        return module.main(list(arguments)) or 0
     except MemOptError as error:
         print(f"memopt: {error}", file=sys.stderr)
         return EXIT_ERROR
-    return 0
 
 
 def _checkpoint_commands() -> ModuleType:

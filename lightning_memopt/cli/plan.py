@@ -9,7 +9,7 @@ import lightning as L
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_memopt._scoped import environment
+from lightning_memopt import MemOptStrategy
 from lightning_memopt.cli import output
 from lightning_memopt.cli.config import build, compose
 from lightning_memopt.errors import ConfigurationError
@@ -21,7 +21,6 @@ from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from lightning_memopt.strategy import planning
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.rehearsal import Rehearsal, batch_size_of, batch_tensors
-from lightning_memopt.strategy.strategy import MemOptStrategy
 
 _HELP = """usage: memopt plan [KEY=VALUE ...]
 
@@ -44,7 +43,8 @@ def plan(config: DictConfig) -> str:
     strategy = build(config.strategy)
     if not isinstance(strategy, MemOptStrategy):
         raise ConfigurationError("`memopt plan` needs `strategy=memopt`.")
-    options, (device, devices) = strategy._options, _hardware(config.trainer)
+    device, devices = _hardware(config.trainer)
+    options = strategy._options.usable_on(device)
     ranks = devices * config.trainer.get("num_nodes", 1)
     if ranks % options.tensor_parallel:
         raise ConfigurationError(f"tensor_parallel={options.tensor_parallel} does not divide {ranks} devices.")
@@ -111,12 +111,11 @@ def _choose(
         planning.open_modes(options, setting, rehearsal.blocks), planning.open_shardings(options, setting)
     )
     chosen, note = search_for(choices, 1).fastest(budget), ""
-    if len(choices.shardings) > 1 and not as_set.stage and (chosen is None or chosen.sharding.stage):
-        with environment(DS_ACCELERATOR="cpu"):
-            obstacle = planning.obstacle_to_zero(rehearsal, profile, trainer)
-        if obstacle:
-            choices, note = replace(choices, shardings=[as_set]), obstacle
-            chosen = search_for(choices, 1).fastest(budget)
+    if chosen is None or chosen.sharding != as_set:
+        here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
+        usable, note = planning.usable_shardings(list(choices.shardings), rehearsal, profile, trainer, here)
+        choices = replace(choices, shardings=usable)
+        chosen = search_for(choices, 1).fastest(budget)
     if chosen is None:
         in_parts = partial(search_for, choices)
         raise planning.nothing_fits(options, budget, in_parts(1), batch_size_of(batch), in_parts, note)

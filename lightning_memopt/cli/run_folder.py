@@ -16,21 +16,21 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt._atomic import atomic_write
+from lightning_memopt._compat import lightning
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.checking import leaves
 from lightning_memopt.cli.output import say
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.strategy import lightning_internals
 from lightning_memopt.strategy.preemption import RestartPoints
 from lightning_memopt.strategy.saving import local_path
-from lightning_memopt.strategy.strategy import MemOptStrategy
+from lightning_memopt.strategy.strategy import StrategyMixin
 
 _CONFIG, _FINISHED, _LAST, _LOCK, _PREVIOUS = "config.yaml", "finished", "last.ckpt", ".lock", "previous"
 _HEADING = b"# The config of this run, as `memopt train` resolved it.\n"
 
 
-class RunFolder(RestartPoints):
+class RunFolder(RestartPoints, pl.Callback):
     """Only rank 0 writes here, and not before training starts: a command that fails leaves the folder as it was."""
 
     def __init__(self, config: DictConfig) -> None:
@@ -113,7 +113,7 @@ class RunFolder(RestartPoints):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._has_trained, self._saved_at = True, time.monotonic()
-        lightning_internals.count_step_as_saved(trainer)
+        lightning.count_step_as_saved(trainer)
         if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._set_aside(self._root)
             (self._root / _FINISHED).unlink(missing_ok=True)
@@ -144,7 +144,7 @@ class RunFolder(RestartPoints):
     def save(self, trainer: pl.Trainer, *, stopping: bool) -> None:
         callback = trainer.checkpoint_callback
         if self._last and isinstance(callback, ModelCheckpoint) and not callback.save_weights_only:
-            lightning_internals.save_through(callback, trainer, self._last)
+            lightning.save_through(callback, trainer, self._last)
         elif self._last:
             trainer.save_checkpoint(self._last)
         self._saved_at = time.monotonic()
@@ -165,7 +165,7 @@ class RunFolder(RestartPoints):
                 "trainer.max_epochs to go on, or give another run_dir to start anew."
             )
             return
-        if isinstance(trainer.strategy, MemOptStrategy):
+        if isinstance(trainer.strategy, StrategyMixin):
             say(f"\n{trainer.strategy.report()}")
         if self._last:
             if self._root:

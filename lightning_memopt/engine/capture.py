@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx, nn
 
+from lightning_memopt._compat.torch import capture_error, capture_restart, captured
 from lightning_memopt._notices import Notices, first_line, listed
-from lightning_memopt._torch_internals import UNLIMITED, capture_error, capture_restart, capture_settings
 from lightning_memopt.engine.coverage import Coverage
 from lightning_memopt.engine.replay import Tape
 from lightning_memopt.errors import EngineError
@@ -50,18 +50,14 @@ class Engine:
         self._current = _Current()
         self._compiled: dict[tuple[str, bool], Callable[..., Any]] = {}
 
+    def block(self, name: str, block: nn.Module) -> "CapturedBlock":
+        return CapturedBlock(name, block, self)
+
     def run(self, forward: Forward, args: Any, kwargs: Any, recompute: str, *, whole: bool) -> tuple[Any, _Trace]:
         if (recompute, whole) not in self._compiled:
-            self._compiled[recompute, whole] = torch.compile(  # type: ignore[call-overload]
-                _call,
-                backend=partial(self._compile_graph, recompute),
-                fullgraph=whole,
-                dynamic=True,
-                recompile_limit=UNLIMITED,
-                isolate_recompiles=True,
-            )
+            self._compiled[recompute, whole] = captured(partial(self._compile_graph, recompute), whole=whole)
         trace = self._current.trace = _Trace()
-        with capture_settings(whole=whole), _without_attention_fast_path():
+        with _without_attention_fast_path():
             return self._compiled[recompute, whole](forward, args, kwargs), trace
 
     def _compile_graph(self, recompute: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -166,10 +162,6 @@ class CapturedBlock:
             missed = [name for name, weight in weights if id(weight) not in trace.graph_inputs]
             what = f"the code around a graph break ({self._graph_break})"
             self.fall_back(f"{what}, with {listed(missed)}" if missed else what, breaks_strict=bool(missed))
-
-
-def _call(forward: Forward, args: Any, kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
 
 
 @contextmanager

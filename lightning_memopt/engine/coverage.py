@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.flop_counter import flop_registry
+
+from lightning_memopt._compat.torch import size_hint
 
 aten = torch.ops.aten
 
@@ -53,7 +54,18 @@ def flops(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     if (formula := _formula(operator)) is None:
         return 0
     args, kwargs, result = fx.node.map_aggregate((args, kwargs, result), _sizes)
+    if "_scaled_dot_product" in operator.name():
+        args = _with_all_heads(args, query=int("backward" in operator.name()))
     return formula(*args, **{name: value for name, value in kwargs.items() if name != "out"}, out_val=result)
+
+
+def _with_all_heads(args: Any, query: int) -> list[Any]:
+    """Grouped-query attention does the same work as if each query head had keys and values of its own."""
+    heads = args[query][1]
+    return [
+        torch.Size([shape[0], heads, *shape[2:]]) if position in (query + 1, query + 2) else shape
+        for position, shape in enumerate(args)
+    ]
 
 
 def _formula(operator: Any) -> Any:
@@ -63,5 +75,5 @@ def _formula(operator: Any) -> Any:
 
 def _sizes(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return torch.Size(optimization_hint(size) for size in value.shape)
-    return optimization_hint(value) if isinstance(value, torch.SymInt) else value
+        return torch.Size(size_hint(size) for size in value.shape)
+    return size_hint(value) if isinstance(value, torch.SymInt) else value

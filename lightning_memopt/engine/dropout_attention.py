@@ -41,7 +41,7 @@ def attention_with_dropout(
     return _attention(query, key, value, attn_mask, kept, dropout_p, is_causal, scale)
 
 
-@torch.library.custom_op("memopt::draw_bits", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("memopt::draw_bits", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
 def _draw_bits(unique: Tensor, shape: list[int], probability: float) -> Tensor:
     """`torch.empty(shape).bernoulli_(probability)`, packed along the last dimension.
 

@@ -102,14 +102,16 @@ class BindingRunner(_Runner):
             torch.empty_permuted(shape, port.order or [*range(len(shape))], dtype=port.dtype, device=device)
             for port, shape in zip(ports, self._output_shapes(sizes), strict=True)
         ]
-        binding = self._runtime.session(self._key).io_binding()
-        for name, tensor in inputs.items():
-            binding.bind_input(name, *_address(tensor))
-        for name, array in numbers.items():
-            binding.bind_cpu_input(name, array)
-        for port, result in zip(ports, results, strict=True):
-            binding.bind_output(port.name, *_address(_stored(result, port)))
-        self._runtime.run_bound(self._key, binding)
+
+        def bind(binding: Any) -> None:
+            for name, tensor in inputs.items():
+                binding.bind_input(name, *_address(tensor))
+            for name, array in numbers.items():
+                binding.bind_cpu_input(name, array)
+            for port, result in zip(ports, results, strict=True):
+                binding.bind_output(port.name, *_address(_stored(result, port)))
+
+        self._runtime.run_bound(self._key, bind)
         return results
 
     def _find_output_shapes(self, sizes: Sizes) -> Sizes:

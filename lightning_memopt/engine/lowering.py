@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from onnx import ModelProto
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import is_concrete_int, optimization_hint
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from lightning_memopt._torch_internals import tensors_in
+from lightning_memopt._compat.torch import size_hint, tensors_in
 from lightning_memopt.engine.onnx_graph import OnnxGraph, Value
 from lightning_memopt.engine.rules import RULES
 
@@ -90,7 +90,7 @@ def _stored_shape(example: Tensor, port: Port) -> list[int | str]:
 
 def _port(name: str, example: Tensor) -> Port:
     """Axes that are broadcast or of size 1 keep their places; the others are sorted by stride."""
-    strides = [optimization_hint(stride) for stride in example.stride()]
+    strides = [size_hint(stride) for stride in example.stride()]
     movable = [axis for axis, size in enumerate(_shape(example)) if size != 1 and strides[axis] != 0]
     moved = dict(zip(movable, sorted(movable, key=lambda axis: -strides[axis]), strict=True))
     order = tuple(moved.get(axis, axis) for axis in range(example.ndim))

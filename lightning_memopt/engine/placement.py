@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from lightning_memopt._torch_internals import OpOverload, tensors_in
+from lightning_memopt._compat.torch import OpOverload, tensors_in
 from lightning_memopt.engine.lowering import lower
 from lightning_memopt.engine.onnx_graph import ONNX_TYPES, NotLowerable
 from lightning_memopt.engine.regions import inputs_of, is_view, with_items

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lightning_memopt._torch_internals import OpOverload, is_mutating
+from lightning_memopt._compat.torch import OpOverload, is_mutating
 
 
 @dataclass(frozen=True)

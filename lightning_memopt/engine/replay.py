@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from lightning_memopt._torch_internals import Boxed
+from lightning_memopt._compat.torch import Boxed
 
 
 class Tape:

@@ -3,16 +3,19 @@
 import functools
 import hashlib
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from onnx import ModelProto
 
+from lightning_memopt._compat.torch import allows_tf32
 from lightning_memopt._native import dismiss_openmp_threads
+from lightning_memopt._notices import first_line
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.onnx_graph import OnnxGraph
 from lightning_memopt.errors import EngineError
@@ -21,6 +24,16 @@ _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # By default a tensor may get a free chunk of twice its size, and the arena grows by up to 1 GiB at once. Tensors wander
 # over all of it, so sooner or later all of it is resident.
 _ARENA = {"max_dead_bytes_per_chunk": 4096, "max_power_of_two_extend_bytes": 1 << 25}
+_MATRIX_PRODUCTS = ("Gemm", "MatMul", "FusedMatMul")
+
+
+class _Conditions(NamedTuple):
+    """Holds the settings of PyTorch that a session follows, and cannot change once it is open."""
+
+    threads: int = 1
+    stream: int = 0
+    is_deterministic: bool = False
+    uses_tf32: bool = False
 
 
 class Runtime:
@@ -29,11 +42,21 @@ class Runtime:
         self.exports = 0
         self.cache_hits = 0
         self._ort = _import_runtime(device)
-        _share_one_arena(self._ort)
         self._cache = cache
         self._profile_dir = profile_dir
-        self._sessions: dict[tuple[str, int, int], Any] = {}
+        self._sessions: dict[tuple[str, _Conditions], Any] = {}
+        self._bindings: dict[Any, Any] = {}  # by session
         self._optimized: dict[str, bytes] = {}
+        self._products: dict[str, tuple[bool, bool]] = {}  # whether a graph has matrix products, and convolutions
+        try:
+            _share_one_arena(self._ort, device)
+            self._trivial_session = self._open(_trivial_model(), self._options(threads=1))
+        except Exception as error:  # or else every operator would seem to lack a kernel
+            built_for = f" It must be built for the CUDA of PyTorch, {torch.version.cuda}." * (device.type == "cuda")
+            raise EngineError(
+                f'engine="ort" cannot run on {device.type}: {_PROVIDERS[device.type]} is installed but did not start '
+                f'({first_line(error)}).{built_for} Install another build of it, or set engine="torch".'
+            ) from error
 
     def has_kernels(self, model: ModelProto) -> bool:
         try:
@@ -56,32 +79,50 @@ class Runtime:
             self._cache.put(key, optimized)
             self.exports += 1
         self._optimized[key] = optimized
+        kinds = {node.op_type for node in model.graph.node}
+        self._products[key] = not kinds.isdisjoint(_MATRIX_PRODUCTS), "Conv" in kinds
         return key
 
     def session(self, key: str) -> Any:
-        """There is one for each stream that PyTorch calls us on, and for each number of threads that it may use."""
-        slot = (key, self._stream(), torch.get_num_threads())
+        """There is one for each set of conditions that the graph is run under, such as PyTorch's current stream."""
+        slot = (key, conditions := self._conditions(key))
         if slot not in self._sessions:
-            options = self._options(threads=torch.get_num_threads())
+            options = self._options(conditions.threads)
+            options.use_deterministic_compute = conditions.is_deterministic
             if self._profile_dir:
                 options.enable_profiling = True
                 options.profile_file_prefix = str(self._profile_dir / key)
-            self._sessions[slot] = self._open(self._optimized[key], options)
+            self._sessions[slot] = self._open(self._optimized[key], options, conditions)
         return self._sessions[slot]
+
+    def _conditions(self, key: str) -> _Conditions:
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        if self.device.type == "cpu":
+            return _Conditions(torch.get_num_threads(), 0, is_deterministic)
+        # The runtime has one switch for both kinds of product, so every kind in the graph must allow it.
+        uses_tf32 = all(allows for allows, has in zip(allows_tf32(), self._products[key], strict=True) if has)
+        stream = torch.cuda.current_stream(self.device).cuda_stream
+        return _Conditions(1, stream, is_deterministic or torch.backends.cudnn.deterministic, uses_tf32)
 
     def run(self, key: str, outputs: list[str], inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         if torch.get_num_threads() > 1:
             dismiss_openmp_threads()  # the runtime needs their cores
         return self.session(key).run(outputs, inputs)
 
-    def run_bound(self, key: str, binding: Any) -> None:
-        self.session(key).run_with_iobinding(binding, self._run_options)
+    def run_bound(self, key: str, bind: Callable[[Any], None]) -> None:
+        """`bind` gets the session's one I/O binding, and must set all of its inputs and outputs."""
+        session = self.session(key)
+        if session not in self._bindings:
+            self._bindings[session] = session.io_binding()
+        bind(self._bindings[session])
+        session.run_with_iobinding(self._bindings[session], self._run_options)
 
     def trim(self) -> None:
-        """Returns the unused parts of the arena to the system."""
-        if self._sessions and self.device.type == "cpu":
+        """Returns the unused parts of the arena to the system. An arena shrinks only at the end of a run."""
+        if self._sessions:
             options = self._ort.RunOptions()
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+            arena = "cpu:0" if self.device.type == "cpu" else f"gpu:{self.device.index or 0}"
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
             self._trivial_session.run(None, {"x": np.zeros((), np.float32)}, options)
 
     def close(self) -> None:
@@ -90,14 +131,8 @@ class Runtime:
             for session in self._sessions.values():
                 session.end_profiling()
         self.trim()
+        self._bindings.clear()
         self._sessions.clear()
-
-    @functools.cached_property
-    def _trivial_session(self) -> Any:
-        """An arena shrinks only at the end of a run."""
-        graph = OnnxGraph()
-        graph.output("y", -graph.input("x", torch.float32, []), [])
-        return self._open(graph.model().SerializeToString(), self._options(threads=1))
 
     @functools.cached_property
     def _run_options(self) -> Any:
@@ -126,33 +161,41 @@ class Runtime:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         return options
 
-    def _open(self, model: bytes, options: Any) -> Any:
+    def _open(self, model: bytes, options: Any, conditions: _Conditions = _Conditions()) -> Any:  # noqa: B008
         provider = _PROVIDERS[self.device.type]
         settings = {}
         if self.device.type == "cuda":
             settings = {
                 "device_id": str(self.device.index or 0),
                 "has_user_compute_stream": "1",
-                "user_compute_stream": str(self._stream() or 1),  # 0 would mean "none"; 1 is cudaStreamLegacy
-                "use_tf32": str(int(torch.get_float32_matmul_precision() != "highest")),
-                "arena_extend_strategy": "kSameAsRequested",
+                "user_compute_stream": str(conditions.stream or 1),  # 0 would mean "none"; 1 is cudaStreamLegacy
+                "use_tf32": str(int(conditions.uses_tf32)),
+                "cudnn_conv_algo_search": "EXHAUSTIVE" if torch.backends.cudnn.benchmark else "HEURISTIC",
             }
-        session = self._ort.InferenceSession(model, options, providers=[(provider, settings)])
+        session = self._ort.InferenceSession(model, options, providers=[(provider, settings)], enable_fallback=False)
         session.disable_fallback()
         if session.get_providers()[0] != provider:
-            raise _missing(self.device, f"{provider} is installed but did not start")
+            raise EngineError("the runtime fell back to the CPU")
         return session
 
-    def _stream(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else 0
+
+def _trivial_model() -> bytes:
+    graph = OnnxGraph()
+    graph.output("y", -graph.input("x", torch.float32, []), [])
+    return graph.model().SerializeToString()
 
 
 @functools.cache
-def _share_one_arena(ort: ModuleType) -> None:
+def _share_one_arena(ort: ModuleType, device: torch.device) -> None:
     """Intermediates reuse pages instead of faulting in fresh ones. Only sessions that ask for this arena use it."""
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    arena, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
     with suppress(RuntimeError):  # the user has registered one already
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg(_ARENA))
+        if device.type == "cpu":
+            ort.create_and_register_allocator(ort.OrtMemoryInfo("Cpu", arena, 0, default), ort.OrtArenaCfg(_ARENA))
+        else:
+            memory = ort.OrtMemoryInfo("Cuda", arena, device.index or 0, default)
+            exact_growth = ort.OrtArenaCfg({"arena_extend_strategy": 1})
+            ort.create_and_register_allocator_v2(_PROVIDERS["cuda"], memory, {}, exact_growth)
 
 
 def _import_runtime(device: torch.device) -> ModuleType:

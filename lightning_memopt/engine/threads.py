@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols, optimization_hint
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from lightning_memopt._compat.torch import Boxed, size_hint, tensors_in
 from lightning_memopt._native import single_threaded
-from lightning_memopt._torch_internals import Boxed, tensors_in
 from lightning_memopt.engine.coverage import flops_of
 from lightning_memopt.engine.placement import is_computation
 
@@ -40,4 +40,4 @@ def alone_when_small(run: Boxed, graph: fx.Graph) -> Boxed:
 
 
 def _elements(tensor: Tensor) -> int:
-    return optimization_hint(tensor.numel())
+    return size_hint(tensor.numel())

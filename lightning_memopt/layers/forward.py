@@ -4,11 +4,12 @@ import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
+from lightning_memopt._compat.torch import with_graph_break
 from lightning_memopt._scoped import attributes
 
 if TYPE_CHECKING:
@@ -16,14 +17,14 @@ if TYPE_CHECKING:
 
 Forward = Callable[..., Any]
 Runner = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
+# What a user's own `torch.compile` does at a block. It stops there; or resumes within the runner, at the original
+# forward; or bypasses the runner, with no graph break.
+WhenCompiled = Literal["stop", "resume", "bypass"]
 
 
-def routed(block: nn.Module, runner: Runner, *, unless_compiled: bool = False) -> AbstractContextManager[None]:
-    """Within this context `block(...)` calls `runner(original_forward, args, kwargs)`.
-
-    A user's own `torch.compile` stops at the block, or with `unless_compiled` traces its original forward.
-    """
-    return attributes(block, forward=_RoutedForward(block, runner, unless_compiled))
+def routed(block: nn.Module, runner: Runner, *, when_compiled: WhenCompiled = "stop") -> AbstractContextManager[None]:
+    """Within this context `block(...)` calls `runner(original_forward, args, kwargs)`."""
+    return attributes(block, forward=_RoutedForward(block, runner, when_compiled))
 
 
 def cache_deferral(block: nn.Module) -> "CacheDeferral | None":
@@ -36,17 +37,19 @@ def cache_deferral(block: nn.Module) -> "CacheDeferral | None":
 
 
 class _RoutedForward:
-    def __init__(self, block: nn.Module, runner: Runner, unless_compiled: bool) -> None:
+    def __init__(self, block: nn.Module, runner: Runner, when_compiled: WhenCompiled) -> None:
         self._block = block
         self._runner = torch.compiler.disable(runner)
-        self._unless_compiled = unless_compiled
+        self._when_compiled = when_compiled
         self._replaces_instance_forward = "forward" in vars(block)
         self.__wrapped__ = block.forward  # `inspect.signature` follows this
+        if when_compiled == "resume":
+            self._resume = with_graph_break(runner, self.__wrapped__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._unless_compiled and torch.compiler.is_compiling():
-            return self.__wrapped__(*args, **kwargs)
-        return self._runner(self.__wrapped__, args, kwargs)
+        if self._when_compiled == "stop" or not torch.compiler.is_dynamo_compiling():
+            return self._runner(self.__wrapped__, args, kwargs)
+        return self._resume(args, kwargs) if self._when_compiled == "resume" else self.__wrapped__(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the block gets its own plain forward, and no reference to this package."""

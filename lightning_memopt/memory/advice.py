@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_memopt._torch_internals import tensors_in
+from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.layers.checkpointing import has_own_checkpointing, without_own_checkpointing
 from lightning_memopt.memory.footprint import size
 from lightning_memopt.memory.saved import SavedBytes

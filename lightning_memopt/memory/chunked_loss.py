@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_memopt._compat.torch import FakeTensor, is_within_function_transform
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt._scoped import attributes
-from lightning_memopt._torch_internals import FakeTensor, is_within_function_transform
 from lightning_memopt.layers.forward import Forward, routed
 from lightning_memopt.memory.cross_entropy import piece_rows
 from lightning_memopt.memory.deferred import Family
@@ -38,7 +38,7 @@ class ChunkedLoss:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             for head in self._heads:
-                stack.enter_context(routed(head.module, head.run, unless_compiled=True))
+                stack.enter_context(routed(head.module, head.run, when_compiled="bypass"))
             yield
 
     @contextmanager

@@ -30,7 +30,10 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """Of the logits `F.linear(*projection)[rows] * scale + offset`. Rows with an ignored target are left out."""
+    """Of the logits `F.linear(*projection)[rows] * scale + offset`. It leaves out those with an ignored target.
+
+    Finding those would make the host wait for a GPU. There they stay, and `is_counted` masks them.
+    """
 
     rows: Tensor
     targets: Tensor
@@ -40,12 +43,16 @@ class CrossEntropy:
     smoothing: float
     dtype: torch.dtype  # of the softmax
     piece_rows: int
+    is_counted: Tensor | None = None
 
     def losses(self, projection: Projection) -> Tensor:
         losses = self._empty_losses()
         for part, logits in self._pieces(projection):
             losses[part] = self._losses_leaving_softmax(logits, self.targets[part])
-        return losses
+        return self.masked(losses)
+
+    def masked(self, values: Tensor) -> Tensor:
+        return values if self.is_counted is None else values.where(self.is_counted, 0)
 
     def losses_and_gradients(
         self, projection: Projection, needed: Sequence[bool], factors: Tensor | None = None
@@ -53,6 +60,8 @@ class CrossEntropy:
         """The gradients are those of the losses' sum, each times its factor. They lack the factor `scale`."""
         hidden, weight, _ = projection
         losses = self._empty_losses()
+        if self.is_counted is not None:
+            factors = self.masked(torch.ones_like(losses) if factors is None else factors)
         gradients = [
             on_huge_pages(torch.empty_like(tensor, dtype=self.dtype)).zero_() if tensor is not None and wanted else None
             for tensor, wanted in zip(projection, needed, strict=True)
@@ -70,12 +79,12 @@ class CrossEntropy:
                 weight_grad.addmm_(grad.T, hidden[self.rows[part]])
             elif weight_grad is not None:
                 weight_grad += grad.T @ hidden[self.rows[part]]
-        return losses, gradients
+        return self.masked(losses), gradients
 
     def logits_gradient(self, projection: Projection, factors: Tensor) -> Tensor:
         """All rows at once, and differentiable."""
         logits = self._adjusted(F.linear(projection.hidden[self.rows], *projection[1:]))
-        return self._gradient(logits.softmax(1).clone(), self.targets, factors)
+        return self._gradient(logits.softmax(1).clone(), self.targets, self.masked(factors))
 
     def _empty_losses(self) -> Tensor:
         return torch.empty_like(self.rows, dtype=self.dtype)

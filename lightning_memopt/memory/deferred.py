@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lightning_memopt._torch_internals import OpOverload, TensorWithoutData, as_ordinary_tensors, tensors_in
+from lightning_memopt._compat.torch import OpOverload, TensorWithoutData, as_ordinary_tensors, tensors_in
 
 aten = torch.ops.aten
 
@@ -126,7 +126,7 @@ class Deferred(TensorWithoutData):
             return operator(*args, **kwargs)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with cls.without_torch_function():
             if (name := getattr(function, "__name__", "")) in _RAW_READS:
                 args[0].family.compute(f"`{name}` needed them")

@@ -46,6 +46,14 @@ def in_use(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
+def beyond_pytorch(device: torch.device) -> int:
+    """Returns what a GPU holds outside PyTorch's allocator: contexts, libraries, ONNX Runtime and other processes."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free - torch.cuda.memory_reserved(device)
+
+
 def peak_in_use(device: torch.device) -> int:
     """Since the process started, unless someone has reset the count."""
     if device.type == "cuda":

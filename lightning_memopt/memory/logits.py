@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_memopt._compat.torch import FakeTensor, OpOverload, version_of
 from lightning_memopt._saved_tensors import is_within_checkpoint
-from lightning_memopt._torch_internals import FakeTensor, OpOverload, version_of
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.memory.cross_entropy import CrossEntropy, Projection
 from lightning_memopt.memory.deferred import RESHAPES, VIEWS, Deferred, Family, factor_of
@@ -110,7 +110,7 @@ class Logits(Deferred):
         return rows
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if function is F.cross_entropy:
             with cls.without_torch_function():
                 if (loss := _cross_entropy(*args, **kwargs or {})) is not None:
@@ -207,19 +207,40 @@ def _cross_entropy(
         or (weight is not None and (weight.requires_grad or weight.shape != input.shape[1:2]))
     ):
         return None
-    counted = (target.flatten() != ignore_index).nonzero()[:, 0]
-    targets, dtype = target.flatten()[counted], torch.promote_types(input.dtype, torch.float32)
+    counted, targets, is_counted = _counted(target.flatten(), ignore_index)
+    dtype = torch.promote_types(input.dtype, torch.float32)
     piece_rows = rows.source.listener.piece_rows(rows.values.weight)
     loss = CrossEntropy(
-        index.flatten()[counted], targets, rows.scale, rows.offset, weight, label_smoothing, dtype, piece_rows
+        index.flatten()[counted],
+        targets,
+        rows.scale,
+        rows.offset,
+        weight,
+        label_smoothing,
+        dtype,
+        piece_rows,
+        is_counted,
     )
     result = _Loss.apply(input, loss, counted, reduction != "none", torch.is_grad_enabled())
     if reduction == "none":
         result = result.new_zeros(target.numel()).index_copy(0, counted, result).view(target.shape)
     elif reduction == "mean":
-        result = result / (len(targets) if weight is None else weight[targets].sum())
+        result = result / loss.masked(torch.ones_like(targets) if weight is None else weight[targets]).sum()
     rows.source.listener.on_loss()
     return result if torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
+
+
+def _counted(targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the positions to compute and their targets, and on a GPU a mask of those that count."""
+    is_counted = targets != ignore_index
+    if _can_read(targets):
+        positions = is_counted.nonzero()[:, 0]
+        return positions, targets[positions], None
+    return torch.arange(len(targets), device=targets.device), targets.where(is_counted, 0), is_counted
+
+
+def _can_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu
 
 
 class _Loss(torch.autograd.Function):

@@ -1,8 +1,8 @@
 """Runs a block again in the backward pass instead of keeping its activations."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
-from lightning_memopt._torch_internals import (
+from lightning_memopt._compat.torch import (
     OpOverload,
     TorchDispatchMode,
+    fused_attention_operators,
     named_argument,
     tensors_in,
     written_arguments,
 )
+from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
 from lightning_memopt.layers.forward import Forward
 from lightning_memopt.memory.saved import count_as_saved
 from lightning_memopt.memory.snapshot import Snapshot
@@ -25,15 +26,7 @@ from lightning_memopt.memory.snapshot import Snapshot
 aten = torch.ops.aten
 
 # `bmm` is left out on purpose: its result is the attention matrix, the largest activation of all.
-COSTLY = {
-    aten.mm.default,
-    aten.addmm.default,
-    aten.convolution.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-}
+COSTLY = {aten.mm.default, aten.addmm.default, aten.convolution.default, *fused_attention_operators()}
 
 
 def recompute(
@@ -44,11 +37,13 @@ def recompute(
     *,
     keep_costly: bool = False,
     on_host: bool = False,
+    forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Any:
     """Returns `forward(*args, **kwargs)` of `block`, keeping only the arguments for the backward pass.
 
     With `keep_costly` the results of matrix products, convolutions and attention are kept too. With `on_host` the
-    activations among the arguments wait in host memory.
+    activations among the arguments wait in host memory. `forward_context` is one that the caller is in, and that
+    the replay must be in too.
     """
     # Only `checkpoint` may refer to a tensor that moves, or it would stay on the device as well.
     arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
@@ -63,7 +58,7 @@ def recompute(
         return forward(*[values.pop(position) for position in range(count)], **values)
 
     def contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
-        return kept or nullcontext(), _Replay(snapshot, kept)
+        return kept or nullcontext(), _Replay(snapshot, kept, forward_context)
 
     # `checkpoint` finds the random generators from its tensor arguments, and checks that nobody writes to them.
     # It must stop early: the replay of a captured block has no results to go on with.
@@ -92,17 +87,29 @@ def _saving_on_host(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
     return saving_with(pack, lambda restore: restore())
 
 
+@contextmanager
+def _keeping_autocast(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """`checkpoint` has restored the block's own autocast state, which may differ from the one that `context` sets."""
+    devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+    states = {device: (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) for device in devices}
+    with context(), ExitStack() as stack:
+        for device, state in states.items():
+            if state != (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)):
+                stack.enter_context(torch.autocast(device, *state))
+        yield
+
+
 class _Replay(AbstractContextManager[None]):
     """Entered once per backward pass, of which `retain_graph` allows several."""
 
-    def __init__(self, snapshot: Snapshot, kept: "_CostlyResults | None") -> None:
-        self._snapshot, self._kept = snapshot, kept
+    def __init__(self, snapshot: Snapshot, kept: "_CostlyResults | None", context: Callable[[], Any]) -> None:
+        self._snapshot, self._kept, self._context = snapshot, kept, context
 
     @contextmanager
     def _replaying(self) -> Iterator[None]:
         # A replay stops at the last saved tensor. What it left unused would be out of place in the next one.
         kept, self._kept = self._kept, None
-        with self._snapshot.rewound(), kept.reusing() if kept else nullcontext():
+        with _keeping_autocast(self._context), self._snapshot.rewound(), kept.reusing() if kept else nullcontext():
             yield
 
     def __enter__(self) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_memopt._compat.torch import active_saved_tensor_hooks
 from lightning_memopt._saved_tensors import is_within_checkpoint, pack_checked, unpack_checked
-from lightning_memopt._torch_internals import active_saved_tensor_hooks
 
 
 class SavedBytes(torch.autograd.graph.saved_tensors_hooks):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_memopt._torch_internals import MODULE_FIELDS, buffer_table, version_of
+from lightning_memopt._compat.torch import MODULE_FIELDS, buffer_table, version_of
 
 # Deep enough for a cache's layers or a dict of lists; shallow enough to stay out of a Trainer or a data set.
 _DEPTH = 5

@@ -64,6 +64,9 @@ class ZeroSettings:
             return "none"
         return "nvme" if self.offload_path else "cpu"
 
+    def optimizer_device(self, device: torch.device) -> torch.device:
+        return torch.device("cpu") if self.offload else device
+
 
 @dataclass(frozen=True)
 class ModelSizes:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from lightning_memopt._compat import deepspeed
 from lightning_memopt._notices import first_line
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel import deepspeed_internals as deepspeed
 
 
 @contextmanager

@@ -7,13 +7,12 @@ A rank with nothing to do keeps attending until no other has.
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from lightning_memopt.parallel import deepspeed_internals as deepspeed
+from lightning_memopt._compat import deepspeed
+from lightning_memopt.parallel.groups import Group
 
 
 class _Activity(IntEnum):
@@ -25,8 +24,8 @@ class _Activity(IntEnum):
 class Evaluation:
     """Weights outside the blocks stay gathered from start to `finish`. A block's are gathered while it runs."""
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
-        self._device = device
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], world: Group) -> None:
+        self._world = world
         self._order = list(model.parameters())
         self._members = [set(block.parameters()) for block in blocks]
         inner = {module for block in blocks for module in block.modules()}
@@ -73,10 +72,8 @@ class Evaluation:
             self._held.discard(index)
 
     def _round(self, activity: _Activity) -> int:
-        votes: Any = [index in self._held for index in range(len(self._members))]
-        votes = torch.tensor([activity, *votes], dtype=torch.int32, device=self._device)
-        dist.all_reduce(votes, dist.ReduceOp.MAX)
-        busiest, *wanted = votes.tolist()
+        votes = [index in self._held for index in range(len(self._members))]
+        busiest, *wanted = self._world.highest([activity, *votes])
         self._keep_only(self._outer.union(*(members for members, vote in zip(self._members, wanted) if vote)))  # noqa: B905
         return busiest
 

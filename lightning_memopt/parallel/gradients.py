@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._notices import listed
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.groups import all_agree
+from lightning_memopt.parallel.groups import Group
 from lightning_memopt.parallel.layout import Partition
 
 _CHUNK = 1 << 20
@@ -74,10 +74,10 @@ def without(weights: Container[nn.Parameter], shares: list[Tensor], partitions: 
 class GradientUse:
     """Which trainable weights got a gradient since the last step, and in what order."""
 
-    def __init__(self, names: Mapping[nn.Parameter, str], device: torch.device) -> None:
+    def __init__(self, names: Mapping[nn.Parameter, str], world: Group) -> None:
         self._names = list(names.values())
         self._indices = {parameter: index for index, parameter in enumerate(names)}
-        self._device = device
+        self._world = world
         self._arrivals: list[int] = []
 
     @contextmanager
@@ -90,27 +90,23 @@ class GradientUse:
     def require_same_graph(self, loss: Tensor, stage: int) -> None:
         """From stage 2 on, gradients are reduced as they arrive: ranks that differ would mix them up, or hang."""
         reached = (self._indices[leaf] for leaf in _leaves(loss) if leaf in self._indices)
-        counts = self._summed_mask(list(reached)).tolist()
-        if some := [name for name, count in zip(self._names, counts, strict=True) if 0 < count < dist.get_world_size()]:
+        counts = self._ranks_that_have(set(reached))
+        if some := [name for name, count in zip(self._names, counts, strict=True) if 0 < count < self._world.size]:
             raise _ranks_differ(stage, f"only some ranks used {listed(some)}")
 
     def end_step(self, stage: int) -> list[str]:
         """The weights that no rank had a gradient for."""
         arrivals, self._arrivals = self._arrivals, []
-        if stage > 1 and not all_agree(hash(tuple(arrivals)) >> 1, self._device):
+        if stage > 1 and not self._world.agrees_on(hash(tuple(arrivals)) >> 1):
             raise _ranks_differ(stage, "their gradients arrived in different orders")
-        counts = self._summed_mask(arrivals).tolist()
+        counts = self._ranks_that_have(set(arrivals))
         return [name for name, count in zip(self._names, counts, strict=True) if not count]
 
     def _note(self, parameter: nn.Parameter) -> None:
         self._arrivals.append(self._indices[parameter])
 
-    def _summed_mask(self, indices: list[int]) -> Tensor:
-        mask = torch.zeros(len(self._names), dtype=torch.int32)
-        mask[indices] = 1
-        mask = mask.to(self._device)
-        dist.all_reduce(mask)
-        return mask
+    def _ranks_that_have(self, indices: set[int]) -> list[int]:
+        return self._world.sums([index in indices for index in range(len(self._names))])
 
 
 def _leaves(loss: Tensor) -> Iterator[nn.Parameter]:

@@ -1,7 +1,9 @@
 """The grid of ranks: neighbours split a model's tensors, and those with the same part of it split the data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,47 +14,71 @@ from lightning_memopt.errors import ConfigurationError
 
 @dataclass(frozen=True)
 class Group:
+    """Flags and counts go over `host_group`, which is gloo's: to read an NCCL result the host waits for the GPU."""
+
     members: range  # global ranks
     rank: int  # among the members
     process_group: dist.ProcessGroup | None = None  # None for all ranks, and for a tensor group of one
+    host_group: dist.ProcessGroup | None = None
 
     @property
     def size(self) -> int:
         return len(self.members)
 
+    def highest(self, numbers: Sequence[int]) -> list[int]:
+        return self._all_reduce(numbers, dist.ReduceOp.MAX)
 
-def all_agree(number: int, device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
-    """Whether every rank of the group has this number."""
-    extremes = torch.tensor([number, -number], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    return not extremes.sum()
+    def sums(self, numbers: Sequence[int]) -> list[int]:
+        return self._all_reduce(numbers, dist.ReduceOp.SUM)
+
+    def agrees_on(self, number: int) -> bool:
+        return not sum(self.highest([number, -number]))
+
+    def _all_reduce(self, numbers: Sequence[int], operation: dist.ReduceOp.RedOpType) -> list[int]:
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(values, operation, self.host_group)
+        return values.tolist()
+
+
+class Grid(NamedTuple):
+    world: Group
+    data: Group
+    tensor: Group
 
 
 # Making a process group is costly, so later runs in the same world get the same ones.
-_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, timedelta], tuple[Group, Group]]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, timedelta], Grid]] = WeakKeyDictionary()
 
 
-def data_and_tensor_groups(tensor_size: int, timeout: timedelta) -> tuple[Group, Group]:
-    """Those of this rank. Every rank must call it."""
-    rank, everyone = dist.get_rank(), range(dist.get_world_size())
-    if len(everyone) % tensor_size:
+def grid_of(rank: int, size: int, tensor_size: int, timeout: timedelta) -> Grid:
+    """Returns the groups of this rank. Every rank must call it. One rank needs no process group."""
+    if size % tensor_size:
         raise ConfigurationError(
-            f"tensor_parallel={tensor_size} does not divide the number of devices, {len(everyone)}. "
+            f"tensor_parallel={tensor_size} does not divide the number of devices, {size}. "
             "Change it, or the Trainer's `devices`."
         )
-    if tensor_size == 1:
-        return Group(everyone, rank), Group(range(rank, rank + 1), 0)
+    everyone, alone = range(size), Group(range(rank, rank + 1), 0)
+    if size == 1:
+        return Grid(alone, alone, alone)
+
+    def group(members: range) -> Group:
+        usual = None if tensor_size == 1 or members is everyone else dist.new_group(list(members), timeout)
+        on_host = usual if dist.get_backend() == "gloo" else dist.new_group(list(members), timeout, "gloo")
+        return Group(members, members.index(rank) if rank in members else -1, usual, on_host)
 
     def own(candidates: list[range]) -> Group:
-        made = {members: dist.new_group(list(members), timeout) for members in candidates}
-        members = next(members for members in candidates if rank in members)
-        return Group(members, members.index(rank), made[members])
+        [found] = [each for each in map(group, candidates) if rank in each.members]
+        return found
 
     assert dist.group.WORLD is not None
     made = _made.setdefault(dist.group.WORLD, {})
     if (tensor_size, timeout) not in made:
-        made[tensor_size, timeout] = (
-            own([everyone[first::tensor_size] for first in range(tensor_size)]),
-            own([everyone[first : first + tensor_size] for first in everyone[::tensor_size]]),
-        )
+        world = group(everyone)
+        grid = Grid(world, world, alone)
+        if tensor_size > 1:
+            data = own([everyone[first::tensor_size] for first in range(tensor_size)])
+            grid = Grid(world, data, own([everyone[first : first + tensor_size] for first in everyone[::tensor_size]]))
+        made[tensor_size, timeout] = grid
     return made[tensor_size, timeout]

@@ -1,47 +1,20 @@
 """The user's optimizer under ZeRO."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.deepspeed import ZeroEngine
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.deepspeed_internals import ZeroEngine
-from lightning_memopt.parallel.elementwise import require_elementwise, twin_of
+from lightning_memopt.parallel.elementwise import trainable, twin_of
 from lightning_memopt.parallel.gradients import GradientUse, ShardedGradient, without
-from lightning_memopt.parallel.layout import weight_names, whole_shape
+from lightning_memopt.parallel.groups import Group
+from lightning_memopt.parallel.layout import weight_names
 from lightning_memopt.parallel.shards import update_masters
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def trainable(group: Mapping[str, Any]) -> list[nn.Parameter]:
-    return [weight for weight in group["params"] if weight.requires_grad and whole_shape(weight).numel()]
-
-
-def check_optimizer(optimizer: Optimizer, model: nn.Module) -> torch.dtype:
-    """Raises unless ZeRO can step it. Returns the dtype of the weights that it trains."""
-    weights = [weight for group in optimizer.param_groups for weight in trainable(group)]
-    if not weights:
-        raise ConfigurationError("ZeRO needs an optimizer with a trainable weight. Set zero_stage=0.")
-    if not set(weights) <= set(model.parameters()):
-        raise ConfigurationError(
-            "Under ZeRO the optimizer may only train parameters of the LightningModule. Register the others on it, "
-            "or set zero_stage=0."
-        )
-    dtypes = {weight.dtype for weight in weights}
-    if len(dtypes) > 1 or weights[0].dtype not in _DTYPES:
-        raise ConfigurationError(
-            f"ZeRO trains weights that are all float32, all bfloat16 or all float16, not {sorted(map(str, dtypes))}. "
-            "Cast them, choose another `precision`, or set zero_stage=0."
-        )
-    if sparse := [name for name, module in model.named_modules() if getattr(module, "sparse", None) is True]:
-        raise ConfigurationError(f"ZeRO cannot reduce the sparse gradients of {listed(sparse)}. Set sparse=False.")
-    require_elementwise(optimizer, "ZeRO", "zero_stage=0")
-    return weights[0].dtype
 
 
 class ZeroOptimizer:
@@ -53,6 +26,7 @@ class ZeroOptimizer:
         model: nn.Module,
         blocks: Sequence[nn.Module],
         config: dict[str, Any],
+        world: Group,
         device: torch.device,
         notices: Notices,
     ) -> None:
@@ -71,7 +45,7 @@ class ZeroOptimizer:
         self.engine = ZeroEngine(model, twin_of(original, groups), blocks, config)
         self.engine.optimizer.register_step_pre_hook(self._follow_original)
         self._twin_groups = list(self.engine.optimizer.param_groups)
-        self.use = GradientUse({weight: self.names[weight] for weight in self._trained}, device)
+        self.use = GradientUse({weight: self.names[weight] for weight in self._trained}, world)
 
     def require_unchanged(self, optimizer: Optimizer) -> None:
         members = self._current_members(optimizer)

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_memopt._compat.deepspeed import ZeroEngine
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt.checkpoint.formats.deepspeed_writer import FlatPartition
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.parallel import weights
-from lightning_memopt.parallel.deepspeed_internals import ZeroEngine
 from lightning_memopt.parallel.groups import Group
 from lightning_memopt.parallel.layout import Piece, whole_shape
 from lightning_memopt.parallel.ranks import Ranks

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_memopt._compat.torch import all_gather_into
 from lightning_memopt.checkpoint.tensors import StoredTensor
 
 _SMALL = 1 << 16  # bytes: less than a collective costs
@@ -18,12 +19,12 @@ class ReadTogether(StoredTensor):
 
     def read_flat(self, start: int, stop: int) -> Tensor:
         rank, size = dist.get_rank(), dist.get_world_size()
-        if size == 1 or (stop - start) * self.dtype.itemsize < _SMALL:
+        if (stop - start) * self.dtype.itemsize < _SMALL:
             return self._source.read_flat(start, stop)
         share = -(-(stop - start) // size)
         first, last = (min(start + edge * share, stop) for edge in (rank, rank + 1))
         own = torch.empty(share, dtype=self.dtype, device=self._device)
         own[: last - first] = self._source.read_flat(first, last)
         whole = own.new_empty(size * share)
-        dist.all_gather_single(whole.view(torch.uint8), own.view(torch.uint8))
+        all_gather_into(whole.view(torch.uint8), own.view(torch.uint8))
         return whole[: stop - start].cpu()

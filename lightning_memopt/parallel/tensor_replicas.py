@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.tensors import raw_bytes
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.groups import Group, all_agree
+from lightning_memopt.parallel.groups import Group
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import marked_split
 
@@ -34,12 +34,12 @@ def broadcast_model(model: nn.Module, ranks: Ranks, device: torch.device) -> Non
 
 def from_first(value: Any, group: Group) -> Any:
     values = [value]
-    dist.broadcast_object_list(values, group=group.process_group, group_src=0)
+    dist.broadcast_object_list(values, group=group.host_group, group_src=0)
     return values[0]
 
 
-def is_same(batch: Any, group: Group, device: torch.device) -> bool:
-    return all_agree(_checksum(batch, 0, _DEPTH), device, group.process_group)
+def is_same(batch: Any, group: Group) -> bool:
+    return group.agrees_on(_checksum(batch, 0, _DEPTH))
 
 
 def _checksum(value: Any, running: int, depth: int) -> int:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_memopt._compat import deepspeed
 from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.parallel import deepspeed_internals as deepspeed
 from lightning_memopt.parallel.layout import shaped_as, whole_shape
 from lightning_memopt.parallel.ranks import Ranks
 
@@ -46,10 +46,13 @@ def true_shapes(model: nn.Module) -> Iterator[None]:
 
 
 def saving_weights_by_reference(names: Mapping[nn.Parameter, str]) -> AbstractContextManager[Any]:
-    """A linear layer saves a transposed view of its weight, which would keep the gathered copy alive."""
+    """A linear layer saves a view of its weight, or of autocast's copy, which would stay until the backward pass."""
 
     def pack(tensor: Tensor) -> Any:
-        if (base := deepspeed.viewed_weight(tensor)) is None:
+        if (base := deepspeed.viewed_weight(tensor)) is None and (cast := deepspeed.cast_weight(tensor)) is not None:
+            layout, dtype = (tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.dtype
+            return lambda: whole(cast).to(dtype).as_strided(*layout)
+        if base is None:
             return partial(unpack_checked, pack_checked(tensor))
         if deepspeed.is_absent(base):
             raise ConfigurationError(

@@ -12,18 +12,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat import deepspeed
+from lightning_memopt._compat.torch import broadcast_together
 from lightning_memopt._native import returning_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._optimizer_step import fused_on_cpu
 from lightning_memopt._scoped import attributes
-from lightning_memopt._torch_internals import broadcast_together
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel import config, disk, weights
-from lightning_memopt.parallel import deepspeed_internals as deepspeed
+from lightning_memopt.parallel.elementwise import check_optimizer
 from lightning_memopt.parallel.evaluation import Evaluation
 from lightning_memopt.parallel.layout import whole_shape
-from lightning_memopt.parallel.optimizer import ZeroOptimizer, check_optimizer
+from lightning_memopt.parallel.optimizer import ZeroOptimizer
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shards import Shards
 
@@ -54,6 +55,7 @@ class Zero:
         self._resources = ExitStack()
 
     def open(self) -> None:
+        deepspeed.require(self.settings.stage)
         self._resources.enter_context(deepspeed.communicating(dist.get_backend(), self._ranks.data.process_group))
         if self.settings.offload_path:
             with self._ranks.failing_together():
@@ -72,7 +74,8 @@ class Zero:
         model = self._model
         self._blocks = blocks
         self._was_built_partitioned = any(map(deepspeed.is_partitioned, model.parameters()))
-        dtype = check_optimizer(optimizer, model) if optimizer else next(model.parameters()).dtype
+        stepped_on = self.settings.optimizer_device(self._device)
+        dtype = check_optimizer(optimizer, model, stepped_on) if optimizer else next(model.parameters()).dtype
         sizes = config.ModelSizes(_sizes(model), [sum(_sizes(block)) for block in blocks])
         if self.settings.offload_path:
             # Masters, a gradient and two moments; the weights; and every rank's whole copy of them at the end.
@@ -85,7 +88,9 @@ class Zero:
                 deepspeed.move_weights_to_disk(model, settings)
             deepspeed.partition(model, settings)
         if optimizer:
-            self.optimizer = ZeroOptimizer(optimizer, model, blocks, settings, self._device, self._notices)
+            self.optimizer = ZeroOptimizer(
+                optimizer, model, blocks, settings, self._ranks.world, self._device, self._notices
+            )
             self.shards = Shards(self.optimizer.engine, self.optimizer.names, self._ranks, self._device)
             self._hooks.enter_context(self.optimizer.use.watching())
             self._hooks.enter_context(fused_on_cpu(self.optimizer.engine.optimizer))
@@ -125,7 +130,7 @@ class Zero:
             return self.optimizer.engine.forward(step)
         if self.settings.offload_path and not self.optimizer.has_stepped:
             self._require_disk_room(3 * self._trainable_elements())  # the first step makes the remaining files
-        with weights.saving_weights_by_reference(self.optimizer.names):
+        with weights.saving_weights_by_reference(self.optimizer.names), _without_autocast_cache():
             return self.optimizer.engine.forward(step)
 
     def evaluation_step(self, step: Callable[[], Any]) -> Any:
@@ -133,7 +138,8 @@ class Zero:
             return step()
         evaluation = self._begin_evaluation()
         evaluation.begin_step()
-        output = step()
+        with _without_autocast_cache():
+            output = step()
         evaluation.end_step()
         return output
 
@@ -152,7 +158,7 @@ class Zero:
         if not self._evaluation:
             self._release_all()
             self._evaluation_scope.enter_context(self.hooks_off())
-            self._evaluation = Evaluation(self._model, self._blocks, self._device)
+            self._evaluation = Evaluation(self._model, self._blocks, self._ranks.world)
         return self._evaluation
 
     # Whole weights
@@ -199,6 +205,17 @@ class Zero:
         disks = self._ranks.gather((socket.gethostname(), path.stat().st_dev))
         with self._ranks.failing_together():
             disk.require_room(path, 4 * elements * disks.count(disks[self._ranks.rank]) // self._ranks.size)
+
+
+@contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """It would hold a 16-bit copy of each weight until the end of the step. An autocast inherits this setting."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def _sizes(module: nn.Module) -> list[int]:

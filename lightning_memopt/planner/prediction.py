@@ -92,7 +92,10 @@ class Predictor:
         """What a GPU's rank keeps in host memory."""
         state, offload, blocks = self.state, plan.sharding.offload, self.profile.blocks
         inputs = sum(blocks[name]["layer"].kept for name in blocks if plan.recompute[name] == HOST)
-        share = state.trainable * 4 / state.element_size * (2 + state.update.state) + (offload == "all") * state.weights
+        # Masters, their gradient and the moments are float32. In the weights' own type DeepSpeed adds a buffer to
+        # accumulate in, and before stage 3 another for the way back.
+        share = state.trainable * 4 / state.element_size * (2 + state.update.state)
+        share += state.trainable * (1 if plan.sharding.stage == 3 else 2) + (offload == "all") * state.weights
         return inputs + int(share / self.setting.ranks if offload and not self.setting.disk else 0)
 
 

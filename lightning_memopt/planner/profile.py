@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lightning_memopt._compat.torch import OpOverload
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
-from lightning_memopt.engine.placement import is_lowered
 from lightning_memopt.memory.cross_entropy import SMALLEST_ROWS, piece_rows
 from lightning_memopt.planner.recomputing import recomputation, saved_by
 from lightning_memopt.planner.recording import Buffer, Call
@@ -61,6 +61,12 @@ def profile_of(trace: Trace, setting: Setting, batch_bytes: int) -> Profile:
     return _Reduction(trace, setting, batch_bytes).profile()
 
 
+def _is_lowered(operator: OpOverload) -> bool:
+    from lightning_memopt.engine.placement import is_lowered  # it imports onnx, which other engines do without
+
+    return is_lowered(operator)
+
+
 class _Reduction:
     def __init__(self, trace: Trace, setting: Setting, batch_bytes: int) -> None:
         self._trace, self._setting, self._batch_bytes = trace, setting, batch_bytes
@@ -105,7 +111,7 @@ class _Reduction:
 
     def _span(self, buffer: Buffer) -> _Span:
         step = self._operations[buffer.born]
-        row = ARENA if step.call and self._setting.has_arena and is_lowered(step.operator) else HEAP
+        row = ARENA if step.call and self._setting.has_arena and _is_lowered(step.operator) else HEAP
         return _Span(buffer.size, buffer.born, max(buffer.died or self._end, self._held_until.get(buffer, 0)), row)
 
     def _curve(self, spans: Iterable[_Span]) -> Curve:

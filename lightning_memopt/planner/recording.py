@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from lightning_memopt._torch_internals import (
+from lightning_memopt._compat.torch import (
     FakeTensor,
     OpOverload,
     TorchDispatchMode,

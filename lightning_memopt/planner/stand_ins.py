@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_memopt._torch_internals import fake_tensor_mode
+from lightning_memopt._compat.torch import fake_tensor_mode
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.parallel.layout import whole_shape
 

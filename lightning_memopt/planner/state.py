@@ -62,12 +62,18 @@ def state_of(
 
 
 def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
-    """Watches a twin of the optimizer take two steps on a toy."""
+    """Watches a twin of the optimizer take two steps on a toy, on the GPU if it runs nowhere else."""
+    update = _tried_on("cpu", optimizer, setting)
+    can_retry = update.is_guess and setting.device == "cuda" and torch.cuda.is_available()
+    return _tried_on("cuda", optimizer, setting) if can_retry else update
+
+
+def _tried_on(device: str, optimizer: Optimizer, setting: Setting) -> Update:
     group = optimizer.param_groups[0]
     has_chosen = (group.get("fused"), group.get("foreach")) != (None, None)
     on_cpu = setting.device == "cpu"
     fuses = not setting.is_plain and on_cpu and setting.dtype is None and is_fusable(optimizer) and not has_chosen
-    toy = torch.ones(_TOY, dtype=torch.float32, device="cpu", requires_grad=True)
+    toy = torch.ones(_TOY, dtype=torch.float32, device=device, requires_grad=True)
     toy.grad = torch.ones_like(toy)
     simplest: dict[str, Any] = {name: False for name in ("fused", "foreach", "capturable") if name in group}
     try:
@@ -76,7 +82,7 @@ def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
         state = sum(value.nbytes for value in twin.state[toy].values() if isinstance(value, Tensor) and value.ndim)
         with Recorder(StandIns(None), guess=False) as recorder:
             twin.step()
-    except Exception:  # it needs a closure or a GPU
+    except Exception:  # it needs a closure or another device
         return Update()
     made = [buffer for operation in recorder.operations for buffer in operation.makes]
     alive = [sum(other.size for other in made if other.born <= new.born < (other.died or 1 << 62)) for new in made]

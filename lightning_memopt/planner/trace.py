@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_memopt._compat.torch import FakeTensor, next_autograd_node, tensors_in
 from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import is_within_checkpoint
-from lightning_memopt._torch_internals import FakeTensor, next_autograd_node, tensors_in
 from lightning_memopt.engine.fusion import spells_out_gelu
 from lightning_memopt.layers.checkpointing import without_own_checkpointing
 from lightning_memopt.layers.forward import Forward, cache_deferral, routed

@@ -5,27 +5,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat import importing, lightning
+from lightning_memopt._compat.lightning import Precision
+from lightning_memopt._compat.torch import RECOMPUTE
 from lightning_memopt._native import HeapLimiter, return_freed_memory
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
 from lightning_memopt._scoped import attributes
-from lightning_memopt.engine.capture import CapturedBlock, Engine
-from lightning_memopt.errors import EngineError
+from lightning_memopt.errors import ConfigurationError, EngineError
 from lightning_memopt.layers.checkpointing import without_own_checkpointing
 from lightning_memopt.layers.discovery import find_blocks
-from lightning_memopt.layers.forward import Forward, cache_deferral, routed
+from lightning_memopt.layers.forward import Forward, WhenCompiled, cache_deferral, routed
 from lightning_memopt.memory.advice import RecomputeAdvice
 from lightning_memopt.memory.chunked_loss import ChunkedLoss
 from lightning_memopt.memory.recompute import recompute
 from lightning_memopt.planner.setting import HOST, Plan
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.report import LayerReport, Report
+
+if TYPE_CHECKING:
+    from lightning_memopt.engine.capture import Engine
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -35,14 +40,29 @@ StepKind = Literal["training", "evaluation", "prediction"]
 class Blocks:
     """The blocks of one model, for one run of the Trainer."""
 
-    def __init__(self, model: nn.Module, options: Options, device: torch.device, notices: Notices) -> None:
-        self.options = options
+    def __init__(
+        self, model: nn.Module, options: Options, device: torch.device, precision: Precision, notices: Notices
+    ) -> None:
+        is_fp8 = isinstance(precision, lightning.package_of(precision).plugins.TransformerEnginePrecision)
+        if is_fp8 and options.replaces_checkpointing:
+            raise ConfigurationError(
+                "Transformer Engine updates its scales after each forward pass, so a block that is recomputed would "
+                'give other values. Set recompute="off", or choose another `precision`.'
+            )
+        for fallback, instead in (
+            (options.engine_fallback, "The blocks run in eager PyTorch"),
+            (options.chunked_loss_fallback, "The loss is not chunked"),
+        ):
+            if fallback:
+                notices.say(fallback, f"{instead}, as {fallback}.")
+        self.options, self.precision = options, precision
         self.engine = _build_engine(options, device, notices)
-        self.advice = RecomputeAdvice() if options.recompute is None and not options.memory_budget else None
+        is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
+        self.advice = RecomputeAdvice() if is_open else None
         self.in_step = self.is_suspended = self._update_needs_room = False
         trim_arena = self.engine.backend.trim if self.engine else None
         self.limit_heap = HeapLimiter(is_active=device.type == "cpu", last_resort=trim_arena)
-        self._model = model
+        self._model, self._is_on_cpu = model, device.type == "cpu"  # trimming a GPU's arena waits for the GPU
         self._notices = notices
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._trainable_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
@@ -62,7 +82,7 @@ class Blocks:
             if self.engine:
                 stack.callback(self.engine.backend.close)
             for runner in self._runners:
-                stack.enter_context(routed(runner.block, runner.run))
+                stack.enter_context(routed(runner.block, runner.run, when_compiled=runner.when_compiled))
             if self._loss:
                 stack.enter_context(self._loss.installed())
             if self.limit_heap.is_active and self.options.memory_budget:
@@ -104,7 +124,7 @@ class Blocks:
         if self._loss:
             self._loss.compute_kept_gradients()
         # The engine keeps its memory for the next step, unless the update's temporaries would come on top.
-        if self.engine and self._update_needs_room:
+        if self.engine and self._update_needs_room and (self._is_on_cpu or self.options.memory_budget):
             self.engine.backend.trim()
         if self.options.memory_budget and self._update_needs_room:
             return_freed_memory()
@@ -134,7 +154,9 @@ class Blocks:
     def report(self) -> Report:
         engine, zero = self.engine, self.options.zero
         counts = (engine.compilations, engine.backend.exports, engine.backend.cache_hits) if engine else (0, 0, 0)
-        loss = self._loss.outcome() if self._loss else (False, "chunked_loss=False")
+        loss = (
+            self._loss.outcome() if self._loss else (False, self.options.chunked_loss_fallback or "chunked_loss=False")
+        )
         return Report(tuple(runner.report() for runner in self._runners), zero.stage, zero.offload, *counts, *loss)
 
 
@@ -146,9 +168,10 @@ class _Runner:
         self.calls = 0
         self._blocks = blocks
         self.mode = blocks.options.recompute or "off"
-        self._captured = CapturedBlock(name, block, blocks.engine) if blocks.engine else None
+        self._captured = blocks.engine.block(name, block) if blocks.engine else None
         is_untouched = not self._captured and self.mode == "off" and not blocks.options.memory_budget
         self._deferral = None if is_untouched else cache_deferral(block)
+        self.when_compiled: WhenCompiled = "bypass" if is_untouched else "stop" if self._captured else "resume"
 
     def run(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         # Outside a step lie callbacks and the model summary. With gradients on, also the replay of a user's own
@@ -192,19 +215,26 @@ class _Runner:
         with without_own_checkpointing(self.block):
             if mode == "off" or (mode == "selective" and self._captured):  # the graph was partitioned that way
                 return call_on_trimmed_heap(*args, **kwargs)
-            settings = {"keep_costly": mode == "selective", "on_host": self.mode == HOST}
-            return recompute(call_on_trimmed_heap, self.block, args, kwargs, **settings)
+            return recompute(
+                call_on_trimmed_heap,
+                self.block,
+                args,
+                kwargs,
+                keep_costly=mode == "selective",
+                on_host=self.mode == HOST,
+                forward_context=self._blocks.precision.forward_context if self._blocks.in_step else nullcontext,
+            )
 
     def report(self) -> LayerReport:
-        graphs = self._captured.graphs if self._captured else []
+        options, graphs = self._blocks.options, self._captured.graphs if self._captured else []
         on_engine = any(graph.failure is None for graph in graphs)
         return LayerReport(
             name=self.name,
-            engine=self._blocks.options.engine if on_engine else "torch",
+            engine=options.engine if on_engine else "torch",
             ort_operator_share=_share([(graph.operators_on_runtime, graph.operators) for graph in graphs]),
             ort_flop_share=_share([(graph.flops_on_runtime, graph.flops) for graph in graphs]),
             recompute=self.mode,
-            fallback="; ".join(self._captured.fallbacks) or None if self._captured else None,
+            fallback=("; ".join(self._captured.fallbacks) if self._captured else options.engine_fallback) or None,
             calls=self.calls,
         )
 
@@ -213,13 +243,17 @@ def _share(parts: list[tuple[int, int]]) -> float:
     return sum(part for part, _ in parts) / (sum(whole for _, whole in parts) or 1)
 
 
-def _build_engine(options: Options, device: torch.device, notices: Notices) -> Engine | None:
+def _build_engine(options: Options, device: torch.device, notices: Notices) -> "Engine | None":
     if options.engine == "torch":
         return None
-    from lightning_memopt.engine.backends import Backend, InductorBackend, OnnxRuntimeBackend
+    from lightning_memopt.engine.backends import Backend, InductorBackend
+    from lightning_memopt.engine.capture import Engine
 
     backend: Backend = InductorBackend()
     if options.engine == "ort":
+        with importing('engine="ort"'):
+            from lightning_memopt.engine.onnx_backend import OnnxRuntimeBackend
+
         profile_dir = os.environ.get("MEMOPT_ORT_PROFILE_DIR")
-        backend = OnnxRuntimeBackend(device, options.cache_dir, notices, Path(profile_dir) if profile_dir else None)
+        backend = OnnxRuntimeBackend(device, options.cache_folder, notices, Path(profile_dir) if profile_dir else None)
     return Engine(options.engine, backend, notices, strict=options.strict)

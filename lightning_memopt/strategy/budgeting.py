@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices
-from lightning_memopt._torch_internals import tensors_in
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.memory.footprint import peak_in_use, resident_bytes, size
 from lightning_memopt.parallel.config import ZeroSettings
@@ -40,7 +39,7 @@ Shapes = tuple[torch.Size, ...]
 class Budgeting:
     """Build it, and call each method, on every rank."""
 
-    def __init__(self, trainer: pl.Trainer, options: Options, ranks: Ranks, notices: Notices) -> None:
+    def __init__(self, trainer: Trainer, options: Options, ranks: Ranks, notices: Notices) -> None:
         assert options.memory_budget
         self._trainer, self._options, self._setting = trainer, options, planning.setting_for(trainer, options)
         self._device, self._ranks, self._notices = trainer.strategy.root_device, ranks, notices
@@ -57,8 +56,6 @@ class Budgeting:
         self._heap_ceiling = self.budget
         with ranks.failing_together():
             self._rehearsal = Rehearsal(trainer.lightning_module, options.layers, self._setting)
-        # A flag that every step exchanges must not make the host wait for a GPU.
-        self._host_group = dist.new_group(backend="gloo") if ranks.size > 1 and self._device.type != "cpu" else None
         self._baseline = 0
         self._predicted_already = resident_bytes(held_weights(trainer.lightning_module), self._device)
         if self._rehearsal.state.update.is_guess:
@@ -94,10 +91,11 @@ class Budgeting:
         search = self._search(profile, batch, self._choices(shardings))
         plan = search.fastest(self.budget)
         note = ""
-        if not self._sharding.stage and (plan is None or plan.sharding.stage):
-            note = self._first_of_any_rank(planning.obstacle_to_zero(self._rehearsal, profile, self._trainer)) or ""
-            self._setting = replace(self._setting, has_deepspeed=True)
-            search = self._search(profile, batch, self._choices([self._sharding] if note else shardings))
+        if plan is None or plan.sharding != self._sharding:
+            usable, note = planning.usable_shardings(shardings, self._rehearsal, profile, self._trainer, self._device)
+            verdicts = self._ranks.gather((usable, note))
+            usable, note = min(verdicts, key=lambda verdict: len(verdict[0]))
+            search = self._search(profile, batch, self._choices(usable))
             plan = search.fastest(self.budget)
         if plan is None and not failure:
             raise self._refusal(profile, batch, search.choices, note)
@@ -117,9 +115,11 @@ class Budgeting:
     ) -> Plan | None:
         """A new plan if one is due. Within `suspended` the model runs as it would without the strategy."""
         shapes, peak = _shapes(batch), peak_in_use(self._device)
-        is_new, excess = self._highest_of_any_rank(
-            not any(_is_within(shapes, planned) for planned in self._planned),
-            peak if self.search and peak > self._earlier_peak else 0,
+        is_new, excess = self._ranks.world.highest(
+            [
+                not any(_is_within(shapes, planned) for planned in self._planned),
+                peak if self.search and peak > self._earlier_peak else 0,
+            ]
         )
         if excess:
             self._notices.say(
@@ -211,12 +211,6 @@ class Budgeting:
 
     def _first_of_any_rank(self, message: str | None) -> str | None:
         return next(filter(None, self._ranks.gather(message)), None)
-
-    def _highest_of_any_rank(self, *values: int) -> list[int]:
-        highest = torch.tensor(values, dtype=torch.int64, device="cpu")
-        if self._ranks.size > 1:
-            dist.all_reduce(highest, dist.ReduceOp.MAX, self._host_group)
-        return highest.tolist()
 
     def _process_bytes(self, *, cautious: bool) -> int:
         """Without the model. A `cautious` figure also holds for the next run."""

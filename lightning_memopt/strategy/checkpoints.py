@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint import detection, folders
@@ -22,7 +22,7 @@ from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
-from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.errors import CheckpointError, ConfigurationError, MissingCheckpointError
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shared_reading import ReadTogether
 from lightning_memopt.parallel.tensor_weights import Splits
@@ -39,7 +39,7 @@ _SAVING = "Saving a checkpoint"
 class Checkpoints:
     """Lives as long as the strategy: `save_checkpoint` may follow `fit`, or a `test` after it."""
 
-    trainer: pl.Trainer
+    trainer: Trainer
     ranks: Ranks
     _scratch: Path
     _splits: Splits  # of the current or latest run
@@ -50,6 +50,7 @@ class Checkpoints:
         self._is_sharded = sharded
         self._trainable_only = False
         self._fingerprints: dict[str, str] = {}
+        self._written: set[tuple[int, ...]] = set()
         self._zero: ZeroRun | None = None  # of the current or latest run
         self._fitted: ZeroRun | None = None  # holds the optimizer state of the latest `fit`
         self.progress: Progress | None = None
@@ -58,14 +59,14 @@ class Checkpoints:
         return partial(Checkpoints, sharded=self._is_sharded), (self._notices,)
 
     def begin_run(
-        self, trainer: pl.Trainer, ranks: Ranks, zero: "ZeroRun | None", splits: Splits, scratch: Path, *, fitting: bool
+        self, trainer: Trainer, ranks: Ranks, zero: "ZeroRun | None", splits: Splits, scratch: Path, *, fitting: bool
     ) -> None:
         if fitting or not self.has_run:
             self._fitted_splits = splits
         self.trainer, self.ranks, self._zero, self._splits, self._scratch = trainer, ranks, zero, splits, scratch
         self._fingerprints = {}
         if fitting:
-            self._fitted, self.progress = zero, Progress(trainer, ranks.data, self._notices)
+            self._fitted, self.progress = zero, Progress(trainer, ranks, self._notices)
         if self._is_sharded and not self._has_default_io:
             raise ConfigurationError(
                 "sharded_checkpoints=True cannot use a CheckpointIO plugin. Remove one of the two."
@@ -76,12 +77,12 @@ class Checkpoints:
         return hasattr(self, "ranks")
 
     @property
-    def _model(self) -> pl.LightningModule:
+    def _model(self) -> LightningModule:
         return self.trainer.lightning_module
 
     @property
     def _has_default_io(self) -> bool:
-        return type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO
+        return type(self.trainer.strategy.checkpoint_io) is lightning.package_of(self.trainer).plugins.TorchCheckpointIO
 
     # Saving
 
@@ -137,6 +138,8 @@ class Checkpoints:
         with saving.writing(path, self.ranks):
             if self.ranks.rank == 0 and self._has_default_io and storage_options is None:
                 lightning_format.write(checkpoint, os.fspath(path))
+                if written := saving.local_path(path):
+                    self._written.add(_identity(written))
             elif self.ranks.rank == 0:
                 self.trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
@@ -176,23 +179,28 @@ class Checkpoints:
 
     # Resuming
 
-    def load(self, url: Any, *, trusted: bool) -> dict[str, Any]:
-        """Only a `trusted` checkpoint has its pickled objects built."""
+    def load(self, url: Any, weights_only: bool | None) -> dict[str, Any]:
+        """Pickled objects are built only under `weights_only=False`, or from a file that this strategy has written."""
         path = saving.local_path(url)
         if path is None or not self._has_default_io:
-            return self.trainer.strategy.checkpoint_io.load_checkpoint(url, weights_only=not trusted)
+            return lightning.load_with_plugin(self.trainer.strategy.checkpoint_io, url, weights_only)
         with self.ranks.failing_together():
-            with reading(path):
-                reader, location = detection.locate(path)
+            try:
+                with reading(path):
+                    reader, location = detection.locate(path)
+            except MissingCheckpointError:
+                raise MissingCheckpointError(f"Checkpoint file not found: {url}. {path} does not exist.") from None
+            if weights_only is None and _identity(location) in self._written:  # as for the tuners, and for "best"
+                weights_only = False
             if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
                 with reading(location):
                     # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
-                    load = partial(torch.load, location, "cpu", weights_only=not trusted)
+                    load = partial(torch.load, location, "cpu", weights_only=weights_only)
                     if "loops" in (checkpoint := load(mmap=True)):
                         # A rank under ZeRO copies out its share. Any other optimizer would keep the mapping.
                         return checkpoint if self._zero else load()
             state = detection.open_checkpoint(location)
-            if trusted:
+            if weights_only is False:
                 state._unpickle_unknown_objects()
         for key, classes in state.unknown_objects.items():
             self._notices.say(
@@ -215,7 +223,9 @@ class Checkpoints:
                 resuming.require_fitting(model, saved, may_lack=frozen)
             device, strict = self.trainer.strategy.root_device, False
             saved = {
-                name: LazyTensor(ReadTogether(value.stored, device)) if isinstance(value, LazyTensor) else value
+                name: LazyTensor(ReadTogether(value.stored, device))
+                if isinstance(value, LazyTensor) and self.ranks.size > 1
+                else value
                 for name, value in saved.items()
             } | self._splits.cut_weights(model, saved)
         if self._zero:
@@ -246,6 +256,12 @@ class Checkpoints:
             return False
         live = [resuming.parameter_names(self._model, optimizer) for optimizer in self.trainer.optimizers]
         return lightning_format.own_section(checkpoint).get("parameter_names", live) == live
+
+
+def _identity(file: Path) -> tuple[int, ...]:
+    """Any write to the file changes this, and its writer cannot set it back."""
+    status = file.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _is_lazy(state_dict: Mapping[str, Any]) -> bool:

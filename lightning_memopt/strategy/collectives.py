@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
+from lightning_memopt._compat.lightning import StrategyBase
 
-class DataParallelCollectives(DDPStrategy):
+
+class DataParallelCollectives(StrategyBase):
     """Values are reduced and gathered over the data-parallel ranks, so that each sample counts once."""
 
     @property
@@ -38,5 +39,7 @@ class DataParallelCollectives(DDPStrategy):
         return super().reduce(tensor, self._data_group if group is None else group, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self.world_size == 1:
+            return decision
         votes = self.reduce(torch.tensor(int(decision), device=self.root_device), dist.group.WORLD, "sum")
         return bool(votes == self.world_size if all else votes)

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 
+from lightning_memopt._compat.lightning import CHECKPOINT_BROADCAST, Trainer, choosing_checkpoint, obstacle_to
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt.checkpoint import detection
 from lightning_memopt.errors import CheckpointError
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.strategy.lightning_internals import choosing_checkpoint
 from lightning_memopt.strategy.saving import local_path
 
 _CHUNK = 1 << 24  # bytes in one broadcast
@@ -34,15 +33,18 @@ class _Copy:
     digest: str = ""
 
 
-def same_checkpoint(trainer: pl.Trainer, ranks: Ranks, scratch: Path, notices: Notices) -> AbstractContextManager[None]:
+def same_checkpoint(trainer: Trainer, ranks: Ranks, scratch: Path, notices: Notices) -> AbstractContextManager[None]:
     """For one run of the Trainer."""
     if ranks.size == 1:
+        return nullcontext()
+    if obstacle := obstacle_to(CHECKPOINT_BROADCAST, trainer):
+        notices.say(obstacle, f"{obstacle}. Every node must see `ckpt_path`.")
         return nullcontext()
     return choosing_checkpoint(trainer, lambda url: _agreed(url, trainer, ranks, scratch, notices))
 
 
 @contextmanager
-def _agreed(url: Any, trainer: pl.Trainer, ranks: Ranks, scratch: Path, notices: Notices) -> Iterator[Any]:
+def _agreed(url: Any, trainer: Trainer, ranks: Ranks, scratch: Path, notices: Notices) -> Iterator[Any]:
     """Yields what this rank is to load in place of `url`, which may be None or absent here and not elsewhere."""
     own = _look_at(url)
     copies = ranks.gather(own)

@@ -7,23 +7,23 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.strategy import lightning_internals
 from lightning_memopt.strategy.progress import keeping_random_state
 
 _DEPTH = 3  # from a data module to its data set, that one's transform, and its generator
 
 
-def peek(trainer: pl.Trainer) -> Any:
+def peek(trainer: Trainer) -> Any:
     """A batch of the first samples."""
     owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
     with keeping_random_state(trainer.strategy.root_device), _keeping_generators(owners):
-        loaders = lightning_internals.new_training_loader(trainer)
+        loaders = lightning.new_training_loader(trainer)
         if isinstance(loaders, dict):
             return {name: _first_of(loader) for name, loader in loaders.items()}
         if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
@@ -70,6 +70,6 @@ def _restorers(value: Any, depth: int) -> Iterator[Callable[[], Any]]:
         yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif type(value) is random.Random:
         yield partial(value.setstate, value.getstate())
-    elif depth and not isinstance(value, pl.Trainer):
+    elif depth and not hasattr(type(value), "lightning_module"):  # a Trainer or a strategy
         for member in list(getattr(value, "__dict__", {}).values()):
             yield from _restorers(member, depth - 1)

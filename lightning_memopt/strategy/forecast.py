@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._compat.torch import PLANNER
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.memory.footprint import Footprint, size
 from lightning_memopt.planner.budget import room_on
@@ -17,7 +17,7 @@ from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
 from lightning_memopt.strategy import planning
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.rehearsal import Rehearsal
-from lightning_memopt.strategy.strategy import MemOptStrategy
+from lightning_memopt.strategy.strategy import StrategyMixin
 
 _WORTH_SAVING = 0.95  # of the peak
 _WORTH_SPEEDING = 0.97  # of the step time
@@ -32,31 +32,33 @@ class Forecast:
     advice: str
 
 
-def forecast(trainer: pl.Trainer, batch: Any, *, baseline: int, out_of_memory: bool = False) -> Forecast:
+def forecast(trainer: Trainer, batch: Any, *, baseline: int, out_of_memory: bool = False) -> Forecast:
     """`baseline` is what the process held before the first step, besides weights, gradients and optimizer state."""
     strategy = trainer.strategy
-    is_ours = isinstance(strategy, MemOptStrategy)
-    if not is_ours and type(strategy) not in (SingleDeviceStrategy, DDPStrategy):
+    ours = strategy if isinstance(strategy, StrategyMixin) else None
+    if not ours and not lightning.is_plain(strategy):
         raise PlanningError(f"There is no prediction for {type(strategy).__name__}.")
+    if obstacle := PLANNER.obstacle() or lightning.obstacle_to(lightning.PLANNER, trainer):
+        raise PlanningError(f"There is no prediction: {obstacle}.")
     room = 0 if out_of_memory else _ROOMY * room_on(strategy.root_device, trainer.num_devices)
-    ours = strategy if isinstance(strategy, MemOptStrategy) else MemOptStrategy()
-    if (budgeting := ours._budgeting) and (search := budgeting.search) and (plan := budgeting.plan):
-        options = replace(ours._options, stage_is_open=False)
+    options = (ours._options if ours else Options()).usable_on(strategy.root_device.type)
+    if ours and (budgeting := ours._budgeting) and (search := budgeting.search) and (plan := budgeting.plan):
+        options = replace(options, stage_is_open=False)
         modes = planning.open_modes(options, search.predictors[0].setting, plan.recompute)
         advice = _advice_on_budget(Search(search.predictors, Choices(modes, [plan.sharding])), plan, room)
         return Forecast(search.footprint(plan), _saved(search.predictors[0], plan), budgeting.budget, advice)
 
-    options, setting = ours._options, planning.setting_for(trainer, ours._options)
-    with ours._suspended() if is_ours else nullcontext():
+    setting = planning.setting_for(trainer, options)
+    with ours._suspended() if ours else nullcontext():
         predictor, blocks = _predictor(trainer, options, setting, batch, baseline)
     shardings = planning.open_shardings(replace(options, stage_is_open=True), setting)
     search = Search([predictor], Choices(dict.fromkeys(blocks, MODES[:3]), shardings))
     plan = Plan(
-        dict.fromkeys(blocks, (is_ours and options.recompute) or "off"),
+        dict.fromkeys(blocks, options.recompute or "off"),
         Sharding(options.zero.stage, options.zero.offload),
     )
     plan = replace(plan, heap_room=predictor.useful_heap_room)
-    if not is_ours:  # only for its memory: the rates are too rough to compare two engines' times
+    if not ours:  # only for its memory: the rates are too rough to compare two engines' times
         plain = replace(setting, engine="torch", chunked_loss=False, replaces_checkpointing=False, is_plain=True)
         predictor, _ = _predictor(trainer, options, plain, batch, baseline)
     peak = predictor.peak(replace(plan, heap_room=predictor.useful_heap_room))
@@ -64,7 +66,7 @@ def forecast(trainer: pl.Trainer, batch: Any, *, baseline: int, out_of_memory: b
 
 
 def _predictor(
-    trainer: pl.Trainer, options: Options, setting: Setting, batch: Any, baseline: int
+    trainer: Trainer, options: Options, setting: Setting, batch: Any, baseline: int
 ) -> tuple[Predictor, list[str]]:
     rehearsal = Rehearsal(trainer.lightning_module, options.layers, setting)
     buckets = rehearsal.state.trainable if setting.ranks > 1 and setting.ddp_buckets and not options.zero.stage else 0

@@ -1,19 +1,20 @@
 """The strategy's options, checked when it is built."""
 
 import difflib
+import importlib
 import inspect
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
+from lightning_memopt._compat import importing
+from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.config import ZeroSettings, check_against_strategy, leaves
@@ -32,23 +33,62 @@ _OVER_ALL_RANKS = {"ddp_comm_hook", "model_averaging_period", "process_group", "
 
 @dataclass(frozen=True)
 class Options:
-    engine: str
-    strict: bool
-    layers: tuple[Selector, ...] | None
-    recompute: str | None  # None if the user has not chosen
-    chunked_loss: bool
-    zero: ZeroSettings
-    sharded_checkpoints: bool
-    cache_dir: Path
+    engine: str = "auto"
+    strict: bool = False
+    layers: tuple[Selector, ...] | None = None
+    recompute: str | None = None  # None if the user has not chosen
+    chunked_loss: bool = True
+    zero: ZeroSettings = field(default_factory=lambda: ZeroSettings(0))
+    sharded_checkpoints: bool = False
+    cache_dir: Path | None = None
     tensor_parallel: int = 1
     tensor_parallel_plan: Mapping[str, Rule] | None = None
     memory_budget: Budget | None = None
     stage_is_open: bool = False  # else `zero.stage` is the user's choice, and not just the lowest that would do
+    engine_fallback: str | None = None  # why "auto" could not be what it is by default
+    chunked_loss_fallback: str | None = None
 
     @property
     def replaces_checkpointing(self) -> bool:
         """Whether the model's own gradient checkpointing is switched off in the blocks."""
         return self.recompute in ("selective", "layer") or (self.recompute is None and self.memory_budget is not None)
+
+    @property
+    def cache_folder(self) -> Path:
+        if self.cache_dir:
+            return self.cache_dir
+        with importing("The default `cache_dir`"):
+            import platformdirs
+
+        return platformdirs.user_cache_path("lightning-memopt")
+
+    def usable_on(self, device: str) -> "Options":
+        """Resolves `engine="auto"`, and turns off a default that cannot work here. A user's choice raises instead."""
+        options = self
+        if self.engine == "auto":
+            fallback = _obstacle_to_runtime() if device == "cpu" and not self.strict else None
+            engine = "ort" if self.strict or (device == "cpu" and not fallback) else "torch"
+            options = replace(options, engine=engine, engine_fallback=fallback)
+        if self.chunked_loss and (fallback := CHUNKED_LOSS.obstacle()):
+            options = replace(options, chunked_loss=False, chunked_loss_fallback=fallback)
+        for feature, is_chosen in (
+            (ONNX_RUNTIME, options.engine == "ort"),
+            (INDUCTOR, options.engine == "inductor"),
+            (RECOMPUTE, options.replaces_checkpointing),
+            (PLANNER, options.memory_budget),
+        ):
+            if is_chosen:
+                feature.require()
+        return options
+
+
+def _obstacle_to_runtime() -> str | None:
+    for module in ("onnxruntime", "onnx", "platformdirs"):
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            return f"{module} is not installed (the extra `lightning-memopt[cpu]` has it)"
+    return ONNX_RUNTIME.obstacle()
 
 
 def resolve(
@@ -69,7 +109,7 @@ def resolve(
     cache_dir: PathLike | None,
 ) -> Options:
     recompute = "off" if recompute is False else recompute  # as YAML reads a bare off
-    _require_one_of("engine", engine, ("ort", "torch", "inductor"))
+    _require_one_of("engine", engine, ("auto", "ort", "torch", "inductor"))
     _require_one_of("strict", strict, (False, True))
     _require_one_of("recompute", recompute, (None, "off", "selective", "layer"))
     _require_one_of("chunked_loss", chunked_loss, (True, False))
@@ -90,7 +130,7 @@ def resolve(
         chunked_loss=chunked_loss,
         zero=zero,
         sharded_checkpoints=sharded_checkpoints,
-        cache_dir=_path("cache_dir", cache_dir) or platformdirs.user_cache_path("lightning-memopt"),
+        cache_dir=_path("cache_dir", cache_dir),
         tensor_parallel=tensor_parallel,
         tensor_parallel_plan=None if tensor_parallel_plan is None else parse(tensor_parallel_plan),
         memory_budget=budget,
@@ -112,10 +152,10 @@ def only_for_ddp(arguments: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def check_ddp_arguments(arguments: Mapping[str, Any], options: Options) -> None:
+def check_ddp_arguments(arguments: Mapping[str, Any], options: Options, ddp_strategy: type) -> None:
     """DDPStrategy passes on what it does not know, so a misspelt option would fail late, or with one process never."""
     zero_stage = options.zero.stage
-    of_strategy = set(inspect.signature(DDPStrategy).parameters) - {"kwargs"}
+    of_strategy = set(inspect.signature(ddp_strategy).parameters) - {"kwargs"}
     of_wrapper = set(_WRAPPER) - {"module", "device_ids"}
     known = of_strategy | of_wrapper | set(inspect.signature(resolve).parameters)
     for name, value in arguments.items():

@@ -1,6 +1,7 @@
 """Puts a Trainer and the strategy's options in the planner's terms, and a plan in the user's."""
 
 import importlib
+import importlib.util
 import json
 import sys
 from bisect import bisect_left
@@ -10,25 +11,28 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import listed
-from lightning_memopt.errors import ConfigurationError, PlanningError
+from lightning_memopt.errors import ConfigurationError, DependencyError, PlanningError
 from lightning_memopt.memory.footprint import in_use, size
+from lightning_memopt.parallel.config import ZeroSettings
+from lightning_memopt.parallel.elementwise import check_optimizer
 from lightning_memopt.planner.prediction import MIB
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Search
 from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Sharding
-from lightning_memopt.strategy import lightning_internals
 from lightning_memopt.strategy.options import Options
 from lightning_memopt.strategy.rehearsal import Rehearsal
+from lightning_memopt.strategy.zero_checks import check_trainer
 
 _BASELINE_STEP = 16 * MIB
 
 
-def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
+def setting_for(trainer: Trainer, options: Options) -> Setting:
     if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
         raise PlanningError(f"Memory can be planned for a CPU and for CUDA, but not for {device}.")
     return Setting(
@@ -39,7 +43,7 @@ def setting_for(trainer: pl.Trainer, options: Options) -> Setting:
         accumulation=trainer.accumulate_grad_batches,
         chunked_loss=options.chunked_loss,
         replaces_checkpointing=options.replaces_checkpointing,
-        ddp_buckets=not lightning_internals.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),
+        ddp_buckets=not lightning.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),
         disk=options.zero.offload_path is not None,
         has_deepspeed="deepspeed" in sys.modules,
     )
@@ -78,22 +82,38 @@ def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
     return shardings
 
 
-def obstacle_to_zero(rehearsal: Rehearsal, profile: Profile, trainer: pl.Trainer) -> str | None:
-    """Why ZeRO would not learn the same, or not run. Asking imports DeepSpeed."""
-    from lightning_memopt.strategy import zero_run
+def usable_shardings(
+    shardings: list[Sharding], rehearsal: Rehearsal, profile: Profile, trainer: Trainer, device: torch.device
+) -> tuple[list[Sharding], str]:
+    """Returns those that would run and learn the same, and why not the others. The first is what the user set."""
+    as_set, note = shardings[0], ""
+    usable = {as_set}
+    for is_offloaded in (True, False):
+        candidates = [each for each in shardings[1:] if bool(each.offload) == is_offloaded]
+        try:
+            if candidates:
+                _require_zero(rehearsal, profile, trainer, torch.device("cpu") if is_offloaded else device, as_set)
+            usable.update(candidates)
+        except (ConfigurationError, DependencyError) as error:
+            note = f"ZeRO was left out. {error}"
+    return [each for each in shardings if each in usable], note
 
-    try:
-        if profile.trained is not None and (unused := rehearsal.state.optimized - profile.trained):
-            raise ConfigurationError(
-                f"It would decay weights without a gradient ({listed(sorted(unused))}). Freeze them."
-            )
-        if rehearsal.state.update.is_guess:
-            raise ConfigurationError("The optimizer could not be tried on a toy. Set `zero_stage` to use it anyway.")
-        with rehearsal.own_optimizers() as optimizers:
-            zero_run.check(trainer, rehearsal.module, optimizers)
-    except ConfigurationError as error:
-        return f"ZeRO was left out. {error}"
-    return None
+
+def _require_zero(
+    rehearsal: Rehearsal, profile: Profile, trainer: Trainer, stepped_on: torch.device, as_set: Sharding
+) -> None:
+    if as_set.stage:  # the user has asked for ZeRO, and set-up will say what stands in its way
+        return
+    if importlib.util.find_spec("deepspeed") is None:
+        raise DependencyError("DeepSpeed is not installed: `pip install deepspeed`.")
+    if profile.trained is not None and (unused := rehearsal.state.optimized - profile.trained):
+        raise ConfigurationError(f"It would decay weights without a gradient ({listed(sorted(unused))}). Freeze them.")
+    if rehearsal.state.update.is_guess:
+        raise ConfigurationError("The optimizer could not be tried on a toy. Set `zero_stage` to use it anyway.")
+    with rehearsal.own_optimizers() as optimizers:
+        check_trainer(trainer, rehearsal.module, optimizers, ZeroSettings(1))
+        for optimizer in optimizers:
+            check_optimizer(optimizer, rehearsal.module, stepped_on)
 
 
 def described(plan: Plan) -> str:

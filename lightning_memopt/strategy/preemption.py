@@ -9,32 +9,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._notices import Notices
-from lightning_memopt.strategy import lightning_internals
+from lightning_memopt.parallel.ranks import Ranks
 
 
-class RestartPoints(pl.Callback, ABC):
-    """A callback that saves what a restarted job carries on from, in place of `last` and Lightning's HPC files."""
+class RestartPoints(ABC):
+    """Marks a callback that saves what a restarted job carries on from, in place of `last` and the HPC files."""
 
     @abstractmethod
     def is_due(self) -> bool:
         """Whether to save without a signal. One rank's word is enough."""
 
     @abstractmethod
-    def save(self, trainer: pl.Trainer, *, stopping: bool) -> None: ...
+    def save(self, trainer: Trainer, *, stopping: bool) -> None: ...
 
 
 class Preemption:
     """Lightning's handlers save and run collectives in mid-step, which can deadlock. Ours only take note."""
 
-    def __init__(self, trainer: pl.Trainer, notices: Notices) -> None:
-        self._trainer, self._notices = trainer, notices
+    def __init__(self, trainer: Trainer, ranks: Ranks, notices: Notices) -> None:
+        self._trainer, self._ranks, self._notices = trainer, ranks, notices
         self._terminate = self._requeue = False
 
     @property
@@ -44,11 +43,13 @@ class Preemption:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        if obstacle := lightning.obstacle_to(lightning.SIGNALS, self._trainer):
+            self._notices.say(obstacle, f"{obstacle}. Lightning's own handlers stay in place.")
+            yield
+            return
         with (
-            lightning_internals.signal_handlers(
-                self._trainer, terminate=self._note_terminate, requeue=self._note_requeue
-            ),
-            lightning_internals.between_batches(self._trainer, self._vote),
+            lightning.signal_handlers(self._trainer, terminate=self._note_terminate, requeue=self._note_requeue),
+            lightning.between_batches(self._trainer, self._vote),
         ):
             yield
 
@@ -62,11 +63,7 @@ class Preemption:
         trainer = self._trainer
         is_due = any(points.is_due() for points in self._restart_points)
         votes = [self._terminate, self._requeue, is_due, is_accumulating]
-        if trainer.world_size > 1:
-            ballot = torch.tensor(votes, dtype=torch.int32, device=trainer.strategy.root_device)
-            dist.all_reduce(ballot, dist.ReduceOp.MAX)
-            votes = ballot.bool().tolist()
-        terminate, requeue, is_due, is_accumulating = votes
+        terminate, requeue, is_due, is_accumulating = map(bool, self._ranks.world.highest(votes))
         if is_accumulating:
             return
         if terminate or requeue:
@@ -81,14 +78,14 @@ class Preemption:
             points.save(trainer, stopping=True)
         if not self._restart_points:
             for callback in trainer.checkpoint_callbacks:
-                if isinstance(callback, ModelCheckpoint) and callback.save_last:
-                    lightning_internals.save_last(trainer, callback)
+                if isinstance(callback, lightning.package_of(trainer).callbacks.ModelCheckpoint) and callback.save_last:
+                    lightning.save_last(trainer, callback)
             if requeue:  # not on SIGTERM: after `scancel`, the next job in this folder would resume from it
-                trainer.save_checkpoint(trainer.strategy.broadcast(lightning_internals.hpc_path(trainer)))
+                trainer.save_checkpoint(trainer.strategy.broadcast(lightning.hpc_path(trainer)))
         if requeue and trainer.is_global_zero and (failure := _requeue_job()):
             self._notices.say("requeue", f"The job is saved, but SLURM did not requeue it: {failure}")
         trainer.strategy.barrier()  # a launcher ends all ranks once one has exited
-        lightning_internals.stop_as_signalled(trainer)
+        lightning.stop_as_signalled(trainer)
 
 
 def _requeue_job() -> str | None:
@@ -103,9 +100,12 @@ def _requeue_job() -> str | None:
 
 
 @contextmanager
-def shielding_workers(trainer: pl.Trainer, loader: DataLoader[Any]) -> Iterator[None]:
+def shielding_workers(trainer: Trainer, loader: DataLoader[Any]) -> Iterator[None]:
     """SLURM and torchrun signal every process of a job, and a worker's death would end the rank before it saves."""
-    lightning_internals.seed_workers(trainer, loader)
+    if lightning.obstacle_to(lightning.SIGNALS, trainer):
+        yield
+        return
+    lightning.seed_workers(trainer, loader, trainer.global_rank)
     if not isinstance(shield := loader.worker_init_fn, _Shield):
         requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None) or signal.SIGTERM  # type: ignore[attr-defined]
         shield = loader.worker_init_fn = _Shield(shield, {signal.SIGTERM, requeue})

@@ -1,85 +1,114 @@
 """What Lightning does not save: the position in the data, and the random streams."""
 
+import os
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer, TrainingLoop
 from lightning_memopt._notices import Notices
-from lightning_memopt.parallel.groups import Group
-from lightning_memopt.strategy.lightning_internals import TrainingLoop
-from lightning_memopt.strategy.sampling import RestOfEpoch, is_resumable, samples_per_step
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.strategy.sampling import Order, RestOfEpoch, Sampling, is_resumable
 
 
 class Progress:
-    """Of one `fit`. It knows only data-parallel ranks: those of a tensor-parallel group share data and streams."""
+    """Tracks the position in the data during one `fit`. A tensor-parallel group shares its data and its streams."""
 
-    def __init__(self, trainer: pl.Trainer, data: Group, notices: Notices) -> None:
-        self._data = data
-        self._trainer, self._loop, self._notices = trainer, TrainingLoop(trainer), notices
+    def __init__(self, trainer: Trainer, ranks: Ranks, notices: Notices) -> None:
+        self._trainer, self._ranks, self._notices = trainer, ranks, notices
+        self._obstacle = lightning.obstacle_to(lightning.DATA_POSITION, trainer)
+        self._loop = TrainingLoop(trainer)
         self._saved: Mapping[str, Any] | None = None
+        self._has_begun = False
         self._loader: Any = None
+        self._sampling: Sampling | None = None  # of that loader
         self._rest: RestOfEpoch | None = None
-        self._skipped = 0  # batches of the resumed epoch, as this run counts them
 
-    def position(self) -> dict[str, int] | None:
-        """For a checkpoint. `samples` counts over all ranks, from the start of the epoch."""
-        loader: Any = self._trainer.train_dataloader
-        batches = self._loop.batches
-        loader = self._loader if self._rest and self._rest.is_applied_to(loader) else loader
-        if not is_resumable(loader):
+    def following(self) -> AbstractContextManager[None]:
+        if self._obstacle:
+            return nullcontext()
+        return lightning.before_training_loop(self._trainer, self._before_training)
+
+    def end(self) -> None:
+        """Notes the loader's sampler before the strategy lets go of it, for a checkpoint that follows `fit`."""
+        if not self._obstacle:
+            self._current_sampling()
+
+    def position(self) -> dict[str, Any] | None:
+        """Returns the entry for a checkpoint. `samples` counts over all ranks, from the start of the epoch."""
+        if self._obstacle or (sampling := self._current_sampling()) is None:
             return None
-        samples = batches * samples_per_step(loader)
-        if self._rest and self._rest.epoch == self._loop.epoch:
-            samples = self._rest.offsets[batches - self._skipped]
-        return {
-            "seed": loader.sampler.seed,
-            "length": len(loader.dataset),
+        order, samples = sampling.order(_default_seed()), self._loop.batches * sampling.global_batch_size
+        if (rest := self._rest) and rest.epoch == self._loop.epoch:
+            samples = rest.offsets[self._loop.batches - rest.skipped]
+            is_own = rest.order.generator_state is not None and order.generator_state is not None
+            order = replace(rest.order, generator_state=order.generator_state) if is_own else rest.order
+        return vars(order) | {
+            "length": sampling.length,
             "samples": samples,
-            "samples_per_batch": samples_per_step(loader),
+            "samples_per_batch": sampling.global_batch_size,
             "accumulate": self._trainer.accumulate_grad_batches,
         }
 
+    def _current_sampling(self) -> Sampling | None:
+        loader: Any = self._trainer.train_dataloader
+        if loader is not self._loader and not RestOfEpoch.has_made(loader):
+            self._loader = loader
+            self._sampling = Sampling(loader) if is_resumable(loader, self._ranks.size) else None
+        return self._sampling
+
     def resume_from(self, section: Mapping[str, Any]) -> None:
         """`section` is the checkpoint's `memopt` entry, and `world_size` if the writer recorded that."""
-        self._saved = section
+        if self._obstacle:
+            self._notices.say("data", f"{self._obstacle}. As in plain Lightning the loader starts over.")
+        if not self._has_begun:  # else a tuner is undoing its trial
+            self._saved = section
 
-    def before_training(self) -> None:
-        """Call once the Trainer has its loader and has restored its counters."""
-        loader = self._loader = self._trainer.train_dataloader
+    def restore_random_streams(self) -> None:
+        streams, data = (self._saved or {}).get("random_states", []), self._ranks.data
+        if len(streams) == data.size:
+            set_random_state(streams[data.rank], self._trainer.strategy.root_device)
+        self._saved = None
+
+    def _before_training(self) -> None:
+        """Runs once the Trainer has its loader and has restored its counters."""
+        self._has_begun = True
         if self._saved is None or self._loop.epoch < 0:
             return
-        position = self._usable_position(loader)
+        sampling = self._current_sampling()
+        position = self._usable_position(sampling) if sampling else None
+        if sampling and position:
+            sampling.adopt(_order_in(position, sampling))
         if self._loop.has_finished_epoch:
             self._loop.continue_after_epoch()
-        elif position:
-            self._continue_epoch(loader, position)
-        elif not hasattr(loader, "state_dict"):
+        elif sampling and position:
+            self._continue_epoch(sampling, position)
+        elif not hasattr(self._loader, "state_dict"):
             self._notices.say(
                 "data",
                 "The checkpoint was saved in the middle of an epoch, and the position in the data cannot be restored: "
                 "as in plain Lightning the loader starts over, for the batches that were left. Restoring it needs a "
-                "map-style dataset whose sampler is left to Lightning, and a checkpoint that has its world size.",
+                "map-style dataset with the DataLoader's own sampler, and a checkpoint that has its world size.",
             )
 
-    def restore_random_streams(self) -> None:
-        streams = (self._saved or {}).get("random_states", [])
-        if len(streams) == self._data.size:
-            set_random_state(streams[self._data.rank], self._trainer.strategy.root_device)
-        self._saved = None
-
-    def _usable_position(self, loader: Any) -> Mapping[str, int] | None:
+    def _usable_position(self, sampling: Sampling) -> Mapping[str, Any] | None:
         assert self._saved is not None
-        if not is_resumable(loader):
-            return None
-        position = self._saved.get("position")
+        position, accumulate = self._saved.get("position"), self._trainer.accumulate_grad_batches
         if position is None and "position" not in self._saved and (ranks := self._saved.get("world_size")):
-            per_batch = (loader.batch_size or 1) * ranks
-            position = {**self.position(), "samples": self._loop.batches * per_batch, "samples_per_batch": per_batch}  # type: ignore[dict-item]
+            per_batch = (sampling.batch_size or 1) * ranks
+            position = {
+                "seed": sampling.order(_default_seed()).seed,
+                "length": sampling.length,
+                "samples": self._loop.batches * per_batch,
+                "samples_per_batch": per_batch,
+                "accumulate": accumulate,
+            }
             if not self._loop.has_finished_epoch:
                 self._notices.say(
                     "data",
@@ -89,28 +118,36 @@ class Progress:
         if position is None:
             return None
         then = position["samples_per_batch"] * position["accumulate"]
-        if then != (now := samples_per_step(loader) * self._trainer.accumulate_grad_batches):
+        if then != (now := sampling.global_batch_size * accumulate):
             self._notices.say(
                 "global batch",
                 f"The global batch changes from {then} samples a step to {now}. To keep it, change the batch size "
                 "or `accumulate_grad_batches`.",
             )
-        if position["length"] != len(loader.dataset):
-            return None
-        loader.sampler.seed = position["seed"]
-        return position
+        return position if position["length"] == sampling.length else None
 
-    def _continue_epoch(self, loader: Any, position: Mapping[str, int]) -> None:
+    def _continue_epoch(self, sampling: Sampling, position: Mapping[str, Any]) -> None:
         assert self._saved is not None
-        same_layout = position["samples_per_batch"] == samples_per_step(loader)
-        same_layout &= self._saved.get("world_size") == self._data.size
-        rest = self._rest = RestOfEpoch(loader, self._loop.epoch, position["samples"], same_layout=same_layout)
+        same_layout = position["samples_per_batch"] == sampling.global_batch_size
+        same_layout &= self._saved.get("world_size") == self._ranks.data.size
+        loop, order = self._loop, _order_in(position, sampling)
+        rest = self._rest = RestOfEpoch(sampling, order, loop.epoch, position["samples"], same_layout=same_layout)
         if rest.repeats:
             self._notices.say(
                 "data", f"Fewer samples are left in the epoch than ranks, so {rest.repeats} are repeated."
             )
-        self._skipped = len(loader) - len(rest.batches)
-        self._loop.continue_epoch(rest.applied_to(loader), self._skipped)
+        loop.continue_epoch(rest.loader(lambda: loop.ended_epochs == rest.epoch), rest.skipped)
+
+
+def _order_in(position: Mapping[str, Any], sampling: Sampling) -> Order:
+    """Format version 1 knew only the `DistributedSampler`, and the one that Lightning injects always shuffles."""
+    shuffle = position.get("shuffle", sampling.sampler.shuffle if sampling.is_distributed else True)
+    return Order(position["seed"], shuffle, position.get("sampler_state"), position.get("generator_state"))
+
+
+def _default_seed() -> int:
+    """Returns the seed that Lightning gives the sampler that it injects."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

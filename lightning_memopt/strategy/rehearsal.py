@@ -8,12 +8,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._notices import first_line
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.layers.discovery import Selector, find_blocks
@@ -22,7 +22,6 @@ from lightning_memopt.planner.setting import Setting
 from lightning_memopt.planner.stand_ins import StandIns
 from lightning_memopt.planner.state import ModelState, state_of
 from lightning_memopt.planner.trace import Backward, trace_step
-from lightning_memopt.strategy import lightning_internals
 from lightning_memopt.strategy.progress import keeping_random_state
 
 _SILENCED = ("log", "log_dict", "print", "clip_gradients")
@@ -31,12 +30,12 @@ _SILENCED = ("log", "log_dict", "print", "clip_gradients")
 class Rehearsal:
     """It uses no collective, so a rank can run it by itself."""
 
-    def __init__(self, module: pl.LightningModule, layers: Sequence[Selector] | None, setting: Setting) -> None:
+    def __init__(self, module: LightningModule, layers: Sequence[Selector] | None, setting: Setting) -> None:
         self.module, self._setting = module, setting
         self.blocks: dict[str, nn.Module] = find_blocks(module, layers)
         with self._staged():
             try:
-                self._optimizers, self._schedulers = lightning_internals.configured_optimizers(module)
+                self._optimizers, self._schedulers = lightning.configured_optimizers(module)
             except Exception:  # it needs real weights; or it is broken, which the Trainer will find
                 self._optimizers, self._schedulers = [], 0
             self.state: ModelState = state_of(module, self.blocks, self._optimizers, setting)
@@ -45,7 +44,7 @@ class Rehearsal:
     def own_optimizers(self) -> Iterator[list[Optimizer]]:
         """Optimizers of the weights that the model has within this context."""
         with self._staged():
-            yield lightning_internals.configured_optimizers(self.module)[0]
+            yield lightning.configured_optimizers(self.module)[0]
 
     def profile(self, batch: Any, parts: int = 1) -> Profile:
         """Of a step on `batch`, or on one of that many parts of it."""
@@ -87,7 +86,7 @@ class Rehearsal:
             toggle_optimizer=_nothing,
             untoggle_optimizer=_nothing,
         )
-        output = lightning_internals.call_training_step(module, batch)
+        output = lightning.call_training_step(module, batch)
         if not module.automatic_optimization:
             return None
         return output if output is None or isinstance(output, Tensor) else output["loss"]
@@ -100,7 +99,7 @@ class Rehearsal:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(stand_ins.within(module, {id(module.trainer): _quiet(module.trainer)}))
-            stack.enter_context(lightning_internals.as_if_on_cpu(module))
+            stack.enter_context(lightning.as_if_on_cpu(module))
             vars(module).update(dict.fromkeys(_SILENCED, _nothing))
             yield stand_ins
 
@@ -139,7 +138,7 @@ class _Quiet:
         return getattr(vars(self)["_original"], name)
 
 
-def _quiet(trainer: pl.Trainer) -> _Quiet:
+def _quiet(trainer: Trainer) -> _Quiet:
     """A Trainer that writes nothing, waits for no rank, and does not open the data to count steps."""
 
     def own(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -150,7 +149,7 @@ def _quiet(trainer: pl.Trainer) -> _Quiet:
 
     collectives = dict.fromkeys(("broadcast", "reduce", "reduce_boolean_decision"), own)
     strategy = _Quiet(trainer.strategy, barrier=_nothing, all_gather=gathered, **collectives)
-    loggers = [DummyLogger() for _ in trainer.loggers]
+    loggers = [lightning.package_of(trainer).loggers.logger.DummyLogger() for _ in trainer.loggers]
     logging = {"loggers": loggers, "logger": next(iter(loggers), None), "log_dir": trainer.default_root_dir}
     return _Quiet(trainer, strategy=strategy, save_checkpoint=_nothing, estimated_stepping_batches=1000, **logging)
 

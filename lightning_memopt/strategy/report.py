@@ -59,6 +59,6 @@ class Report:
 
 def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str]:
     if not layer.calls:
-        return layer.name, "not called", "-", "-", layer.recompute, "-"
+        return layer.name, "not called, or compiled", "-", "-", layer.recompute, "-"
     shares = f"{layer.ort_operator_share:.0%}", f"{layer.ort_flop_share:.0%}"
     return layer.name, layer.engine, *shares, layer.recompute, layer.fallback or "-"

@@ -6,11 +6,11 @@ from collections.abc import Callable, Container, Mapping
 from itertools import chain
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.lightning import LightningModule, Trainer, set_global_step
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
@@ -19,7 +19,6 @@ from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor, raw_bytes
 from lightning_memopt.errors import CheckpointError
 from lightning_memopt.parallel.layout import weight_names, whole_shape
-from lightning_memopt.strategy.lightning_internals import set_global_step
 
 _SHOWN = 20
 # How an optimizer computes, which is for this run to choose.
@@ -41,7 +40,7 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     ]
 
 
-def saved_shape(model: pl.LightningModule, tensor: Tensor) -> torch.Size:
+def saved_shape(model: LightningModule, tensor: Tensor) -> torch.Size:
     """Under tensor parallelism the model holds a part of what a checkpoint does."""
     splits = getattr(model.trainer.strategy, "_splits", None)
     return splits.whole_shape(tensor) if splits else whole_shape(tensor)
@@ -57,7 +56,7 @@ def with_ties(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     return {**{name: by_weight[weight] for name, weight in live.items() if weight in by_weight}, **saved}
 
 
-def require_fitting(model: pl.LightningModule, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
+def require_fitting(model: LightningModule, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
     live = model.state_dict(keep_vars=True)
     shapes = {
         name: (list(saved[name].shape), list(saved_shape(model, value)))
@@ -102,7 +101,7 @@ def require_same_base(model: nn.Module, frozen: Mapping[str, str], whole: Callab
 
 
 def restore_optimizers(
-    trainer: pl.Trainer,
+    trainer: Trainer,
     checkpoint: Mapping[str, Any],
     load: Callable[[Optimizer, OptimizerState], None],
     notices: Notices,
@@ -146,7 +145,7 @@ def _names_for(
     return live
 
 
-def _require_fitting_optimizer(model: pl.LightningModule, optimizer: Optimizer, saved: OptimizerState) -> None:
+def _require_fitting_optimizer(model: LightningModule, optimizer: Optimizer, saved: OptimizerState) -> None:
     live = chain.from_iterable(group["params"] for group in optimizer.param_groups)
     weights = dict(zip(chain.from_iterable(parameter_names(model, optimizer)), live, strict=True))
     known = set(chain.from_iterable(saved.names))
@@ -198,7 +197,7 @@ def _with_native_steps(optimizer: Optimizer, state: dict[str, dict[str, Any]]) -
     return state
 
 
-def _replay_schedule(trainer: pl.Trainer, steps: int, notices: Notices) -> None:
+def _replay_schedule(trainer: Trainer, steps: int, notices: Notices) -> None:
     for config in trainer.lr_scheduler_configs if steps else ():
         if config.interval != "step" or config.reduce_on_plateau:
             name = type(config.scheduler).__name__

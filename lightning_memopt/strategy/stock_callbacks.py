@@ -4,17 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch import callbacks
-
+from lightning_memopt._compat.lightning import Trainer, package_of, summary_in_two_parts
 from lightning_memopt._scoped import attributes
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.strategy.lightning_internals import summary_in_two_parts
 
-OBSTACLES: dict[type[pl.Callback], str] = {
-    callbacks.BaseFinetuning: "it unfreezes weights during `fit`. Start another `fit` for each phase",
-    callbacks.ModelPruning: "it replaces parameters during `fit`. Prune before `fit`",
-    callbacks.StochasticWeightAveraging: "it takes over the optimizer. Use the WeightAveraging callback",
+OBSTACLES = {
+    "BaseFinetuning": "it unfreezes weights during `fit`. Start another `fit` for each phase",
+    "ModelPruning": "it replaces parameters during `fit`. Prune before `fit`",
+    "StochasticWeightAveraging": "it takes over the optimizer. Use the WeightAveraging callback",
 }
 
 # Hook -> whether it writes to the weights.
@@ -27,7 +24,7 @@ _AVERAGING_HOOKS = {
 }
 
 
-def refuse(trainer: pl.Trainer, kinds: Iterable[type[pl.Callback]], setting: str, instead: str) -> None:
+def refuse(trainer: Trainer, kinds: Iterable[str], setting: str, instead: str) -> None:
     for kind in kinds:
         for callback in _of_kind(trainer, kind):
             raise ConfigurationError(
@@ -37,7 +34,7 @@ def refuse(trainer: pl.Trainer, kinds: Iterable[type[pl.Callback]], setting: str
 
 @contextmanager
 def averaging_whole_weights(
-    trainer: pl.Trainer, gathered: Callable[[bool], AbstractContextManager[None]]
+    trainer: Trainer, gathered: Callable[[bool], AbstractContextManager[None]]
 ) -> Iterator[None]:
     """`gathered` is told whether the weights will be changed."""
 
@@ -49,7 +46,7 @@ def averaging_whole_weights(
         return run
 
     with ExitStack() as stack:
-        for callback in _of_kind(trainer, callbacks.WeightAveraging):
+        for callback in _of_kind(trainer, "WeightAveraging"):
             hooks = {
                 name: with_whole_weights(getattr(callback, name), writes) for name, writes in _AVERAGING_HOOKS.items()
             }
@@ -59,15 +56,16 @@ def averaging_whole_weights(
 
 @contextmanager
 def summarizing(
-    trainer: pl.Trainer,
+    trainer: Trainer,
     run_example: Callable[[Callable[[], Any]], Any],
     true_shapes: Callable[[], AbstractContextManager[None]],
 ) -> Iterator[None]:
     with ExitStack() as stack:
-        for callback in _of_kind(trainer, callbacks.ModelSummary):
+        for callback in _of_kind(trainer, "ModelSummary"):
             stack.enter_context(summary_in_two_parts(callback, run_example, true_shapes))
         yield
 
 
-def _of_kind(trainer: pl.Trainer, kind: type[pl.Callback]) -> list[Any]:
+def _of_kind(trainer: Trainer, name: str) -> list[Any]:
+    kind = getattr(package_of(trainer).callbacks, name, ())  # WeightAveraging is new in 2.6
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]

@@ -1,24 +1,21 @@
 """The strategy that users pass to the Trainer."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch.strategies import StrategyRegistry
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from lightning_memopt._compat import importing, lightning
+from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._notices import Notices
 from lightning_memopt._scoped import attributes, environment
 from lightning_memopt.errors import MemOptError
@@ -26,10 +23,11 @@ from lightning_memopt.layers.discovery import Selector
 from lightning_memopt.parallel.config import ZeroSettings
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import Splits
-from lightning_memopt.strategy import lightning_internals, options, preemption
+from lightning_memopt.strategy import options, preemption, sampling
 from lightning_memopt.strategy.blocks import Blocks, StepKind
 from lightning_memopt.strategy.checkpoints import Checkpoints
 from lightning_memopt.strategy.collectives import DataParallelCollectives
+from lightning_memopt.strategy.devices import OnAnyDevices, one_process_group
 from lightning_memopt.strategy.distributing import same_checkpoint
 from lightning_memopt.strategy.options import PathLike
 from lightning_memopt.strategy.report import Report
@@ -40,12 +38,13 @@ if TYPE_CHECKING:
     from lightning_memopt.strategy.zero_run import ZeroRun
 
 
-class MemOptStrategy(DataParallelCollectives):
+class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     """Training with ONNX Runtime, recompute, ZeRO and tensor parallelism. No option changes what is learned.
 
     Args:
-        engine: What runs the forward and backward of the model's blocks.
-        strict: Raise unless the linear layers of every block really run on `engine`.
+        engine: What runs the forward and backward of the model's blocks. `"auto"` is ONNX Runtime on a CPU, and
+            eager PyTorch on a GPU.
+        strict: Raise unless the linear layers of every block really run on `engine`, which `"auto"` makes `"ort"`.
         layers: The blocks, as module classes or name globs. By default the repeated ones are found.
         recompute: `"layer"` keeps only each block's inputs for the backward pass, and `"selective"` recomputes the
             cheap operators. By default `ORTMODULE_MEMORY_OPT_LEVEL` decides; else it is off, with advice.
@@ -70,7 +69,7 @@ class MemOptStrategy(DataParallelCollectives):
     def __init__(
         self,
         *,
-        engine: Literal["ort", "torch", "inductor"] = "ort",
+        engine: Literal["auto", "ort", "torch", "inductor"] = "auto",
         strict: bool = False,
         layers: Selector | Sequence[Selector] | None = None,
         recompute: Literal["off", "selective", "layer", False] | None = None,
@@ -103,7 +102,7 @@ class MemOptStrategy(DataParallelCollectives):
             cache_dir=cache_dir,
         )
         kwargs = options.without_wrapper_defaults(kwargs)
-        options.check_ddp_arguments(kwargs, self._options)
+        options.check_ddp_arguments(kwargs, self._options, lightning.package_of(self).strategies.DDPStrategy)
         if options.only_for_ddp(kwargs):
             self._options = replace(self._options, stage_is_open=False)
         super().__init__(**kwargs)
@@ -155,37 +154,27 @@ class MemOptStrategy(DataParallelCollectives):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         """The size of the data-parallel group, and this rank's place in it."""
-        over_all = super().distributed_sampler_kwargs
+        over_all = super().distributed_sampler_kwargs if self.world_size > 1 else {"num_replicas": 1, "rank": 0}
         return {name: value // self._options.tensor_parallel for name, value in over_all.items()}
 
     # Setting up and tearing down
 
     @property
-    def _module(self) -> pl.LightningModule:
+    def _module(self) -> LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
 
     @property
     def _is_fitting(self) -> bool:
-        return self._module.trainer.state.fn == TrainerFn.FITTING
-
-    def _configure_launcher(self) -> None:
-        if self.world_size > 1:  # one process needs none, which lets it run in a notebook
-            super()._configure_launcher()
-
-    def setup_distributed(self) -> None:
-        if self.world_size > 1 or dist.is_initialized():
-            super().setup_distributed()
-            return
-        reset_seed()
-        self._process_group_backend = self._get_process_group_backend()
-        self._run.enter_context(attributes(sys, excepthook=sys.excepthook))  # PyTorch makes it print the rank
-        dist.init_process_group(self._process_group_backend, store=dist.HashStore(), rank=0, world_size=1)
-        self._run.callback(dist.destroy_process_group)
+        return self._module.trainer.state.fn == "fit"
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        ranks = self._ranks = Ranks(self._timeout or timedelta(minutes=30), self._options.tensor_parallel)
+        self._options = self._options.usable_on(self.root_device.type)
+        timeout = self._timeout or timedelta(minutes=30)
+        place = (dist.get_rank(), dist.get_world_size()) if self.world_size > 1 else (0, 1)
+        ranks = self._ranks = Ranks(*place, timeout, self._options.tensor_parallel)
+        self._run.enter_context(ranks.watching_for_failure())
         self._splits = Splits(ranks.tensor, self.root_device)
         self._ranks_in_step = self._is_first_training_step = True
         self._begin_run(self._options.zero)
@@ -198,27 +187,25 @@ class MemOptStrategy(DataParallelCollectives):
         if self._zero:
             self._zero.zero.settings = settings
         elif settings.stage == 3 or (settings.stage and self._is_fitting):
-            self._run.enter_context(self._deepspeed_environment())
-            from lightning_memopt.strategy.zero_run import ZeroRun
+            with importing("ZeRO and offload"), environment(DS_ACCELERATOR=device.type):
+                from lightning_memopt.strategy.zero_run import ZeroRun
 
+            if ranks.size == 1:
+                self._run.enter_context(one_process_group(device, self._process_group_backend))
             self._zero = ZeroRun(settings, self._module, ranks, splits, device, self._notices, self._scratch)
             self._zero.zero.open()
         self._checkpoints.begin_run(
             self._module.trainer, ranks, self._zero, splits, self._scratch, fitting=self._is_fitting
         )
 
-    def _deepspeed_environment(self) -> AbstractContextManager[None]:
-        return environment(LOCAL_RANK=str(self.root_device.index or 0), DS_ACCELERATOR=self.root_device.type)
-
     def _begin_budgeting(self) -> None:
         if self._options.memory_budget and self._is_fitting and not self._budgeting:
             from lightning_memopt.strategy.budgeting import Budgeting
 
             assert self._ranks
+            lightning.require(lightning.PLANNER, self._module.trainer)
             self._budgeting = Budgeting(self._module.trainer, self._options, self._ranks, self._notices)
-            with self._deepspeed_environment():
-                settings = self._budgeting.choose_zero()
-            self._begin_run(settings)
+            self._begin_run(self._budgeting.choose_zero())
 
     @contextmanager
     def _suspended(self) -> Iterator[None]:
@@ -237,14 +224,14 @@ class MemOptStrategy(DataParallelCollectives):
     def _scratch(self) -> Path:
         """A local folder with room for whole tensors."""
         root = self._module.trainer.default_root_dir
-        return self._options.zero.offload_path or (self._options.cache_dir if "://" in root else Path(root))
+        return self._options.zero.offload_path or (self._options.cache_folder if "://" in root else Path(root))
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         with self._zero.zero.building(torch.get_default_dtype()) if self._zero else nullcontext():
             yield
 
-    def setup(self, trainer: pl.Trainer) -> None:
+    def setup(self, trainer: Trainer) -> None:
         assert self._ranks and self._splits
         if self._ranks.tensor.size > 1:
             from lightning_memopt.strategy.tensor_run import TensorRun
@@ -254,23 +241,27 @@ class MemOptStrategy(DataParallelCollectives):
             self._run.callback(lambda: tensor.close(in_step=self._ranks_in_step))  # after the blocks, which wrap it
         self._begin_budgeting()
         with self._budgeting.setting_up() if self._budgeting else nullcontext():
-            with self._tensor.setting_up(fitting=self._is_fitting) if self._tensor else nullcontext():
-                super().setup(trainer)
             chosen = replace(self._options, zero=self._zero.zero.settings) if self._zero else self._options
+            stepped_on = chosen.zero.optimizer_device(self.root_device)
+            with (
+                self._tensor.setting_up(stepped_on, fitting=self._is_fitting) if self._tensor else nullcontext(),
+                self._zero.setting_up() if self._zero else nullcontext(),
+            ):
+                super().setup(trainer)
             with self._ranks.failing_together(), self._zero.true_shapes() if self._zero else nullcontext():
-                self._blocks = Blocks(self._module, chosen, self.root_device, self._notices)
+                self._blocks = Blocks(self._module, chosen, self.root_device, self.precision_plugin, self._notices)
             if self._zero:
                 self._zero.start(trainer, self._blocks.modules, fitting=self._is_fitting)
         if self._is_fitting and (progress := self._checkpoints.progress):
-            self._run.enter_context(lightning_internals.before_training_loop(trainer, progress.before_training))
-            self._run.enter_context(preemption.Preemption(trainer, self._notices).watching())
+            self._run.enter_context(progress.following())
+            self._run.enter_context(preemption.Preemption(trainer, self._ranks, self._notices).watching())
         self._run.enter_context(self._blocks.installed(self.optimizers))
 
     def model_to_device(self) -> None:
         if not self._zero or self._zero.zero.settings.stage < 3:
             super().model_to_device()
         else:
-            lightning_internals.move_all_but_parameters(self._module, self.root_device)
+            lightning.move_all_but_parameters(self._module, self.root_device)
 
     def configure_ddp(self) -> None:
         assert self._ranks
@@ -278,7 +269,7 @@ class MemOptStrategy(DataParallelCollectives):
             with attributes(self, _ddp_kwargs={"process_group": self._ranks.data.process_group} | self._ddp_kwargs):
                 super().configure_ddp()
 
-    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+    def setup_optimizers(self, trainer: Trainer) -> None:
         with self._zero.true_shapes() if self._zero else nullcontext():
             super().setup_optimizers(trainer)
 
@@ -298,11 +289,13 @@ class MemOptStrategy(DataParallelCollectives):
             if cause is not None:
                 self._run.callback(dist.destroy_process_group)
             if cause is not None and cause is not exception:
-                lightning_internals.abandon(self._module.trainer)
+                lightning.abandon(self._module.trainer)
                 raise cause from None
 
     def teardown(self) -> None:
         zero = self._zero
+        if self._checkpoints.progress:
+            self._checkpoints.progress.end()
         self._report = self._current_report() or self._report
         self._zero = self._tensor = self._ranks = self._blocks = self._budgeting = None
         with self._run:
@@ -315,8 +308,12 @@ class MemOptStrategy(DataParallelCollectives):
     def process_dataloader(self, dataloader: object) -> object:
         if self._tensor:
             self._tensor.prepare_loader(dataloader)
-        if self._is_fitting and isinstance(dataloader, DataLoader) and dataloader.num_workers:
-            self._run.enter_context(preemption.shielding_workers(self._module.trainer, dataloader))
+        if self._is_fitting and isinstance(dataloader, DataLoader):
+            trainer = self._module.trainer
+            if dataloader.num_workers:
+                self._run.enter_context(preemption.shielding_workers(trainer, dataloader))
+            if trainer.training and self.world_size == 1:
+                self._run.enter_context(sampling.recording_order(dataloader, lambda: trainer.training))
         return dataloader
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -371,7 +368,7 @@ class MemOptStrategy(DataParallelCollectives):
     def block_backward_sync(self) -> Iterator[None]:
         self._is_accumulating = True
         try:
-            with super().block_backward_sync():
+            with super().block_backward_sync() if self.world_size > 1 else nullcontext():
                 yield
         finally:
             self._is_accumulating = False
@@ -425,7 +422,7 @@ class MemOptStrategy(DataParallelCollectives):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         if self._options.tensor_parallel == 1:  # else the layers must be split first
             self._begin_budgeting()  # under ZeRO a rank loads only its share
-        return self._checkpoints.load(checkpoint_path, trusted=weights_only is False)
+        return self._checkpoints.load(checkpoint_path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._checkpoints.load_weights(checkpoint, strict=strict)
@@ -436,8 +433,3 @@ class MemOptStrategy(DataParallelCollectives):
     def on_train_start(self) -> None:
         assert self._checkpoints.progress
         self._checkpoints.progress.restore_random_streams()
-
-
-StrategyRegistry.register(
-    MemOptStrategy.strategy_name, MemOptStrategy, description="ONNX Runtime, recompute and ZeRO", override=True
-)

@@ -1,21 +1,19 @@
 """Connects one run of the Trainer to tensor parallelism."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities.seed import pl_worker_init_function
-from lightning.pytorch import callbacks
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._notices import Notices
 from lightning_memopt._scoped import attributes
 from lightning_memopt.errors import ConfigurationError
@@ -26,7 +24,7 @@ from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_model import SplitModel
 from lightning_memopt.parallel.tensor_rules import Rule
 from lightning_memopt.parallel.tensor_weights import Splits
-from lightning_memopt.strategy import lightning_internals, stock_callbacks
+from lightning_memopt.strategy import stock_callbacks
 from lightning_memopt.strategy.progress import random_state, set_random_state
 
 _OWN_SHARDING = "Take `num_replicas` and `rank` from `trainer.distributed_sampler_kwargs`"
@@ -36,11 +34,11 @@ class TensorRun:
     """Build it, and call each method, on every rank. Building it splits the model."""
 
     def __init__(
-        self, trainer: pl.Trainer, plan: Mapping[str, Rule] | None, splits: Splits, ranks: Ranks, notices: Notices
+        self, trainer: Trainer, plan: Mapping[str, Rule] | None, splits: Splits, ranks: Ranks, notices: Notices
     ) -> None:
         stock_callbacks.refuse(
             trainer,
-            (callbacks.ModelPruning, callbacks.StochasticWeightAveraging),
+            ("ModelPruning", "StochasticWeightAveraging"),
             f"tensor_parallel={ranks.tensor.size}",
             "tensor_parallel=1",
         )
@@ -48,19 +46,25 @@ class TensorRun:
         self._splits, self._ranks, self._notices = splits, ranks, notices
         self._check: tensor_replicas.GradientCheck | None = None
         self._adaptations = ExitStack()
+        # A precision plugin can replace layers, and would do so with no regard for their being split.
+        trainer.precision_plugin.convert_module(self._module)
         self.model = SplitModel(self._module, plan, splits, ranks, self._device)
 
     @contextmanager
-    def setting_up(self, *, fitting: bool) -> Iterator[None]:
+    def setting_up(self, stepped_on: torch.device, *, fitting: bool) -> Iterator[None]:
         """Around Lightning's own set-up, which would copy rank 0's parts to all, and which builds the optimizers."""
         parts = [name for name, weight in self._module.named_parameters() if self._splits.of(weight)]
-        with lightning_internals.not_broadcasting(self._module, [] if fitting else parts):
+        with (
+            lightning.not_broadcasting(self._module, [] if fitting else parts),
+            attributes(self._trainer.precision_plugin, convert_module=lambda converted: converted),
+        ):
             yield
         self._share_random_state()
         self._adapt_trainer()
         if fitting:
             for optimizer in self._trainer.optimizers:
-                require_elementwise(optimizer, f"tensor_parallel={self._ranks.tensor.size}", "tensor_parallel=1")
+                technique = f"tensor_parallel={self._ranks.tensor.size}"
+                require_elementwise(optimizer, stepped_on, technique, "tensor_parallel=1")
             weights = self._module.named_parameters()
             whole = {name: weight for name, weight in weights if weight.requires_grad and not self._splits.of(weight)}
             self._check = tensor_replicas.GradientCheck(whole, self._ranks)
@@ -91,14 +95,13 @@ class TensorRun:
                     f"A DistributedSampler deals the data out to {sampler.num_replicas} ranks, but under "
                     f"tensor_parallel={self._ranks.tensor.size} only {data.size} are data-parallel. {_OWN_SHARDING}."
                 )
-        if int(os.environ.get("PL_SEED_WORKERS", 0)) and loader.worker_init_fn is None:
-            loader.worker_init_fn = partial(pl_worker_init_function, rank=data.rank)  # Lightning's has the global rank
+        lightning.seed_workers(self._trainer, loader, data.rank)  # Lightning would take the global rank
 
     def same_batch(self, batch: Any) -> Any:
         if self.model.is_gathered:  # a rank may be by itself
             return batch
         self._share_random_state()  # for augmentation in the hooks that move the batch
-        if tensor_replicas.is_same(batch, self._ranks.tensor, self._device):
+        if tensor_replicas.is_same(batch, self._ranks.tensor):
             return batch
         self._notices.say(
             "batches",

@@ -1,16 +1,16 @@
 """Connects one run of the Trainer to ZeRO. Importing this module imports DeepSpeed."""
 
 from collections.abc import Container, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.lightning import LightningModule, Trainer, not_broadcasting
 from lightning_memopt._notices import Notices
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.formats.deepspeed_writer import RankShard
@@ -18,27 +18,19 @@ from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.parallel import shards, weights
 from lightning_memopt.parallel.config import ZeroSettings
 from lightning_memopt.parallel.layout import weight_names, whole_shape
-from lightning_memopt.parallel.optimizer import check_optimizer
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor_weights import Splits
 from lightning_memopt.parallel.zero import Zero
-from lightning_memopt.strategy import resuming, zero_state, zero_trainer
+from lightning_memopt.strategy import resuming, zero_checks, zero_state, zero_trainer
 from lightning_memopt.strategy.collecting import Collector
 from lightning_memopt.strategy.zero_step import ZeroStep
-
-
-def check(trainer: pl.Trainer, model: pl.LightningModule, optimizers: list[Optimizer]) -> None:
-    """Raises unless ZeRO can train the model with these optimizers."""
-    zero_trainer.check_trainer(trainer, model, optimizers, ZeroSettings(1))
-    for optimizer in optimizers:
-        check_optimizer(optimizer, model)
 
 
 class ZeroRun:
     def __init__(
         self,
         settings: ZeroSettings,
-        model: pl.LightningModule,
+        model: LightningModule,
         ranks: Ranks,
         splits: Splits,
         device: torch.device,
@@ -54,9 +46,14 @@ class ZeroRun:
     def true_shapes(self) -> AbstractContextManager[None]:
         return weights.true_shapes(self._model)
 
-    def start(self, trainer: pl.Trainer, blocks: list[nn.Module], *, fitting: bool) -> None:
+    def setting_up(self) -> AbstractContextManager[None]:
+        """At stage 3 the weights are on the host or empty, where NCCL cannot broadcast them. Partitioning does it."""
+        names = [name for name, _ in self._model.named_parameters() if self.zero.settings.stage == 3]
+        return not_broadcasting(self._model, names) if names else nullcontext()
+
+    def start(self, trainer: Trainer, blocks: list[nn.Module], *, fitting: bool) -> None:
         if fitting:
-            zero_trainer.check_trainer(trainer, self._model, trainer.optimizers, self.zero.settings)
+            zero_checks.check_trainer(trainer, self._model, trainer.optimizers, self.zero.settings)
         self.zero.start(blocks, trainer.optimizers[0] if fitting else None)
         self._adaptations.enter_context(zero_trainer.adapted(trainer, self.zero))
         if self.zero.optimizer:

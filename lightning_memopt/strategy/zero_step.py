@@ -3,18 +3,15 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.lightning import LightningModule, Precision, is_users_hook, run_hooks_and_clipping
 from lightning_memopt._notices import Notices
 from lightning_memopt._scoped import attributes
 from lightning_memopt.parallel.gradients import ShardedGradient
 from lightning_memopt.parallel.optimizer import ZeroOptimizer
-from lightning_memopt.strategy.lightning_internals import run_hooks_and_clipping
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 
@@ -23,7 +20,7 @@ class ZeroStep:
     def __init__(
         self,
         zero: ZeroOptimizer,
-        model: pl.LightningModule,
+        model: LightningModule,
         precision: Precision,
         copies: Container[nn.Parameter],
         notices: Notices,
@@ -88,9 +85,7 @@ class ZeroStep:
         harmless = {"on_before_optimizer_step": self._norm_was_read, "configure_gradient_clipping": self._was_clipped}
         for owner in (self._model, *self._model.trainer.callbacks):  # type: ignore[attr-defined]
             for hook in _GRADIENT_HOOKS:
-                author = getattr(getattr(owner, hook, None), "__module__", None) or ""
-                is_users = not author.startswith(("lightning.", "lightning_memopt."))
-                if is_users and hasattr(owner, hook) and is_overridden(hook, owner) and not harmless.get(hook):
+                if is_users_hook(owner, hook) and not harmless.get(hook):
                     self._notices.say(
                         "gradient hooks",
                         f"Under ZeRO the `.grad` of a parameter is absent or not yet reduced in {type(owner).__name__}."

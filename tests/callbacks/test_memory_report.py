@@ -468,7 +468,7 @@ def test_where_the_page_goes(tmp_path):
         MemoryReport(3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_on_cuda():
     allocate = AtBatch(3, lambda: torch.empty(2**50, dtype=torch.uint8, device="cuda"))
     error, report = failing(Stack, "auto", torch.OutOfMemoryError, allocate, accelerator="cuda")

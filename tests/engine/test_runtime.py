@@ -1,6 +1,7 @@
 """The cache of lowered graphs, the binding of memory, and a runtime that is missing."""
 
 import sys
+from unittest import mock
 
 import onnx
 import onnxruntime
@@ -9,11 +10,11 @@ import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt._notices import Notices
-from lightning_memopt.engine import execution
+from lightning_memopt.engine import execution, runtime
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.runtime import Runtime
 from tests.engine.test_rules import CASES, LAYOUTS, on_runtime
-from tests.support.models import Stack, gpt2, tokens
+from tests.support.models import Stack, tokens
 from tests.support.training import assert_same_training, fit, fit_like_plain
 
 
@@ -83,9 +84,9 @@ def with_binding(monkeypatch):
 
 @pytest.mark.parametrize("case", ["sizes as numbers", "reductions", "batched products", "casts", "edge views"])
 def test_io_binding_matches_pytorch(case, with_binding, tmp_path):
-    runtime = Runtime(torch.device("cpu"), GraphCache(tmp_path, Notices()))
+    on_cpu = Runtime(torch.device("cpu"), GraphCache(tmp_path, Notices()))
     makers = LAYOUTS["permuted"], LAYOUTS["sliced"]
-    lowered = on_runtime(CASES[case], runtime, *(make(5) for make in makers))
+    lowered = on_runtime(CASES[case], on_cpu, *(make(5) for make in makers))
     for rows in (5, 7, 0):
         inputs = [make(rows) for make in makers]
         results = lowered(*inputs)
@@ -100,8 +101,10 @@ def test_io_binding_trains_like_plain_lightning(with_binding):
 def test_without_the_runtime_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(MemOptError, match=r"lightning-memopt\[cpu\]"):
-        fit(Stack, MemOptStrategy())
-    fit_like_plain(Stack, MemOptStrategy(engine="torch"))
+        fit(Stack, MemOptStrategy(engine="ort"), accelerator="cpu")
+    run = fit_like_plain(Stack, MemOptStrategy(recompute="off"), accelerator="cpu")
+    assert {layer.engine for layer in run.report.layers} == {"torch"}
+    assert "onnxruntime is not installed" in run.report.layers[0].fallback and len(run.notices) == 1
 
 
 @pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="has the CUDA provider")
@@ -110,8 +113,34 @@ def test_without_the_cuda_provider_the_extra_is_named(tmp_path):
         Runtime(torch.device("cuda"), GraphCache(tmp_path, Notices()))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("settings", [{}, {"zero_stage": 2, "offload": "optimizer"}, {"offload": "all"}])
-def test_on_cuda(settings):
-    strategy = MemOptStrategy(recompute="layer", strict=True, **settings)
-    fit_like_plain(gpt2, strategy, accelerator="cuda", tolerance=1e-4)
+def test_a_provider_that_does_not_start_is_named(monkeypatch, tmp_path):
+    """As `onnxruntime-gpu` does when it was built for another CUDA, this lists a provider that then falls away."""
+    monkeypatch.setitem(runtime._PROVIDERS, "cpu", "NoSuchProvider")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["NoSuchProvider"])
+    with pytest.raises(MemOptError, match="NoSuchProvider is installed but did not start"):
+        Runtime(torch.device("cpu"), GraphCache(tmp_path, Notices()))
+
+
+def test_sessions_follow_the_trainers_determinism():
+    try:
+        with mock.patch.object(onnxruntime, "InferenceSession", wraps=onnxruntime.InferenceSession) as opened:
+            fit(Stack, MemOptStrategy(strict=True), tokens()[:1], deterministic=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert opened.call_args.args[1].use_deterministic_compute
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("products", "convolutions"), [("ieee", "tf32"), ("tf32", "ieee")])
+def test_tf32_is_used_where_pytorch_would_use_it(products, convolutions, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", products)
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", convolutions)
+    gpu = Runtime(torch.device("cuda", 0), GraphCache(tmp_path, Notices()))
+    for function, shapes, precision in (
+        (torch.mm, [(512, 512)] * 2, products),
+        (torch.conv2d, [(8, 64, 32, 32), (64, 64, 3, 3)], convolutions),
+    ):
+        inputs = [torch.randn(shape, device="cuda") for shape in shapes]
+        [result] = on_runtime(lambda a, b, function=function: [function(a, b)], gpu, *inputs)(*inputs)
+        exact = function(*(tensor.double() for tensor in inputs))
+        assert ((result - exact).norm() > 3e-5 * exact.norm()) == (precision == "tf32")

@@ -12,11 +12,13 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregate
-from tests.support.models import ConvNet, Residual, Stack, images
+from tests.checkpoint.test_files import FIXTURES
+from tests.fixtures.write import SAMPLES, count_samples
+from tests.support.models import ConvNet, Residual, images
 from tests.support.training import assert_same_weights, fit, make_trainer, plain, world, zero
 from tests.support.writers import BATCHES, Assorted, assert_exact, save_with_deepspeed, start_deepspeed, to_universal
 
@@ -169,7 +171,11 @@ class Counting(L.LightningModule):
     def training_step(self, ids, batch_idx):
         self.seen.append((self.current_epoch, ids.flatten().tolist()))
         self.drawn.append((random.random(), np.random.rand(), torch.rand(()).item()))
-        return self.net(ids.view(-1, 1).float().sin().expand(-1, 16) * torch.arange(16)).square().mean()
+        return (
+            self.net(ids.view(-1, 1).float().sin().expand(-1, 16) * torch.arange(16, device=self.device))
+            .square()
+            .mean()
+        )
 
     def validation_step(self, ids, batch_idx):
         pass
@@ -186,6 +192,8 @@ def count(
     seed=0,
     ckpt_path=None,
     save=None,
+    stage=2,
+    strategy=None,
     sharded=False,
     loader=None,
     validate=False,
@@ -195,9 +203,9 @@ def count(
     model = Counting()
     callbacks = [ModelCheckpoint(".", "{step}", save_top_k=-1, **save)] if save else []
     settings = {"max_epochs": 3, "use_distributed_sampler": True, "enable_checkpointing": bool(save)} | settings
-    trainer = make_trainer(zero(2, sharded_checkpoints=sharded), callbacks=callbacks, **settings)
+    trainer = make_trainer(strategy or zero(stage, sharded_checkpoints=sharded), callbacks=callbacks, **settings)
     torch.manual_seed(seed + world()[0])
-    data = DataLoader(torch.arange(length), batch_size, shuffle=True, **loader or {})
+    data = DataLoader(torch.arange(length), batch_size, **{"shuffle": True} | (loader or {}))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.fit(model, data, DataLoader(torch.arange(4)) if validate else None, ckpt_path=ckpt_path)
@@ -281,5 +289,58 @@ def test_a_finished_epoch_is_followed_by_a_whole_one_on_fewer_ranks(ranks, save)
 
 
 def test_a_loader_whose_position_cannot_be_restored_is_named():
-    fit(Stack, zero(1), max_steps=2).trainer.save_checkpoint("saved.ckpt")
-    assert "loader starts over" in fit(Stack, zero(1), ckpt_path="saved.ckpt", max_steps=4, max_epochs=2).notices[0]
+    loader = {"shuffle": False, "sampler": SubsetRandomSampler(range(20))}
+    count(loader=loader, max_steps=2)
+    resumed = count(loader=loader, ckpt_path="final.ckpt", max_steps=4)
+    assert any("loader starts over" in message for message in resumed.warnings)
+
+
+# One device, where the loader keeps its own sampler
+
+
+def own_generator(seed):
+    return {"generator": torch.Generator().manual_seed(seed)}
+
+
+WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
+LOADERS = {
+    "shuffled": lambda seed: {},
+    "in order": lambda seed: {"shuffle": False},
+    "own generator": own_generator,
+    "worker": lambda seed: WORKER,
+    "own generator, worker, drop_last": lambda seed: own_generator(seed) | WORKER | {"drop_last": True},
+}
+
+
+@pytest.mark.parametrize("batch_size", [5, None])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_on_one_device_a_resumed_run_is_the_unbroken_run_of_plain_lightning(kind, batch_size):
+    def run(seed=0, **settings):
+        loader = {name: value for name, value in LOADERS[kind](seed).items() if batch_size or name != "drop_last"}
+        return count(23 if batch_size else 4, batch_size, seed=seed, loader=loader, **settings)
+
+    expected = run(strategy="auto")
+    steps = len(expected.seen) // 3
+    assert run(stage=0, save={"every_n_train_steps": 1}).seen == expected.seen
+    for step in (2, steps, steps + 1):
+        resumed = run(5, stage=0, ckpt_path=f"step={step}.ckpt")
+        assert (resumed.seen, resumed.drawn) == (expected.seen[step:], expected.drawn[step:])
+        assert_same_weights(resumed, expected, 1e-7)  # Adam is fused
+        assert not [message for message in resumed.warnings if "resum" in message]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "in order", "own generator"])
+def test_an_epoch_goes_from_one_device_to_several_and_back(ranks, kind):
+    first = count(29, 3, stage=0, loader=LOADERS[kind](0), max_steps=2)
+    second = ranks.run(2, lambda: count(29, ckpt_path="final.ckpt", seed=5, loader=LOADERS[kind](5), max_steps=4))
+    third = count(29, ckpt_path="final.ckpt", seed=6, stage=0, loader=LOADERS[kind](6), max_steps=6)
+    fourth = count(29, ckpt_path="final.ckpt", seed=7, stage=0, loader=LOADERS[kind](7), max_epochs=2)
+    assert ids_of([first, *second, third, fourth], epoch=0) == ids_of([fourth], epoch=1) == list(range(29))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("saved", ["v1-mid-epoch/one", "v1-mid-epoch/two", "v2/mid_epoch_one", "v2/mid_epoch_two"])
+def test_a_released_checkpoint_goes_on_in_mid_epoch(ranks, saved, size):
+    path = FIXTURES / f"{saved}.ckpt"
+    seen = ranks.run(size, lambda: count_samples(ckpt_path=path, seed=5).seen)
+    assert sorted(sum(seen, torch.load(path)["seen"])) == list(range(SAMPLES))

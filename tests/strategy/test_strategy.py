@@ -1,18 +1,21 @@
-"""At stage 0 the strategy is DDP."""
+"""At stage 0 the strategy is Lightning's default one."""
 
 import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.plugins import Precision
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
-from tests.support.models import Stack, Task, tokens
-from tests.support.training import fit, fit_like_plain, plain
+from tests.support.models import Residual, Stack, Task, tokens
+from tests.support.training import assert_same_training, fit, fit_like_plain, plain
 
 
 def run_script(source, **environment):
@@ -24,7 +27,16 @@ def run_script(source, **environment):
 
 
 def test_registered_by_name():
-    assert {layer.engine for layer in fit_like_plain(Stack, "memopt").report.layers} == {"ort"}
+    engines = {layer.engine for layer in fit_like_plain(Stack, "memopt").report.layers}
+    assert engines == {"ort" if DEVICE == "cpu" else "torch"}
+
+
+@pytest.mark.parametrize(
+    ("options", "device", "engine"),
+    [({}, "cpu", "ort"), ({}, "cuda", "torch"), ({"strict": True}, "cuda", "ort"), ({"engine": "ort"}, "cuda", "ort")],
+)
+def test_the_engine_for_each_device(options, device, engine):
+    assert MemOptStrategy(**options)._options.usable_on(device).engine == engine
 
 
 class Adversaries(Task):
@@ -70,6 +82,50 @@ def test_a_model_that_the_user_compiled():
         return net
 
     assert {layer.engine for layer in fit_like_plain(build, MemOptStrategy(strict=True)).report.layers} == {"ort"}
+
+
+@pytest.mark.parametrize("recompute", ["off", "layer"])
+def test_without_an_engine_the_users_compile_reaches_the_blocks(recompute):
+    calls = []
+
+    def backend(graph, inputs):
+        has_tanh = bool(graph.graph.find_nodes(op="call_function", target=torch.tanh))
+        return lambda *arguments: calls.append(has_tanh) or graph(*arguments)
+
+    def compiled():
+        net = dropping()
+        net.compile(backend=backend, fullgraph=recompute == "off")
+        return net
+
+    def dropping():
+        return Stack([Residual(0.3), Residual(0.3)])
+
+    torch.compiler.reset()
+    run = fit(compiled, MemOptStrategy(engine="torch", recompute=recompute))
+    assert_same_training(run, fit(dropping, plain()))
+    assert sum(calls) == 4 * {"off": 1, "layer": 2 * 2}[recompute]  # steps; each block runs twice
+
+
+def test_a_replay_is_within_the_precision_plugins_context():
+    class Doubling(Precision):
+        factor = 1
+
+        @contextmanager
+        def forward_context(self):
+            with mock.patch.object(Doubling, "factor", 2), torch.autocast(DEVICE, torch.bfloat16):
+                yield
+
+    class Scaled(Residual):
+        def forward(self, x):
+            return super().forward(x * Doubling.factor)
+
+    class WithoutAutocast(Stack):
+        def body(self, x):
+            with torch.autocast(DEVICE, enabled=False):
+                return super().body(x)
+
+    strategy = MemOptStrategy(engine="torch", recompute="layer")
+    fit_like_plain(lambda: WithoutAutocast([Scaled()]), strategy, tokens()[:1], plugins=[Doubling()])
 
 
 def test_the_model_summary_with_an_example_input_compiles_nothing():

@@ -1,4 +1,4 @@
-"""Runs a function on real gloo processes, which tests share because starting one takes seconds."""
+"""Runs a function on real gloo or NCCL processes, which tests share because starting one takes seconds."""
 
 import gc
 import multiprocessing
@@ -14,7 +14,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-_PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "deepspeed", "tests.support.training"]
+from tests.support.device import BACKEND, take_device
+
+_PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "tests.support.training"]
+_PRELOADED += ["deepspeed"] * (BACKEND == "gloo")  # on a GPU its import starts CUDA, which a fork cannot inherit
 
 
 class RankPool:
@@ -80,7 +83,8 @@ def _serve(connection):
         os.environ.clear()
         os.environ.update(environment, LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         try:
-            dist.init_process_group("gloo", rank=rank, world_size=size, timeout=timedelta(seconds=120))
+            take_device(rank, size)
+            dist.init_process_group(BACKEND, rank=rank, world_size=size, timeout=timedelta(seconds=120))
             reply = cloudpickle.dumps((True, function(*args, **kwargs)))
             if dist.is_initialized():
                 dist.barrier()

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.errors import MemOptWarning
+from tests.support.device import accelerator, random_state
 from tests.support.models import Attending, Task, tokens
 
 
@@ -39,7 +40,7 @@ def planned(stage=1, **settings):
 
 def make_trainer(strategy, **settings):
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": accelerator(),
         "devices": world()[1],
         "max_epochs": 1,
         "logger": False,
@@ -92,7 +93,7 @@ def fit(build, strategy, batches=None, *, validation=None, seed=0, ckpt_path=Non
             model, loader(batches or tokens(), trainer), validation and loader(validation, trainer), ckpt_path=ckpt_path
         )
     notices = [str(warning.message) for warning in caught if warning.category is MemOptWarning]
-    return Run(model, trainer, torch.get_rng_state(), notices)
+    return Run(model, trainer, random_state(), notices)
 
 
 def assert_same_weights(actual, expected, tolerance=1e-5):

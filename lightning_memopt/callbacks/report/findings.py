@@ -3,9 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-import lightning.pytorch as pl
 import torch
 
+from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.callbacks.report.pace import Speed
 from lightning_memopt.callbacks.report.recording import BlockUse
 from lightning_memopt.callbacks.report.timeline import Point
@@ -14,7 +14,7 @@ from lightning_memopt.errors import MemOptError
 from lightning_memopt.memory.footprint import Footprint, capacity
 from lightning_memopt.strategy.forecast import Forecast, forecast
 from lightning_memopt.strategy.report import LayerReport, Report
-from lightning_memopt.strategy.strategy import MemOptStrategy
+from lightning_memopt.strategy.strategy import StrategyMixin
 
 _GENERAL_ADVICE = (
     'Activations shrink with `MemOptStrategy(recompute="layer")`, or with a smaller batch and '
@@ -110,9 +110,9 @@ def _predict(watch: Watch, *, out_of_memory: bool) -> tuple[Forecast | None, str
         return None, f"{type(error).__name__}: {error}"
 
 
-def _strategy_report(trainer: pl.Trainer) -> Report | None:
+def _strategy_report(trainer: Trainer) -> Report | None:
     with suppress(MemOptError):  # its set-up failed
-        if isinstance(trainer.strategy, MemOptStrategy):
+        if isinstance(trainer.strategy, StrategyMixin):
             return trainer.strategy.report()
     return None
 

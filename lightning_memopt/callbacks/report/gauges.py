@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from torch import Tensor
 
-from lightning_memopt._torch_internals import tensors_in
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.memory.footprint import Footprint, in_use, peak_in_use, resident_bytes
 
 
@@ -47,7 +47,7 @@ class PeakGauge:
 class StateGauge:
     """The weights, gradients and optimizer state on this rank's device. Memory that is shared counts once."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._weights = list(trainer.lightning_module.parameters())
         self._buffers = list(trainer.lightning_module.buffers())
         self._optimizers = trainer.optimizers

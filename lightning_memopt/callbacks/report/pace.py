@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.strategy.rehearsal import batch_tensors
 
 
@@ -61,7 +61,7 @@ class Tally:
         self.samples += other.samples
         self.tokens += other.tokens
 
-    def speed(self, trainer: pl.Trainer) -> Speed:
+    def speed(self, trainer: Trainer) -> Speed:
         """Of the whole run, if every rank is like this one. A tensor-parallel group shares its samples."""
         if not self.steps:
             return Speed()
@@ -69,7 +69,7 @@ class Tally:
         return Speed(*(total / self.steps for total in (self.seconds, replicas * self.samples, replicas * self.tokens)))
 
 
-def over_ranks(trainer: pl.Trainer, speed: Speed, peak: int) -> tuple[Speed, list[int]]:
+def over_ranks(trainer: Trainer, speed: Speed, peak: int) -> tuple[Speed, list[int]]:
     """The run's speed, and each rank's peak. Every rank must call it."""
     if trainer.world_size == 1 or not dist.is_initialized():
         return speed, [peak]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_memopt._compat.torch import is_within_function_transform, tensors_in
 from lightning_memopt._saved_tensors import is_within_checkpoint
-from lightning_memopt._torch_internals import is_within_function_transform, tensors_in
 from lightning_memopt.callbacks.report.timeline import Timeline
 from lightning_memopt.layers.forward import Forward, routed
 from lightning_memopt.memory.saved import SavedBytes
@@ -103,7 +103,7 @@ class Taps:
         for name, block in self.blocks.items():
             if name not in self._routes:
                 self._routes[name] = ExitStack()
-                self._routes[name].enter_context(routed(block, partial(self._run, name), unless_compiled=True))
+                self._routes[name].enter_context(routed(block, partial(self._run, name), when_compiled="bypass"))
 
     def disconnect(self) -> None:
         """A block that the user's `torch.compile` has traced keeps its idle route, or it would be compiled again."""

@@ -4,17 +4,17 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-import lightning.pytorch as pl
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge, synchronize
 from lightning_memopt.callbacks.report.pace import BatchSize, Speed, Tally, over_ranks
 from lightning_memopt.callbacks.report.recording import Recording, Taps
 from lightning_memopt.callbacks.report.timeline import Timeline, peak_by_kind
 from lightning_memopt.layers.discovery import find_blocks
 from lightning_memopt.memory.footprint import Footprint, in_use
-from lightning_memopt.strategy.strategy import MemOptStrategy
+from lightning_memopt.strategy.strategy import StrategyMixin
 
 _ATTEMPTS = 8  # at recording a typical step
 _SECONDS_BETWEEN_READINGS = 0.1  # a reading would take 1% of a short step
@@ -33,7 +33,7 @@ class RecordedStep:
 class Watch:
     """Records the first steps until one is typical, and later any much larger batch. Other steps are only timed."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.device = trainer, trainer.strategy.root_device
         self.peak = PeakGauge(self.device)
         self.taps = Taps({})
@@ -51,7 +51,7 @@ class Watch:
 
     def start(self) -> None:
         trainer, model = self.trainer, self.trainer.lightning_module
-        if isinstance(trainer.strategy, MemOptStrategy):
+        if isinstance(trainer.strategy, StrategyMixin):
             self.taps = Taps(
                 {layer.name: model.get_submodule(layer.name) for layer in trainer.strategy.report().layers}
             )

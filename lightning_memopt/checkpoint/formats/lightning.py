@@ -3,6 +3,7 @@
 We add one key, `memopt`. Among other things it names the parameters that `optimizer_states` only numbers.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +12,6 @@ from typing import IO, Any
 import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from omegaconf import Container, OmegaConf
 from torch import Tensor
 
 from lightning_memopt._atomic import atomic_write
@@ -23,7 +23,7 @@ from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
 
 KEY = "memopt"
-VERSION = 1
+VERSION = 2  # 1 has no "shuffle", "sampler_state" or "generator_state" in its position in the data
 
 _LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
@@ -124,14 +124,17 @@ def as_checkpoint(state: LogicalState, read: Callable[[StoredTensor], Any]) -> d
 
 def portable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Without Hydra's containers, which `weights_only=True` refuses."""
+    if (omegaconf := sys.modules.get("omegaconf")) is None:  # so there are none
+        return dict(checkpoint)
 
     def plain(value: Any) -> Any:
-        return OmegaConf.to_container(value, resolve=True) if isinstance(value, Container) else value
+        is_container = isinstance(value, omegaconf.Container)
+        return omegaconf.OmegaConf.to_container(value, resolve=True) if is_container else value
 
     return {
         key: mapped(value, plain) if key.endswith("hyper_parameters") else value
         for key, value in checkpoint.items()
-        if not (isinstance(value, type) and issubclass(value, Container))  # `hparams_type`
+        if not (isinstance(value, type) and issubclass(value, omegaconf.Container))  # `hparams_type`
     }
 
 

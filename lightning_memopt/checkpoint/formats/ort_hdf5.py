@@ -15,14 +15,12 @@ import torch
 from lightning_memopt.checkpoint import unpickling
 from lightning_memopt.checkpoint.bundles import Bundle, bundled, with_bundles
 from lightning_memopt.checkpoint.files import checked_shape, inside, reading, require_ranks, starts_with
-from lightning_memopt.checkpoint.formats.ort_trainer import MOMENTS, Gathered, optimizer_state, steps_taken
+from lightning_memopt.checkpoint.formats.ort_trainer import HDF5_MAGIC, MOMENTS, Gathered, optimizer_state, steps_taken
 from lightning_memopt.checkpoint.hints import Hints, Rule
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import InFile
 from lightning_memopt.errors import CheckpointError
-
-MAGIC = b"\x89HDF\r\n\x1a\n"
 
 _WEIGHTS = "model/full_precision/"
 _SHARED = "shared_optimizer_state"
@@ -125,7 +123,7 @@ def _known_rules(part: dict[str, Bundle], axes: dict[str, int], size: int) -> di
 
 def _files_in(folder: Path, pattern: str = ".*") -> list[Path]:
     names = sorted(path.name for path in folder.iterdir() if re.fullmatch(pattern, path.name))
-    return [inside(folder, name) for name in names if starts_with(folder / name, MAGIC)]
+    return [inside(folder, name) for name in names if starts_with(folder / name, HDF5_MAGIC)]
 
 
 def _siblings(path: Path) -> list[Path]:

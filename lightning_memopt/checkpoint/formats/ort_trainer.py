@@ -10,6 +10,7 @@ from lightning_memopt.checkpoint.state import OptimizerState, step_count
 from lightning_memopt.checkpoint.tensors import StoredTensor, joined
 from lightning_memopt.errors import CheckpointError
 
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 MOMENTS = {"Moment_1": "exp_avg", "Moment_2": "exp_avg_sq"}
 
 

@@ -4,30 +4,83 @@ import logging
 import os
 import sys
 import sysconfig
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.comm import comm as deepspeed_comm
-from deepspeed.runtime.zero import parameter_offload, partition_parameters
-from deepspeed.utils import groups
 from torch import Tensor, nn
 
+from lightning_memopt._compat import Feature, private
+from lightning_memopt._compat.torch import FORWARD_HOOK_FIELDS, base_of, tensors_in
 from lightning_memopt._native import return_freed_memory
-from lightning_memopt._scoped import attributes, environment, ignoring
-from lightning_memopt._torch_internals import FORWARD_HOOK_FIELDS, base_of, tensors_in
+from lightning_memopt._scoped import attributes, environment, ignoring, new_attributes
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.layout import Partition, Piece
 
-_Status = partition_parameters.ZeroParamStatus
+deepspeed_comm = private("deepspeed.comm.comm:")
+groups = private("deepspeed.utils.groups:")
+parameter_offload = private("deepspeed.runtime.zero.parameter_offload:")
+partition_parameters = private("deepspeed.runtime.zero.partition_parameters:")
+zero_utils = private("deepspeed.runtime.zero.utils:")
 
 _DEPRECATED_COLLECTIVES = r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated"
 _MODULE_MARKS = (
     *("ds_", "_ds_", "_z3_leaf", "_external_params", "_original_parameters", "all_parameters"),
     *("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward"),
 )
+
+_ANY_STAGE = (
+    "deepspeed:DeepSpeedEngine._DeepSpeedEngine__check_params",
+    "deepspeed:DeepSpeedEngine._cast_module_mixed_precision",
+    "deepspeed:DeepSpeedEngine.allreduce_gradients",
+    "deepspeed:zero.Init.param_id",
+    "deepspeed.comm.comm:cdb",
+    "deepspeed.comm.torch:build_shm_op",
+    "deepspeed.runtime.zero.utils:os",
+    "deepspeed.utils.groups:_WORLD_GROUP",
+)
+_STAGE_3 = (
+    "deepspeed:utils.set_z3_leaf_module",
+    "deepspeed:utils.z3_leaf_module",
+    "deepspeed:zero.Init._convert_to_zero_parameters",
+    "deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK",
+    "deepspeed.runtime.zero.partition_parameters:ZeroParamStatus",
+    "deepspeed.runtime.zero.partition_parameters:get_all_subclasses",
+)
+# Attributes of DeepSpeed's optimizer, which exist only once it is built.
+_FLAT_OPTIMIZER = (
+    *("_link_all_hp_params", "_optimizer_step", "averaged_gradients", "cpu_offload", "dp_process_group"),
+    *("finalize_gradient_accumulation_boundary", "parallel_partitioned_bit16_groups", "round_robin_bit16_groups"),
+    *("round_robin_bit16_offsets", "single_partition_of_fp32_groups"),
+)
+_STAGE_3_OPTIMIZER = (
+    *("_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition", "_grad_acc_hooks", "_leaf_module_hooks"),
+    *("_offload_boundary_param_ids", "_optimizer_states_and_gradient_swap_in", "_optimizer_step"),
+    *("_swappable_optimizer_subgroup", "_writeback_swap_state", "aliased_fp32_sub_groups", "dp_process_group"),
+    *("create_reduce_and_remove_grad_hooks", "fp16_groups", "fp32_partitioned_groups_flat", "offload_optimizer"),
+    *("parameter_offload.partition_all_parameters", "params_in_nvme_and_cpu", "sub_group_to_group_id"),
+)
+
+
+def require(stage: int) -> None:
+    Feature(f"zero_stage={stage}", _ANY_STAGE + _STAGE_3 * (stage == 3)).require()
+
+
+def _local_rank() -> dict[str, str]:
+    """DeepSpeed takes the local rank for the index of its GPU, and Lightning for a position in `devices`."""
+    index = str(torch.cuda.current_device() if accelerator_name() == "cuda" else 0)
+    return dict.fromkeys({"LOCAL_RANK"} | {"OMPI_COMM_WORLD_LOCAL_RANK"} & set(os.environ), index)
+
+
+@contextmanager
+def _setting_up() -> Iterator[None]:
+    """Surrounds DeepSpeed's constructors. No code of Lightning's or the user's may run within it."""
+    with _quiet(), environment(**_local_rank()):
+        yield
 
 
 def accelerator_name() -> str:
@@ -39,12 +92,17 @@ def communicating(backend: str, group: torch.distributed.ProcessGroup | None) ->
     """Lends DeepSpeed the data-parallel group as its world, and takes it back so that a later run can bring another."""
     was_initialized = deepspeed_comm.cdb is not None
     # On a CPU this would compile a shared-memory collective, with no switch to stop it.
-    with _quiet(), attributes(sys.modules["deepspeed.comm.torch"], build_shm_op=lambda: None):
+    with _setting_up(), attributes(sys.modules["deepspeed.comm.torch"], build_shm_op=lambda: None):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     # Ranks compare the numbers of their parameters, which count on from whatever each process did before.
     counted, deepspeed.zero.Init.param_id = deepspeed.zero.Init.param_id, 0
     try:
-        with attributes(groups, _WORLD_GROUP=group or torch.distributed.group.WORLD), ignoring(_DEPRECATED_COLLECTIVES):
+        with (
+            attributes(groups, _WORLD_GROUP=group or torch.distributed.group.WORLD),
+            # This module reads the variable in mid-step, when it must be Lightning's.
+            attributes(zero_utils, os=SimpleNamespace(**vars(os) | {"environ": ChainMap(_local_rank(), os.environ)})),
+            ignoring(_DEPRECATED_COLLECTIVES),
+        ):
             yield
     finally:
         deepspeed.zero.Init.param_id += counted
@@ -87,7 +145,7 @@ def is_partitioned(parameter: Any) -> bool:
 
 
 def is_absent(parameter: Any) -> bool:
-    return is_partitioned(parameter) and parameter.ds_status == _Status.NOT_AVAILABLE
+    return is_partitioned(parameter) and parameter.ds_status == partition_parameters.ZeroParamStatus.NOT_AVAILABLE
 
 
 def viewed_weight(tensor: Tensor) -> Any:
@@ -100,6 +158,30 @@ def viewed_weight(tensor: Tensor) -> Any:
         for weight in running.parameters():
             if 0 <= tensor.data_ptr() - weight.data_ptr() < weight.nbytes and tensor.dtype == weight.dtype:
                 return weight
+    return None
+
+
+def cast_weight(tensor: Tensor) -> Any:
+    """Returns the partitioned parameter of whose 16-bit copy `tensor` is a view, or None."""
+    if (
+        tensor.layout != torch.strided
+        or tensor.dtype.itemsize != 2
+        or not torch.is_autocast_enabled(tensor.device.type)
+    ):
+        return None
+    copy = base_of(tensor)
+    if copy.grad_fn and copy.grad_fn.name() == "ToCopyBackward0":
+        weight: Any = getattr(copy.grad_fn.next_functions[0][0], "variable", None)
+        return weight if is_partitioned(weight) and weight.dtype != copy.dtype else None
+    if copy.requires_grad or type(tensor) is not Tensor:
+        return None
+    # Nothing records where a frozen weight's copy came from, or one that a captured graph made. So compare values.
+    values = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // 2], [1], 0)
+    running = parameter_offload.FWD_MODULE_STACK[-1]
+    for weight in running.parameters(recurse=deepspeed.utils.z3_leaf_module(running)):
+        is_candidate = is_partitioned(weight) and weight.shape in (copy.shape, copy.shape[::-1]) and weight.ndim > 1
+        if is_candidate and weight.is_contiguous() and torch.equal(weight.detach().flatten().to(values.dtype), values):
+            return weight
     return None
 
 
@@ -134,15 +216,17 @@ def partition(model: nn.Module, config: dict[str, Any]) -> None:
     if done:
         done[0].convert_to_zero_parameters(param_list=rest)  # type: ignore[attr-defined]
     else:
-        with _quiet():
+        with _setting_up():
             deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=rest[0].dtype)
 
 
 @contextmanager
 def partitioning_new_modules(config: dict[str, Any]) -> Iterator[None]:
     """`zero.Init`, and a clean-up of what it leaves on classes."""
+    with _setting_up():
+        partitioning = deepspeed.zero.Init(config_dict_or_path=config, tensor_overrides=[])
     try:
-        with _quiet(), deepspeed.zero.Init(config_dict_or_path=config, tensor_overrides=[]):
+        with _quiet(), partitioning:
             yield
     finally:
         for module_class in partition_parameters.get_all_subclasses(nn.Module):
@@ -155,7 +239,7 @@ def partitioning_new_modules(config: dict[str, Any]) -> Iterator[None]:
 
 def move_weights_to_disk(model: nn.Module, config: dict[str, Any]) -> None:
     """For weights partitioned in memory, when the sizes that the swap buffers need were not yet known."""
-    with _quiet():
+    with _setting_up():
         on_disk = deepspeed.zero.Init(config_dict_or_path=config, dtype=next(model.parameters()).dtype)
     for parameter in model.parameters():
         gather([parameter])
@@ -226,8 +310,11 @@ class ZeroEngine:
         for block in blocks if self.stage == 3 else ():
             deepspeed.utils.set_z3_leaf_module(block, True)
         # DeepSpeed would cast the buffers along with 16-bit weights; Lightning has already cast what it should.
-        with _quiet(), attributes(deepspeed, DeepSpeedEngine=_EngineWithoutCasts):
+        with _setting_up(), attributes(deepspeed, DeepSpeedEngine=_EngineWithoutCasts):
             self._engine, self._zero, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=config)
+        needs = _STAGE_3_OPTIMIZER if self.stage == 3 else _FLAT_OPTIMIZER
+        Feature(f"zero_stage={self.stage}", tuple(f"optimizer.{name}" for name in needs)).require(optimizer=self._zero)
+        self._is_offloaded = "offload_optimizer" in config["zero_optimization"]
         self._rank = torch.distributed.get_rank(self._zero.dp_process_group)
         self._overrides = ExitStack()
         if self.stage == 3:
@@ -247,11 +334,17 @@ class ZeroEngine:
 
     def forward(self, step: Callable[[], Any]) -> Any:
         """Runs a training step. A plain `backward()` of its result then reduces the gradients."""
-        with attributes(self._root, step=step):
+        with new_attributes(self._root, step=step):
             return self._engine()
 
     def reduce_gradients(self) -> list[Tensor]:
         """Ends the accumulation. Returns this rank's share of the mean gradient, to be changed in place."""
+        shares = self._reduced_gradients()
+        if self._is_offloaded:  # the last copies to the host are still on their way
+            deepspeed.get_accelerator().synchronize()
+        return shares
+
+    def _reduced_gradients(self) -> list[Tensor]:
         zero = self._zero
         if self.stage == 3:
             shares = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition

@@ -1,0 +1,424 @@
+"""Lightning's private APIs, but for those that a subclass overrides, and what differs between its releases.
+
+Lightning has two import names, `lightning.pytorch` and `pytorch_lightning`, with classes that do not mix. So the
+strategy and the callbacks import neither: they are mixins, and find the rest with `package_of`.
+"""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_memopt._compat import Feature
+from lightning_memopt._scoped import attributes, environment, new_attributes
+from lightning_memopt.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch import Callback as CallbackBase
+    from lightning.pytorch.callbacks import ModelCheckpoint as ModelCheckpointBase
+    from lightning.pytorch.plugins import Precision
+    from lightning.pytorch.strategies import DDPStrategy as StrategyBase
+else:
+    Callback = LightningModule = Precision = Trainer = Any
+    CallbackBase = ModelCheckpointBase = StrategyBase = object
+
+__all__ = ["Callback", "CallbackBase", "LightningModule", "ModelCheckpointBase", "Precision", "StrategyBase", "Trainer"]
+
+# For each of Lightning's import names, the module of ours that serves it.
+OUR_MODULES = {"lightning.pytorch": "lightning_memopt", "pytorch_lightning": "lightning_memopt.pl"}
+
+
+def _below(prefix: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{prefix}.{name}" for name in names)
+
+
+SIGNALS = Feature(
+    "Saving on a signal",
+    (
+        *_below("trainer._signal_connector", "_sigterm_notifier_fn", "_slurm_sigusr_handler_fn", "received_sigterm"),
+        *_below("trainer.fit_loop", "on_advance_end", "epoch_loop.advance", "epoch_loop.on_advance_end"),
+        *_below("pl.callbacks.ModelCheckpoint", "_monitor_candidates", "_save_last_checkpoint"),
+        "pl.trainer.connectors.data_connector._auto_add_worker_init_fn",
+        "trainer._checkpoint_connector.hpc_save_path",
+        "trainer.fit_loop.epoch_loop._is_training_done",
+    ),
+)
+DATA_POSITION = Feature(
+    "Resuming in the middle of an epoch",
+    (
+        *_below("trainer.fit_loop", "_combined_loader", "_data_fetcher", "epoch_progress", "restarting", "setup_data"),
+        *_below("trainer.fit_loop.epoch_loop", "_batches_that_stepped", "batch_progress.is_last_batch", "reset"),
+        "pl.loops._Loop",
+        "trainer._checkpoint_connector._loaded_checkpoint",
+    ),
+)
+CHECKPOINT_BROADCAST = Feature(
+    "Sending a checkpoint to the nodes that lack it",
+    _below("trainer._checkpoint_connector", "_restore_modules_and_callbacks", "resume_end"),
+)
+PLANNER = Feature("`memory_budget`", ("pl.core.optimizer._configure_optimizers", "trainer.fit_loop._data_source"))
+ZERO = Feature("ZeRO", ("trainer.precision_plugin._after_closure",))
+AGGREGATION = Feature(
+    "AggregateCheckpoint",
+    _below(
+        "pl.callbacks.ModelCheckpoint",
+        *("_find_last_checkpoints", "_link_checkpoint", "_remove_checkpoint", "_save_checkpoint"),
+    ),
+)
+FOREIGN_CHECKPOINTS = Feature(
+    "ResumeFromShards", _below("trainer._checkpoint_connector", "_loaded_checkpoint", "resume_start")
+)
+
+
+def obstacle_to(feature: Feature, trainer: Trainer) -> str | None:
+    return feature.obstacle(trainer=trainer, pl=package_of(trainer))
+
+
+def require(feature: Feature, trainer: Trainer) -> None:
+    feature.require(trainer=trainer, pl=package_of(trainer))
+
+
+def package_of(instance: object) -> Any:
+    """Returns the import of Lightning that a Trainer, module, strategy or callback belongs to."""
+    modules = [f"{base.__module__}." for base in type(instance).__mro__]
+    return next(sys.modules[name] for module in modules for name in OUR_MODULES if module.startswith(f"{name}."))
+
+
+def require_same_package(callback: object, trainer: Trainer) -> None:
+    own, needed = package_of(callback).__name__, package_of(trainer).__name__
+    if own != needed:
+        raise ConfigurationError(
+            f"This {type(callback).__name__} is for `{own}`, and the Trainer is from `{needed}`. "
+            f"Import it from `{OUR_MODULES[needed]}`."
+        )
+
+
+def is_plain(strategy: object) -> bool:
+    """Returns whether it is one of the two strategies that `strategy="auto"` chooses from."""
+    strategies = package_of(strategy).strategies
+    return type(strategy) in (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
+
+
+def is_users_hook(owner: object, hook: str) -> bool:
+    author = f"{getattr(getattr(owner, hook, None), '__module__', None)}."
+    is_library = author.startswith(tuple(f"{name}." for name in (*OUR_MODULES, "lightning_memopt")))
+    return hasattr(owner, hook) and not is_library
+
+
+def load_with_plugin(plugin: Any, url: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Before 2.6 a CheckpointIO takes no `weights_only`, and Lightning's own would unpickle anything."""
+    if "weights_only" in inspect.signature(plugin.load_checkpoint).parameters:
+        return plugin.load_checkpoint(url, weights_only=weights_only is not False)
+    with environment(**{} if weights_only is False else {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1"}):
+        return plugin.load_checkpoint(url)
+
+
+def run_hooks_and_clipping(precision: Precision, model: LightningModule, optimizer: Optimizer) -> None:
+    """`on_before_optimizer_step`, then `configure_gradient_clipping`."""
+    precision._after_closure(model, optimizer)
+
+
+def move_all_but_parameters(model: LightningModule, device: torch.device) -> None:
+    """At stage 3 the whole model need not fit on the device. Buffers and metrics still go there."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(attributes(module, _parameters={}))
+            if isinstance(module, torch.nn.RNNBase):  # `to` would fill its list of weights with None
+                stack.enter_context(attributes(module, _flat_weights=[], _flat_weight_refs=[]))
+        model.to(device)
+
+
+def not_broadcasting(model: LightningModule, names: list[str]) -> AbstractContextManager[None]:
+    """Outside `fit`, DDPStrategy's set-up gives every rank the weights of rank 0, but for these."""
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    return new_attributes(model, _ddp_params_and_buffers_to_ignore=ignored)
+
+
+def abandon(trainer: Trainer) -> None:
+    """What the Trainer does between `on_exception` and raising, for when we raise another exception instead."""
+    for logger in trainer.loggers:
+        logger.finalize("failed")
+    trainer._teardown()
+    trainer.state.stage = None
+
+
+@contextmanager
+def after_last_evaluation_batch(trainer: Trainer, action: Callable[[], None]) -> Iterator[None]:
+    """Calls `action` when a loader is exhausted and before its metrics are reduced, where the strategy has no hook."""
+
+    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    hooks = [*((loop, "_store_dataloader_outputs") for loop in loops), (trainer.predict_loop, "on_run_end")]
+    with ExitStack() as stack:
+        for loop, name in hooks:
+            stack.enter_context(attributes(loop, **{name: _preceded(getattr(loop, name), action)}))
+        yield
+
+
+def _preceded(method: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:
+    def run() -> Any:
+        action()
+        return method()
+
+    return run
+
+
+def summary_in_two_parts(
+    callback: Any,
+    run_example: Callable[[Callable[[], Any]], Any],
+    while_counting: Callable[[], AbstractContextManager[None]],
+) -> AbstractContextManager[None]:
+    """The summary first runs the model on its example input, and then counts parameters."""
+    build, show = callback._summary, callback.on_fit_start
+
+    def on_fit_start(trainer: Trainer, model: LightningModule) -> None:
+        with ExitStack() as stack:
+
+            def summary(*args: Any) -> Any:
+                built = run_example(lambda: build(*args)) if model.example_input_array is not None else build(*args)
+                stack.enter_context(while_counting())
+                return built
+
+            stack.enter_context(attributes(callback, _summary=summary))
+            show(trainer, model)
+
+    return attributes(callback, on_fit_start=on_fit_start)
+
+
+# Stopping
+
+
+def signal_handlers(
+    trainer: Trainer, *, terminate: Callable[..., None], requeue: Callable[..., None]
+) -> AbstractContextManager[None]:
+    """In place of Lightning's two. It still installs them, beside the user's, and removes them."""
+    return attributes(trainer._signal_connector, _sigterm_notifier_fn=terminate, _slurm_sigusr_handler_fn=requeue)
+
+
+@contextmanager
+def between_batches(trainer: Trainer, action: Callable[[bool], None]) -> Iterator[None]:
+    """Calls `action(is_accumulating)` after each training batch, and the validation or epoch's end that follows it."""
+    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    advance, end_batch, end_epoch = epoch.advance, epoch.on_advance_end, fit.on_advance_end
+    step_before = 0
+
+    def run_batch(fetcher: Any) -> None:
+        nonlocal step_before
+        step_before = trainer.global_step
+        advance(fetcher)
+
+    def after_batch(fetcher: Any) -> None:
+        end_batch(fetcher)
+        if not epoch._is_training_done:
+            action(trainer.global_step == step_before)
+
+    def after_epoch() -> None:
+        end_epoch()
+        action(False)
+
+    # From 2.5 Lightning has a collective of its own before each batch, which hears only of the signals of rank 0.
+    muted = {name: lambda: None for name in ["_broadcast_sigterm_tensor"] if hasattr(epoch, name)}
+    with (
+        attributes(epoch, advance=run_batch, on_advance_end=after_batch, **muted),
+        attributes(fit, on_advance_end=after_epoch),
+    ):
+        yield
+
+
+def stop_as_signalled(trainer: Trainer) -> NoReturn:
+    trainer._signal_connector.received_sigterm = True
+    raise package_of(trainer).utilities.exceptions.SIGTERMException
+
+
+def hpc_path(trainer: Trainer) -> str:
+    """Where a requeued job looks when it has no `ckpt_path`."""
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def save_last(trainer: Trainer, callback: ModelCheckpointBase) -> None:
+    with attributes(callback, save_last=True):  # "link" would only point to an earlier save
+        callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+
+
+def save_through(callback: ModelCheckpointBase, trainer: Trainer, path: str) -> None:
+    """Saves as the callback does, and so in order with its merges."""
+    callback._save_checkpoint(trainer, path)
+
+
+def count_step_as_saved(trainer: Trainer) -> None:
+    """Or else `every_n_train_steps` saves the resumed step again, in the middle of the next accumulation window."""
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, package_of(trainer).callbacks.ModelCheckpoint):
+            callback._last_global_step_saved = trainer.global_step
+
+
+def seed_workers(trainer: Trainer, loader: object, rank: int) -> None:
+    """What Lightning does after the strategy has seen a loader, unless that has a `worker_init_fn` by then."""
+    package_of(trainer).trainer.connectors.data_connector._auto_add_worker_init_fn(loader, rank)
+
+
+# Resuming
+
+
+@contextmanager
+def choosing_checkpoint(trainer: Trainer, choose: Callable[[Any], AbstractContextManager[Any]]) -> Iterator[None]:
+    """The run restores its state within `choose(path)`, from what that yields. "last" is a path or None by then."""
+    connector = trainer._checkpoint_connector
+    restore, end = connector._restore_modules_and_callbacks, connector.resume_end
+    with ExitStack() as chosen:
+
+        def restore_chosen(path: Any = None, *args: Any, **kwargs: Any) -> None:
+            restore(chosen.enter_context(choose(path)), *args, **kwargs)
+
+        def resume_end() -> None:
+            end()  # which waits for all ranks
+            chosen.close()
+
+        with attributes(connector, _restore_modules_and_callbacks=restore_chosen, resume_end=resume_end):
+            yield
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    automatic = trainer.lightning_module.automatic_optimization
+    counter = (
+        loop.automatic_optimization.optim_progress.optimizer.step
+        if automatic
+        else loop.manual_optimization.optim_step_progress
+    )
+    counter.total.ready = counter.total.completed = loop._batches_that_stepped = step
+
+
+def providing_checkpoint(trainer: Trainer, provide: Callable[[], dict[str, Any]]) -> AbstractContextManager[None]:
+    """A run that has no checkpoint of its own to resume from gets `provide()`."""
+    connector = trainer._checkpoint_connector
+    start = connector.resume_start
+
+    def resume_start(checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        start(checkpoint_path, *args, **kwargs)
+        if not checkpoint_path:
+            connector._loaded_checkpoint = provide()
+
+    return attributes(connector, resume_start=resume_start)
+
+
+def before_training_loop(trainer: Trainer, action: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls `action` once the loop has its data, and before it looks at the restored counters."""
+    setup_data, pending = trainer.fit_loop.setup_data, [action]
+
+    def then_act() -> None:
+        setup_data()  # again in each epoch, and from `estimated_stepping_batches` before anything is restored
+        has_data = trainer.fit_loop._combined_loader is not None  # that of a stream has no truth value
+        if pending and has_data and not trainer._checkpoint_connector._loaded_checkpoint:
+            pending.pop()()
+
+    return attributes(trainer.fit_loop, setup_data=then_act)
+
+
+class TrainingLoop:
+    """Reads and sets the counters of the fit loop. Lightning counts batches, whose number depends on the world size."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._fit: Any = trainer.fit_loop
+        self._epoch: Any = trainer.fit_loop.epoch_loop
+        # Before 2.5 a restarted loop does not ask where it was saved, and takes a batch that ended for unfinished.
+        self._knows_restart_stage = hasattr(self._fit, "on_iteration_done")
+
+    @property
+    def epoch(self) -> int:
+        """The latest that has started. `current_epoch` moves on at its end, even if `max_steps` cut it short."""
+        return self._fit.epoch_progress.current.started - 1
+
+    @property
+    def ended_epochs(self) -> int:
+        return self._fit.epoch_progress.current.processed
+
+    @property
+    def batches(self) -> int:
+        return self._epoch.batch_progress.current.processed
+
+    @property
+    def has_finished_epoch(self) -> bool:
+        return self._epoch.batch_progress.is_last_batch
+
+    def continue_epoch(self, loader: Any, batches_done: int) -> None:
+        """Goes on in the same epoch with `loader`, which skips `batches_done`."""
+        fit = self._fit
+        for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
+            tracker.processed = tracker.completed = tracker.started - 1
+        fit.restarting = True
+        if not self._knows_restart_stage:
+            self._complete_batch()
+        self._set_batches(min(batches_done, fit.max_batches))
+        fit._combined_loader.flattened = [loader]
+        iter(fit._data_fetcher)
+        reset = self._epoch.reset
+
+        def reset_once_quietly() -> None:
+            del self._epoch.reset
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+                reset()
+
+        self._epoch.reset = reset_once_quietly
+
+    def continue_after_epoch(self) -> None:
+        fit, progress = self._fit, self._epoch.batch_progress
+        if progress.total.completed == progress.total.processed and self.ended_epochs == self.epoch:
+            # Saved after the epoch's validation. Its closing hooks are still to run, whatever its length is now.
+            if fit.max_batches != float("inf"):
+                self._set_batches(int(fit.max_batches))
+            return
+        # As an unbroken run stands between two epochs, so that it builds its iterator in the same way.
+        for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
+            tracker.ready = tracker.processed = tracker.completed = tracker.started
+        self._complete_batch()
+        if self._knows_restart_stage:
+            fit.on_iteration_done()
+        package_of(fit).loops._Loop.restarting.fset(fit, False)
+
+    def _complete_batch(self) -> None:
+        """Counts a batch in whose closing hooks the checkpoint was saved."""
+        progress = self._epoch.batch_progress
+        self._epoch._batches_that_stepped += progress.total.completed < progress.total.processed
+        for tracker in (progress.current, progress.total):
+            tracker.completed = tracker.processed
+
+    def _set_batches(self, count: int) -> None:
+        tracker, change = self._epoch.batch_progress.current, count - self.batches
+        tracker.load_state_dict({name: value + change for name, value in tracker.state_dict().items()})
+
+
+# Planning
+
+
+def configured_optimizers(model: LightningModule) -> tuple[list[Optimizer], int]:
+    """New ones that the Trainer does not know of, and the number of their schedulers."""
+    configuration = model.configure_optimizers()
+    parse = package_of(model).core.optimizer._configure_optimizers
+    optimizers, schedulers, _ = parse(configuration) if configuration else ([], [], None)
+    return optimizers, len(schedulers)
+
+
+def call_training_step(model: LightningModule, batch: Any) -> Any:
+    takes = package_of(model).utilities.signature_utils.is_param_in_hook_signature
+    takes_index = takes(model.training_step, "batch_idx", min_args=2)
+    return model.training_step(batch, 0) if takes_index else model.training_step(batch)
+
+
+def as_if_on_cpu(model: LightningModule) -> AbstractContextManager[None]:
+    return attributes(model, _device=torch.device("cpu"))
+
+
+def new_training_loader(trainer: Trainer) -> Any:
+    """What `train_dataloader` returns, or what was passed to `fit`, before the Trainer adds its sampler."""
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def ddp_arguments(strategy: object) -> dict[str, Any]:
+    return getattr(strategy, "_ddp_kwargs", {})

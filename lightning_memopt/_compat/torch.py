@@ -1,0 +1,464 @@
+"""PyTorch's private APIs, and the public ones that differ between its releases."""
+
+import importlib
+import inspect
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import timedelta
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx, nn
+
+from lightning_memopt._compat import Feature, private
+from lightning_memopt.errors import MemOptWarning
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    OpOverload = private("torch._ops:OpOverload")
+    FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+    TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+rebuild_tensor = private("torch._utils:_rebuild_tensor_v3")
+_tree_leaves = private("torch.utils._pytree:tree_leaves")
+
+__all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "rebuild_tensor"]
+
+# What Dynamo and AOTAutograd need to keep eager semantics.
+_CAPTURE_SETTINGS: dict[str, dict[str, Any]] = {
+    "torch._dynamo.config": {
+        # The engine has its own limit, which it reports; Dynamo's would fall back in silence.
+        "accumulated_recompile_limit": 1 << 30,
+        "recompile_limit": 1 << 30,
+        "optimize_ddp": False,
+        "skip_nnmodule_hook_guards": False,
+        "specialize_float": True,
+    },
+    "torch._functorch.config": {
+        "backward_pass_autocast": "off",
+        "donated_buffer": False,  # for retain_graph
+        "enable_autograd_cache": False,
+        "force_non_lazy_backward_lowering": True,  # these settings are gone by the first backward
+        "recompute_views": True,  # a saved view of a weight would keep it gathered under ZeRO-3
+    },
+    # Sizes that happen to be equal must not share a symbol, or a replay could pick another graph.
+    "torch.fx.experimental._config": {"use_duck_shape": False},
+}
+# These bans assume that recomputing is worthwhile only where a compiler can fuse it away.
+_RECOMPUTE_BANS = ("long_fusible_chains", "materialized_backward", "used_far_apart")
+
+_DISPATCH = (
+    "torch._ops:OpOverload",
+    "torch:ops.aten.mm.default._schema",
+    "torch.utils._python_dispatch:TorchDispatchMode",
+)
+_SAVED_TENSORS = (
+    "torch:Tensor._version",
+    "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "torch.utils._pytree:tree_leaves",
+)
+_CAPTURE = (
+    *(f"{module}:{name}" for module, settings in _CAPTURE_SETTINGS.items() for name in settings),
+    "torch._dynamo.config:suppress_errors",
+    "torch._dynamo.exc:RestartAnalysis",
+    "torch._dynamo.exc:TorchDynamoException",
+    "torch._guards:TracingContext",
+    "torch.utils._pytree:tree_leaves",
+)
+
+ONNX_RUNTIME = Feature(
+    'engine="ort"',
+    (
+        *_CAPTURE,
+        *_DISPATCH,
+        *(f"torch._functorch.config:ban_recompute_{ban}" for ban in _RECOMPUTE_BANS),
+        "torch._dynamo.backends.common:aot_autograd",
+        "torch._functorch.partitioners:default_partition",
+        "torch._functorch.partitioners:min_cut_rematerialization_partition",
+        "torch.fx.graph:_BoxedCodeGen",
+        "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    ),
+)
+INDUCTOR = Feature('engine="inductor"', (*_CAPTURE, "torch._inductor.compile_fx:compile_fx"))
+RECOMPUTE = Feature("`recompute`", (*_DISPATCH, *_SAVED_TENSORS))
+CHUNKED_LOSS = Feature(
+    "`chunked_loss`",
+    (
+        *_SAVED_TENSORS,
+        "torch:Tensor._make_wrapper_subclass",
+        "torch:_C.DisableTorchFunctionSubclass",
+        "torch:_C._DisableTorchDispatch",
+        "torch:_C._are_functorch_transforms_active",
+        "torch:_C._disabled_torch_function_impl",
+    ),
+)
+PLANNER = Feature(
+    "`memory_budget`",
+    (
+        *RECOMPUTE.needs,
+        "torch._functorch.config:fake_tensor_allow_unsafe_data_ptr_access",
+        "torch._subclasses.fake_tensor:DataDependentOutputException",
+        "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+        "torch._subclasses.fake_tensor:FakeTensor",
+        "torch._subclasses.fake_tensor:FakeTensorMode",
+        "torch:_C._current_autograd_node",
+        "torch:autograd._get_sequence_nr",
+    ),
+)
+ZERO = Feature("ZeRO", (*_SAVED_TENSORS, "torch:Tensor._base", "torch.distributed:_broadcast_coalesced"))
+SEVERAL_DEVICES = Feature(
+    "Training on several devices",
+    (
+        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
+        "torch.distributed.distributed_c10d:_get_default_store",
+        "torch.distributed.distributed_c10d:_world.pg_map",
+    ),
+)
+_USERS_COMPILE = Feature(
+    "Recomputing a block under your own `torch.compile`",
+    ("torch:_C._dynamo.eval_frame.get_eval_frame_callback", "torch:_C._dynamo.eval_frame.set_eval_frame"),
+)
+
+Boxed = Callable[[list[Any]], Any]  # empties its argument list, so that a saved activation is freed at its last use
+
+_UNUSED_TAG = 1 << 30
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+FORWARD_HOOK_FIELDS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+# Tensors and modules
+
+
+class TensorWithoutData(Tensor):
+    """A base for tensors that compute in `__torch_dispatch__`."""
+
+    __torch_function__ = private("torch:_C._disabled_torch_function_impl")
+
+    @classmethod
+    def described_by(cls, shape: torch.Size, dtype: torch.dtype) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+
+    @classmethod
+    def laid_out_as(cls, layout: Tensor, device: torch.device) -> Any:
+        where = (layout.stride(), layout.storage_offset())
+        return Tensor._make_wrapper_subclass(cls, layout.shape, *where, dtype=layout.dtype, device=device)
+
+    @staticmethod
+    def without_torch_function() -> AbstractContextManager[Any]:
+        return torch._C.DisableTorchFunctionSubclass()
+
+    def on_meta(self) -> Tensor:
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
+        flat = torch.empty(self.storage_offset() + max(extent, 0), dtype=self.dtype, device="meta")
+        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def adopt_data(self, values: Tensor) -> None:
+        """From within `__torch_dispatch__`. Under `as_ordinary_tensors` the two are then the same."""
+        with as_ordinary_tensors():
+            self.set_(values.untyped_storage(), values.storage_offset(), values.shape, values.stride())
+
+
+def as_ordinary_tensors() -> AbstractContextManager[Any]:
+    """Operators do not call `__torch_dispatch__`."""
+    return torch._C._DisableTorchDispatch()
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in _tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter that in-place operators raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def active_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_within_function_transform() -> bool:
+    """Such as `torch.func.grad` or `vmap`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def written_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not operator._schema.is_mutable:
+        return []
+    return tensors_in(
+        [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(operator._schema.arguments)
+            if argument.is_write
+        ]
+    )
+
+
+def named_argument(operator: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The value of an argument however it was passed, or None."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False), **kwargs).get(name)
+
+
+def is_mutating(operator: OpOverload) -> bool:
+    return operator._schema.is_mutable
+
+
+def fused_attention_operators() -> set[OpOverload]:
+    names = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    packets = (getattr(torch.ops.aten, f"_scaled_dot_product_{name}", None) for name in names)
+    return {packet.default for packet in packets if packet}
+
+
+def allows_tf32() -> tuple[bool, bool]:
+    """Returns whether CUDA may use TF32 for matrix products, and for convolutions."""
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def detach_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Gives a shallow copy of an optimizer empty hook tables of its own."""
+    for name, table in list(vars(optimizer).items()):
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            setattr(optimizer, name, type(table)())
+
+
+# Tracing a step
+
+
+def fake_tensor_mode() -> AbstractContextManager[Any]:
+    """Within it new tensors have no data, and neither has whatever is later computed from them."""
+    from torch._subclasses import fake_tensor
+
+    # An extension would read address 0.
+    with _configured("torch._functorch.config", fake_tensor_allow_unsafe_data_ptr_access=False):
+        return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def needs_values_errors() -> tuple[type[Exception], ...]:
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a copy of a `torch.nn.functional` function that skips `__torch_function__`, but not in its calls."""
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+def next_autograd_node() -> int:
+    """Nodes are numbered in the order in which the forward makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+# Capture. Dynamo takes over a second to import, which the checkpoint commands are spared.
+
+
+def capture_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def capture_restart() -> type[Exception]:
+    """Dynamo's signal to itself, which a backend must let through."""
+    return torch._dynamo.exc.RestartAnalysis
+
+
+def captured(backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
+    """Returns `run(function, args, kwargs)`, which compiles for `backend`. `whole` lets capture errors through."""
+
+    def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo keeps its graphs, and its verdicts on what it cannot trace, with a code object.
+    call.__code__ = call.__code__.replace()
+    isolated = (
+        {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+    )
+    compiled = torch.compile(call, backend=backend, fullgraph=whole, dynamic=True, **isolated)  # type: ignore[call-overload]
+
+    def run(*arguments: Any) -> Any:
+        with ExitStack() as stack:
+            for module, settings in _CAPTURE_SETTINGS.items():
+                stack.enter_context(_configured(module, **settings))
+            stack.enter_context(_configured("torch._dynamo.config", suppress_errors=not whole))
+            return compiled(*arguments)
+
+    return run
+
+
+_module = cache(importlib.import_module)
+
+
+@contextmanager
+def _configured(module: str, **settings: Any) -> Iterator[None]:
+    """PyTorch's `config.patch` makes a class on each call, and before 2.13 one cannot be entered twice."""
+    config = _module(module)
+    previous = {name: getattr(config, name) for name in settings}
+    for name, value in settings.items():
+        setattr(config, name, value)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            setattr(config, name, value)
+
+
+def with_graph_break(runner: Callable[..., Any], function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """Returns a call of `runner(function, args, kwargs)` for code under `torch.compile`.
+
+    That `torch.compile` skips the runner, and compiles `function` whenever the runner calls it, even later on.
+    """
+    frames = private("torch._C._dynamo.eval_frame:")
+    obstacle = _USERS_COMPILE.obstacle()
+
+    def under(compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        previous = frames.set_eval_frame(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(previous)
+
+    @torch.compiler.disable
+    def run(compiler: Any, args: Any, kwargs: Any) -> Any:
+        if obstacle:
+            warnings.warn(f"{obstacle}. The blocks run eagerly.", MemOptWarning, stacklevel=2)
+        return runner(partial(under, compiler) if compiler else function, args, kwargs)
+
+    def enter(args: Any, kwargs: Any) -> Any:
+        return run(None if obstacle else frames.get_eval_frame_callback(), args, kwargs)
+
+    return torch.compiler.disable(enter, recursive=False)
+
+
+def size_hint(size: Any) -> int:
+    """Returns the value that a symbolic size had at capture, without a guard on it."""
+    shapes = _module("torch.fx.experimental.symbolic_shapes")
+    if hasattr(shapes, "optimization_hint"):
+        return shapes.optimization_hint(size)
+    return shapes.hint_int(size, fallback=8192)
+
+
+def uses_flex_attention(graph: fx.GraphModule) -> bool:
+    return any(getattr(node.target, "__name__", None) == "flex_attention" for node in graph.graph.nodes)
+
+
+def compile_forward_and_backward(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    compile_forward: Callable[[fx.GraphModule, int], Boxed],
+    compile_other: Callable[[fx.GraphModule], Boxed],
+    *,
+    selective: bool,
+) -> Callable[..., Any]:
+    """Derives ATen graphs for both directions, and compiles each.
+
+    `compile_forward` is also told how many results come before those that are saved for the backward pass.
+    `compile_other` gets that pass, or a forward that has none.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+    from torch._guards import TracingContext
+
+    def marked(compiled: Boxed) -> Boxed:
+        run = partial(compiled)
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    compilers = {
+        "fw_compiler": lambda module, _: marked(
+            compile_forward(module, TracingContext.get().fw_metadata.num_forward_returns)  # type: ignore[union-attr]
+        ),
+        "bw_compiler": lambda module, _: marked(compile_other(module)),
+        "inference_compiler": lambda module, _: marked(compile_other(module)),
+    }
+    partition = min_cut_rematerialization_partition if selective else default_partition
+    with _configured("torch._functorch.config", **{f"ban_recompute_{ban}": False for ban in _RECOMPUTE_BANS}):
+        return _retainable(aot_autograd(**compilers, partition_fn=partition)(graph, inputs))
+
+
+def boxed(root: fx.GraphModule, graph: fx.Graph) -> Boxed:
+    graph.set_codegen(fx.graph._BoxedCodeGen())
+    return fx.GraphModule(root, graph).forward
+
+
+def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    settings = {"fallback_random": True, "emulate_precision_casts": True}
+    return _retainable(compile_fx(graph, inputs, config_patches=settings))
+
+
+def _retainable(compiled: Any) -> Callable[..., Any]:
+    """The backward reads `donated_buffer` again, when our setting is gone, and takes an unset list for a full one."""
+    from torch._guards import TracingContext
+
+    if metadata := TracingContext.get().fw_metadata:
+        metadata.bw_donated_idxs = []
+    return compiled
+
+
+# Process groups
+
+
+def broadcast_together(tensors: list[Tensor]) -> None:
+    """Overwrites `tensors` with rank 0's, as DDP does its buffers."""
+    assert dist.group.WORLD is not None
+    dist._broadcast_coalesced(dist.group.WORLD, tensors, 1 << 26, 0)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def all_gather_into(output: Tensor, own: Tensor) -> None:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(output, own)
+
+
+def _process_groups() -> dict[Any, str]:
+    return {group: dist.get_backend(group) for group in list(dist.distributed_c10d._world.pg_map)}
+
+
+def device_collectives_issued() -> list[int]:
+    """Returns how many collectives this rank has begun on each of its process groups, but for gloo's."""
+    return [group._get_sequence_number_for_group() for group, backend in _process_groups().items() if backend != "gloo"]
+
+
+def close_gloo_connections() -> None:
+    """Makes the gloo collectives that other ranks have pending with this one fail."""
+    for group, backend in _process_groups().items():
+        if "gloo" in backend and group.size() > 1:
+            # Gloo has no abort, but it closes all of a group's connections when a receive times out.
+            with suppress(RuntimeError):
+                peer = (group.rank() + 1) % group.size()
+                group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def abort_device_collectives() -> None:
+    """Ends this rank's own pending collectives. All at once, as one abort can wait for a kernel of another group."""
+    groups = [group for group, backend in _process_groups().items() if backend != "gloo"]
+    threads = [threading.Thread(target=group.abort, daemon=True) for group in groups]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
