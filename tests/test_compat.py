@@ -73,9 +73,9 @@ def test_without_an_api_of_the_engine_auto_falls_back_and_ort_raises(monkeypatch
 
 
 def test_without_an_api_of_the_loss_it_is_not_chunked(monkeypatch):
-    remove(monkeypatch, "torch:_C.DisableTorchFunctionSubclass")
+    remove(monkeypatch, "torch:_C._DisableTorchDispatch")
     run = fit_like_plain(Stack, zero(0))
-    assert "`chunked_loss` needs `torch._C.DisableTorchFunctionSubclass`" in run.report.chunked_loss_fallback
+    assert "`chunked_loss` needs `torch._C._DisableTorchDispatch`" in run.report.chunked_loss_fallback
     assert len(run.notices) == 1
 
 

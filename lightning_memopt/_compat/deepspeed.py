@@ -163,24 +163,19 @@ def viewed_weight(tensor: Tensor) -> Any:
 
 def cast_weight(tensor: Tensor) -> Any:
     """Returns the partitioned parameter of whose 16-bit copy `tensor` is a view, or None."""
-    if (
-        tensor.layout != torch.strided
-        or tensor.dtype.itemsize != 2
-        or not torch.is_autocast_enabled(tensor.device.type)
-    ):
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.dtype.itemsize != 2:
         return None
     copy = base_of(tensor)
-    if copy.grad_fn and copy.grad_fn.name() == "ToCopyBackward0":
-        weight: Any = getattr(copy.grad_fn.next_functions[0][0], "variable", None)
-        return weight if is_partitioned(weight) and weight.dtype != copy.dtype else None
-    if copy.requires_grad or type(tensor) is not Tensor:
-        return None
+    if (node := copy.grad_fn) is not None:
+        weight: Any = getattr(node.next_functions[0][0], "variable", None) if node.name() == "ToCopyBackward0" else None
+        return weight if is_partitioned(weight) and weight.stride() == copy.stride() else None
     # Nothing records where a frozen weight's copy came from, or one that a captured graph made. So compare values.
     values = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // 2], [1], 0)
     running = parameter_offload.FWD_MODULE_STACK[-1]
     for weight in running.parameters(recurse=deepspeed.utils.z3_leaf_module(running)):
-        is_candidate = is_partitioned(weight) and weight.shape in (copy.shape, copy.shape[::-1]) and weight.ndim > 1
-        if is_candidate and weight.is_contiguous() and torch.equal(weight.detach().flatten().to(values.dtype), values):
+        is_alike = weight.ndim > 1 and weight.shape in (copy.shape, copy.shape[::-1]) and weight.is_contiguous()
+        is_candidate = is_alike and is_partitioned(weight) and weight.dtype != values.dtype
+        if is_candidate and torch.equal(weight.detach().flatten().to(values.dtype), values):
             return weight
     return None
 

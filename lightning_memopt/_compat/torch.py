@@ -116,7 +116,9 @@ ZERO = Feature("ZeRO", (*_SAVED_TENSORS, "torch:Tensor._base", "torch.distribute
 SEVERAL_DEVICES = Feature(
     "Training on several devices",
     (
-        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
+        "torch:_C._distributed_c10d.Backend._get_sequence_number_for_group",
+        "torch.distributed:ProcessGroup._device_types",
+        "torch.distributed:ProcessGroup._get_backend",
         "torch.distributed.distributed_c10d:_get_default_store",
         "torch.distributed.distributed_c10d:_world.pg_map",
     ),
@@ -441,7 +443,9 @@ def _process_groups() -> dict[Any, str]:
 
 def device_collectives_issued() -> list[int]:
     """Returns how many collectives this rank has begun on each of its process groups, but for gloo's."""
-    return [group._get_sequence_number_for_group() for group, backend in _process_groups().items() if backend != "gloo"]
+    groups = [group for group, backend in _process_groups().items() if backend != "gloo"]
+    backends = [group._get_backend(max(group._device_types, key=lambda kind: kind.type != "cpu")) for group in groups]
+    return [backend._get_sequence_number_for_group() for backend in backends]
 
 
 def close_gloo_connections() -> None:

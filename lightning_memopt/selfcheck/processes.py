@@ -73,6 +73,7 @@ class Runner:
         # Not under /tmp, which can be memory: a check offloads to it.
         with tempfile.TemporaryDirectory(prefix=".memopt-check-", dir=Path.cwd(), ignore_cleanup_errors=True) as folder:
             port, ranks = _free_port(), {}
+            Path(folder, "log").touch()
             try:
                 for rank in range(check.ranks):
                     ours, theirs = self._context.Pipe()

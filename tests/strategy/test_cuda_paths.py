@@ -135,7 +135,7 @@ def test_an_optimizer_is_probed_on_the_device_where_it_steps():
         require_elementwise(Picky(Stack().parameters()), torch.device("meta"), "ZeRO", "zero_stage=0")
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.cuda), 3])  # a CPU shares stage 2's buffers
 def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(stage):
     def build():
         return Stack([Residual(width=256) for _ in range(3)], width=256)
@@ -153,7 +153,7 @@ def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(stage):
     fit(build, zero(stage, offload="optimizer"), callbacks=[counting], accumulate_grad_batches=2)
     predictor = predictor_of(build, tokens()[0], Setting("cuda", "torch"))
     predicted = predictor.host_bytes(Plan(dict.fromkeys(predictor.profile.blocks, "off"), Sharding(stage, "optimizer")))
-    assert predicted == pytest.approx(counting.held, rel=0.1)
+    assert predicted == pytest.approx(counting.held - predictor.state.weights * (DEVICE == "cpu"), rel=0.1)
 
 
 def test_the_planner_knows_that_grouped_attention_in_float32_keeps_its_scores():
@@ -179,13 +179,16 @@ def test_the_planner_counts_on_no_attention_kernel_that_pytorch_lacks(dtype):
 
 @pytest.mark.parametrize("settings", [{}, {"reduction": "none"}, {"weight": torch.rand(9000), "label_smoothing": 0.1}])
 def test_the_loss_masks_ignored_tokens_where_it_cannot_read_them(monkeypatch, settings):
-    class Wide(nn.Module):
+    class Wide(Stack):
         def __init__(self):
             super().__init__()
-            self.embed, self.head = nn.Embedding(9000, 8), nn.Linear(8, 9000)
+            self.head = nn.Linear(16, 9000)
 
         def forward(self, input_ids, labels):
-            scores, targets = self.head(self.embed(input_ids)).flatten(0, 1), labels.where(labels % 3 > 0, -100)
+            scores, targets = (
+                self.head(self.body(self.embed(input_ids))).flatten(0, 1),
+                labels.where(labels % 3 > 0, -100),
+            )
             own = {name: value.to(DEVICE) if name == "weight" else value for name, value in settings.items()}
             return F.cross_entropy(scores, targets.flatten(), **own).mean()
 

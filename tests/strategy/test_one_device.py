@@ -76,7 +76,7 @@ def test_the_tuners_find_the_same_and_leave_the_same_run(tuner):
         trainer.fit(model)
         return model.batch_size, model.lr
 
-    both(run, shuffle=True, note=Path("an object that only a trusted load builds"))
+    both(run, shuffle=True)
 
 
 def test_nobody_sees_a_distributed_run():

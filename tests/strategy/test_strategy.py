@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import Precision
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
+from tests.support.device import DEVICE
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.training import assert_same_training, fit, fit_like_plain, plain
 
