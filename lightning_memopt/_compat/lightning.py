@@ -52,8 +52,9 @@ SIGNALS = Feature(
 DATA_POSITION = Feature(
     "Resuming in the middle of an epoch",
     (
-        *_below("trainer.fit_loop", "_combined_loader", "_data_fetcher", "epoch_progress", "restarting", "setup_data"),
+        *_below("trainer.fit_loop", "_combined_loader", "_data_fetcher", "epoch_progress", "_restarting", "setup_data"),
         *_below("trainer.fit_loop.epoch_loop", "_batches_that_stepped", "batch_progress.is_last_batch", "reset"),
+        "trainer.fit_loop.epoch_loop.on_run_start",
         "pl.loops._Loop",
         "trainer._checkpoint_connector._loaded_checkpoint",
     ),
@@ -357,15 +358,21 @@ class TrainingLoop:
         self._set_batches(min(batches_done, fit.max_batches))
         fit._combined_loader.flattened = [loader]
         iter(fit._data_fetcher)
-        reset = self._epoch.reset
 
-        def reset_once_quietly() -> None:
-            del self._epoch.reset
+        def reset_quietly(reset: Callable[[], None]) -> None:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
                 reset()
 
-        self._epoch.reset = reset_once_quietly
+        def start_as_unbroken(start: Callable[[Any], None], fetcher: Any) -> None:
+            start(fetcher)
+            # Or the epoch's end would leave out plateau schedulers, and before 2.5 step the others twice.
+            fit._restarting = False
+            if not self._knows_restart_stage:  # it would repeat a validation
+                self._epoch.restarting = False
+
+        _around_next_call(self._epoch, "reset", reset_quietly)
+        _around_next_call(self._epoch, "on_run_start", start_as_unbroken)
 
     def continue_after_epoch(self) -> None:
         fit, progress = self._fit, self._epoch.batch_progress
@@ -373,6 +380,10 @@ class TrainingLoop:
             # Saved after the epoch's validation. Its closing hooks are still to run, whatever its length is now.
             if fit.max_batches != float("inf"):
                 self._set_batches(int(fit.max_batches))
+            if not self._knows_restart_stage:  # it would validate again, and step the schedulers again
+                self._epoch.val_loop._has_run = True
+                self._epoch._batches_that_stepped += 1
+                _around_next_call(self._epoch, "update_lr_schedulers", lambda *_, **__: None)
             return
         # As an unbroken run stands between two epochs, so that it builds its iterator in the same way.
         for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
@@ -392,6 +403,17 @@ class TrainingLoop:
     def _set_batches(self, count: int) -> None:
         tracker, change = self._epoch.batch_progress.current, count - self.batches
         tracker.load_state_dict({name: value + change for name, value in tracker.state_dict().items()})
+
+
+def _around_next_call(owner: object, name: str, wrapper: Callable[..., None]) -> None:
+    """The next call of the method goes to `wrapper`, which gets the method as its first argument."""
+    method, patch = getattr(owner, name), ExitStack()
+
+    def run(*args: Any, **kwargs: Any) -> None:
+        patch.close()
+        wrapper(method, *args, **kwargs)
+
+    patch.enter_context(attributes(owner, **{name: run}))
 
 
 # Planning

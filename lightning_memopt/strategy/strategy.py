@@ -199,10 +199,9 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         )
 
     def _begin_budgeting(self) -> None:
-        if self._options.memory_budget and self._is_fitting and not self._budgeting:
+        if self._ranks and self._options.memory_budget and self._is_fitting and not self._budgeting:
             from lightning_memopt.strategy.budgeting import Budgeting
 
-            assert self._ranks
             lightning.require(lightning.PLANNER, self._module.trainer)
             self._budgeting = Budgeting(self._module.trainer, self._options, self._ranks, self._notices)
             self._begin_run(self._budgeting.choose_zero())
@@ -420,15 +419,19 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         self._checkpoints.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        if not self._checkpoints.has_run:  # someone restores by hand
+            return lightning.load_with_plugin(self.checkpoint_io, checkpoint_path, weights_only)
         if self._options.tensor_parallel == 1:  # else the layers must be split first
             self._begin_budgeting()  # under ZeRO a rank loads only its share
         return self._checkpoints.load(checkpoint_path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self._checkpoints.load_weights(checkpoint, strict=strict)
+        load = self._checkpoints.load_weights if self._checkpoints.has_run else super().load_model_state_dict
+        load(checkpoint, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self._checkpoints.load_optimizers(checkpoint)
+        load = self._checkpoints.load_optimizers if self._checkpoints.has_run else super().load_optimizer_state_dict
+        load(checkpoint)
 
     def on_train_start(self) -> None:
         assert self._checkpoints.progress

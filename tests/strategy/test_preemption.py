@@ -75,7 +75,7 @@ def stopped_step(trainer, model):
 
 
 def unbroken():
-    trainer = make_trainer(plain() if world()[1] > 1 else zero(0), **SETTINGS)  # one device gets no sampler
+    trainer = make_trainer(plain(), **SETTINGS)
     trainer.fit(model := Signalled())
     return model.state_dict()
 

@@ -329,6 +329,22 @@ def test_on_one_device_a_resumed_run_is_the_unbroken_run_of_plain_lightning(kind
         assert not [message for message in resumed.warnings if "resum" in message]
 
 
+def test_a_plateau_scheduler_steps_at_the_end_of_a_resumed_epoch():
+    class OnPlateau(Task):
+        def on_train_epoch_end(self):
+            self.log("flat", 1.0)
+
+        def configure_optimizers(self):
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := sgd(self), patience=0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "flat"}]
+
+    def run(strategy, **settings):
+        return fit(lambda: OnPlateau(Stack()), strategy, max_epochs=3, **settings)
+
+    run(zero(0), max_steps=2).trainer.save_checkpoint("saved.ckpt")
+    assert_same_weights(run(zero(0), ckpt_path="saved.ckpt").model, run("auto").model)
+
+
 @pytest.mark.parametrize("kind", ["shuffled", "in order", "own generator"])
 def test_an_epoch_goes_from_one_device_to_several_and_back(ranks, kind):
     first = count(29, 3, stage=0, loader=LOADERS[kind](0), max_steps=2)
