@@ -3,8 +3,16 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Both runtimes own the `onnxruntime` import name, so the second lives in a folder of its own.
 TRAINING_RUNTIME := .venv/training-runtime
+OLD_LIGHTNING := .venv/lightning-2.4
+OLDEST_LIGHTNING := lightning==2.4.0 pytorch-lightning==2.4.0
+# The sets of `test-versions`. What a set does not name is the newest release.
+VERSIONS_oldest := torch==2.10.0 $(OLDEST_LIGHTNING)
+VERSIONS_newest :=
+# Two tests at a time, on a thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+QUICK := -m "not slow"
 
-.PHONY: install demo test test-quick test-training-runtime operators lint format
+.PHONY: install demo test test-quick test-gpu test-versions test-old-lightning test-training-runtime operators lint format
 
 install: .venv/installed
 
@@ -16,14 +24,32 @@ install: .venv/installed
 $(TRAINING_RUNTIME): | install
 	$(PIP) --no-deps --target $@ onnxruntime-training-cpu
 
+$(OLD_LIGHTNING): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ $(OLDEST_LIGHTNING)
+
 demo: install
 	$(BIN)/memopt train recipe=demo
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: install
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) $(QUICK)
+
+# In the active environment, which has your CUDA build of PyTorch: pip install -e ".[cuda,recipes,dev]"
+test-gpu:
+	MEMOPT_TEST_DEVICE=cuda $(PYTHON) -m pytest
+
+test-versions: test-versions-oldest test-versions-newest
+
+test-versions-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[cpu,recipes,dev]" $(VERSIONS_$*)
+	$(subst $(BIN),.venv-$*/bin,$(PYTEST)) $(QUICK)
+
+test-old-lightning: $(OLD_LIGHTNING)
+	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import lightning; assert lightning.__version__ == '2.4.0'"
+	PYTHONPATH=$(abspath $<) $(PYTEST) $(QUICK)
 
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"

@@ -23,6 +23,7 @@ import lightning_memopt
 from lightning_memopt.cli.config import compose
 from lightning_memopt.cli.main import main
 from lightning_memopt.cli.train import train
+from lightning_memopt.selfcheck.processes import Runner
 from tests.support import older_megatron
 from tests.support.models import Task, attending, gpt2, tokens
 from tests.support.pages import PAGES, ROOT, anchors, links, snippets
@@ -125,7 +126,10 @@ def test_python(snippet, ranks):
 
 
 def _memopt(command, *arguments):
-    if command not in ("train", "plan"):
+    if command == "check":  # tests/cli/test_check.py runs it
+        with mock.patch.object(Runner, "run", return_value=[]):
+            assert main([command, *arguments]) == 0
+    elif command not in ("train", "plan"):
         assert main([command, *arguments]) == 0
     elif "--config-dir" in arguments:  # the page's own module
         train(compose([*arguments, "strategy.engine=torch", "trainer.accelerator=cpu", f"trainer.max_steps={STEPS}"]))
@@ -146,7 +150,9 @@ def _pip(verb, requirement):
 
 
 def _python(flag, module, *arguments):
-    """The benchmarks, which take an hour."""
+    """The benchmarks, which take an hour, and the command."""
+    if module == "lightning_memopt":
+        return _memopt(*arguments)
     source = Path(importlib.util.find_spec(module).origin).read_text()
     assert flag == "-m" and all(f'"{word}"' in source for word in arguments if word.startswith("--"))
 

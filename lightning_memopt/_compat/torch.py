@@ -7,6 +7,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -325,29 +326,37 @@ def _configured(module: str, **settings: Any) -> Iterator[None]:
             setattr(config, name, value)
 
 
+@dataclass(frozen=True)
+class UnderCompiler:
+    """Calls `function` under a `torch.compile` that was active earlier, with that one's backend and graphs."""
+
+    compiler: Any
+    function: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+        previous = set_compiler(self.compiler)
+        try:
+            return self.function(*args, **kwargs)
+        finally:
+            set_compiler(previous)
+
+
 def with_graph_break(runner: Callable[..., Any], function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     """Returns a call of `runner(function, args, kwargs)` for code under `torch.compile`.
 
     That `torch.compile` skips the runner, and compiles `function` whenever the runner calls it, even later on.
     """
-    frames = private("torch._C._dynamo.eval_frame:")
     obstacle = _USERS_COMPILE.obstacle()
-
-    def under(compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        previous = frames.set_eval_frame(compiler)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            frames.set_eval_frame(previous)
 
     @torch.compiler.disable
     def run(compiler: Any, args: Any, kwargs: Any) -> Any:
         if obstacle:
             warnings.warn(f"{obstacle}. The blocks run eagerly.", MemOptWarning, stacklevel=2)
-        return runner(partial(under, compiler) if compiler else function, args, kwargs)
+        return runner(UnderCompiler(compiler, function) if compiler else function, args, kwargs)
 
     def enter(args: Any, kwargs: Any) -> Any:
-        return run(None if obstacle else frames.get_eval_frame_callback(), args, kwargs)
+        return run(None if obstacle else torch._C._dynamo.eval_frame.get_eval_frame_callback(), args, kwargs)
 
     return torch.compiler.disable(enter, recursive=False)
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_memopt._compat import importing, lightning
 from lightning_memopt._compat.lightning import Precision
-from lightning_memopt._compat.torch import RECOMPUTE
+from lightning_memopt._compat.torch import RECOMPUTE, UnderCompiler
 from lightning_memopt._native import HeapLimiter, return_freed_memory
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
@@ -166,6 +166,7 @@ class _Runner:
     def __init__(self, name: str, block: nn.Module, blocks: Blocks) -> None:
         self.name, self.block = name, block
         self.calls = 0
+        self._is_under_compile = False
         self._blocks = blocks
         self.mode = blocks.options.recompute or "off"
         self._captured = blocks.engine.block(name, block) if blocks.engine else None
@@ -179,6 +180,7 @@ class _Runner:
         if self._blocks.is_suspended or not (self._blocks.in_step or torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         self.calls += 1
+        self._is_under_compile |= isinstance(forward, UnderCompiler)
         compute = partial(self._compute, forward)
         if self._deferral is None:
             output = compute(args, kwargs)
@@ -225,6 +227,13 @@ class _Runner:
                 forward_context=self._blocks.precision.forward_context if self._blocks.in_step else nullcontext,
             )
 
+    def _fallback(self) -> str | None:
+        if self._captured:
+            return "; ".join(self._captured.fallbacks) or None
+        if self._is_under_compile and self.mode == "selective":
+            return 'all of it, as your `torch.compile` does not compile under recompute="selective"'
+        return self._blocks.options.engine_fallback
+
     def report(self) -> LayerReport:
         options, graphs = self._blocks.options, self._captured.graphs if self._captured else []
         on_engine = any(graph.failure is None for graph in graphs)
@@ -234,7 +243,7 @@ class _Runner:
             ort_operator_share=_share([(graph.operators_on_runtime, graph.operators) for graph in graphs]),
             ort_flop_share=_share([(graph.flops_on_runtime, graph.flops) for graph in graphs]),
             recompute=self.mode,
-            fallback=("; ".join(self._captured.fallbacks) if self._captured else options.engine_fallback) or None,
+            fallback=self._fallback(),
             calls=self.calls,
         )
 

@@ -10,6 +10,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import OmegaConf
 
 from lightning_memopt import MemOptError
+from lightning_memopt.cli.changes import Changes
+from lightning_memopt.cli.config import compose
 from tests.cli.project import assert_as_if_unbroken, make_project, saved, train_here
 
 LAST = Path("runs/mine/checkpoints/last.ckpt")
@@ -65,6 +67,14 @@ def test_the_closing_hint_can_be_pasted(capsys):
     train_here('run_dir="l\'été, rate=1"', "trainer.max_epochs=1")
     train_here(*shlex.split(capsys.readouterr().out.rpartition("Resume with")[2]))
     assert starts() == [3]
+
+
+def test_a_run_that_finished_under_the_old_default_engine_stays_finished():
+    config = compose(["recipe=tiny"])
+    written = OmegaConf.to_container(config, resolve=True)
+    for engine, is_a_change in (("ort", False), ("torch", True)):
+        written["strategy"]["engine"] = engine
+        assert bool(Changes(written, config)) == is_a_change
 
 
 def test_a_run_may_change_its_strategy_and_its_length(capsys):

@@ -8,7 +8,7 @@ from typing import Literal
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 
 class Toy(L.LightningModule):
@@ -37,4 +37,6 @@ class Toy(L.LightningModule):
 
     def train_dataloader(self):
         rows = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
+        if self.trainer.world_size == 1:  # the order that Lightning gives several
+            return DataLoader(rows, 4, sampler=DistributedSampler(rows, 1, 0))
         return DataLoader(rows, 4 // self.trainer.world_size, shuffle=True)

@@ -18,7 +18,7 @@ from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregate
 from tests.checkpoint.test_files import FIXTURES
 from tests.fixtures.write import SAMPLES, count_samples
-from tests.support.models import ConvNet, Residual, images
+from tests.support.models import ConvNet, Residual, Stack, Task, images, sgd
 from tests.support.training import assert_same_weights, fit, make_trainer, plain, world, zero
 from tests.support.writers import BATCHES, Assorted, assert_exact, save_with_deepspeed, start_deepspeed, to_universal
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,8 +16,17 @@ from torch import nn
 
 from lightning_memopt import MemOptStrategy
 from tests.support.device import DEVICE
-from tests.support.models import Residual, Stack, Task, tokens
-from tests.support.training import assert_same_training, fit, fit_like_plain, plain
+from tests.support.models import Residual, Stack, Task, attending, tokens
+from tests.support.training import (
+    assert_like_one_process,
+    assert_same_training,
+    fit,
+    fit_like_plain,
+    outcome,
+    plain,
+    planned,
+    zero,
+)
 
 
 def run_script(source, **environment):
@@ -85,7 +95,7 @@ def test_a_model_that_the_user_compiled():
     assert {layer.engine for layer in fit_like_plain(build, MemOptStrategy(strict=True)).report.layers} == {"ort"}
 
 
-@pytest.mark.parametrize("recompute", ["off", "layer"])
+@pytest.mark.parametrize("recompute", ["off", "selective", "layer"])
 def test_without_an_engine_the_users_compile_reaches_the_blocks(recompute):
     calls = []
 
@@ -104,7 +114,23 @@ def test_without_an_engine_the_users_compile_reaches_the_blocks(recompute):
     torch.compiler.reset()
     run = fit(compiled, MemOptStrategy(engine="torch", recompute=recompute))
     assert_same_training(run, fit(dropping, plain()))
-    assert sum(calls) == 4 * {"off": 1, "layer": 2 * 2}[recompute]  # steps; each block runs twice
+    assert sum(calls) == 4 * {"off": 1, "selective": 0, "layer": 2 * 2}[recompute]  # steps; blocks run twice
+    assert bool(run.report.layers[0].fallback) == (recompute == "selective")
+
+
+@pytest.mark.parametrize("recompute", ["off", "layer"])
+@pytest.mark.parametrize("strategy", [partial(zero, 3), planned], ids=["stage 3", "tensor parallel"])
+def test_the_users_compile_with_sharded_blocks(ranks, strategy, recompute):
+    def compiled():
+        net = attending()
+        net.compile(backend="aot_eager")
+        return net
+
+    def check():
+        torch.compiler.reset()
+        return outcome(fit(compiled, strategy(recompute=recompute)))
+
+    assert_like_one_process(ranks.run(2, check), fit(attending, "auto"))
 
 
 def test_a_replay_is_within_the_precision_plugins_context():
