@@ -21,7 +21,6 @@ _OPTIONAL = {
     "omegaconf": "omegaconf",
     "onnx": "onnx",
     "platformdirs": "platformdirs",
-    "pytorch_lightning": "pytorch-lightning",
 }
 
 

@@ -32,6 +32,9 @@ _OVERHEADS = {
     "cuda": _Overheads(80 * MIB, 0, 0, 0, 0.03, (0, 0)),
 }
 
+# ONNX Runtime's memory on a GPU is not PyTorch's. Each session has library handles, and all share one arena.
+_RUNTIME_ON_CUDA = _Overheads(80 * MIB, 0, 240 * MIB, 0, 0.03, (0, 0.25))
+
 _WANDERING = 0.5  # of a block's turnover, for each block up to this many:
 _BLOCKS_UNTIL_REUSE = 8
 _WEIGHTS_IN_TRANSIT = 320 * MIB  # to the disk, after an update
@@ -147,6 +150,11 @@ class Step:
         return max(update, whole, key=lambda footprint: footprint.total)
 
     @property
+    def _overheads(self) -> _Overheads:
+        setting = self.predictor.setting
+        return _RUNTIME_ON_CUDA if (setting.device, setting.engine) == ("cuda", "ort") else _OVERHEADS[setting.device]
+
+    @property
     def _is_offloaded(self) -> bool:
         """On a CPU, host memory is the device's."""
         return bool(self.sharding.offload) and (self.predictor.setting.device != "cpu" or self.predictor.setting.disk)
@@ -161,7 +169,7 @@ class Step:
     def _resting(self) -> Footprint:
         """What is there throughout."""
         state, setting, (stage, offload) = self.predictor.state, self.predictor.setting, self.sharding
-        overheads, ranks = _OVERHEADS[setting.device], setting.ranks
+        overheads, ranks = self._overheads, setting.ranks
         other = self.predictor.baseline + overheads.first_step + setting.is_captured * overheads.capture
         if not stage:
             other += state.trainable if ranks > 1 and setting.ddp_buckets else 0
@@ -196,11 +204,11 @@ class Step:
         return np.where(profile.is_forward, 0 if stage else final, arrived)
 
     def _gaps(self, changing_bytes: int) -> int:
-        overheads = _OVERHEADS[self.predictor.setting.device]
+        overheads = self._overheads
         return int(overheads.gaps * changing_bytes + np.dot(overheads.turnover, self.predictor.profile.turnover))
 
     def _graphs(self, modes: Iterable[str]) -> int:
         predictor = self.predictor
         compiled = {"layer" if mode == HOST else mode for mode in (*modes, *predictor.compiled)}
         count = len(compiled) * predictor.profile.graphs * predictor.setting.is_captured
-        return count * _OVERHEADS[predictor.setting.device].graph
+        return count * self._overheads.graph

@@ -68,6 +68,8 @@ class Budgeting:
     def choose_zero(self) -> ZeroSettings:
         zero, sharding = self._options.zero, self._choose_sharding()
         self._sharding, path = sharding, zero.offload_path if sharding.offload else None
+        if sharding.stage:  # the next plan's baseline has the import in it
+            self._setting = replace(self._setting, has_deepspeed=True)
         return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path)
 
     def _choose_sharding(self) -> Sharding:

@@ -130,6 +130,15 @@ def test_sessions_follow_the_trainers_determinism():
     assert opened.call_args.args[1].use_deterministic_compute
 
 
+@pytest.mark.parametrize(("kinds", "expected"), [((True, False), False), ((False, True), True), ((True, True), False)])
+def test_by_default_only_a_graph_of_convolutions_may_use_tf32(kinds, expected, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: mock.Mock(cuda_stream=0))
+    stand_in = Runtime(torch.device("cpu"), GraphCache(tmp_path, Notices()))
+    stand_in.device, stand_in._products["graph"] = torch.device("cuda"), kinds
+    assert stand_in._conditions("graph").uses_tf32 == expected
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(("products", "convolutions"), [("ieee", "tf32"), ("tf32", "ieee")])
 def test_tf32_is_used_where_pytorch_would_use_it(products, convolutions, monkeypatch, tmp_path):

@@ -15,7 +15,7 @@ from tests.support.models import bart, llama, tokens
 from tests.support.planning import predictor_of
 
 GIB = 2**30
-GPU = Setting("cuda", "ort", "bf16-mixed")
+GPU = Setting("cuda", "inductor", "bf16-mixed")
 
 
 @functools.cache

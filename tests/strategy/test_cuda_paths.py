@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.memory import logits
+from lightning_memopt.parallel import gradients
 from lightning_memopt.parallel import ranks as ranks_module
 from lightning_memopt.parallel.elementwise import require_elementwise
 from lightning_memopt.planner.kernels import has_fused_attention
@@ -154,6 +155,29 @@ def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(stage):
     predictor = predictor_of(build, tokens()[0], Setting("cuda", "torch"))
     predicted = predictor.host_bytes(Plan(dict.fromkeys(predictor.profile.blocks, "off"), Sharding(stage, "optimizer")))
     assert predicted == pytest.approx(counting.held - predictor.state.weights * (DEVICE == "cpu"), rel=0.1)
+
+
+def test_offloaded_gradients_are_read_only_once_their_copies_have_landed():
+    from deepspeed import get_accelerator
+
+    events, norm = [], gradients.ShardedGradient._norm
+    with (
+        mock.patch.object(get_accelerator(), "synchronize", lambda: events.append("wait")),
+        mock.patch.object(gradients.ShardedGradient, "_norm", lambda self: events.append("read") or norm(self)),
+    ):
+        fit(Stack, zero(2, offload="optimizer"), tokens()[:1], callbacks=[Noting(events)])
+    assert events[events.index("backward") :][:3] == ["backward", "wait", "read"]
+
+
+class Noting(L.Callback):
+    def __init__(self, events):
+        self.on_after_backward = lambda *_: events.append("backward")
+
+
+def test_a_budget_counts_the_runtimes_own_memory_on_a_gpu():
+    eager, runtime = (predictor_of(llama, tokens()[0], Setting("cuda", engine)) for engine in ("inductor", "ort"))
+    plan = Plan(dict.fromkeys(eager.profile.blocks, "off"))
+    assert runtime.peak(plan).other > eager.peak(plan).other + (32 << 20)
 
 
 def test_the_planner_knows_that_grouped_attention_in_float32_keeps_its_scores():
