@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Both runtimes own the `onnxruntime` import name, so the second lives in a folder of its own.
 TRAINING_RUNTIME := .venv/training-runtime
 OLD_LIGHTNING := .venv/lightning-2.4
@@ -11,6 +11,8 @@ VERSIONS_newest :=
 # Two tests at a time, on a thread each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 QUICK := -m "not slow"
+# These packages never call Lightning, as import-linter checks.
+WITHOUT_LIGHTNING := checkpoint engine layers memory parallel planner
 
 .PHONY: install demo test test-quick test-gpu test-versions test-old-lightning test-training-runtime operators lint format
 
@@ -49,11 +51,11 @@ test-versions-%:
 
 test-old-lightning: $(OLD_LIGHTNING)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import lightning; assert lightning.__version__ == '2.4.0'"
-	PYTHONPATH=$(abspath $<) $(PYTEST) $(QUICK)
+	PYTHONPATH=$(abspath $<) $(PYTEST) $(QUICK) $(WITHOUT_LIGHTNING:%=--ignore=tests/%)
 
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"
-	PYTHONPATH=$(abspath $<) $(BIN)/pytest tests/engine
+	PYTHONPATH=$(abspath $<) OMP_NUM_THREADS=1 $(BIN)/pytest tests/engine
 
 # The tests compile these as they need them; this does it ahead.
 operators: install

@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -10,7 +11,6 @@ from tests.support.ranks import RankPool
 
 def pytest_configure():
     if DEVICE == "cuda":
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or the ranks' fork server would start CUDA
         compute_in_float32()
 
 
@@ -32,6 +32,13 @@ def _graph_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     keep_compiled_operators()
     os.environ.pop("ORTMODULE_MEMORY_OPT_LEVEL", None)
+
+
+@pytest.fixture(autouse=True)
+def _with_cheap_garbage_collection():
+    """DeepSpeed and the tuners collect many times in a run, and would search all imported modules each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

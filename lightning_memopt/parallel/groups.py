@@ -63,19 +63,22 @@ def grid_of(rank: int, size: int, tensor_size: int, timeout: timedelta) -> Grid:
     if size == 1:
         return Grid(alone, alone, alone)
 
-    def group(members: range) -> Group:
-        usual = None if tensor_size == 1 or members is everyone else dist.new_group(list(members), timeout)
-        on_host = usual if dist.get_backend() == "gloo" else dist.new_group(list(members), timeout, "gloo")
-        return Group(members, members.index(rank) if rank in members else -1, usual, on_host)
-
     def own(candidates: list[range]) -> Group:
-        [found] = [each for each in map(group, candidates) if rank in each.members]
-        return found
+        made = {members: dist.new_group(list(members), timeout) for members in candidates}
+        [members] = [members for members in candidates if rank in members]
+        return group(members, made[members])
+
+    def group(members: range, usual: dist.ProcessGroup | None) -> Group:
+        on_host = usual
+        if dist.get_backend() != "gloo":
+            # Only the members may take part: any other rank would wait in a split of its NCCL communicator.
+            on_host = dist.new_group(list(members), timeout, "gloo", use_local_synchronization=True)
+        return Group(members, members.index(rank), usual, on_host)
 
     assert dist.group.WORLD is not None
     made = _made.setdefault(dist.group.WORLD, {})
     if (tensor_size, timeout) not in made:
-        world = group(everyone)
+        world = group(everyone, None)
         grid = Grid(world, world, alone)
         if tensor_size > 1:
             data = own([everyone[first::tensor_size] for first in range(tensor_size)])

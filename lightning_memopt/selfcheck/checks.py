@@ -96,8 +96,9 @@ def speed(device: str, peer: str | None = None, **options: Any) -> Outcome:
     plain = statistics.median(before.step_seconds[_UNTIMED_STEPS:] + after.step_seconds[_UNTIMED_STEPS:])
     seconds = statistics.median(run.step_seconds[_UNTIMED_STEPS:])
     figures = {"workload": workload.name, "precision": settings["precision"], "first_step": run.step_seconds[0]}
-    figures |= {"step": seconds, "plain_step": plain, "peak": run.peak, "plain_peak": before.peak}
-    return f"{plain / seconds:.2f}x the speed, {run.peak / before.peak:.2f}x the peak ({size(run.peak)})", figures
+    plain_peak = min(before.peak, after.peak)  # the first loads libraries, and the second inherits the contender's
+    figures |= {"step": seconds, "plain_step": plain, "peak": run.peak, "plain_peak": plain_peak}
+    return f"{plain / seconds:.2f}x the speed, {run.peak / plain_peak:.2f}x the peak ({size(run.peak)})", figures
 
 
 def _usual_precision(device: str) -> str:

@@ -21,7 +21,6 @@ import torch
 import torch.distributed as dist
 
 from lightning_memopt._notices import first_line
-from lightning_memopt._scoped import environment
 from lightning_memopt.selfcheck.catalog import Check
 
 _SECONDS_FOR_ONE = 300.0
@@ -49,22 +48,21 @@ class Runner:
     def __init__(self, device: str, deadline: float) -> None:
         """A check that has not ended by `deadline`, a time of `time.monotonic`, is skipped."""
         self._device, self._deadline = device, deadline
-        self._context = multiprocessing.get_context("forkserver")
+        # Any import may start CUDA, which a fork cannot inherit.
+        self._context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
         self._context.set_forkserver_preload(_PRELOADED)
         free = torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available
         self._processes = min(torch.get_num_threads(), free // _BYTES_FOR_ONE, _MOST_AT_ONCE)
 
     def run(self, checks: Sequence[Check]) -> Iterator[Result]:
         """Yields the results in order."""
-        # The usual way to ask for CUDA starts it, and the server could then not fork.
-        with environment(PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-            for (is_measured, ranks), alike in groupby(checks, lambda check: (check.is_measured, check.ranks)):
-                with ThreadPoolExecutor(1 if is_measured else max(self._processes // ranks, 1)) as pool:
-                    try:
-                        yield from pool.map(self._run_one, alike)
-                    except BaseException:  # such as Ctrl-C, which does not reach their process groups
-                        self._deadline = 0
-                        raise
+        for (is_measured, ranks), alike in groupby(checks, lambda check: (check.is_measured, check.ranks)):
+            with ThreadPoolExecutor(1 if is_measured else max(self._processes // ranks, 1)) as pool:
+                try:
+                    yield from pool.map(self._run_one, alike)
+                except BaseException:  # such as Ctrl-C, which does not reach their process groups
+                    self._deadline = 0
+                    raise
 
     def _run_one(self, check: Check) -> Result:
         began = time.monotonic()

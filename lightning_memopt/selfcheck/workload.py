@@ -106,11 +106,11 @@ class Run(L.Callback):
     held_before: int = 0
     peak: int = 0
 
-    def on_train_batch_start(self, trainer: L.Trainer, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: L.Trainer, *args: Any) -> None:
         synchronize(self.device)
         self._began = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, *args: Any) -> None:
         synchronize(self.device)
         self.step_seconds.append(time.perf_counter() - self._began)
         self.losses.append(outputs["loss"].item())
@@ -140,7 +140,7 @@ def fit(
     run.begin()
     module = new_module(workload)
     prepare(module.net)
-    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+    quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
     callbacks = [run, *settings.pop("callbacks", [])]
     trainer = L.Trainer(
         accelerator=device,

@@ -220,8 +220,8 @@ def test_the_loss_masks_ignored_tokens_where_it_cannot_read_them(monkeypatch, se
     assert fit_like_plain(Wide, zero(0), tokens([(4, 40)] * 2)).report.chunked_loss
 
 
-@pytest.mark.parametrize("strategy", [lambda: zero(2), lambda: zero(3), lambda: planned(0)], ids=["2", "3", "tensor"])
-def test_flags_and_counts_go_over_the_host_group(ranks, strategy):
+@pytest.mark.parametrize(("strategy", "size"), [(lambda: zero(2), 2), (lambda: zero(3), 2), (lambda: planned(1), 4)])
+def test_flags_and_counts_go_over_the_host_group(ranks, strategy, size):
     def check():
         with_device_backend()
         backends, all_reduce = set(), dist.all_reduce
@@ -234,7 +234,7 @@ def test_flags_and_counts_go_over_the_host_group(ranks, strategy):
             fit(attending, strategy(), tokens()[:2], validation=tokens()[:1])
         return backends
 
-    assert ranks.run(2, check) == [{"gloo"}] * 2
+    assert ranks.run(size, check) == [{"gloo"}] * size
 
 
 class FailingOn(L.Callback):

@@ -16,13 +16,12 @@ import torch.distributed as dist
 
 from tests.support.device import BACKEND, take_device
 
-_PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "tests.support.training"]
-_PRELOADED += ["deepspeed"] * (BACKEND == "gloo")  # on a GPU its import starts CUDA, which a fork cannot inherit
+_PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "deepspeed", "tests.support.training"]
 
 
 class RankPool:
     def __init__(self):
-        self._context = multiprocessing.get_context("forkserver")
+        self._context = multiprocessing.get_context("forkserver" if BACKEND == "gloo" else "spawn")  # CUDA cannot fork
         self._context.set_forkserver_preload(_PRELOADED)
         self._workers = []
 
