@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Both runtimes own the `onnxruntime` import name, so the second lives in a folder of its own.
 TRAINING_RUNTIME := .venv/training-runtime
 OLD_LIGHTNING := .venv/lightning-2.4
