@@ -38,6 +38,7 @@ class Setting:
     precision: str = "32-true"  # as Lightning names it
     ranks: int = 1  # data-parallel ones
     accumulation: int = 1
+    caches_casts: bool = False  # whether autocast keeps its 16-bit copy of each weight until the step ends
     chunked_loss: bool = True
     replaces_checkpointing: bool = False  # the model's own, by the plan's recompute
     is_plain: bool = False  # the step runs under another strategy, which neither fuses Adam nor sets caches aside

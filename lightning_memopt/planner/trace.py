@@ -130,7 +130,8 @@ def _precision(setting: Setting) -> Iterator[None]:
     torch.set_default_dtype(setting.dtype or default)
     try:
         # A captured graph casts its own weights, and does not cache them.
-        with torch.autocast("cpu", torch.bfloat16, enabled=setting.is_mixed, cache_enabled=not setting.is_captured):
+        caches = setting.caches_casts and not setting.is_captured
+        with torch.autocast("cpu", torch.bfloat16, enabled=setting.is_mixed, cache_enabled=caches):
             yield
     finally:
         torch.set_default_dtype(default)

@@ -35,12 +35,15 @@ _BASELINE_STEP = 16 * MIB
 def setting_for(trainer: Trainer, options: Options) -> Setting:
     if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
         raise PlanningError(f"Memory can be planned for a CPU and for CUDA, but not for {device}.")
+    with trainer.precision_plugin.forward_context():  # it depends on Lightning's release
+        caches_casts = torch.is_autocast_cache_enabled() and options.zero.stage != 3
     return Setting(
         device=device,
         engine=options.engine,
         precision=str(trainer.precision),
         ranks=trainer.world_size // options.tensor_parallel,
         accumulation=trainer.accumulate_grad_batches,
+        caches_casts=caches_casts,
         chunked_loss=options.chunked_loss,
         replaces_checkpointing=options.replaces_checkpointing,
         ddp_buckets=not lightning.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),

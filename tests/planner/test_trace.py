@@ -2,12 +2,14 @@
 
 import random
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from lightning.pytorch.plugins import MixedPrecision
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
@@ -16,11 +18,12 @@ from lightning_memopt import MemOptStrategy
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.layers.discovery import find_blocks
 from lightning_memopt.memory.saved import SavedBytes
-from lightning_memopt.planner.setting import HOST, Plan, Setting
+from lightning_memopt.planner.setting import HOST, Plan, Setting, Sharding
 from lightning_memopt.strategy import rehearsal as rehearsal_module
+from lightning_memopt.strategy.planning import setting_for
 from tests.support.models import VOCABULARY, ZOO, Stack, Task, gpt2, llama, tokens
 from tests.support.planning import predictor_of, rehearsal_of
-from tests.support.training import fit
+from tests.support.training import fit, make_trainer
 
 PLAIN = Setting("cpu", "torch", chunked_loss=False, is_plain=True)
 [BATCH] = tokens([(4, 32)])
@@ -79,6 +82,21 @@ def test_each_mode_trades_time_for_memory_on_a_gpu_that_is_not_here(build):
     peaks, seconds = [predictor.peak(plan).total for plan in plans], [predictor.seconds(plan) for plan in plans]
     assert peaks == sorted(set(peaks), reverse=True)
     assert seconds == sorted(set(seconds))
+
+
+def test_cast_weights_outlive_their_block_only_where_the_precision_plugin_caches_them():
+    def peak(cache_enabled, **options):
+        class Mixed(MixedPrecision):
+            def autocast_context_manager(self):
+                return torch.autocast("cpu", torch.bfloat16, cache_enabled=cache_enabled)
+
+        strategy = MemOptStrategy(engine="torch", **options)
+        trainer = make_trainer(strategy, plugins=[Mixed("bf16-mixed", "cpu")])
+        setting = replace(setting_for(trainer, strategy._options), ranks=64)  # so that little else is on a rank
+        predictor = predictor_of(lambda: gpt2(24), BATCH, setting)
+        return predictor.peak(Plan(dict.fromkeys(predictor.profile.blocks, "layer"), sharding=Sharding(3))).total
+
+    assert peak(True) > peak(False) == peak(True, zero_stage=3)
 
 
 def test_smaller_pieces_of_the_loss_take_less_memory_and_more_time():

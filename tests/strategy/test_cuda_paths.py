@@ -34,6 +34,7 @@ def with_device_backend():
     if BACKEND == "gloo":
         rank, size = world()
         store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
+        dist.barrier()  # a peer may still be connecting
         dist.destroy_process_group()
         dist.init_process_group("cpu:gloo", store=store, rank=rank, world_size=size)
 

@@ -216,7 +216,7 @@ def chooses_zero(path):
     stages, limit = [], "1GiB"
     for _ in range(2):
         model, trainer = fit_own_data(budget(limit))
-        torch.testing.assert_close(model.losses, expected.losses)
+        assert model.losses == pytest.approx(expected.losses, rel=1e-6)
         torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
         stages.append((report := trainer.strategy.report()).zero_stage)
         last, limit = limit, 0.75 * report.predicted_peak
