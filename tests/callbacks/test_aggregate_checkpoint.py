@@ -14,14 +14,14 @@ import lightning as L
 import pytest
 import safetensors.torch
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregation, open_checkpoint, torch_writer
 from tests.fixtures.write import Fixture
 from tests.support.models import Stack, Task
-from tests.support.training import assert_same_weights, fit, plain, world, zero
+from tests.support.training import WeightAveraging, assert_same_weights, fit, needs_weight_averaging, plain, world, zero
 from tests.support.writers import BATCHES, Assorted, assert_exact, read_all
 
 
@@ -95,6 +95,7 @@ class Kind(enum.Enum):
     SMALL = 1
 
 
+@needs_weight_averaging
 def test_the_runs_own_objects_and_an_average_survive_the_merge():
     def build():
         model = Scored()

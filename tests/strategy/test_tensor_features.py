@@ -7,13 +7,7 @@ import warnings
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import (
-    EarlyStopping,
-    ModelPruning,
-    ModelSummary,
-    StochasticWeightAveraging,
-    WeightAveraging,
-)
+from lightning.pytorch.callbacks import EarlyStopping, ModelPruning, ModelSummary, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import SumMetric
@@ -21,10 +15,12 @@ from torchmetrics import SumMetric
 from lightning_memopt import MemOptError
 from tests.support.models import WITHOUT_DROPOUT, Task, attending, tokens
 from tests.support.training import (
+    WeightAveraging,
     assert_like_one_process,
     fit,
     loader,
     make_trainer,
+    needs_weight_averaging,
     outcome,
     planned,
     tensor_parallel,
@@ -142,6 +138,7 @@ class Editing(Task):
 
 
 @STAGES
+@needs_weight_averaging
 def test_gathered_weights_averaging_and_the_summary(ranks, stage):
     class Counting(ModelSummary):
         def summarize(self, summary_data, total_parameters, *args, **kwargs):

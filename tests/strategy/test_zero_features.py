@@ -5,7 +5,7 @@ import copy
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelSummary, WeightAveraging
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelSummary
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.optim import lr_scheduler
@@ -13,12 +13,14 @@ from torch.optim.swa_utils import get_ema_avg_fn
 
 from tests.support.models import Residual, Stack, Task, gpt2, sgd, tokens
 from tests.support.training import (
+    WeightAveraging,
     assert_same_training,
     assert_same_weights,
     fit,
     fit_like_plain,
     loader,
     make_trainer,
+    needs_weight_averaging,
     plain,
     world,
     zero,
@@ -259,6 +261,7 @@ def test_weights_changed_by_hand_stay_changed(ranks, stage):
 
 
 @STAGES
+@needs_weight_averaging
 def test_weight_averaging_resumes_on_one_process(ranks, stage, tmp_path):
     batches = tokens([(4, 8)] * 5)
 

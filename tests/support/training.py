@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -14,6 +15,9 @@ from lightning_memopt import MemOptStrategy
 from lightning_memopt.errors import MemOptWarning
 from tests.support.device import accelerator, random_state
 from tests.support.models import Attending, Task, tokens
+
+WeightAveraging = getattr(L.pytorch.callbacks, "WeightAveraging", None)
+needs_weight_averaging = pytest.mark.skipif(not WeightAveraging, reason="this Lightning has no WeightAveraging")
 
 
 def world():
