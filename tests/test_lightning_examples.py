@@ -30,7 +30,9 @@ def fit(build, strategy):
 def test_the_lstm_has_a_graph_break_at_which_our_hooks_are_not_compiled():
     strategy = MemOptStrategy()
     assert_same_weights(fit(lstm, strategy), fit(lstm, "auto"))
-    assert strategy.report().compilations == 1
+    model, graphs, ids = lstm().model, [], tokens()[0]["input_ids"]
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(ids, model.init_hidden(len(ids)))
+    assert strategy.report().compilations == len(graphs) > 0
 
 
 def test_the_lstm_keeps_its_list_of_weights_at_stage_3():
