@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import threading
 import types
 import warnings
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 
 from lightning_memopt._compat import Feature, private
@@ -188,6 +190,29 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def active_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def checkpoint(function: Callable[..., Any], tensors: Sequence[Tensor], contexts: Callable[[], Any]) -> Any:
+    """Runs non-reentrant `checkpoint`, and raises an error of the first call only after that has returned.
+
+    In torch 2.10 and 2.11 an error leaves its hooks active for as long as the traceback lives, so that whatever a
+    handler computes would be replayed as `function`.
+    """
+    errors: list[Exception] = []
+    calls = itertools.count()
+
+    def call(*tensors: Tensor) -> Any:
+        if next(calls):  # a replay, which an exception ends early
+            return function(*tensors)
+        try:
+            return function(*tensors)
+        except Exception as error:
+            errors.append(error)
+
+    output = torch.utils.checkpoint.checkpoint(call, *tensors, use_reentrant=False, context_fn=contexts)
+    if errors:
+        raise errors.pop()
+    return output
 
 
 def is_within_function_transform() -> bool:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from lightning_memopt._compat.torch import (
     OpOverload,
     TorchDispatchMode,
+    checkpoint,
     fused_attention_operators,
     named_argument,
     tensors_in,
@@ -64,7 +65,7 @@ def recompute(
     # It must stop early: the replay of a captured block has no results to go on with.
     with set_checkpoint_early_stop(True), _saving_on_host(moved.values()) if moved else nullcontext():
         tensors = (*moved.values(), *tensors_in(list(staying.values())))
-        output = checkpoint(call, *tensors, use_reentrant=False, context_fn=contexts)
+        output = checkpoint(call, tensors, contexts)
     snapshot.forget_constant_buffers()
     count_as_saved(kept.tensors() if kept else ())
     return output

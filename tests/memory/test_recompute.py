@@ -124,6 +124,24 @@ def test_blocks_that_share_through_an_object(engine, recompute):
     assert len(run.model.net.memory.entries) == 2
 
 
+def test_a_step_may_recover_from_an_error_in_a_block():
+    class Picky(Residual):
+        def forward(self, x):
+            x = super().forward(x)
+            if x.size(1) > 4:
+                raise torch.OutOfMemoryError
+            return x
+
+    class Retrying(Stack):
+        def body(self, x):
+            try:
+                return self.blocks[0](x)
+            except torch.OutOfMemoryError:
+                return torch.cat([self.blocks[1](half).tanh() for half in x.chunk(2, 1)], 1)
+
+    fit_like_plain(lambda: Retrying([Picky(), Picky()]), MemOptStrategy(engine="torch", recompute="layer"))
+
+
 @pytest.mark.parametrize("engine", ["torch", "ort"])
 def test_blocks_that_share_through_a_hugging_face_cache(engine):
     from transformers import DynamicCache
