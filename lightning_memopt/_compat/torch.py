@@ -475,9 +475,13 @@ def _process_groups() -> dict[Any, str]:
     return {group: dist.get_backend(group) for group in list(dist.distributed_c10d._world.pg_map)}
 
 
+def _device_groups() -> list[Any]:
+    return [group for group, backend in _process_groups().items() if backend != "gloo"]
+
+
 def device_collectives_issued() -> list[int]:
     """Returns how many collectives this rank has begun on each of its process groups, but for gloo's."""
-    groups = [group for group, backend in _process_groups().items() if backend != "gloo"]
+    groups = _device_groups()
     backends = [group._get_backend(max(group._device_types, key=lambda kind: kind.type != "cpu")) for group in groups]
     return [backend._get_sequence_number_for_group() for backend in backends]
 
@@ -494,8 +498,7 @@ def close_gloo_connections() -> None:
 
 def abort_device_collectives() -> None:
     """Ends this rank's own pending collectives. All at once, as one abort can wait for a kernel of another group."""
-    groups = [group for group, backend in _process_groups().items() if backend != "gloo"]
-    threads = [threading.Thread(target=group.abort, daemon=True) for group in groups]
+    threads = [threading.Thread(target=group.abort, daemon=True) for group in _device_groups()]
     for thread in threads:
         thread.start()
     for thread in threads:

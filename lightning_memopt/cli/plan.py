@@ -114,8 +114,9 @@ def _choose(
     if chosen is None or chosen.sharding != as_set:
         here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
         usable, note = planning.usable_shardings(list(choices.shardings), rehearsal, profile, trainer, here)
-        choices = replace(choices, shardings=usable)
-        chosen = search_for(choices, 1).fastest(budget)
+        if note:
+            choices = replace(choices, shardings=usable)
+            chosen = search_for(choices, 1).fastest(budget)
     if chosen is None:
         in_parts = partial(search_for, choices)
         raise planning.nothing_fits(options, budget, in_parts(1), batch_size_of(batch), in_parts, note)

@@ -70,7 +70,7 @@ class Runner:
             return Result(check.name, "skipped", check.obstacle or "no time was left; --only runs it by itself")
         # Not under /tmp, which can be memory: a check offloads to it.
         with tempfile.TemporaryDirectory(prefix=".memopt-check-", dir=Path.cwd(), ignore_cleanup_errors=True) as folder:
-            port, ranks = _free_port(), {}
+            port, ranks = free_port(), {}
             Path(folder, "log").touch()
             try:
                 for rank in range(check.ranks):
@@ -145,7 +145,7 @@ def _end(process: Any) -> None:
     process.join()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

@@ -90,12 +90,12 @@ def usable_shardings(
 ) -> tuple[list[Sharding], str]:
     """Returns those that would run and learn the same, and why not the others. The first is what the user set."""
     as_set, note = shardings[0], ""
-    usable = {as_set}
-    for is_offloaded in (True, False):
-        candidates = [each for each in shardings[1:] if bool(each.offload) == is_offloaded]
+    usable, host = {as_set}, torch.device("cpu")
+    for stepped_on in dict.fromkeys((host, device)):
+        candidates = [each for each in shardings[1:] if (host if each.offload else device) == stepped_on]
         try:
             if candidates:
-                _require_zero(rehearsal, profile, trainer, torch.device("cpu") if is_offloaded else device, as_set)
+                _require_zero(rehearsal, profile, trainer, stepped_on, as_set)
             usable.update(candidates)
         except (ConfigurationError, DependencyError) as error:
             note = f"ZeRO was left out. {error}"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from lightning_memopt.selfcheck.processes import free_port
 from tests.cli.project import assert_as_if_unbroken, finished, make_project, saved, shell, started, train_here
 from tests.support.pages import snippets
-from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.slow
 

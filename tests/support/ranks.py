@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import socket
 import time
 import traceback
 from datetime import timedelta
@@ -14,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_memopt.selfcheck.processes import free_port
 from tests.support.device import BACKEND, take_device
 
 _PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "deepspeed", "tests.support.training"]
@@ -65,12 +65,6 @@ class RankPool:
     def _fail(self, message):
         self.close()
         pytest.fail(message, pytrace=False)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _serve(connection):
