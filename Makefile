@@ -12,7 +12,7 @@ VERSIONS_newest :=
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 QUICK := -m "not slow"
 # These packages never call Lightning, as import-linter checks.
-WITHOUT_LIGHTNING := checkpoint engine layers memory parallel planner
+WITHOUT_LIGHTNING := blocks checkpoint engine loss parallel planner
 
 .PHONY: install demo test test-quick test-gpu test-versions test-old-lightning test-training-runtime operators lint format
 

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 from lightning_memopt.callbacks.aggregate_checkpoint import AggregateCheckpointMixin
 from lightning_memopt.callbacks.memory_report import MemoryReportMixin
 from lightning_memopt.callbacks.resume_from_shards import ResumeFromShardsMixin
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 
 class _Base(Strategy):

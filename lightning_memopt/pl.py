@@ -10,7 +10,7 @@ from lightning_memopt.callbacks.aggregate_checkpoint import AggregateCheckpointM
 from lightning_memopt.callbacks.memory_report import MemoryReportMixin
 from lightning_memopt.callbacks.resume_from_shards import ResumeFromShardsMixin
 from lightning_memopt.errors import MemOptError
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 __all__ = ["AggregateCheckpoint", "MemOptError", "MemOptStrategy", "MemoryReport", "ResumeFromShards"]
 

@@ -14,9 +14,9 @@ from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt._compat import Feature, lightning, private
 from lightning_memopt._compat import torch as torch_compat
 from lightning_memopt._scoped import attributes
-from tests.strategy.test_strategy import run_script
 from tests.support.models import Stack
 from tests.support.training import fit, fit_like_plain, make_trainer, zero
+from tests.trainer.test_strategy import run_script
 
 
 def features_of(module):

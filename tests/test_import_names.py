@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 import lightning_memopt
 import lightning_memopt.pl
 from lightning_memopt.pl import AggregateCheckpoint, MemOptError, MemOptStrategy, MemoryReport, ResumeFromShards
-from tests.strategy.test_strategy import run_script
 from tests.support.models import Attending, Stack, adamw, attending, tokens
 from tests.support.training import assert_same_weights, fit, world
+from tests.trainer.test_strategy import run_script
 
 QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
 

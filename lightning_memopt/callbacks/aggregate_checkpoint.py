@@ -12,8 +12,8 @@ from lightning_memopt._compat.lightning import Callback, LightningModule, ModelC
 from lightning_memopt.callbacks.merging import Merger
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.strategy.saving import local_path
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.trainer.saving import local_path
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 
 class AggregateCheckpointMixin(ModelCheckpointBase):

@@ -16,7 +16,7 @@ from lightning_memopt.callbacks.report.pace import over_ranks
 from lightning_memopt.callbacks.report.page import render
 from lightning_memopt.callbacks.report.watch import Watch
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
-from lightning_memopt.strategy.saving import local_path
+from lightning_memopt.trainer.saving import local_path
 
 _FILE_NAME = "memory-report.html"
 

@@ -21,8 +21,8 @@ from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.strategy import resuming
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.trainer import resuming
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 

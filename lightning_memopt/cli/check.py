@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from lightning_memopt._atomic import atomic_write
+from lightning_memopt.device.footprint import capacity, size
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.memory.footprint import capacity, size
 from lightning_memopt.selfcheck.catalog import checks_for
 from lightning_memopt.selfcheck.processes import Result, Runner
 

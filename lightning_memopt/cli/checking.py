@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_memopt._notices import first_line
 from lightning_memopt.cli.annotations import accepts, in_words
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 _OBJECTS = ("model", "data", "strategy", "trainer")
 _SETTINGS: dict[str, Any] = {

@@ -12,15 +12,15 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.cli import output
 from lightning_memopt.cli.config import build, compose
+from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.memory.footprint import size
-from lightning_memopt.parallel.tensor_model import as_one_rank
+from lightning_memopt.options import Options
+from lightning_memopt.parallel.tensor.model import as_one_rank
 from lightning_memopt.planner.prediction import Predictor
 from lightning_memopt.planner.search import Choices, Search
 from lightning_memopt.planner.setting import Plan, Setting, Sharding
-from lightning_memopt.strategy import planning
-from lightning_memopt.strategy.options import Options
-from lightning_memopt.strategy.rehearsal import Rehearsal, batch_size_of, batch_tensors
+from lightning_memopt.trainer import planning
+from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
 
 _HELP = """usage: memopt plan [KEY=VALUE ...]
 
@@ -54,8 +54,8 @@ def plan(config: DictConfig) -> str:
     model, batch = _without_weights(config, trainer)
     split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
     with split if options.tensor_parallel > 1 else nullcontext():
-        rehearsal = Rehearsal(model, options.layers, setting)
-        search, chosen = _choose(rehearsal, batch, trainer, options, setting, devices)
+        dry_run = DryRun(model, options.layers, setting)
+        search, chosen = _choose(dry_run, batch, trainer, options, setting, devices)
     parameters = sum(weight.numel() for weight in model.parameters())
     shape = " x ".join(map(str, batch_tensors(batch)[0].shape))
     heading = f"{parameters:,} parameters, {trainer.precision}, on {ranks} x {device}, with a batch of {shape} on each."
@@ -88,32 +88,30 @@ def _without_weights(config: DictConfig, trainer: L.Trainer) -> tuple[L.Lightnin
 
 
 def _choose(
-    rehearsal: Rehearsal, batch: Any, trainer: L.Trainer, options: Options, setting: Setting, devices: int
+    dry_run: DryRun, batch: Any, trainer: L.Trainer, options: Options, setting: Setting, devices: int
 ) -> tuple[Search, Plan]:
     def search_for(choices: Choices, parts: int) -> Search:
-        predictor = first if parts == 1 else replace(first, profile=rehearsal.profile(batch, parts))
+        predictor = first if parts == 1 else replace(first, profile=dry_run.profile(batch, parts))
         return Search(
             [replace(predictor, setting=replace(setting, accumulation=setting.accumulation * parts))], choices
         )
 
-    profile = rehearsal.profile(batch)
+    profile = dry_run.profile(batch)
     # This process has imported what a training process would.
     held = planning.process_bytes(torch.device("cpu"), options.engine) if setting.device == "cpu" else 0
-    first = Predictor(profile, rehearsal.state, setting, planning.as_baseline(held))
+    first = Predictor(profile, dry_run.state, setting, planning.as_baseline(held))
     as_set = Sharding(options.zero.stage, options.zero.offload)
     if (asked := options.memory_budget) is None:
-        modes = dict.fromkeys(rehearsal.blocks, options.recompute or "off")
+        modes = dict.fromkeys(dry_run.blocks, options.recompute or "off")
         return search_for(Choices({}), 1), Plan(modes, as_set, None, first.useful_heap_room)
     if asked.is_share and setting.device == "cuda" and not torch.cuda.is_available():
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
     budget = asked.bytes_on(torch.device(setting.device, 0), devices)
-    choices = Choices(
-        planning.open_modes(options, setting, rehearsal.blocks), planning.open_shardings(options, setting)
-    )
+    choices = Choices(planning.open_modes(options, setting, dry_run.blocks), planning.open_shardings(options, setting))
     chosen, note = search_for(choices, 1).fastest(budget), ""
     if chosen is None or chosen.sharding != as_set:
         here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
-        usable, note = planning.usable_shardings(list(choices.shardings), rehearsal, profile, trainer, here)
+        usable, note = planning.usable_shardings(list(choices.shardings), dry_run, profile, trainer, here)
         if note:
             choices = replace(choices, shardings=usable)
             chosen = search_for(choices, 1).fastest(budget)

@@ -22,9 +22,9 @@ from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.checking import leaves
 from lightning_memopt.cli.output import say
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.strategy.preemption import RestartPoints
-from lightning_memopt.strategy.saving import local_path
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.trainer.preemption import RestartPoints
+from lightning_memopt.trainer.saving import local_path
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 _CONFIG, _FINISHED, _LAST, _LOCK, _PREVIOUS = "config.yaml", "finished", "last.ckpt", ".lock", "previous"
 _HEADING = b"# The config of this run, as `memopt train` resolved it.\n"

@@ -15,7 +15,6 @@ from lightning_memopt._notices import Notices, first_line, listed
 from lightning_memopt.engine.coverage import Coverage
 from lightning_memopt.engine.replay import Tape
 from lightning_memopt.errors import EngineError
-from lightning_memopt.layers.forward import Forward
 
 if TYPE_CHECKING:
     from lightning_memopt.engine.backends import Backend
@@ -53,7 +52,9 @@ class Engine:
     def block(self, name: str, block: nn.Module) -> "CapturedBlock":
         return CapturedBlock(name, block, self)
 
-    def run(self, forward: Forward, args: Any, kwargs: Any, recompute: str, *, whole: bool) -> tuple[Any, _Trace]:
+    def run(
+        self, forward: Callable[..., Any], args: Any, kwargs: Any, recompute: str, *, whole: bool
+    ) -> tuple[Any, _Trace]:
         if (recompute, whole) not in self._compiled:
             self._compiled[recompute, whole] = captured(partial(self._compile_graph, recompute), whole=whole)
         trace = self._current.trace = _Trace()
@@ -92,7 +93,7 @@ class CapturedBlock:
         self._compilations = 0
         self._graph_break: str | None = None
 
-    def prepare(self, forward: Forward, recompute: str) -> Forward:
+    def prepare(self, forward: Callable[..., Any], recompute: str) -> Callable[..., Any]:
         """A call that takes the same path when a recompute makes it again. Then it only saves tensors."""
         if self._compilations > _COMPILATIONS_PER_BLOCK:
             reason = f"it was compiled {self._compilations} times (TORCH_LOGS=recompiles shows why)"
@@ -130,7 +131,7 @@ class CapturedBlock:
             "`strategy.report()` lists every such block.",
         )
 
-    def _first_run(self, forward: Forward, args: Any, kwargs: Any, recompute: str) -> Any:
+    def _first_run(self, forward: Callable[..., Any], args: Any, kwargs: Any, recompute: str) -> Any:
         graph_break = self._graph_break
         if graph_break is None:
             try:

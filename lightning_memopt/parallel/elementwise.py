@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from lightning_memopt._compat.torch import detach_optimizer_hooks
 from lightning_memopt._notices import listed
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.layout import whole_shape
+from lightning_memopt.parallel.layout import full_shape
 
 _KNOWN = (
     optim.ASGD,
@@ -30,7 +30,7 @@ _STEPS = 8
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def twin_of(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
+def with_groups(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:
     """The same optimizer over other groups, without its state, its hooks or a scheduler's wrapper of `step`."""
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups, state=defaultdict(dict))
@@ -42,7 +42,7 @@ def twin_of(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.O
 
 
 def trainable(group: Mapping[str, Any]) -> list[nn.Parameter]:
-    return [weight for weight in group["params"] if weight.requires_grad and whole_shape(weight).numel()]
+    return [weight for weight in group["params"] if weight.requires_grad and full_shape(weight).numel()]
 
 
 def check_optimizer(optimizer: optim.Optimizer, model: nn.Module, stepped_on: torch.device) -> torch.dtype:
@@ -95,7 +95,7 @@ def _agrees(optimizer: optim.Optimizer, group: dict[str, Any], device: torch.dev
 
     def update(lengths: Sequence[int], shapes: Sequence[Any], *, together: bool) -> Tensor:
         weights = [part.view(shape).clone().requires_grad_() for part, shape in zip(start.split(lengths), shapes)]  # noqa: B905
-        twin = twin_of(optimizer, [])
+        twin = with_groups(optimizer, [])
         for gradient in gradients:
             for weight, part in zip(weights, gradient.split(lengths), strict=True):
                 weight.grad = part.view_as(weight).clone()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 
-def whole_shape(parameter: Tensor) -> torch.Size:
+def full_shape(parameter: Tensor) -> torch.Size:
     """Also of a parameter that stage 3 has emptied."""
     return getattr(parameter, "ds_shape", parameter.shape)
 

@@ -27,7 +27,7 @@ from lightning_memopt._compat.torch import (
     device_collectives_issued,
 )
 from lightning_memopt.errors import MemOptWarning, RankError
-from lightning_memopt.parallel.groups import grid_of
+from lightning_memopt.parallel.mesh import mesh_of
 
 _SECONDS_TO_FAIL_TOGETHER = 3.0
 _SECONDS_TO_ACKNOWLEDGE = 10.0
@@ -41,7 +41,7 @@ class Ranks:
 
     def __init__(self, rank: int, size: int, timeout: timedelta, tensor_size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self.world, self.data, self.tensor = grid_of(rank, size, tensor_size, timeout)
+        self.world, self.data, self.tensor = mesh_of(rank, size, tensor_size, timeout)
         # The others may be waiting in a collective. Give up first, so that they hear the cause and not a time-out.
         self._patience = 0.8 * timeout.total_seconds()
         self._meetings = 0
@@ -57,7 +57,7 @@ class Ranks:
             dist.all_gather_object(values, value, self.world.host_group)
         return values
 
-    def meet(self, purpose: str) -> None:
+    def barrier(self, purpose: str) -> None:
         """A barrier that says what it was for when a rank stays away."""
         if self.size == 1:
             return

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from lightning_memopt.device.footprint import capacity, size
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.memory.footprint import capacity, size
 
 _AMOUNT = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<percent>%)|(?P<prefix>[kmgt])(?P<binary>i?)b|b?)", re.I)
 _SMALLEST = 1 << 10  # a lower number has lost its unit

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_memopt.memory.footprint import Footprint
-from lightning_memopt.parallel.config import LARGEST_BUCKET, SUB_GROUP
+from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.parallel.data.deepspeed.config import LARGEST_BUCKET, SUB_GROUP
 from lightning_memopt.planner.profile import ARENA, HEAP, Curve, Profile
 from lightning_memopt.planner.setting import HOST, Plan, Setting, Sharding
 from lightning_memopt.planner.state import ModelState

@@ -11,7 +11,7 @@ import torch
 
 from lightning_memopt._compat.torch import OpOverload
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
-from lightning_memopt.memory.cross_entropy import SMALLEST_ROWS, piece_rows
+from lightning_memopt.loss.cross_entropy import SMALLEST_ROWS, piece_rows
 from lightning_memopt.planner.recomputing import recomputation, saved_by
 from lightning_memopt.planner.recording import Buffer, Call
 from lightning_memopt.planner.setting import HOST, MODES, Setting

@@ -18,7 +18,7 @@ from lightning_memopt._compat.torch import (
     written_arguments,
 )
 from lightning_memopt.engine.coverage import flops
-from lightning_memopt.planner.stand_ins import LARGEST_REAL, StandIns
+from lightning_memopt.planner.fake_tensors import LARGEST_REAL, FakeTensors
 
 aten = torch.ops.aten
 
@@ -61,14 +61,14 @@ class Operation:
 class Recorder(TorchDispatchMode):
     """Small results of real tensors are computed. All others get only a shape."""
 
-    def __init__(self, stand_ins: StandIns, *, guess: bool) -> None:
+    def __init__(self, fakes: FakeTensors, *, guess: bool) -> None:
         """`guess` is the answer when the step branches on a value that is not there."""
         super().__init__()
         self.operations: list[Operation] = []
         self.calls: list[Call] = []
         self.running: Call | None = None
-        self._fakes, self._guess = stand_ins.fakes, guess
-        self._writable = {id(tensor.untyped_storage()) for tensor in stand_ins.made}
+        self._fakes, self._guess = fakes.fakes, guess
+        self._writable = {id(tensor.untyped_storage()) for tensor in fakes.made}
         self._buffers: dict[int, Buffer] = {}
         self._is_paused = False
 

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from lightning_memopt.memory.footprint import Footprint
+from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.planner.prediction import Predictor, Step
 from lightning_memopt.planner.setting import UNSHARDED, Plan, Sharding
 

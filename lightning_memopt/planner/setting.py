@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-HOST = "layer, inputs on the host"
+from lightning_memopt.blocks.recompute import HOST
+
 MODES = ("off", "selective", "layer", HOST)  # each keeps less than the one before
 
 

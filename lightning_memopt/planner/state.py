@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._optimizer_step import is_fusable
-from lightning_memopt.parallel.elementwise import twin_of
+from lightning_memopt.parallel.elementwise import with_groups
+from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.recording import Recorder
 from lightning_memopt.planner.setting import Setting
-from lightning_memopt.planner.stand_ins import StandIns
 
 _TOY = (160, 144)  # some optimizers factor only matrices of at least 128 x 128
 
@@ -77,10 +77,10 @@ def _tried_on(device: str, optimizer: Optimizer, setting: Setting) -> Update:
     toy.grad = torch.ones_like(toy)
     simplest: dict[str, Any] = {name: False for name in ("fused", "foreach", "capturable") if name in group}
     try:
-        twin = twin_of(optimizer, [{**group, **simplest, "params": [toy]}])
+        twin = with_groups(optimizer, [{**group, **simplest, "params": [toy]}])
         twin.step()
         state = sum(value.nbytes for value in twin.state[toy].values() if isinstance(value, Tensor) and value.ndim)
-        with Recorder(StandIns(None), guess=False) as recorder:
+        with Recorder(FakeTensors(None), guess=False) as recorder:
             twin.step()
     except Exception:  # it needs a closure or another device
         return Update()

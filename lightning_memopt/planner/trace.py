@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from lightning_memopt._compat.torch import FakeTensor, next_autograd_node, tensors_in
 from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.blocks.checkpointing import without_own_checkpointing
+from lightning_memopt.blocks.forward import Forward, cache_deferral, routed
 from lightning_memopt.engine.fusion import spells_out_gelu
-from lightning_memopt.layers.checkpointing import without_own_checkpointing
-from lightning_memopt.layers.forward import Forward, cache_deferral, routed
-from lightning_memopt.memory.chunked_loss import ChunkedLoss
+from lightning_memopt.loss.chunked_loss import ChunkedLoss
+from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.kernels import Kernels
 from lightning_memopt.planner.recording import Call, Operation, Recorder
 from lightning_memopt.planner.setting import Setting
-from lightning_memopt.planner.stand_ins import StandIns
 
 Backward = Callable[[Tensor], None]
 
@@ -47,13 +47,13 @@ def trace_step(
     model: nn.Module,
     blocks: Mapping[str, nn.Module],
     step: Callable[[Backward], Tensor | None],
-    stand_ins: StandIns,
+    fakes: FakeTensors,
     setting: Setting,
     *,
     guess: bool,
 ) -> Trace:
-    """Call it within `stand_ins`. `step` returns the loss, or runs the backward pass itself with its argument."""
-    recorder = Recorder(stand_ins, guess=guess)
+    """Call it within `fakes`. `step` returns the loss, or runs the backward pass itself with its argument."""
+    recorder = Recorder(fakes, guess=guess)
     trace = Trace(recorder.operations, recorder.calls)
     loss = ChunkedLoss(model, blocks.values(), Notices()) if setting.chunked_loss else None
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

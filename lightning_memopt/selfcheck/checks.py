@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_memopt import AggregateCheckpoint, MemOptStrategy
-from lightning_memopt.memory.footprint import size
+from lightning_memopt.device.footprint import size
 from lightning_memopt.selfcheck import workload as workloads
 from lightning_memopt.selfcheck.workload import Workload, fit
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt.callbacks.report.gauges import PeakGauge, synchronize
-from lightning_memopt.memory.footprint import beyond_pytorch, in_use
+from lightning_memopt.device.footprint import beyond_pytorch, in_use
 
 _GIB = 1 << 30
 

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_memopt import MemOptError, MemOptStrategy, MemoryReport
 from lightning_memopt.callbacks.report.timeline import highest_of
-from lightning_memopt.memory.footprint import in_use, size
+from lightning_memopt.device.footprint import in_use, size
 from tests.support.models import WIDTH, Residual, Stack, Task, attending, tokens
 from tests.support.training import assert_same_training, fit, plain, planned, world, zero
 

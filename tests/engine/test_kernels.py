@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.blocks.saved import SavedBytes
 from lightning_memopt.engine import dropout_attention
 from lightning_memopt.engine.causal_attention import IN_BANDS
-from lightning_memopt.memory.saved import SavedBytes
 from tests.support.models import Residual, Stack, gpt2, llama, tokens
 from tests.support.training import fit, fit_like_plain
 

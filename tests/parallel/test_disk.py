@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from lightning_memopt import MemOptError
-from tests.strategy.test_zero_features import Deferred
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.training import assert_same_weights, fit, fit_like_plain, plain, zero
+from tests.trainer.test_zero_features import Deferred
 
 pytestmark = [
     pytest.mark.slow,

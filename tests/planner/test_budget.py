@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
-from lightning_memopt.memory.footprint import capacity, cgroup_limits
+from lightning_memopt.device.footprint import capacity, cgroup_limits
 from lightning_memopt.planner.budget import Budget
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import pytest
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.planner.search import Choices, Search
 from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Sharding
-from lightning_memopt.strategy import planning
+from lightning_memopt.trainer import planning
 from tests.support.models import bart, llama, tokens
 from tests.support.planning import predictor_of
 

@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.blocks.discovery import find_blocks
+from lightning_memopt.blocks.saved import SavedBytes
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.layers.discovery import find_blocks
-from lightning_memopt.memory.saved import SavedBytes
 from lightning_memopt.planner.setting import HOST, Plan, Setting, Sharding
-from lightning_memopt.strategy import rehearsal as rehearsal_module
-from lightning_memopt.strategy.planning import setting_for
+from lightning_memopt.trainer import dry_run as dry_run_module
+from lightning_memopt.trainer.planning import setting_for
 from tests.support.models import VOCABULARY, ZOO, Stack, Task, gpt2, llama, tokens
 from tests.support.planning import predictor_of, rehearsal_of
 from tests.support.training import fit, make_trainer
@@ -41,8 +41,8 @@ def test_the_peak_of_a_plain_step_is_the_allocators(name):
     build, data = ZOO[name]
     [batch] = data([(16, 32)]) if data is tokens else data(1, 128)
     model = Task(build().train())
-    rehearsal = rehearsal_of(model, PLAIN)
-    traced = rehearsal.profile(batch)
+    dry_run = rehearsal_of(model, PLAIN)
+    traced = dry_run.profile(batch)
     curve = traced.step[None].curve + traced.gradients + sum(costs["off"].curve for costs in traced.blocks.values())
     predicted = curve.sum(0).max() - sum(tensor.nbytes for tensor in {*batch.values()})
     assert 0.95 < predicted / allocated_at_most(lambda: model.loss(batch).backward()) < 1.2
@@ -50,7 +50,7 @@ def test_the_peak_of_a_plain_step_is_the_allocators(name):
 
 def test_operations_are_those_that_pytorch_counts(monkeypatch):
     traces = []
-    monkeypatch.setattr(rehearsal_module, "profile_of", lambda trace, *_: traces.append(trace))
+    monkeypatch.setattr(dry_run_module, "profile_of", lambda trace, *_: traces.append(trace))
     model = Task(Stack())
     rehearsal_of(model, PLAIN).profile(BATCH)
     with FlopCounterMode(display=False) as counter:
@@ -155,9 +155,9 @@ def test_a_trace_leaves_no_mark(capsys):
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
     model, [batch] = Busy(), tokens([(4, 8)])
-    rehearsal = rehearsal_of(model, Setting("cpu", "ort"))
+    dry_run = rehearsal_of(model, Setting("cpu", "ort"))
     before, weights, labels = streams(), list(model.parameters()), batch["labels"].clone()
-    assert len(rehearsal.profile(batch).trained) == len(weights)
+    assert len(dry_run.profile(batch).trained) == len(weights)
     assert streams() == before
     assert model.generator.random() == np.random.default_rng(0).random()
     assert torch.equal(batch["labels"], labels)

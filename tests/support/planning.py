@@ -3,7 +3,7 @@
 import torch
 
 from lightning_memopt.planner.prediction import Predictor
-from lightning_memopt.strategy.rehearsal import Rehearsal
+from lightning_memopt.trainer.dry_run import DryRun
 from tests.support.models import Task
 from tests.support.training import make_trainer
 
@@ -11,10 +11,10 @@ from tests.support.training import make_trainer
 def rehearsal_of(model, setting):
     model = model if isinstance(model, Task) else Task(model.train())
     model.trainer = make_trainer("auto")
-    return Rehearsal(model, None, setting)
+    return DryRun(model, None, setting)
 
 
 def predictor_of(build, batch, setting):
     with torch.device("meta"):
-        rehearsal = rehearsal_of(build(), setting)
-    return Predictor(rehearsal.profile(batch), rehearsal.state, setting, baseline=0)
+        dry_run = rehearsal_of(build(), setting)
+    return Predictor(dry_run.profile(batch), dry_run.state, setting, baseline=0)

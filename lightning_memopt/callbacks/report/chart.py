@@ -5,7 +5,7 @@ from html import escape
 from itertools import groupby
 
 from lightning_memopt.callbacks.report.timeline import Point, highest_of
-from lightning_memopt.memory.footprint import size
+from lightning_memopt.device.footprint import size
 
 KINDS = (
     "weights",

@@ -10,11 +10,11 @@ from lightning_memopt.callbacks.report.pace import Speed
 from lightning_memopt.callbacks.report.recording import BlockUse
 from lightning_memopt.callbacks.report.timeline import Point
 from lightning_memopt.callbacks.report.watch import Watch, moved
+from lightning_memopt.device.footprint import Footprint, capacity
 from lightning_memopt.errors import MemOptError
-from lightning_memopt.memory.footprint import Footprint, capacity
-from lightning_memopt.strategy.forecast import Forecast, forecast
-from lightning_memopt.strategy.report import LayerReport, Report
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.report import LayerReport, Report
+from lightning_memopt.trainer.forecast import Forecast, forecast
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 _GENERAL_ADVICE = (
     'Activations shrink with `MemOptStrategy(recompute="layer")`, or with a smaller batch and '

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
-from lightning_memopt.memory.footprint import Footprint, in_use, peak_in_use, resident_bytes
+from lightning_memopt.device.footprint import Footprint, in_use, peak_in_use, resident_bytes
 
 
 def synchronize(device: torch.device) -> None:

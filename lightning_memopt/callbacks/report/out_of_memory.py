@@ -9,7 +9,7 @@ from lightning_memopt._notices import first_line
 from lightning_memopt.callbacks.report.findings import Failure
 from lightning_memopt.callbacks.report.timeline import peak_by_kind
 from lightning_memopt.callbacks.report.watch import Watch
-from lightning_memopt.memory.footprint import capacity, size
+from lightning_memopt.device.footprint import capacity, size
 
 # PyTorch's CPU allocator, ONNX Runtime's arena, C++ and the CUDA libraries have no exception class for it.
 _MESSAGE = re.compile(

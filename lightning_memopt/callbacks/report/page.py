@@ -8,7 +8,7 @@ from importlib.resources import files
 from lightning_memopt.callbacks.report.chart import KINDS, chart, duration
 from lightning_memopt.callbacks.report.findings import BlockRow, Findings
 from lightning_memopt.callbacks.report.timeline import highest_of, peak_by_kind
-from lightning_memopt.memory.footprint import size
+from lightning_memopt.device.footprint import size
 
 _ENGINES = {"ort": "ONNX Runtime", "torch": "PyTorch", "inductor": "Inductor"}
 _CODE = re.compile(r'`[^`]+`|MemOptStrategy\([^)]*\)|\w+="[^"]*"')

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge, synchronize
-from lightning_memopt.memory.footprint import Footprint, in_use
+from lightning_memopt.device.footprint import Footprint, in_use
 
 Phase = Literal["forward", "backward", "update"]
 

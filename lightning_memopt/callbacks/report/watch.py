@@ -8,13 +8,13 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge, synchronize
 from lightning_memopt.callbacks.report.pace import BatchSize, Speed, Tally, over_ranks
 from lightning_memopt.callbacks.report.recording import Recording, Taps
 from lightning_memopt.callbacks.report.timeline import Timeline, peak_by_kind
-from lightning_memopt.layers.discovery import find_blocks
-from lightning_memopt.memory.footprint import Footprint, in_use
-from lightning_memopt.strategy.strategy import StrategyMixin
+from lightning_memopt.device.footprint import Footprint, in_use
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 _ATTEMPTS = 8  # at recording a typical step
 _SECONDS_BETWEEN_READINGS = 0.1  # a reading would take 1% of a short step

@@ -1,0 +1,1 @@
+"""Finds the blocks of a model, and wraps their forward in the engine and recompute."""

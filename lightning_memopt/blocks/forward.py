@@ -1,0 +1,58 @@
+"""Routes a block's forward through a runner, leaving the module tree, its names and its hooks alone."""
+
+import operator
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import nn
+
+from lightning_memopt._compat.torch import with_graph_break
+from lightning_memopt._scoped import attributes
+
+if TYPE_CHECKING:
+    from lightning_memopt.blocks.kv_cache import CacheDeferral
+
+Forward = Callable[..., Any]
+Runner = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
+# What a user's own `torch.compile` does at a block. It stops there; or resumes within the runner, at the original
+# forward; or bypasses the runner, with no graph break.
+WhenCompiled = Literal["stop", "resume", "bypass"]
+
+
+def routed(block: nn.Module, runner: Runner, *, when_compiled: WhenCompiled = "stop") -> AbstractContextManager[None]:
+    """Within this context `block(...)` calls `runner(original_forward, args, kwargs)`."""
+    return attributes(block, forward=_RoutedForward(block, runner, when_compiled))
+
+
+def cache_deferral(block: nn.Module) -> "CacheDeferral | None":
+    """None unless the model can have a Hugging Face key-value cache."""
+    if "transformers.cache_utils" not in sys.modules:
+        return None
+    from lightning_memopt.blocks.kv_cache import CacheDeferral
+
+    return CacheDeferral(block)
+
+
+class _RoutedForward:
+    def __init__(self, block: nn.Module, runner: Runner, when_compiled: WhenCompiled) -> None:
+        self._block = block
+        self._runner = torch.compiler.disable(runner)
+        self._when_compiled = when_compiled
+        self._replaces_instance_forward = "forward" in vars(block)
+        self.__wrapped__ = block.forward  # `inspect.signature` follows this
+        if when_compiled == "resume":
+            self._resume = with_graph_break(runner, self.__wrapped__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._when_compiled == "stop" or not torch.compiler.is_dynamo_compiling():
+            return self._runner(self.__wrapped__, args, kwargs)
+        return self._resume(args, kwargs) if self._when_compiled == "resume" else self.__wrapped__(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or pickle of the block gets its own plain forward, and no reference to this package."""
+        if self._replaces_instance_forward:
+            return operator.itemgetter(0), ([self.__wrapped__],)
+        return getattr, (self._block, "forward")

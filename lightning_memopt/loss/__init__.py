@@ -1,0 +1,1 @@
+"""Computes the loss of a vocabulary projection in chunks."""

@@ -1,1 +1,0 @@
-"""Recompute, measuring what it saves, and the chunked loss."""

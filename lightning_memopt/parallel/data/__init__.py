@@ -1,0 +1,1 @@
+"""Holds the backends for data parallelism, behind the interface in `base.py`."""

@@ -1,0 +1,1 @@
+"""Runs ZeRO on DeepSpeed."""

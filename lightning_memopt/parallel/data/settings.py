@@ -1,0 +1,44 @@
+"""What the user asks of data parallelism, and what a backend needs to know of the training loop."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class ZeroSettings:
+    """Holds the ZeRO options. `backend` is None unless the user or a memory budget has chosen one."""
+
+    stage: int
+    offload: str | None = None
+    offload_path: Path | None = None
+    user_config: Mapping[str, Any] = field(default_factory=dict)
+    backend: str | None = None
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.stage == 3
+
+    def offload_device(self, *, weights: bool) -> str:
+        if self.offload is None or (weights and self.offload != "all"):
+            return "none"
+        return "nvme" if self.offload_path else "cpu"
+
+    def optimizer_device(self, device: torch.device) -> torch.device:
+        return torch.device("cpu") if self.offload else device
+
+
+@dataclass(frozen=True)
+class Training:
+    """Describes one run of a training loop, without the loop's own classes."""
+
+    is_fitting: bool = True
+    precision: str = "32-true"  # as Lightning names it
+    clip_norm: float = 0.0
+    accumulation: int = 1
+    is_manual: bool = False  # whether the module steps its optimizers itself
+    callbacks: frozenset[str] = frozenset()  # the names of their classes and base classes
+    broadcast_buffers: bool = True

@@ -1,0 +1,87 @@
+"""The grid of ranks: neighbours split a model's tensors, and those with the same part of it split the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from lightning_memopt.errors import ConfigurationError
+
+
+@dataclass(frozen=True)
+class Group:
+    """Flags and counts go over `host_group`, which is gloo's: to read an NCCL result the host waits for the GPU."""
+
+    members: range  # global ranks
+    rank: int  # among the members
+    process_group: dist.ProcessGroup | None = None  # None for all ranks, and for a tensor group of one
+    host_group: dist.ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def highest(self, numbers: Sequence[int]) -> list[int]:
+        return self._all_reduce(numbers, dist.ReduceOp.MAX)
+
+    def sums(self, numbers: Sequence[int]) -> list[int]:
+        return self._all_reduce(numbers, dist.ReduceOp.SUM)
+
+    def agrees_on(self, number: int) -> bool:
+        return not sum(self.highest([number, -number]))
+
+    def _all_reduce(self, numbers: Sequence[int], operation: dist.ReduceOp.RedOpType) -> list[int]:
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(values, operation, self.host_group)
+        return values.tolist()
+
+
+class Mesh(NamedTuple):
+    world: Group
+    data: Group
+    tensor: Group
+
+
+# Making a process group is costly, so later runs in the same world get the same ones.
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, timedelta], Mesh]] = WeakKeyDictionary()
+
+
+def mesh_of(rank: int, size: int, tensor_size: int, timeout: timedelta) -> Mesh:
+    """Returns the groups of this rank. Every rank must call it. One rank needs no process group."""
+    if size % tensor_size:
+        raise ConfigurationError(
+            f"tensor_parallel={tensor_size} does not divide the number of devices, {size}. "
+            "Change it, or the Trainer's `devices`."
+        )
+    everyone, alone = range(size), Group(range(rank, rank + 1), 0)
+    if size == 1:
+        return Mesh(alone, alone, alone)
+
+    def own(candidates: list[range]) -> Group:
+        made = {members: dist.new_group(list(members), timeout) for members in candidates}
+        [members] = [members for members in candidates if rank in members]
+        return group(members, made[members])
+
+    def group(members: range, usual: dist.ProcessGroup | None) -> Group:
+        on_host = usual
+        if dist.get_backend() != "gloo":
+            # Only the members may take part: any other rank would wait in a split of its NCCL communicator.
+            on_host = dist.new_group(list(members), timeout, "gloo", use_local_synchronization=True)
+        return Group(members, members.index(rank), usual, on_host)
+
+    assert dist.group.WORLD is not None
+    made = _made.setdefault(dist.group.WORLD, {})
+    if (tensor_size, timeout) not in made:
+        world = group(everyone, None)
+        grid = Mesh(world, world, alone)
+        if tensor_size > 1:
+            data = own([everyone[first::tensor_size] for first in range(tensor_size)])
+            grid = Mesh(world, data, own([everyone[first : first + tensor_size] for first in everyone[::tensor_size]]))
+        made[tensor_size, timeout] = grid
+    return made[tensor_size, timeout]

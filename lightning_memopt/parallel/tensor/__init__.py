@@ -1,0 +1,1 @@
+"""Splits layers over ranks, as Megatron does."""

@@ -1,0 +1,127 @@
+"""Tensor-parallel rules for Hugging Face models: the plans that they declare, and ours for GPT-2 and BART."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.tensor.rules import Rule, Style, targets
+
+_COLUMN, _ROW, _DIVIDE = Rule(Style.COLUMN), Rule(Style.ROW), Rule(Style.DIVIDE)
+
+_STYLES = {
+    "colwise": Style.COLUMN,
+    "unit_colwise": Style.COLUMN,
+    "colwise_gather_output": Style.GATHERED_COLUMN,
+    "rowwise": Style.ROW,
+    "unit_rowwise": Style.ROW,
+    "rowwise_split_input": Style.SCATTERED_ROW,
+    "replicated_with_grad_allreduce": Style.SHARED,
+    "mla_kv_a_proj": Style.SHARED_TAIL,
+}
+_LEFT_WHOLE = {"embedding_rowwise", "embedding_colwise", "replicate", "local_params"}
+_EXPERTS = "moe_tp_experts"
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
+
+_BART_MLP = {"fc1": _COLUMN, "fc2": _ROW}
+_BY_CLASS = {
+    "GPT2Attention": {"c_attn": Rule(Style.COLUMN, (1, 1, 1)), "c_proj": _ROW, "split_size": _DIVIDE},
+    "GPT2MLP": {"c_fc": _COLUMN, "c_proj": _ROW},
+    "BartAttention": {"q_proj": _COLUMN, "k_proj": _COLUMN, "v_proj": _COLUMN, "out_proj": _ROW},
+    "BartEncoderLayer": _BART_MLP,
+    "BartDecoderLayer": _BART_MLP,
+}
+_GPT2_CROSS_ATTENTION = {"c_attn": Rule(Style.COLUMN, (1, 1)), "q_attn": _COLUMN}
+_GATED_MLP = {"gate_proj": _COLUMN, "up_proj": _COLUMN, "down_proj": _ROW}
+
+# What some declared plans overlook, as they were written for inference.
+_ACTS_ON_OUTPUT_OF = {"q_proj": "q_norm", "k_proj": "k_norm", "up_proj": "act_fn"}
+_NEEDS_ALL_HEADS = "DogeAttention"
+
+
+def known_rules(model: nn.Module, size: int) -> dict[str, Rule]:
+    """By full name, for the Hugging Face models anywhere in `model`."""
+    rules: dict[str, Rule] = {}
+    modules: list[tuple[str, Any]] = list(model.named_modules())
+    for prefix, module in modules:
+        own = _of_class(module)
+        if _is_hugging_face(module, "PreTrainedModel") and module.tp_plan:
+            own = dict(_declared(module)) or dict(_gated_mlps(module)) or dict(_projections(module, size))
+        rules |= {f"{prefix}.{name}".lstrip("."): rule for name, rule in own.items()}
+    for name in [name for name, rule in rules.items() if rule.style is Style.COLUMN]:
+        prefix, _, child = name.rpartition(".")
+        parent = model.get_submodule(prefix)
+        _require_whole_heads(name, parent, child, size)
+        rules |= {f"{prefix}.{count}": _DIVIDE for count in _HEAD_COUNTS if type(vars(parent).get(count)) is int}
+        if isinstance(getattr(parent, follower := _ACTS_ON_OUTPUT_OF.get(child, ""), None), nn.Module):
+            rules[f"{prefix}.{follower}"] = Rule(Style.SHARED)
+    return rules
+
+
+def _is_hugging_face(module: nn.Module, name: str) -> bool:
+    return any(base.__name__ == name and base.__module__.startswith("transformers.") for base in type(module).__mro__)
+
+
+def _of_class(module: nn.Module) -> dict[str, Rule]:
+    rules = next((rules for name, rules in _BY_CLASS.items() if _is_hugging_face(module, name)), {})
+    return rules | _GPT2_CROSS_ATTENTION if rules and hasattr(module, "q_attn") else rules
+
+
+def _declared(module: Any) -> Iterator[tuple[str, Rule]]:
+    experts = tuple(pattern for pattern, style in module.tp_plan.items() if style == _EXPERTS)
+    plan = {pattern: style for pattern, style in module.tp_plan.items() if not pattern.startswith(experts)}
+    whole = _whole_weights(module)
+    for name, target in targets(module):
+        style = plan.get(name) or plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name))
+        if style is None or style in _LEFT_WHOLE:
+            continue
+        if isinstance(target, nn.Module) and not whole.isdisjoint(target.parameters()):
+            continue
+        if style not in _STYLES:
+            raise ConfigurationError(
+                f"The plan of {type(module).__name__} has the style {style!r} for {name}, which is not supported. "
+                "Pass `tensor_parallel_plan`."
+            )
+        if _STYLES[style] is Style.SHARED_TAIL:  # the rotary part of a latent key
+            tail = module.get_submodule(name.rpartition(".")[0]).qk_rope_head_dim
+            yield name, Rule(Style.SHARED_TAIL, (target.out_features - tail, tail))
+        else:
+            yield name, Rule(_STYLES[style])
+
+
+def _gated_mlps(model: nn.Module) -> Iterator[tuple[str, Rule]]:
+    """For a model whose plan names nothing but its vocabulary."""
+    for prefix, module in model.named_modules():
+        owners = {name.rpartition(".")[0] for name, _ in module.named_parameters()}
+        if owners == _GATED_MLP.keys():
+            yield from ((f"{prefix}.{name}", rule) for name, rule in _GATED_MLP.items())
+
+
+def _projections(model: nn.Module, size: int) -> Iterator[tuple[str, Rule]]:
+    """For one that has no such MLP either. A gathered column suits whatever reads its output."""
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and name.endswith("_proj") and module.out_features % size == 0:
+            yield name, Rule(Style.GATHERED_COLUMN)
+
+
+def _whole_weights(model: Any) -> set[nn.Parameter]:
+    """The vocabulary stays whole: the loss needs every logit, and its size need not divide."""
+    owners = [model.get_output_embeddings()]
+    owners += [
+        each for each in model.modules() if isinstance(each, nn.Embedding) or _is_hugging_face(each, _NEEDS_ALL_HEADS)
+    ]
+    return {weight for owner in owners if isinstance(owner, nn.Module) for weight in owner.parameters()}
+
+
+def _require_whole_heads(name: str, parent: nn.Module, child: str, size: int) -> None:
+    """A projection's width may divide where its heads do not."""
+    width = getattr(getattr(parent, child), "out_features", 0)
+    head = getattr(parent, "head_dim", None) or getattr(parent, "head_size", None)
+    head = head and 3 * head if child == "query_key_value" else head
+    if head and child.startswith(("q", "k", "v")) and width % head == 0 and width // head % size:
+        raise ConfigurationError(
+            f"tensor_parallel={size} does not divide the {width // head} attention heads of {name}. "
+            "Choose a size that does."
+        )

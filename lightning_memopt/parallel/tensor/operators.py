@@ -1,0 +1,102 @@
+"""What passes activations between the ranks of a tensor-parallel group.
+
+Each is an operator whose result the next layer reads, so a captured graph keeps it, and keeps it in its place.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.library import custom_op
+
+from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.tensor.random import RandomStreams
+
+_NAMESPACE = "memopt_c10d"  # by its "c10d" the engine knows to leave these to PyTorch
+
+# An operator's arguments can only be tensors and numbers.
+_handles = itertools.count()
+_groups: dict[int, Group] = {}
+_streams: dict[int, RandomStreams] = {}
+
+
+@contextmanager
+def registered(group: Group, streams: RandomStreams) -> Iterator[int]:
+    """Yields the `handle` that the operators take."""
+    handle = next(_handles)
+    _groups[handle], _streams[handle] = group, streams
+    try:
+        yield handle
+    finally:
+        del _groups[handle], _streams[handle]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@custom_op(f"{_NAMESPACE}::all_reduce", mutates_args=())
+def all_reduce(tensor: Tensor, handle: int) -> Tensor:
+    """The sum over the group. It has no gradient."""
+    result = _copy(tensor)
+    dist.all_reduce(result, group=_groups[handle].process_group)
+    return result
+
+
+@custom_op(f"{_NAMESPACE}::begin_split", mutates_args=())
+def begin_split(tensor: Tensor, handle: int) -> Tensor:
+    """The identity. What follows draws from this rank's own random stream."""
+    _streams[handle].use_own()
+    return _copy(tensor)
+
+
+@custom_op(f"{_NAMESPACE}::end_split", mutates_args=())
+def end_split(tensor: Tensor, handle: int) -> Tensor:
+    """The sum over the group. What follows draws from the shared random stream."""
+    _streams[handle].use_shared()
+    return all_reduce(tensor, handle)
+
+
+@custom_op(f"{_NAMESPACE}::gather", mutates_args=())
+def gather(tensor: Tensor, handle: int, size: int) -> Tensor:
+    """Every rank's features, side by side."""
+    parts = [tensor.new_empty(tensor.shape) for _ in range(size)]
+    dist.all_gather(parts, tensor.contiguous(), group=_groups[handle].process_group)
+    return torch.cat(parts, -1)
+
+
+@custom_op(f"{_NAMESPACE}::scatter", mutates_args=())
+def scatter(tensor: Tensor, handle: int, size: int) -> Tensor:
+    """This rank's share of the features."""
+    return _copy(tensor.chunk(size, -1)[_groups[handle].rank])
+
+
+def _keep_group(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.group = inputs[1:]
+
+
+for _operator in (all_reduce, begin_split, end_split):
+    _operator.register_fake(lambda tensor, handle: tensor.new_empty(tensor.shape))
+for _operator in (begin_split, end_split):
+    _operator.register_autograd(lambda ctx, gradient: (gradient, None))
+gather.register_fake(lambda tensor, handle, size: tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] * size))
+scatter.register_fake(lambda tensor, handle, size: tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] // size))
+gather.register_autograd(lambda ctx, gradient: (scatter(gradient, *ctx.group), None, None), setup_context=_keep_group)
+scatter.register_autograd(lambda ctx, gradient: (gather(gradient, *ctx.group), None, None), setup_context=_keep_group)
+
+
+class SumGradient(torch.autograd.Function):
+    """The identity, for a replicated tensor that each rank uses in its own way. As an operator it would be a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, handle: int) -> Tensor:
+        ctx.handle = handle
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return all_reduce(gradient, ctx.handle), None

@@ -1,0 +1,97 @@
+"""Keeps equal what the ranks of a tensor-parallel group each have a copy of: weights, batches and gradients."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_memopt._notices import listed
+from lightning_memopt.checkpoint.tensors import raw_bytes
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.tensor.weights import marked_split
+
+_SAMPLED = 64  # elements of each gradient
+_DEPTH = 6  # of containers in a batch
+
+
+def broadcast_model(model: nn.Module, ranks: Ranks, device: torch.device) -> None:
+    """Ranks may have initialized it differently, and DDP and ZeRO see to that only among data-parallel ones."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        value = tensor.detach().to(device).contiguous()
+        group = ranks.data.process_group if marked_split(tensor) else None
+        dist.broadcast(value.view(-1).view(torch.uint8), group=group, group_src=0)
+        if value.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(value)
+
+
+def from_first(value: Any, group: Group) -> Any:
+    values = [value]
+    dist.broadcast_object_list(values, group=group.host_group, group_src=0)
+    return values[0]
+
+
+def is_same(batch: Any, group: Group) -> bool:
+    return group.agrees_on(_checksum(batch, 0, _DEPTH))
+
+
+def _checksum(value: Any, running: int, depth: int) -> int:
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+        return zlib.crc32(raw_bytes(value.detach()), zlib.crc32(str(value.shape).encode(), running))
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes(), running)
+    if isinstance(value, str | bytes | int | float):
+        return zlib.crc32(repr(value).encode(), running)
+    for item in _contents(value) if depth else ():
+        running = _checksum(item, running, depth - 1)
+    return running
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    return (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+
+
+class GradientCheck:
+    """Watches one backward pass. A whole weight whose gradient differs between ranks shows that the plan is wrong."""
+
+    def __init__(self, weights: Mapping[str, nn.Parameter], ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._samples: dict[str, Tensor] = {}
+        self._hooks = ExitStack()
+        for name, weight in weights.items():
+            self._hooks.enter_context(weight.register_hook(partial(self._sample, name)))
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def finish(self) -> None:
+        """Every rank must call it."""
+        self.close()
+        firsts = from_first(self._samples, self._ranks.tensor)
+        # Kernels that are not deterministic leave noise, which is all there is to a gradient that should be zero.
+        noise = 1e-4 * max((float(sample.norm()) for sample in firsts.values()), default=0)
+        differing = [
+            name
+            for name, sample in self._samples.items()
+            if name not in firsts or (sample - firsts[name]).norm() > 0.02 * sample.norm() + noise
+        ]
+        if differing := next(filter(None, self._ranks.gather(differing)), []):
+            raise ConfigurationError(
+                f"The ranks of a tensor-parallel group got different gradients for {listed(differing)}, which each "
+                "holds whole. In `tensor_parallel_plan` a row must follow every column, a weight that acts between "
+                'the two must be "shared", and nothing else may depend on the rank.'
+            )
+
+    def _sample(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None and not gradient.is_sparse:
+            flat = gradient.detach().reshape(-1)
+            self._samples[name] = flat[:: len(flat) // _SAMPLED + 1].to("cpu", torch.float64, copy=True)

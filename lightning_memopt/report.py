@@ -1,0 +1,64 @@
+"""What ran where."""
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from lightning_memopt.device.footprint import size
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """Shares count the forward and backward of the latest training call. They are 0 on other engines."""
+
+    name: str
+    engine: str
+    ort_operator_share: float
+    ort_flop_share: float
+    recompute: str
+    fallback: str | None
+    calls: int
+
+
+@dataclass(frozen=True)
+class Report:
+    layers: tuple[LayerReport, ...]
+    zero_stage: int
+    offload: str | None
+    compilations: int  # graphs captured in this process
+    exports: int  # ONNX graphs that the cache did not have
+    cache_hits: int
+    chunked_loss: bool = False  # whether a loss of the latest training step was computed in pieces
+    chunked_loss_fallback: str | None = None  # why not, or why logits were whole all the same
+    memory_budget: int | None = None  # in bytes
+    predicted_peak: int | None = None  # of the plan for that budget
+    loss_rows: int | None = None  # tokens in a piece of the loss, if the plan lowered them
+
+    def __str__(self) -> str:
+        rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
+        for _, group in groupby(self.layers, lambda layer: _cells(replace(layer, name=""))):
+            first, *rest = group
+            name = f"{first.name} .. {rest[-1].name} ({len(rest) + 1})" if rest else first.name
+            rows.append(_cells(replace(first, name=name)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        summary = (
+            f"ZeRO stage {self.zero_stage}, offload: {self.offload or 'none'}. Compilations: {self.compilations}. "
+            f"ONNX graphs: {self.exports} exported, {self.cache_hits} from the cache."
+        )
+        loss = "applied" if self.chunked_loss else "not applied"
+        if self.chunked_loss and self.loss_rows:
+            loss += f" in pieces of {self.loss_rows} tokens"
+        if self.chunked_loss_fallback:
+            loss += f"{', but' if self.chunked_loss else ';'} {self.chunked_loss_fallback}"
+        lines += [f"Chunked loss: {loss}.", summary]
+        if self.memory_budget:
+            predicted = size(self.predicted_peak) if self.predicted_peak else "not known"
+            lines.append(f"Memory budget: {size(self.memory_budget)}. Predicted peak: {predicted}.")
+        return "\n".join(lines)
+
+
+def _cells(layer: LayerReport) -> tuple[str, str, str, str, str, str]:
+    if not layer.calls:
+        return layer.name, "not called, or compiled", "-", "-", layer.recompute, "-"
+    shares = f"{layer.ort_operator_share:.0%}", f"{layer.ort_flop_share:.0%}"
+    return layer.name, layer.engine, *shares, layer.recompute, layer.fallback or "-"

@@ -1,1 +1,0 @@
-"""The Lightning strategy: wiring between the Trainer and the rest of the package."""

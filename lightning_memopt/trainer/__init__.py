@@ -1,0 +1,1 @@
+"""Adapts a session to Lightning's Trainer."""

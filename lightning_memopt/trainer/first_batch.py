@@ -1,0 +1,75 @@
+"""A look at the training data before the Trainer opens it, which takes nothing from it."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt.errors import PlanningError
+from lightning_memopt.trainer.data_position import keeping_random_state
+
+_DEPTH = 3  # from a data module to its data set, that one's transform, and its generator
+
+
+def peek(trainer: Trainer) -> Any:
+    """A batch of the first samples."""
+    owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
+    with keeping_random_state(trainer.strategy.root_device), _keeping_generators(owners):
+        loaders = lightning.new_training_loader(trainer)
+        if isinstance(loaders, dict):
+            return {name: _first_of(loader) for name, loader in loaders.items()}
+        if isinstance(loaders, list | tuple) and all(isinstance(loader, DataLoader) for loader in loaders):
+            return [_first_of(loader) for loader in loaders]
+        return _first_of(loaders)
+
+
+def _first_of(loader: Any) -> Any:
+    if not isinstance(loader, DataLoader):
+        raise PlanningError(f"the training data is a {type(loader).__name__}, not a DataLoader")
+    dataset: Any = loader.dataset
+    if isinstance(dataset, IterableDataset):
+        raise PlanningError("a batch cannot be read from an IterableDataset without using it up")
+    with _keeping_generators([loader, dataset]):
+        try:
+            if loader.batch_sampler is None:
+                return loader.collate_fn(dataset[_first_index(loader.sampler, dataset)])
+            if type(loader.batch_sampler) is BatchSampler and loader.batch_size:
+                indices: Any = range(min(loader.batch_size, len(dataset)))
+            else:
+                indices = _first_index(loader.batch_sampler, dataset)
+            return loader.collate_fn([dataset[index] for index in indices])
+        except Exception as error:  # such as a data set that only its workers open
+            raise PlanningError(f"its first samples could not be read ({type(error).__name__}: {error})") from error
+
+
+def _first_index(sampler: Any, dataset: Any) -> Any:
+    return next(iter(copy.deepcopy(sampler, {id(dataset): dataset})))
+
+
+@contextmanager
+def _keeping_generators(owners: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for restore in [restore for owner in owners for restore in _restorers(owner, _DEPTH)]:
+            stack.callback(restore)
+        yield
+
+
+def _restorers(value: Any, depth: int) -> Iterator[Callable[[], Any]]:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        generator: Any = value
+        yield partial(generator.set_state, generator.get_state())
+    elif isinstance(value, np.random.Generator):
+        yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif type(value) is random.Random:
+        yield partial(value.setstate, value.getstate())
+    elif depth and not hasattr(type(value), "lightning_module"):  # a Trainer or a strategy
+        for member in list(getattr(value, "__dict__", {}).values()):
+            yield from _restorers(member, depth - 1)

@@ -1,0 +1,221 @@
+"""Brings a checkpoint of any format into a run: weights, optimizer state, step and schedule."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Container, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._compat.lightning import LightningModule, Trainer, set_global_step
+from lightning_memopt._notices import Notices, listed
+from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.lazy import LazyTensor
+from lightning_memopt.checkpoint.plain import loaded
+from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor, raw_bytes
+from lightning_memopt.errors import CheckpointError
+from lightning_memopt.parallel.layout import full_shape, weight_names
+
+_SHOWN = 20
+# How an optimizer computes, which is for this run to choose.
+_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def as_lazy_checkpoint(state: LogicalState) -> dict[str, Any]:
+    checkpoint = lightning_format.as_checkpoint(state, LazyTensor)
+    if "loops" not in checkpoint:  # not Lightning's, which would have left these out on purpose
+        checkpoint = {"optimizer_states": [], "lr_schedulers": [], "global_step": 0} | checkpoint
+    return loaded(checkpoint)
+
+
+def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    names = weight_names(model)
+    return [
+        [names.get(weight, f"<group {index}, parameter {place}>") for place, weight in enumerate(group["params"])]
+        for index, group in enumerate(optimizer.param_groups)
+    ]
+
+
+def saved_shape(model: LightningModule, tensor: Tensor) -> torch.Size:
+    """Under tensor parallelism the model holds a part of what a checkpoint does."""
+    splits = getattr(model.trainer.strategy, "_splits", None)
+    return splits.full_shape(tensor) if splits else full_shape(tensor)
+
+
+# Weights
+
+
+def with_ties(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Some formats keep one name of each tie. The model knows the others."""
+    live = dict(model.named_parameters(remove_duplicate=False))
+    by_weight = {live[name]: value for name, value in saved.items() if name in live}
+    return {**{name: by_weight[weight] for name, weight in live.items() if weight in by_weight}, **saved}
+
+
+def require_fitting(model: LightningModule, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
+    live = model.state_dict(keep_vars=True)
+    shapes = {
+        name: (list(saved[name].shape), list(saved_shape(model, value)))
+        for name, value in live.items()
+        if name in saved and isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    }
+    problems = {
+        "Missing from the checkpoint": [name for name in live if name not in saved and name not in may_lack],
+        "Not in the model": [name for name in saved if name not in live],
+        "Of another shape": [f"{name} ({has} for {needs})" for name, (has, needs) in shapes.items() if has != needs],
+    }
+    _raise_if_any("the model", problems, "`ResumeFromShards(path, key_map=...)` renames or drops tensors.")
+
+
+def _raise_if_any(what: str, problems: Mapping[str, list[str]], hint: str) -> None:
+    if lines := [f"{kind}: {listed(names, _SHOWN)}." for kind, names in problems.items() if names]:
+        raise CheckpointError("\n".join([f"The checkpoint does not fit {what}.", *lines, hint]))
+
+
+def fingerprint(tensor: Tensor) -> str:
+    digest = hashlib.sha256(str(list(tensor.shape)).encode())
+    for chunk in InMemory(tensor).chunks():
+        digest.update(raw_bytes(chunk))
+    return f"{str(tensor.dtype).removeprefix('torch.')}:{digest.hexdigest()}"
+
+
+def require_same_base(model: nn.Module, frozen: Mapping[str, str], whole: Callable[[Any], Tensor]) -> None:
+    """`frozen` has a fingerprint for each weight that a checkpoint of the trainable ones left out."""
+    live = dict(model.named_parameters(remove_duplicate=False))
+    if others := [
+        name
+        for name, expected in frozen.items()
+        if name not in live or fingerprint(whole(live[name]).to(getattr(torch, expected.split(":")[0]))) != expected
+    ]:
+        raise CheckpointError(
+            "The checkpoint holds only trainable weights, and was trained on another base model than this one: "
+            f"{listed(others, _SHOWN)} differ. Build the model from the same frozen weights."
+        )
+
+
+# Optimizers
+
+
+def restore_optimizers(
+    trainer: Trainer,
+    checkpoint: Mapping[str, Any],
+    load: Callable[[Optimizer, OptimizerState], None],
+    notices: Notices,
+) -> None:
+    """`load` gets each optimizer with its state, laid out in that optimizer's own groups."""
+    count, optimizers = len(checkpoint["optimizer_states"]), trainer.optimizers
+    if count and count != len(optimizers):
+        raise CheckpointError(f"The checkpoint has {count} optimizers, and this run has {len(optimizers)}.")
+    if not count:
+        notices.say("no optimizer", "The checkpoint has no optimizer state, so the optimizer starts afresh.")
+    is_foreign = "loops" not in checkpoint
+    # A scheduler without a saved state is stepped from its start, and needs the learning rates from there.
+    replays_schedule = is_foreign and len(checkpoint["lr_schedulers"]) != len(trainer.lr_scheduler_configs)
+    model = trainer.lightning_module
+    for index, optimizer in enumerate(optimizers[:count]):
+        state_dict = checkpoint["optimizer_states"][index]
+        names = _names_for(model, optimizer, state_dict, lightning_format.parameter_names(checkpoint, index))
+        saved = lightning_format.by_name(state_dict, names)
+        _require_fitting_optimizer(model, optimizer, saved)
+        groups = _groups_for(model, optimizer, [] if replays_schedule else saved.groups, notices)
+        load(optimizer, OptimizerState(groups, _with_native_steps(optimizer, saved.state)))
+    if is_foreign:
+        set_global_step(trainer, checkpoint["global_step"])
+    if replays_schedule:
+        checkpoint["lr_schedulers"].clear()
+        _replay_schedule(trainer, checkpoint["global_step"], notices)
+
+
+def _names_for(
+    model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: list[list[str]] | None
+) -> list[list[str]]:
+    """The checkpoint's names if they are the model's. Else it goes by position, as in Lightning."""
+    own = weight_names(model)
+    first_name = {name: own[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+    if saved and all(name in first_name for members in saved for name in members):
+        return [[first_name[name] for name in members] for members in saved]
+    live = parameter_names(model, optimizer)
+    has, needs = [len(group["params"]) for group in state_dict["param_groups"]], list(map(len, live))
+    if has != needs:
+        raise CheckpointError(f"The checkpoint's optimizer has groups of {has} parameters, and this run's has {needs}.")
+    return live
+
+
+def _require_fitting_optimizer(model: LightningModule, optimizer: Optimizer, saved: OptimizerState) -> None:
+    live = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    weights = dict(zip(chain.from_iterable(parameter_names(model, optimizer)), live, strict=True))
+    known = set(chain.from_iterable(saved.names))
+    moments = {name: entries["exp_avg"] for name, entries in saved.state.items() if "exp_avg" in entries}
+    problems = {
+        "Trained here but not there": [name for name in weights if weights[name].requires_grad and name not in known],
+        "Trained there but not here": [name for name in saved.state if name not in weights],
+        "With moments of another shape": [
+            name for name in moments if name in weights and moments[name].shape != saved_shape(model, weights[name])
+        ],
+    }
+    if moments and type(optimizer).__module__.startswith("torch.") and "betas" not in optimizer.defaults:
+        problems["Adam's moments do not suit"] = [type(optimizer).__name__]
+    _raise_if_any(
+        "this run's optimizer", problems, "`ResumeFromShards(path, optimizer=False)` takes the weights alone."
+    )
+
+
+def _groups_for(
+    model: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]], notices: Notices
+) -> list[dict[str, Any]]:
+    """Each group takes its settings from the saved group that had its parameters."""
+    origin = {name: index for index, group in enumerate(saved) for name in group["params"]}
+    groups = []
+    for index, (group, names) in enumerate(zip(optimizer.param_groups, parameter_names(model, optimizer), strict=True)):
+        sources = {origin[name] for name in names if name in origin}
+        if len(sources) > 1:
+            notices.say(
+                "groups",
+                f"The parameters of group {index} were in several of the checkpoint's groups, so it keeps this run's "
+                "learning rate and other settings.",
+            )
+        is_same_empty_group = not names and index < len(saved) and not saved[index]["params"]
+        settings = saved[sources.pop()] if len(sources) == 1 else saved[index] if is_same_empty_group else {}
+        groups.append(
+            group | {key: settings[key] for key in settings if key not in _IMPLEMENTATION} | {"params": names}
+        )
+    return groups
+
+
+def _with_native_steps(optimizer: Optimizer, state: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """DeepSpeed's optimizers count in ints, and PyTorch's in tensors."""
+    module = type(optimizer).__module__
+    for entries in state.values():
+        if "step" in entries and module.startswith("deepspeed."):
+            entries["step"] = int(entries["step"])
+        elif isinstance(entries.get("step"), int) and module.startswith("torch."):
+            entries["step"] = torch.tensor(float(entries["step"]), dtype=torch.float32)
+    return state
+
+
+def _replay_schedule(trainer: Trainer, steps: int, notices: Notices) -> None:
+    for config in trainer.lr_scheduler_configs if steps else ():
+        if config.interval != "step" or config.reduce_on_plateau:
+            name = type(config.scheduler).__name__
+            notices.say(
+                name, f"The checkpoint has no state for {name}, which does not go by steps, so it starts afresh."
+            )
+            continue
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimizer has not stepped
+            for _ in range(steps // config.frequency):
+                trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
+
+
+def load_whole(optimizer: Optimizer, saved: OptimizerState) -> None:
+    """For an optimizer that is not partitioned."""
+
+    def read(stored: StoredTensor) -> Tensor:
+        tensor = stored.read()
+        return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor  # a view keeps it all
+
+    optimizer.load_state_dict(lightning_format.by_position(saved, read))

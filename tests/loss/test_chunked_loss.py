@@ -1,0 +1,244 @@
+import copy
+import itertools
+import pickle
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from lightning_memopt import MemOptError
+from lightning_memopt._notices import Notices
+from lightning_memopt.loss.chunked_loss import ChunkedLoss
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning")
+
+BATCH, LENGTH, WIDTH, VOCABULARY = 3, 70, 8, 8200
+
+
+class Model(nn.Module):
+    def __init__(self, bias=True, tied=False):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=bias)
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.embed(tokens).tanh())
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if type(result) is torch.Tensor and not result.is_meta and result.is_floating_point():
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def flat(logits, labels, **settings):
+    return F.cross_entropy(logits.view(-1, VOCABULARY), labels.view(-1), **settings)
+
+
+def compare(step, *, model=None, context=nullcontext, backward=None, tolerance=1e-5):
+    """Asserts that `step(logits, labels)` and its gradients are PyTorch's. Returns the outcome and the largest size."""
+    torch.manual_seed(0)
+    model = model or Model()
+    tokens, labels = torch.randint(VOCABULARY, (2, BATCH, LENGTH))
+    labels[0, 10:30] = -100
+
+    def run(scope):
+        model.zero_grad()
+        with scope, context():
+            loss = step(model(tokens), labels)
+        if loss.requires_grad:
+            (backward or torch.Tensor.backward)((loss * torch.linspace(0.5, 2, loss.numel()).view_as(loss)).sum())
+        return [loss, *(weight.grad for weight in model.parameters())]
+
+    expected = run(nullcontext())
+    chunked = ChunkedLoss(model, [], Notices())
+    with chunked.installed(), LargestTensor() as largest:
+        actual = run(chunked.step(training=True))
+    for ours, theirs in zip(actual, expected, strict=True):
+        scale = 0 if theirs is None else theirs.nan_to_num().abs().max().item()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+    return chunked.outcome(), largest.elements
+
+
+def assert_chunked(step, **settings):
+    outcome, largest = compare(step, **settings)
+    assert outcome == (True, None)
+    assert largest == 64 * VOCABULARY
+
+
+@pytest.mark.parametrize(
+    ("reduction", "smoothing", "weighted"), list(itertools.product(["mean", "sum", "none"], [0.0, 0.1], [False, True]))
+)
+def test_every_setting_of_cross_entropy(reduction, smoothing, weighted):
+    weight = torch.rand(VOCABULARY) if weighted else None
+    assert_chunked(lambda z, y: flat(z, y, reduction=reduction, label_smoothing=smoothing, weight=weight))
+
+
+SPELLINGS = {
+    "module": lambda z, y: nn.CrossEntropyLoss(ignore_index=7)(z.flatten(0, 1), y.masked_fill(y < 0, 7).flatten()),
+    "shifted": lambda z, y: flat(z[..., :-1, :].contiguous(), y[:, 1:].contiguous()),
+    "reshaped": lambda z, y: F.cross_entropy(z[:, 1::2].reshape(-1, z.size(-1)), y[:, 1::2].flatten()),
+    "transposed": lambda z, y: F.cross_entropy(z.transpose(1, 2), y, reduction="none"),
+    "permuted": lambda z, y: F.cross_entropy(z.permute(1, 2, 0), y.T),
+    "one sequence": lambda z, y: F.cross_entropy(z[1], y[1]),
+    "cast": lambda z, y: flat(z.double(), y),
+    "temperature": lambda z, y: flat(z / 0.7 * 2, y),
+    "offset": lambda z, y: flat((z + torch.linspace(0, 3, VOCABULARY)[None]) * 0.5, y),
+    "keywords": lambda z, y: F.cross_entropy(input=z.to("cpu").mT, target=y),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_views_casts_and_scalings_are_followed(spelling):
+    assert_chunked(SPELLINGS[spelling])
+
+
+@pytest.mark.parametrize(
+    ("bias", "tied", "frozen"), [(False, True, None), (True, False, "head"), (True, False, "embed")]
+)
+def test_tied_and_frozen_weights(bias, tied, frozen):
+    model = Model(bias, tied)
+    if frozen:
+        getattr(model, frozen).requires_grad_(False)
+    assert_chunked(flat, model=model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(dtype):
+    def scaled(loss):
+        (loss * 1024).backward()
+
+    assert_chunked(flat, context=lambda: torch.autocast("cpu", dtype), backward=scaled, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_evaluation(context):
+    assert_chunked(lambda z, y: SPELLINGS["shifted"](z.float(), y), context=context)
+
+
+def test_a_second_backward():
+    assert_chunked(flat, backward=lambda loss: (loss.backward(retain_graph=True), loss.backward()))
+
+
+def test_every_target_ignored():
+    assert compare(lambda z, y: flat(z, torch.full_like(y, -100)))[0] == (True, None)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def hooked(z, y):
+    z.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
+    return flat(z, y)
+
+
+def written_after_a_copy(z, y):
+    before, view = z.clone(), z[:, :5]
+    z[..., 3] = -1.0
+    z.mul_(2)
+    return flat(before.unsqueeze_(0), y) + flat(z, y) + view.sum() * 1e-4
+
+
+READS = {
+    "accuracy": lambda z, y: flat(z, y) + z.argmax(-1).float().mean(),
+    "z-loss": lambda z, y: flat(z, y) + z.logsumexp(-1).square().mean(),
+    "two losses": lambda z, y: flat(z, y) + flat(z, y.flip(0)),
+    "soft cap": lambda z, y: flat((z / 3).tanh() * 3, y),
+    "soft targets": lambda z, y: F.cross_entropy(z[0], z[1].detach().softmax(-1)),
+    "some classes": lambda z, y: F.cross_entropy(z[..., :100].mT, y % 100),
+    "masked": lambda z, y: F.cross_entropy(z[y >= 0], y[y >= 0]),
+    "custom function": lambda z, y: flat(Reversed.apply(z), y),
+    "hook": hooked,
+    "checkpointed loss": lambda z, y: checkpoint(flat, z, y, use_reentrant=False),
+    "written": written_after_a_copy,
+    "numpy": lambda z, y: (
+        flat(z, y) + float(z.detach().numpy()[1, 2, 3]) + z[0, 0].tolist()[5] + len(repr(z[0, 0, :0])) // 99
+    ),
+    "copies": lambda z, y: flat(z, y) + copy.deepcopy(z.detach()).max() + pickle.loads(pickle.dumps(z.detach())).min(),
+}
+
+
+@pytest.mark.parametrize("use", READS)
+def test_code_that_reads_the_logits_gets_their_values_and_gradients(use):
+    (_, reason), _ = compare(READS[use])
+    assert reason.startswith("the logits of head were whole, as `")
+
+
+def test_detached_logits_give_no_gradient():
+    assert compare(lambda z, y: flat(z, y) + flat(z.detach(), y.flip(0)))[0] == (True, None)
+
+
+def test_a_second_derivative():
+    model = Model()
+
+    def penalty(loss):
+        sum(grad.square().sum() for grad in torch.autograd.grad(loss, model.parameters(), create_graph=True)).backward()
+
+    assert "second derivative" in compare(flat, model=model, backward=penalty)[0][1]
+
+
+def test_within_a_function_transform():
+    class Mapped(Model):
+        def forward(self, tokens):
+            return torch.vmap(super().forward)(tokens)
+
+    assert "transformed" in compare(flat, model=Mapped())[0][1]
+
+
+def test_a_head_under_the_users_checkpoint():
+    class Checkpointed(Model):
+        def forward(self, tokens):
+            return checkpoint(super().forward, tokens, use_reentrant=False)
+
+    assert "torch.utils.checkpoint" in compare(flat, model=Checkpointed())[0][1]
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        (lambda z, y: flat(z, y + VOCABULARY), "out of bounds"),
+        (lambda z, y: flat(z, y - 1), "out of bounds"),
+        (lambda z, y: flat(z, y[:2]), "batch_size"),
+        (lambda z, y: flat(z[:, 1:], y[:, 1:]), "view"),
+    ],
+)
+def test_mistakes_still_raise(step, error):
+    model, labels = Model(), torch.zeros(BATCH, LENGTH, dtype=torch.long)
+    chunked = ChunkedLoss(model, [], Notices())
+    with (
+        chunked.installed(),
+        chunked.step(training=True),
+        pytest.raises((IndexError, RuntimeError, ValueError), match=error),
+    ):
+        step(model(labels), labels)
+
+
+def test_a_weight_changed_before_the_logits_are_read_is_an_error():
+    model = Model()
+    chunked = ChunkedLoss(model, [], Notices())
+    with (
+        chunked.installed(),
+        torch.no_grad(),
+        pytest.raises(MemOptError, match="chunked_loss=False"),
+        chunked.step(training=True),
+    ):
+        logits = model(torch.zeros(BATCH, LENGTH, dtype=torch.long))
+        model.head.weight.mul_(2)
+        logits.sum()

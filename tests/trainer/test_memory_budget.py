@@ -1,0 +1,315 @@
+"""`memory_budget` in a real fit, against plain Lightning."""
+
+import re
+import warnings
+from functools import partial
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_memopt import MemOptStrategy
+from lightning_memopt.errors import PlanningError
+from lightning_memopt.planner import prediction
+from lightning_memopt.trainer import budget as budgeting
+from tests.support.models import Attending, Residual, Stack, Task, attending, gpt2, tokens
+from tests.support.training import (
+    assert_same_training,
+    fit,
+    fit_like_plain,
+    make_trainer,
+    plain,
+    world,
+)
+
+KIB = 1 << 10
+LONG = ((8, 64),) * 3
+
+
+def tensors_only():
+    """A tiny model's tensors would vanish beside the process, so the budget counts only them."""
+    patch = pytest.MonkeyPatch()
+    patch.setitem(prediction._OVERHEADS, "cpu", prediction._Overheads(0, 0, 0, 0, 0, (0, 0)))
+    patch.setattr(prediction, "_WANDERING", 0)
+    patch.setattr(budgeting.Budgeting, "_process_bytes", lambda self, cautious: 0)
+    patch.setattr(budgeting, "peak_in_use", lambda device: 0)
+    return patch
+
+
+@pytest.fixture
+def small():
+    patch = tensors_only()
+    yield
+    patch.undo()
+
+
+def on_ranks(function, *args):
+    patch = tensors_only()
+    try:
+        return function(*args)
+    finally:
+        patch.undo()
+
+
+def budget(count, **options):
+    return MemOptStrategy(**{"memory_budget": count, "engine": "torch"} | options)
+
+
+def modes(run):
+    return [layer.recompute for layer in run.report.layers]
+
+
+def peak_with(build, batches, **options):
+    return fit(build, budget("1GiB", **options), batches[:1]).report.predicted_peak
+
+
+def dropping():
+    return Stack([Residual(0.3) for _ in range(4)])
+
+
+@pytest.mark.slow
+def test_blocks_get_modes_of_their_own_and_learn_the_same(small):
+    build, batches = partial(gpt2, 4), tokens(LONG)
+    ends = [peak_with(build, batches, recompute=mode) for mode in ("layer", "off")]
+    run = fit_like_plain(build, budget(0.8 * ends[0] + 0.03 * ends[1], engine="ort", strict=True), batches)
+    assert modes(run)[0] == "layer" != modes(run)[-1]
+    assert run.report.compilations == len(set(modes(run)))
+    assert run.report.predicted_peak <= run.report.memory_budget
+    assert run.notices == []
+
+
+def test_a_larger_batch_brings_more_recompute(small):
+    seen = []
+
+    class Watch(L.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            seen.append([layer.recompute for layer in trainer.strategy.report().layers].count("off"))
+
+    batches = tokens([(4, 64), (2, 64), (8, 64), (4, 64)])
+    expected = fit(dropping, plain(), batches)
+    run = fit(dropping, budget(peak_with(dropping, batches) * 1.4), batches, callbacks=[Watch()])
+    assert_same_training(run, expected)
+    assert seen[0] == seen[1] == 4 > seen[2] == seen[3]
+
+
+def test_when_nothing_fits_the_error_names_a_budget_and_a_batch_that_do(small):
+    batches = tokens([(64, 64)] * 2)
+    with pytest.raises(PlanningError, match=r"At its peak: activations \d") as caught:
+        fit(dropping, budget("1MiB"), batches)
+    smallest = re.search(r'fits is memory_budget="(.*?)"', str(caught.value))[1]
+    size, accumulate = map(int, re.search(r"batch size of (\d+) .*batches=(\d+)", str(caught.value)).groups())
+    assert size * accumulate == 64
+    assert fit(dropping, budget(smallest), batches).model.losses
+    assert fit(dropping, budget("1MiB"), tokens([(size, 64)]), accumulate_grad_batches=accumulate).model.losses
+    with pytest.raises(PlanningError):
+        fit(dropping, budget("1MiB"), tokens([(2 * size, 64)]), accumulate_grad_batches=accumulate // 2)
+
+
+def test_the_plan_replaces_the_models_own_checkpointing():
+    net, calls = gpt2(), []
+    net.gradient_checkpointing_enable()
+    net.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    run = fit(net.train, budget("20GiB"), tokens()[:1])
+    assert (modes(run), len(calls)) == (["off"] * 2, 2)  # the trace and the step, and no replay
+
+
+def test_the_process_itself_counts():
+    with pytest.raises(PlanningError, match=r"(?s)At its peak: other .*No smaller batch would fit"):
+        fit(Stack, budget("50MiB"))
+
+
+def test_a_step_that_cannot_be_traced_is_frugal_and_says_so():
+    class Opaque(Task):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            assert loss.item() != 1, "a guessed value"
+            return loss
+
+    run = fit_like_plain(lambda: Opaque(dropping()), budget("20GiB"))
+    assert modes(run) == ["layer"] * 4
+    assert any("is not assured" in notice and "a guessed value" in notice for notice in run.notices)
+
+
+def test_going_over_the_budget_is_said(small, monkeypatch):
+    peaks = iter([0, 0, *[2 << 30] * 3])
+    monkeypatch.setattr(budgeting, "peak_in_use", lambda device: next(peaks))
+    [notice] = fit(Stack, budget("1GiB")).notices
+    assert "Memory peaked at 2.00 GiB, above memory_budget='1GiB'" in notice
+
+
+def test_manual_optimization_with_two_optimizers(small):
+    class Manual(Task):
+        def __init__(self):
+            super().__init__(dropping())
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                self.losses.append((loss := self.loss(batch)).item())
+                assert isinstance(optimizer, torch.optim.Optimizer)
+                optimizer.zero_grad()
+                self.manual_backward(loss)
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.net.blocks, self.net.head)]
+
+    batches = tokens(LONG)
+    run = fit_like_plain(Manual, budget(0.8 * peak_with(Manual, batches)), batches)
+    assert run.notices == []
+    assert set(modes(run)) != {"off"}
+
+
+def test_smaller_pieces_of_the_loss_are_the_last_resort(small):
+    def build():
+        net = Stack()
+        net.head = nn.Linear(16, 4096)
+        return net
+
+    batches = tokens(LONG)
+    limit = peak_with(build, batches, recompute="layer") - 512 * KIB
+    run = fit_like_plain(build, budget(limit), batches)
+    assert (run.report.chunked_loss, run.report.loss_rows) == (True, 64)
+
+
+def wide():
+    """Its weights take more than its activations."""
+    return Stack([Residual(0.2, 64) for _ in range(12)], width=64)
+
+
+class Shuffled(Task):
+    """Every random stream that a look at the data could disturb."""
+
+    def __init__(self):
+        super().__init__(wide())
+        self.generator = torch.Generator().manual_seed(world()[0])
+
+    def train_dataloader(self):
+        order = torch.randperm(12, generator=self.generator).tolist()
+        return DataLoader(Augmented(order), batch_size=3, shuffle=True)
+
+
+class Augmented:
+    def __init__(self, order):
+        self.order, self.generator = order, np.random.default_rng(0)
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        ids = torch.randint(20, (4,)) + self.order[index] + int(self.generator.integers(20))
+        return {"input_ids": ids, "labels": ids}
+
+
+def fit_own_data(strategy, ckpt_path=None, **settings):
+    torch.manual_seed(0)
+    model, trainer = Shuffled(), make_trainer(strategy, **settings)
+    trainer.fit(model, ckpt_path=ckpt_path)
+    return model, trainer
+
+
+def chooses_zero(path):
+    expected, _ = fit_own_data(plain())
+    stages, limit = [], "1GiB"
+    for _ in range(2):
+        model, trainer = fit_own_data(budget(limit))
+        assert model.losses == pytest.approx(expected.losses, rel=1e-6)
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
+        stages.append((report := trainer.strategy.report()).zero_stage)
+        last, limit = limit, 0.75 * report.predicted_peak
+    trainer.save_checkpoint(path)
+    _, resumed = fit_own_data(budget(last), ckpt_path=path, max_epochs=2)
+    return stages, resumed.strategy.report().zero_stage, resumed.global_step
+
+
+@pytest.mark.slow
+def test_zero_is_chosen_without_disturbing_the_data(ranks, tmp_path):
+    first, second = ranks.run(2, on_ranks, chooses_zero, tmp_path / "last.ckpt")
+    stages, resumed_stage, step = first
+    assert first == second
+    assert stages[0] == 0 < stages[1] == resumed_stage
+    assert step == 8
+
+
+def one_rank_gets_a_long_batch(stage):
+    batches = tokens([(8, 8), (8, 64 if world()[0] else 8), (8, 8)])
+    limit = 0.7 * peak_with(dropping, tokens([(8, 64)]), zero_stage=stage)
+    run = fit_like_plain(dropping, budget(limit, zero_stage=stage), batches)
+    return modes(run), run.notices
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_all_ranks_get_the_same_plan(ranks, stage):
+    first, second = ranks.run(2, on_ranks, one_rank_gets_a_long_batch, stage)
+    assert first == second
+    assert set(first[0]) != {"off"}
+    assert first[1] == []
+
+
+def refusal(build):
+    with pytest.raises(PlanningError) as caught:
+        fit(build, budget(0.6 * peak_with(wide, tokens())))
+    return str(caught.value)
+
+
+def with_unused_weight():
+    net = wide()
+    net.spare = nn.Linear(2, 2)
+    return net
+
+
+def with_own_optimizer():
+    return Task(wide(), lambda model: Centering(model.parameters()))
+
+
+class Centering(torch.optim.Adam):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            weight.grad = weight.grad + weight.grad.mean()
+        return super().step(closure)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"), [(with_unused_weight, "net.spare"), (with_own_optimizer, "not element-wise")]
+)
+def test_zero_is_not_chosen_where_it_would_learn_something_else(ranks, build, cause):
+    for message in ranks.run(2, on_ranks, refusal, build):
+        assert "ZeRO was left out" in message
+        assert cause in message
+
+
+def from_a_stream():
+    class Stream(IterableDataset):
+        batches = iter(tokens())
+
+        def __iter__(self):
+            return self.batches
+
+    model = Task(wide())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        make_trainer(budget("1GiB")).fit(model, DataLoader(Stream(), batch_size=None))
+    return len(model.losses), [str(warning.message) for warning in caught]
+
+
+def test_a_stream_is_not_read_ahead(ranks):
+    (count, messages), _ = ranks.run(2, on_ranks, from_a_stream)
+    assert count == 4
+    assert any("set aside for activations" in message for message in messages)
+
+
+def split_in_two():
+    options = {"tensor_parallel": 2, "tensor_parallel_plan": Attending.PLAN}
+    batches = tokens(LONG)
+    run = fit(attending, budget(0.9 * peak_with(attending, batches, **options), **options), batches)
+    return run.model.losses, modes(run), run.notices
+
+
+def test_under_tensor_parallelism(ranks):
+    expected = fit(attending, plain(), tokens(LONG))
+    for losses, chosen, notices in ranks.run(2, on_ranks, split_in_two):
+        torch.testing.assert_close(losses, expected.model.losses)
+        assert set(chosen) != {"off"}
+        assert notices == []

@@ -1,0 +1,203 @@
+"""Signals, sent by a rank to itself in the middle of a step."""
+
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import psutil
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_memopt import AggregateCheckpoint
+from lightning_memopt.errors import CheckpointError, MemOptWarning
+from lightning_memopt.trainer import checkpoint_broadcast
+from tests.support.models import Stack, Task, tokens
+from tests.support.training import make_trainer, plain, world, zero
+
+SETTINGS = {"max_epochs": 2, "accumulate_grad_batches": 2, "use_distributed_sampler": True, "val_check_interval": 4}
+
+
+class Signalled(L.LightningModule):
+    """Seven batches an epoch, so four steps. `interrupt` runs within batch number `at`, counted from 1."""
+
+    def __init__(self, at=None, interrupt=None, *, seed=0, workers=0, manual=False):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 1))
+        self.at, self.interrupt, self.workers, self.batches = at, interrupt, workers, 0
+        self.automatic_optimization = not manual
+
+    def training_step(self, rows, index):
+        self.batches += 1
+        if self.batches == self.at:
+            self.interrupt()
+        loss = self.net(rows).square().mean()
+        if not self.automatic_optimization:
+            self.manual_backward(loss)
+            if index % 3 == 2:
+                self.optimizers().step()
+        return loss
+
+    def validation_step(self, rows, index):
+        self.log("val_loss", self.net(rows).square().mean(), sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def train_dataloader(self):
+        rows = torch.randn(14 * world()[1], 4, generator=torch.Generator().manual_seed(0))
+        return DataLoader(rows, 2, num_workers=self.workers, multiprocessing_context="fork" if self.workers else None)
+
+    def val_dataloader(self):
+        return DataLoader(torch.ones(4, 4), 2)
+
+
+def raising(number=signal.SIGTERM, on_rank=0):
+    return lambda: world()[0] == on_rank and signal.raise_signal(number)
+
+
+def trainer_with(callback, stage=0):
+    return make_trainer(zero(stage), callbacks=[callback], enable_checkpointing=True, **SETTINGS)
+
+
+def stopped_step(trainer, model):
+    with pytest.raises(SIGTERMException):
+        trainer.fit(model)
+    return trainer.global_step
+
+
+def unbroken():
+    trainer = make_trainer(plain(), **SETTINGS)
+    trainer.fit(model := Signalled())
+    return model.state_dict()
+
+
+def assert_carries_on(trainer, expected, ckpt_path="last"):
+    trainer.fit(model := Signalled(seed=1), ckpt_path=ckpt_path)
+    assert trainer.global_step == 8
+    torch.testing.assert_close(model.state_dict(), expected)
+
+
+def stop_and_carry_on(stage, kind, save_last, moments):
+    expected = unbroken()
+    for batch, step in moments:
+        callbacks = [kind(f"{batch}", save_last=save_last) for _ in range(2)]
+        model = Signalled(batch, raising(on_rank=world()[1] - 1))
+        assert stopped_step(trainer_with(callbacks[0], stage), model) == step
+        assert_carries_on(trainer_with(callbacks[1], stage), expected)
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_sigterm_saves_last_at_the_next_step_wherever_it_comes(save_last):
+    before = signal.getsignal(signal.SIGTERM)
+    stop_and_carry_on(0, ModelCheckpoint, save_last, [(1, 1), (2, 1), (4, 2), (7, 4), (8, 5), (14, 8)])
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "kind"), [(2, AggregateCheckpoint), (3, ModelCheckpoint)])
+def test_sigterm_to_one_rank_stops_all_at_the_same_step(ranks, stage, kind):
+    ranks.run(2, stop_and_carry_on, stage, kind, True, [(3, 2), (7, 4)])
+
+
+def test_manual_optimization_stops_after_its_own_step():
+    model = Signalled(1, raising(), manual=True)
+    assert (stopped_step(make_trainer(zero(0)), model), model.batches) == (1, 3)
+
+
+def test_loader_workers_outlive_a_signal_to_the_whole_job():
+    torch.set_num_threads(torch.get_num_threads())  # a worker then has a second thread from its start
+    others = psutil.Process().children()
+
+    def signal_everyone():
+        workers = [str(child.pid) for child in psutil.Process().children() if child not in others]
+        assert os.system(f"kill -TERM {' '.join(workers)} {os.getpid()}") == 0
+
+    model = Signalled(1, signal_everyone, workers=1)
+    assert stopped_step(make_trainer(zero(0), accumulate_grad_batches=6), model) == 1
+    assert model.batches == 6  # more than the worker had ready
+
+
+def test_workers_that_outlast_the_fit_obey_sigterm_again():
+    others = psutil.Process().children()
+    loader = DataLoader(tokens(), batch_size=None, num_workers=1, persistent_workers=True)
+    trainer = make_trainer(zero(0))
+    trainer.fit(Task(Stack()), loader)
+    iterator = iter(loader)
+    next(iterator)
+    [worker] = [child for child in psutil.Process().children() if child not in others]
+    worker.terminate()
+    assert worker.wait(60) == 0
+
+
+def slurm_trainer():
+    rank, size = world()
+    os.environ.update(SLURM_JOB_ID="77", SLURM_NODEID="0", SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank))
+    os.environ.update(SLURM_NTASKS=str(size), SLURM_NTASKS_PER_NODE=str(size), PATH=str(Path.cwd()))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    return L.Trainer(
+        strategy=zero(1), accelerator="cpu", devices=size, plugins=[SLURMEnvironment()], **quiet, **SETTINGS
+    )
+
+
+@pytest.mark.slow
+def test_slurms_signal_saves_and_requeues_once(ranks):
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" hpc_* >> calls')
+    Path("scontrol").chmod(0o755)
+
+    def job():
+        expected = unbroken()
+        assert stopped_step(slurm_trainer(), Signalled(5, raising(signal.SIGUSR1, on_rank=1))) == 3
+        assert_carries_on(slurm_trainer(), expected, ckpt_path=None)
+
+    ranks.run(2, job)
+    assert Path("calls").read_text() == "requeue 77 hpc_ckpt_1.ckpt\n"
+
+
+def test_a_failed_requeue_is_reported():
+    with pytest.warns(MemOptWarning, match="did not requeue.*scontrol"):
+        stopped_step(slurm_trainer(), Signalled(1, raising(signal.SIGUSR1)))
+    assert torch.load("hpc_ckpt_1.ckpt")["global_step"] == 1
+
+
+@pytest.mark.slow
+def test_ranks_that_see_different_checkpoints_take_the_newest(ranks):
+    def job():
+        rank, expected = world()[0], unbroken()
+        for name, batch in (("old", 1), ("new", 5)):
+            stopped_step(trainer_with(ModelCheckpoint(name, save_last=True)), Signalled(batch, raising()))
+        for paths in (["new/last.ckpt", None], ["old/last.ckpt", "new/last.ckpt"]):
+            trainer = make_trainer(zero(0), **SETTINGS)
+            assert_carries_on(trainer, expected, paths[rank])
+            assert trainer.lightning_module.batches == 8
+        with pytest.raises((CheckpointError, FileNotFoundError), match="exist"):
+            make_trainer(zero(0), **SETTINGS).fit(Signalled(), ckpt_path="absent.ckpt")
+
+    ranks.run(2, job)
+
+
+@pytest.mark.slow
+def test_a_file_is_sent_to_a_rank_that_cannot_see_it_and_a_folder_is_refused(ranks):
+    def job():
+        expected = unbroken()
+        trainer = make_trainer(zero(1, sharded_checkpoints=True), **SETTINGS | {"max_steps": 1})
+        trainer.fit(Signalled())
+        trainer.save_checkpoint("folder.ckpt")
+        stopped_step(trainer_with(ModelCheckpoint(".", save_last=True)), Signalled(1, raising()))
+        look_at = checkpoint_broadcast._look_at if world()[0] == 0 else lambda url: None  # tests/cli has real nodes
+        with mock.patch.multiple(checkpoint_broadcast, _look_at=look_at, _CHUNK=1000):
+            trainer = make_trainer(zero(2), **SETTINGS)
+            assert_carries_on(trainer, expected, "last.ckpt")
+            assert (".received" in str(trainer.ckpt_path)) == (world()[0] == 1)
+            with pytest.raises(CheckpointError, match="rank 1 cannot see it"):
+                make_trainer(zero(1), **SETTINGS).fit(Signalled(), ckpt_path="folder.ckpt")
+
+    ranks.run(2, job)
