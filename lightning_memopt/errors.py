@@ -17,6 +17,10 @@ class CheckpointError(MemOptError, RuntimeError):
     """A checkpoint cannot be written, or does not fit the run that resumes from it."""
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A file of a checkpoint does not hold what was written to it."""
+
+
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """There is nothing at a checkpoint's path."""
 

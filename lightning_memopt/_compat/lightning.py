@@ -70,6 +70,7 @@ AGGREGATION = Feature(
     _below(
         "pl.callbacks.ModelCheckpoint",
         *("_find_last_checkpoints", "_link_checkpoint", "_remove_checkpoint", "_save_checkpoint"),
+        "_ModelCheckpoint__resolve_ckpt_dir",
     ),
 )
 FOREIGN_CHECKPOINTS = Feature(
@@ -249,6 +250,11 @@ def save_last(trainer: Trainer, callback: ModelCheckpointBase) -> None:
 def save_through(callback: ModelCheckpointBase, trainer: Trainer, path: str) -> None:
     """Saves as the callback does, and so in order with its merges."""
     callback._save_checkpoint(trainer, path)
+
+
+def checkpoint_folder(callback: Any, trainer: Trainer) -> str:
+    """Returns the callback's `dirpath`, also before `setup` has chosen it."""
+    return callback.dirpath or callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
 
 
 def count_step_as_saved(trainer: Trainer) -> None:

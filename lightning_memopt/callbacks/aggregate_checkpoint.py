@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 from weakref import proxy
 
-from lightning_memopt._atomic import partial_path, sync_folder
+from lightning_memopt._atomic import partial_path, sync_folder, writing_in
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Callback, LightningModule, ModelCheckpointBase, Trainer
+from lightning_memopt.callbacks import recovery
 from lightning_memopt.callbacks.merging import Merger
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.trainer.saving import local_path
+from lightning_memopt.trainer.saving import folders_of, local_path
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 
@@ -44,6 +45,7 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
         self._with_safetensors, self._trainable_only, self._max_pending = safetensors, trainable_only, max_pending
         self._merger: Merger | None = None
         self._reported = 0
+        self._has_recovered = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_merger": None}
@@ -60,26 +62,26 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
             raise ConfigurationError(
                 f"trainable_only=True needs MemOptStrategy, not {type(trainer.strategy).__name__}."
             )
+        self._has_recovered = False
         if stage == "fit" and trainer.is_global_zero:
             self._merger, self._reported = Merger(with_safetensors=self._with_safetensors), 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if self._merger and self is next(filter(self._shares_folder_with, trainer.checkpoint_callbacks)):
-            # Left by a run that was killed. This run may have resumed from them, and has read them by now.
-            for shards, destination in folders.waiting_shards(Path(self.dirpath or "")):
-                self._merger.merge(shards, destination, trusted=False)
+        self._recover(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._tell_loggers(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        if self._merger:
-            self._merger.finish()
-        self._raise_failure(trainer)
-        self._tell_loggers(trainer)
-        self._merger = None
+        self._finish(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_end(trainer, pl_module)
+        if not self._has_recovered:  # the killed run had taken its last step, so this one had none to take
+            self._recover(trainer)
+            self._finish(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
@@ -108,13 +110,15 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
         self._raise_failure(trainer)
         staged = partial_path(staging, "staged")  # other strategies write in place, so a kill would leave half
         is_ours = isinstance(strategy, StrategyMixin)
-        with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
-            trainer.save_checkpoint(staged, self.save_weights_only)
-        self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
-        if self._merger:
-            staged.rename(shards)
-            sync_folder(shards.parent)
-            self._merger.merge(shards, destination, trusted=True)
+        with writing_in(destination.parent) if self._merger else nullcontext():
+            with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
+                trainer.save_checkpoint(staged, self.save_weights_only)
+            self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
+            if self._merger:
+                staged.rename(shards)
+                sync_folder(shards.parent)
+                has_link = self.save_last == "link" and self.last_model_path
+                self._merger.merge(shards, destination, Path(self.last_model_path) if has_link else None)
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         if self._merger:
@@ -126,8 +130,28 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         """Shards that wait are newer than any merged file, whose time is that of its merge."""
-        waiting = folders.waiting_shards(Path(self.dirpath)) if self.dirpath and self.save_last else []
+        waiting = folders.waiting_shards(*folders_of(self, trainer)) if self.save_last else []
         return {str(waiting[-1][0])} if waiting else super()._find_last_checkpoints(trainer)
+
+    def _recover(self, trainer: Trainer) -> None:
+        """Finishes what a killed run has left. This run may have resumed from its shards, and has read them by now."""
+        self._has_recovered = True
+        sharing: list[Any] = list(filter(self._shares_folder_with, trainer.checkpoint_callbacks))
+        if self is not max(sharing, key=lambda callback: bool(callback.save_last)):
+            return
+        last = None
+        if self._merger:
+            places = [folder for callback in sharing for folder in folders_of(callback, trainer)]
+            last = recovery.recover(self, self._merger, list(dict.fromkeys(places)), trainer.ckpt_path)
+        # The first checkpoint of a run does not know of `last`, and ModelCheckpoint would go on with `last-v1`.
+        self.last_model_path = trainer.strategy.broadcast(self.last_model_path or last or "")
+
+    def _finish(self, trainer: Trainer) -> None:
+        if self._merger:
+            self._merger.finish()
+        self._raise_failure(trainer)
+        self._tell_loggers(trainer)
+        self._merger = None
 
     def _shares_folder_with(self, other: Callback) -> bool:
         return isinstance(other, AggregateCheckpointMixin) and other.dirpath == self.dirpath

@@ -2,13 +2,15 @@
 
 import os
 import queue
+import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_memopt._atomic import partial_path, sync_folder
+from lightning_memopt._atomic import atomic_write, partial_path, sync_folder, writing_in
 from lightning_memopt.checkpoint import aggregation, folders, open_checkpoint
 from lightning_memopt.checkpoint.formats import safetensors
+from lightning_memopt.checkpoint.plain import keeping_objects
 from lightning_memopt.errors import CheckpointError
 
 
@@ -33,11 +35,11 @@ class Merger:
     def is_pending(self, destination: Path) -> bool:
         return destination in self._pending
 
-    def merge(self, shards: Path, destination: Path, *, trusted: bool) -> None:
-        """`trusted` says that this process wrote the shards, so that the objects in them may be unpickled."""
+    def merge(self, shards: Path, destination: Path, last: Path | None = None, *, as_link: bool = True) -> None:
+        """`last` becomes a link to the result, or a copy, before the shards go. So a kill cannot leave it behind."""
         self._pending.append(destination)
         what = f"{shards} could not be merged into {destination.name}. The shards are kept, and resume as they are"
-        self._jobs.put((what, lambda: self._merge(shards, destination, trusted)))
+        self._jobs.put((what, lambda: self._merge(shards, destination, last, as_link)))
 
     def remove(self, path: Path) -> None:
         self._jobs.put((f"{path} could not be removed", lambda: self._remove_unless_linked(path)))
@@ -56,19 +58,19 @@ class Merger:
     def _files(self, checkpoint: Path) -> list[Path]:
         return [checkpoint.with_suffix(safetensors.SUFFIX)] * self._with_safetensors + [checkpoint]
 
-    def _merge(self, shards: Path, destination: Path, trusted: bool) -> None:
+    def _merge(self, shards: Path, destination: Path, last: Path | None, as_link: bool) -> None:
         is_merged = shards.is_file()  # the strategy had nothing to shard
         if self._with_safetensors or not is_merged:
-            state = open_checkpoint(shards)
-            if trusted and not is_merged:
-                state._unpickle_unknown_objects()
+            with keeping_objects():
+                state = open_checkpoint(shards)
             aggregation.warn_of_omissions(state, weights_alone=is_merged)
             for file in self._files(destination)[: -1 if is_merged else None]:
-                folders.remove_partial(file)
                 aggregation.write(state, file)
         if is_merged:
-            shards.replace(destination)
-            sync_folder(destination.parent)
+            _duplicate(shards, destination)
+        if last and last != destination:
+            for file, last_file in zip(self._files(destination), self._files(last), strict=True):
+                (_point if as_link else _copy)(file, last_file)
         folders.remove(shards)
         self._pending.remove(destination)
         self.merged += 1
@@ -86,9 +88,7 @@ class Merger:
     def _link(self, target: Path, link: Path) -> None:
         for target_file, link_file in zip(self._files(target), self._files(link), strict=True):
             if target_file != link_file:
-                staged = partial_path(link_file)
-                staged.symlink_to(os.path.relpath(target_file, link_file.parent))
-                staged.replace(link_file)
+                _point(target_file, link_file)
         linked, self._linked = self._linked, []
         for path in linked:
             self._remove_unless_linked(path)
@@ -102,3 +102,29 @@ class Merger:
                 self.failure = CheckpointError(f"{what}: {error}")
             with self._changed:
                 self._changed.notify_all()
+
+
+def _point(target: Path, link: Path) -> None:
+    with writing_in(link.parent):
+        staged = partial_path(link)
+        staged.symlink_to(os.path.relpath(target, link.parent))
+        staged.replace(link)
+
+
+def _copy(source: Path, destination: Path) -> None:
+    with source.open("rb") as original, atomic_write(destination) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def _duplicate(source: Path, destination: Path) -> None:
+    """Gives a file a second name, or else copies it."""
+    with writing_in(destination.parent):
+        staged = partial_path(destination)
+        try:
+            staged.hardlink_to(source)
+        except OSError:
+            _copy(source, destination)
+        else:
+            staged.replace(destination)
+            staged.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
+            sync_folder(destination.parent)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from lightning_memopt._atomic import atomic_write
 from lightning_memopt._notices import listed
-from lightning_memopt.checkpoint import folders, torch_writer
+from lightning_memopt.checkpoint import checksums, folders, torch_writer
 from lightning_memopt.checkpoint.detection import open_checkpoint
 from lightning_memopt.checkpoint.formats import lightning, safetensors
 from lightning_memopt.checkpoint.hints import Splits
@@ -42,7 +42,7 @@ def aggregate(
 
     Args:
         source: Anything that `open_checkpoint` opens.
-        destination: Appears whole or not at all.
+        destination: Appears whole or not at all, and only if the source's checksums hold.
         to: `"huggingface"` writes a Megatron model as a folder that `from_pretrained` opens.
         dtype: Casts the floating-point weights. Optimizer state keeps its precision.
         optimizer: As for `open_checkpoint`, like `splits` and `megatron_args`. Only a `.ckpt` has optimizer state.
@@ -95,7 +95,7 @@ def _write_pretrained(
     state: LogicalState, config: dict[str, Any], destination: Path, progress: Callable[[int], Any]
 ) -> None:
     dtype = max(state.weights.values(), key=lambda tensor: tensor.numel).dtype
-    with folders.atomic_folder(destination) as staged:
+    with folders.atomic_folder(destination) as staged, state._checksums.deferred():
         with atomic_write(staged / "model.safetensors") as file:
             safetensors.write(state.weights, file, progress)
         with atomic_write(staged / _CONFIG) as file:
@@ -104,11 +104,14 @@ def _write_pretrained(
 
 def write(state: LogicalState, destination: Path, progress: Callable[[int], Any] = lambda _: None) -> None:
     try:
-        with atomic_write(destination) as file:
+        folders.remove_partial(destination)
+        with atomic_write(destination) as file, state._checksums.deferred():
             if destination.suffix == safetensors.SUFFIX:
                 safetensors.write(state.weights, file, progress)
             else:
-                torch_writer.save(lightning.as_checkpoint(state, lambda tensor: tensor), file, progress)
+                torch_writer.save_as_read(lightning.as_checkpoint(state, lambda tensor: tensor), file, progress)
+                if state.optimizers:  # all of it was asked for, so copies that the merge has no use for count too
+                    checksums.verify(state._checksums)
     except OSError as error:
         raise CheckpointError(f"{destination} could not be written: {error}") from error
 

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import CHUNK_BYTES, StoredTensor
+
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def differences(first: LogicalState, second: LogicalState, *, atol: float, weights_only: bool) -> Iterator[str]:
@@ -43,7 +46,7 @@ def _of_optimizer(optimizer: OptimizerState, by_name: bool) -> Iterator[tuple[st
 
 def _difference(ours: Any, theirs: Any, atol: float) -> str | None:
     if not isinstance(ours, StoredTensor) or not isinstance(theirs, StoredTensor):
-        ours, theirs = (value.tolist() if isinstance(value, torch.Tensor) else value for value in (ours, theirs))
+        ours, theirs = (value.tolist() if isinstance(value, _ARRAYS) else value for value in (ours, theirs))
         ours, theirs = (list(value) if isinstance(value, tuple) else value for value in (ours, theirs))
         return None if ours == theirs else f"{ours} and {theirs}"
     if ours.shape != theirs.shape:

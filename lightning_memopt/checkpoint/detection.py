@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning_memopt._compat import importing
 from lightning_memopt._notices import listed
-from lightning_memopt.checkpoint import folders, torch_reader
+from lightning_memopt.checkpoint import folders, naming, torch_reader
+from lightning_memopt.checkpoint.checksums import Checksums
 from lightning_memopt.checkpoint.files import inside, reading, starts_with
 from lightning_memopt.checkpoint.formats import (
     dcp,
@@ -43,7 +45,8 @@ def open_checkpoint(
 ) -> LogicalState:
     """Opens a checkpoint of any supported format, from its outer folder, its inner folder or any one of its files.
 
-    Only the layout is read, and checked against the files' sizes. Nothing in them is executed.
+    Only the layout is read, and checked against the files' sizes. Nothing in them is executed. A tensor is
+    compared with its checksum when it is read.
 
     Args:
         optimizer: With `False` the optimizer's state is left out. That is required where the files cannot prove
@@ -63,13 +66,17 @@ def open_checkpoint(
     return state
 
 
-def read(path: Path, hints: Hints) -> LogicalState:
+def read(path: Path, hints: Hints, *, merged: bool = False) -> LogicalState:
+    """With `merged`, reads what is at `path` even if newer shards wait to take its place."""
     with reading(path):
-        reader, location = locate(path)
+        reader, location = locate(path, merged=merged)
     if hints.args and reader not in _MEGATRON_READERS:
         raise ConfigurationError(f"{path} is not one of Megatron's folders, so it takes none of Megatron's arguments.")
-    with reading(location):
+    checksums = Checksums()
+    checksums.tensors_in = partial(naming.tensors_in, None)
+    with checksums.collecting(), reading(location):
         state = reader(location, hints) if reader in (*_MEGATRON_READERS, _read_hdf5) else reader(location)
+        state._checksums, checksums.tensors_in = checksums, partial(naming.tensors_in, state)
     hints.require_fitting(state.weights)
     return state
 
@@ -81,9 +88,9 @@ def _read_hdf5(path: Path, hints: Hints) -> LogicalState:
     return ort_hdf5.read(path, hints)
 
 
-def locate(path: Path) -> tuple[Reader, Path]:
+def locate(path: Path, *, merged: bool = False) -> tuple[Reader, Path]:
     waiting = [shards for shards, destination in folders.waiting_shards(path.parent) if destination == path]
-    if waiting:  # newer than the file, if there is one
+    if waiting and not merged:  # newer than the file, if there is one
         return locate(waiting[-1])
     if not path.exists():
         raise MissingCheckpointError(f"{path} cannot be read: it does not exist.")

@@ -11,7 +11,7 @@ from typing import Any
 from zipfile import BadZipFile
 
 from lightning_memopt._notices import listed
-from lightning_memopt.errors import CheckpointError, MissingCheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
 
 _MAX_DIMENSIONS = 64
 _MAX_ELEMENTS = 1 << 56
@@ -38,7 +38,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns whatever goes wrong while making sense of `path` into an error that names it."""
     try:
         yield
-    except (_Named, MissingCheckpointError):
+    except (_Named, DamagedCheckpointError, MissingCheckpointError):
         raise
     except CheckpointError as error:
         raise _Named(f"{path} cannot be read: {error}") from error

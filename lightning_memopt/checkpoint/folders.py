@@ -1,19 +1,21 @@
-"""Checkpoints that are folders: putting one in place atomically, and finding those that wait for a merge."""
+"""Checkpoints that are folders: publishing them atomically, finding those that wait for a merge, and tidying up."""
 
 import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_memopt._atomic import atomic_write, partial_path, sync_folder
+from lightning_memopt._atomic import alone_in, atomic_write, partial_path, partial_paths, sync_folder, writing_in
 from lightning_memopt.errors import CheckpointError
 
 LATEST = "latest"
 TAG = "checkpoint"  # what Lightning's DeepSpeedStrategy calls the inner folder
+MANIFEST = "memopt.json"
 
 _SHARDS = ".shards"
+_TAGS = {TAG, f"{TAG}-next"}
 
 
 def publish(staged: Path, destination: Path) -> None:
@@ -29,7 +31,7 @@ def publish(staged: Path, destination: Path) -> None:
         remove(destination / tag)  # left by a save that was killed
         (staged / TAG).rename(destination / tag)
         _point_to(destination, tag)
-        for old in {TAG, f"{TAG}-next"} - {tag}:
+        for old in _TAGS - {tag}:
             remove(destination / old)
         return
     _point_to(staged, TAG)
@@ -57,13 +59,15 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
     destination = destination.resolve()
     staged, previous = partial_path(destination), partial_path(destination)
     try:
-        staged.mkdir(parents=True)
-        yield staged
-        if destination.exists():
-            destination.rename(previous)
-        staged.rename(destination)
-        sync_folder(destination.parent)
-        shutil.rmtree(previous, ignore_errors=True)
+        with writing_in(destination.parent):
+            remove_partial(destination)
+            staged.mkdir()
+            yield staged
+            if destination.exists():
+                destination.rename(previous)
+            staged.rename(destination)
+            sync_folder(destination.parent)
+            shutil.rmtree(previous, ignore_errors=True)
     except OSError as error:
         raise CheckpointError(f"{destination} could not be written: {error}") from error
     finally:
@@ -73,7 +77,8 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
 def remove(path: Path) -> None:
     """A folder first leaves its name, so that half of it is never taken for a checkpoint."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.rename(partial_path(path)))
+        with writing_in(path.parent):
+            shutil.rmtree(path.rename(partial_path(path)))
     else:
         path.unlink(missing_ok=True)
 
@@ -81,7 +86,35 @@ def remove(path: Path) -> None:
 def remove_partial(destination: Path) -> None:
     """Removes what killed saves to `destination` have left."""
     for path in destination.parent.glob(partial_path(Path(glob.escape(destination.name)), "*").name):
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        _discard(path)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Removes what killed saves, merges and removals have left in `folder`, unless another process writes there now."""
+    with suppress(BlockingIOError), alone_in(folder):
+        for path in partial_paths(folder):
+            _discard(path)
+        for pointer in folder.glob(f"*/{LATEST}"):
+            with suppress(OSError, UnicodeError):
+                _finish_publishing(pointer.parent)
+
+
+def _finish_publishing(outer: Path) -> None:
+    """A kill during `publish` leaves one of our inner folders that `latest` does not name."""
+    if (tag := (outer / LATEST).read_text().strip()) in _TAGS and (outer / tag / MANIFEST).exists():
+        [other] = _TAGS - {tag}
+        if (outer / other / MANIFEST).exists():
+            remove(outer / other)
+        for path in partial_paths(outer):
+            _discard(path)
+
+
+def _discard(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
 
 
 def shards_for(destination: Path, step: int) -> Path:
@@ -89,9 +122,9 @@ def shards_for(destination: Path, step: int) -> Path:
     return destination.with_name(f"{destination.name}.{step}{_SHARDS}")
 
 
-def waiting_shards(folder: Path) -> list[tuple[Path, Path]]:
-    """Each set of shards in `folder` with the file that it is to become, oldest first."""
-    found = [path for path in folder.glob(f"*{_SHARDS}") if Path(path.stem).suffix[1:].isdigit()]
+def waiting_shards(*places: Path) -> list[tuple[Path, Path]]:
+    """Each set of shards in these folders with the file that it is to become, oldest first."""
+    found = [path for place in places for path in place.glob(f"*{_SHARDS}") if Path(path.stem).suffix[1:].isdigit()]
     found.sort(key=lambda path: (path.lstat().st_mtime_ns, int(Path(path.stem).suffix[1:])))
     return [(path, path.with_name(Path(path.stem).stem)) for path in found]
 

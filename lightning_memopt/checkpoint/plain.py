@@ -1,18 +1,23 @@
-"""Turns what an unpickled file holds besides weights into data that `weights_only=True` loads."""
+"""Turns what an unpickled file holds besides weights into plain data."""
 
 import posixpath
-import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 
+from lightning_memopt.checkpoint import arrays
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.checkpoint.unpickling import MAX_DEPTH, Global, StandIn
 from lightning_memopt.errors import CheckpointError
 
-_NUMPY_SCALARS = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "<?"}
 _MAX_NODES = 1 << 22
+_DATA = StoredTensor | torch.dtype | torch.Size | str | bytes | int | float | np.ndarray | np.generic
+
+_keeps_objects = ContextVar("keeps_objects", default=False)
 
 
 def mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -29,28 +34,42 @@ def loaded(value: Any) -> Any:
     return mapped(value, lambda leaf: leaf.read() if isinstance(leaf, StoredTensor) else leaf)
 
 
+@contextmanager
+def keeping_objects() -> Iterator[None]:
+    """A checkpoint that is opened within keeps its stand-ins, which suits it only for being written out again."""
+    token = _keeps_objects.set(True)
+    try:
+        yield
+    finally:
+        _keeps_objects.reset(token)
+
+
 class Simplifier:
-    """Configs, paths and NumPy numbers keep their values. Any other object becomes its class name, and is noted."""
+    """Configs, paths and NumPy's data keep their values. Any other object becomes its class name, and is noted."""
 
     def __init__(self) -> None:
         self.unknown: dict[str, None] = {}
         self._nodes = 0
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
+        if _keeps_objects.get():
+            return value
         self._nodes += 1
         if depth > 2 * MAX_DEPTH or self._nodes > _MAX_NODES:
             raise CheckpointError("its settings refer to themselves.")
         if isinstance(value, StandIn):
-            return self(self._content(value), depth + 1)
+            return self(self._content(value, depth), depth + 1)
         if isinstance(value, dict):
             return {self(key, depth + 1): self(item, depth + 1) for key, item in value.items()}
         if type(value) in (list, tuple, set):
             return type(value)(self(item, depth + 1) for item in value)
-        if value is None or isinstance(value, StoredTensor | torch.dtype | str | bytes | int | float):
+        if type(value) is frozenset:  # which `weights_only=True` refuses
+            return self(set(value), depth)
+        if value is None or isinstance(value, _DATA):
             return value
         return value.name if isinstance(value, Global) else f"<{type(value).__name__}>"
 
-    def _content(self, value: StandIn) -> Any:
+    def _content(self, value: StandIn, depth: int) -> Any:
         module, _, name = value.name.rpartition(".")
         attributes = value.attributes
         if module.startswith("omegaconf."):
@@ -61,7 +80,9 @@ class Simplifier:
             return value.items
         if module.startswith("pathlib") and value.args:
             return posixpath.join(*value.args)
-        if module.startswith("numpy") and name == "scalar" and (code := _NUMPY_SCALARS.get(value.args[0].args[0])):
-            return struct.unpack(code, value.args[1])[0]
+        if module.startswith("numpy"):
+            built = arrays.from_stand_in(value, lambda item: self(item, depth + 2))
+            if built is not None:
+                return built
         self.unknown[value.name] = None
         return repr(value)

@@ -14,6 +14,7 @@ class Replicated(StoredTensor):
     def __init__(self, name: str, copies: Sequence[tuple[str, StoredTensor]], advice: str = "") -> None:
         self._name, self._copies, self._advice = name, copies, advice
         self.shape, self.dtype = copies[0][1].shape, copies[0][1].dtype
+        self.sources = [copy for _, copy in copies]
         for origin, copy in copies:
             if copy.shape != self.shape:
                 raise self._differs(origin)

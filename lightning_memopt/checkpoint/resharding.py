@@ -53,7 +53,7 @@ def reshard(
     warn_of_omissions(state, weights_alone=False)
 
     iteration = str(state.step or "release")  # Megatron takes no iteration 0
-    with folders.atomic_folder(destination) as staged:
+    with folders.atomic_folder(destination) as staged, state._checksums.deferred():
         for name, contents in tqdm(files.items(), desc=destination.name, unit="file", disable=not progress):
             with atomic_write(staged / megatron_ranks.inner_folder(iteration) / name) as file:
                 torch_writer.save(contents, file)

@@ -50,7 +50,7 @@ class Narrowed(StoredTensor):
     """As `Tensor.narrow`."""
 
     def __init__(self, source: StoredTensor, dim: int, start: int, length: int) -> None:
-        self._source, self.dtype = source, source.dtype
+        self._source, self.sources, self.dtype = source, [source], source.dtype
         self.shape = torch.Size([*source.shape[:dim], length, *source.shape[dim + 1 :]])
         inner = source.shape[dim + 1 :].numel()
         # A row is all that one index of the dimensions before `dim` holds.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_memopt.checkpoint.checksums import Checksums
 from lightning_memopt.checkpoint.plain import Simplifier, loaded
 from lightning_memopt.checkpoint.tensors import StoredTensor
 
@@ -56,6 +57,7 @@ class LogicalState:
     unknown_objects: dict[str, list[str]] = field(default_factory=dict)
     unread_optimizer: str | None = None
     _trainer_file: Path | None = field(default=None, repr=False)
+    _checksums: Checksums = field(default_factory=Checksums, repr=False, compare=False)
 
     @classmethod
     def of(

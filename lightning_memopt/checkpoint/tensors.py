@@ -3,21 +3,26 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from lightning_memopt.checkpoint.checksums import Checksum, overlapping
 from lightning_memopt.errors import CheckpointError
 
 CHUNK_BYTES = 1 << 20
+
+Run = tuple["StoredTensor", int, int]  # a source, and a range of its flat elements
 
 
 class StoredTensor(ABC):
     shape: torch.Size
     dtype: torch.dtype
+    sources: Sequence["StoredTensor"] = ()  # what it is computed from
+    requires_grad: bool | None = None  # if it was saved as a Parameter
 
     @property
     def numel(self) -> int:
@@ -38,6 +43,15 @@ class StoredTensor(ABC):
         elements = elements or CHUNK_BYTES // self.dtype.itemsize
         for start in range(0, self.numel, elements):
             yield self.read_flat(start, min(start + elements, self.numel))
+
+    def runs(self, start: int, stop: int) -> Iterable[Run]:
+        """Returns what reading these elements may read."""
+        return [(source, 0, source.numel) for source in self.sources]
+
+    def checksums(self, start: int = 0, stop: int | None = None) -> Iterator[Checksum]:
+        """Yields the checksums that cover these elements."""
+        for source, first, last in self.runs(start, self.numel if stop is None else stop):
+            yield from source.checksums(first, last)
 
 
 class InMemory(StoredTensor):
@@ -60,22 +74,33 @@ class InMemory(StoredTensor):
 class InFile(StoredTensor):
     """Row-major elements from byte `offset` of a file. Two of them over the same bytes are equal: that is a tie."""
 
-    def __init__(self, path: Path, offset: int, shape: Sequence[int], dtype: torch.dtype) -> None:
+    def __init__(
+        self, path: Path, offset: int, shape: Sequence[int], dtype: torch.dtype, checksums: Sequence[Checksum] = ()
+    ) -> None:
         self.path, self.offset, self.shape, self.dtype = path, offset, torch.Size(shape), dtype
+        self._checksums = checksums
+
+    def checksums(self, start: int = 0, stop: int | None = None) -> Iterator[Checksum]:
+        edges = (start, self.numel if stop is None else stop)
+        return overlapping(self._checksums, *(self.offset + edge * self.dtype.itemsize for edge in edges))
 
     def read_flat(self, start: int, stop: int) -> Tensor:
         flat = torch.empty(stop - start, dtype=self.dtype, device="cpu")
-        missing = raw_bytes(flat)
+        missing = data = raw_bytes(flat)
+        offset = self.offset + start * self.dtype.itemsize
         with self.path.open("rb", buffering=0) as file:
-            file.seek(self.offset + start * self.dtype.itemsize)
+            file.seek(offset)
             while missing:
                 if not (count := file.readinto(missing)):
                     raise CheckpointError(f"{self.path} is truncated.")
                 missing = missing[count:]
+        for checksum in self.checksums(start, stop):
+            checksum.owner.check(checksum, offset, data)
         return flat
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, InFile) and vars(self) == vars(other)
+        fields = ("path", "offset", "shape", "dtype")
+        return isinstance(other, InFile) and all(getattr(self, name) == getattr(other, name) for name in fields)
 
     def __hash__(self) -> int:
         return hash((self.path, self.offset))
@@ -85,7 +110,7 @@ class Strided(StoredTensor):
     """A view of `span`, the flat run from its first element to its last. Any read takes all of that."""
 
     def __init__(self, span: StoredTensor, shape: Sequence[int], strides: Sequence[int]) -> None:
-        self._span, self._strides = span, strides
+        self._span, self._strides, self.sources = span, strides, [span]
         self.shape, self.dtype = torch.Size(shape), span.dtype
 
     def read_flat(self, start: int, stop: int) -> Tensor:
@@ -93,9 +118,6 @@ class Strided(StoredTensor):
 
     def chunks(self, elements: int | None = None) -> Iterator[Tensor]:
         yield from InMemory(self.read()).chunks(elements)
-
-
-Run = tuple[StoredTensor, int, int]  # a source, and a range of its flat elements
 
 
 class Joined(StoredTensor):
@@ -136,6 +158,7 @@ class Tiled(StoredTensor):
     def __init__(self, tiles: Sequence[tuple[Sequence[int], StoredTensor]], shape: Sequence[int], name: str) -> None:
         self.shape, self.dtype = torch.Size(shape), tiles[0][1].dtype
         self._tiles = [(corner, tile) for corner, tile in tiles if tile.numel]
+        self.sources = [tile for _, tile in self._tiles]
         if not self._is_filled():
             raise CheckpointError(f"The shards do not hold {name} with its shape {list(shape)}.")
 
@@ -174,6 +197,7 @@ class Tiled(StoredTensor):
 class Cast(StoredTensor):
     def __init__(self, source: StoredTensor, dtype: torch.dtype) -> None:
         self._source, self.shape, self.dtype = source, source.shape, dtype
+        self.sources = [source]
 
     def read_flat(self, start: int, stop: int) -> Tensor:
         return self._source.read_flat(start, stop).to(self.dtype)

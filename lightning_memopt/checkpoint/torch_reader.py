@@ -1,9 +1,8 @@
 """Reads what `torch.save` wrote, in its zip form or the one before PyTorch 1.6, leaving the tensors in the file."""
 
+import copy
 import io
 import math
-import struct
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,12 @@ from typing import IO, Any, cast
 
 import torch
 
-from lightning_memopt.checkpoint import unpickling
+from lightning_memopt.checkpoint import archive, unpickling
 from lightning_memopt.checkpoint.files import Window, checked_shape, checked_size, reading
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, Strided
 from lightning_memopt.errors import CheckpointError
 
-ZIP_MAGIC = b"PK\x03\x04"
+ZIP_MAGIC = archive.MAGIC
 _HEAD = 32
 _LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # a pickled number
 
@@ -39,16 +38,15 @@ CONSTANTS: dict[str, Any] = {
     **{f"{module}.{name}": dtype for dtype, name in STORAGE_CLASSES.items() for module in ("torch", "torch.cuda")},
     "torch.storage.UntypedStorage": torch.uint8,
 }
-SIZE_BUILDER = {"torch.Size": checked_shape}
+SIZE_BUILDER = {"torch.Size": lambda sizes: torch.Size(checked_shape(sizes))}
 
 _MAX_BROADCAST = 1 << 20  # elements that a view may have beyond those of its storage
 
 
 @dataclass(frozen=True)
-class _Storage:
+class Storage:
     dtype: torch.dtype
-    offset: int
-    nbytes: int
+    record: archive.Record
 
 
 def is_torch_file(path: Path) -> bool:
@@ -71,25 +69,18 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
         raise CheckpointError("it is truncated, or was not written by `torch.save`.")
 
 
+def open_archive(path: Path) -> archive.Reader:
+    """Finds the records and their checksums, and unpickles nothing."""
+    with reading(path), path.open("rb") as file:
+        length = path.stat().st_size
+        return archive.Reader(path, cast(IO[bytes], Window(file, 0, length)), 0, length)
+
+
 def _load_zip(path: Path, window: IO[bytes], start: int, length: int) -> Any:
-    archive = zipfile.ZipFile(window)
-    records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
-    if any(record.compress_type != zipfile.ZIP_STORED for record in records.values()):
-        raise CheckpointError("it is a compressed archive, which `torch.save` does not write.")
-    if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+    records = archive.Reader(path, window, start, length)
+    if records.contents.get("byteorder", b"little") != b"little":
         raise CheckpointError("it was written on a big-endian machine.")
-
-    def locate(key: str) -> tuple[int, int]:
-        record = records[f"data/{key}"]
-        window.seek(record.header_offset + 26)  # the lengths of the name and of the padding
-        offset = record.header_offset + 30 + sum(struct.unpack("<HH", window.read(4).ljust(4, b"\xff")))
-        if offset + record.file_size > length:
-            raise CheckpointError("it is truncated.")
-        return start + offset, record.file_size
-
-    with archive.open(records["data.pkl"]) as pickled:
-        data = pickled.read(length)
-    return _unpickle(path, io.BytesIO(data), lambda key, dtype: locate(key))
+    return _unpickle(path, io.BytesIO(records.contents["data.pkl"]), lambda key, dtype: records.tensors[key])
 
 
 def _load_legacy(path: Path, window: IO[bytes], start: int, length: int) -> Any:
@@ -99,9 +90,9 @@ def _load_legacy(path: Path, window: IO[bytes], start: int, length: int) -> Any:
     position = window.tell()
     dtypes: dict[str, torch.dtype] = {}
 
-    def note(key: str, dtype: torch.dtype) -> tuple[int, int]:
+    def note(key: str, dtype: torch.dtype) -> archive.Record:
         dtypes[key] = dtype
-        return 0, length
+        return archive.Record(0, length)
 
     _unpickle(path, window, note)  # only to learn the dtypes, without which the storages cannot be found
     places = {}
@@ -109,40 +100,47 @@ def _load_legacy(path: Path, window: IO[bytes], start: int, length: int) -> Any:
         nbytes = int.from_bytes(window.read(8), "little") * dtypes[key].itemsize
         if window.tell() + nbytes > length:
             raise CheckpointError("it is truncated.")
-        places[key] = start + window.tell(), nbytes
+        places[key] = archive.Record(start + window.tell(), nbytes)
         window.seek(nbytes, 1)
     window.seek(position)
     return _unpickle(path, window, lambda key, dtype: places[key])
 
 
-def _unpickle(path: Path, pickled: IO[bytes], locate: Callable[[str, torch.dtype], tuple[int, int]]) -> Any:
+def _parameter(data: Any, requires_grad: Any, *_: Any) -> Any:
+    if isinstance(data, StoredTensor):
+        data = copy.copy(data)
+        data.requires_grad = bool(requires_grad)
+    return data
+
+
+def _unpickle(path: Path, pickled: IO[bytes], locate: Callable[[str, torch.dtype], archive.Record]) -> Any:
     def persistent(identity: Any) -> Any:
         if identity[0] != "storage":  # the older form keeps the source of modules like this
-            return unpickling.Global("torch.nn.Module")
-        return _Storage(identity[1], *locate(identity[2], identity[1]))
+            return unpickling.Global("torch.nn.Module", "torch.nn")
+        return Storage(identity[1], locate(identity[2], identity[1]))
 
-    def tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor:
+    def tensor(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor:
         dtype = next((value for value in rest if isinstance(value, torch.dtype)), storage.dtype)
         shape, strides, offset = checked_shape(shape), tuple(map(checked_size, strides)), checked_size(offset)
-        count = math.prod(shape)
+        count, record = math.prod(shape), storage.record
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if count else 0
-        if (count and (offset + span) * dtype.itemsize > storage.nbytes) or count > span + _MAX_BROADCAST:
+        if (count and (offset + span) * dtype.itemsize > record.nbytes) or count > span + _MAX_BROADCAST:
             raise CheckpointError(f"it has a tensor of shape {list(shape)} that its data cannot hold.")
-        first = storage.offset + offset * dtype.itemsize
+        first = record.offset + offset * dtype.itemsize
         expected = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         if not count or all(
             size == 1 or ours == row_major for size, ours, row_major in zip(shape, strides, expected, strict=True)
         ):
-            return InFile(path, first, shape, dtype)
-        return Strided(InFile(path, first, [span], dtype), shape, strides)
+            return InFile(path, first, shape, dtype, record.checksums)
+        return Strided(InFile(path, first, [span], dtype, record.checksums), shape, strides)
 
     builders: dict[str, unpickling.Builder] = {
         **SIZE_BUILDER,
         "torch._utils._rebuild_tensor": tensor,
         "torch._utils._rebuild_tensor_v2": tensor,
         "torch._utils._rebuild_tensor_v3": tensor,
-        "torch._utils._rebuild_parameter": lambda data, *_: data,
-        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+        "torch._utils._rebuild_parameter": _parameter,
+        "torch._utils._rebuild_parameter_with_state": _parameter,
     }
     # A tensor with attributes of its own, as DeepSpeed's partitions have.
     builders["torch._tensor._rebuild_from_type_v2"] = builders["torch._tensor._rebuild_from_type"] = (

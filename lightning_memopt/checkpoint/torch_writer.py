@@ -3,21 +3,29 @@
 import io
 import math
 import pickle
-import struct
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import IO, Any
 
 import torch
 
 from lightning_memopt._compat.torch import rebuild_tensor
+from lightning_memopt.checkpoint import archive, pickling, torch_reader
 from lightning_memopt.checkpoint.streaming import stream
-from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor
+from lightning_memopt.checkpoint.tensors import InMemory, Joined, StoredTensor
+from lightning_memopt.errors import CheckpointError
 
-_ALIGNMENT = 64  # lets `torch.load(mmap=True)` use the data in place
-_ZIP64_FIELD = 20
+
+class Segmented(InMemory):
+    """A flat tensor that holds many, which begin and end at `edges`. Each of them gets a checksum of its own."""
+
+    def __init__(self, tensor: torch.Tensor, edges: Iterable[int]) -> None:
+        super().__init__(tensor)
+        inner = sorted({edge for edge in edges if 0 < edge < self.numel})
+        spans = pairwise([0, *inner, self.numel])
+        self.segments = [Joined([(self, start, stop)], [stop - start], "a segment") for start, stop in spans]
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,16 @@ class _Storage:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, protocol=2)
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=2)
         self.storages: dict[StoredTensor, _Storage] = {}
+
+    def dumps(self, value: Any) -> bytes:
+        self.file.seek(0)
+        self.file.truncate()
+        self.dump(value)
+        return self.file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
         tensor = InMemory(value) if isinstance(value, torch.Tensor) else value
@@ -46,19 +61,31 @@ class _Pickler(pickle.Pickler):
 
 def save(saved: Any, file: IO[bytes], progress: Callable[[int], Any] = lambda _: None) -> None:
     """Tensors that are equal as `StoredTensor`s are written once, and load as a tie."""
-    pickler = _Pickler(pickled := io.BytesIO())
-    pickler.dump(saved)
-    with zipfile.ZipFile(file, "w") as archive:
+    pickler = _Pickler()
+    _write(pickler.dumps(saved), pickler.storages, file, progress)
 
-        def add(name: str, parts: Iterable[Any]) -> None:
-            record = zipfile.ZipInfo(f"archive/{name}")
-            padding = -(file.tell() + 30 + len(record.filename) + 4 + _ZIP64_FIELD) % _ALIGNMENT
-            record.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
-            with archive.open(record, "w", force_zip64=True) as output:
-                output.writelines(parts)
 
-        add("data.pkl", [pickled.getvalue()])
-        add("byteorder", [b"little"])
-        for tensor, storage in pickler.storages.items():
-            add(f"data/{storage.key}", stream(tensor, file, progress))
-        add("version", [b"3\n"])
+def save_as_read(saved: Any, file: IO[bytes], progress: Callable[[int], Any]) -> None:
+    """Saves what was read from other files, with each stand-in as the object that it stands for."""
+    pickler = _Pickler()
+    pickler.fast = True  # no memo
+
+    def leaf(value: Any) -> bytes:
+        if isinstance(value, torch_reader.Storage):
+            raise CheckpointError("it holds a bare storage or a quantized tensor, which cannot be merged.")
+        return pickler.dumps(value)[2:-1]  # without the protocol and the end
+
+    _write(pickling.dumps(saved, leaf), pickler.storages, file, progress)
+
+
+def _write(
+    pickled: bytes, storages: dict[StoredTensor, _Storage], file: IO[bytes], progress: Callable[[int], Any]
+) -> None:
+    writer = archive.Writer(file)
+    writer.add("data.pkl", [pickled])
+    writer.add("byteorder", [b"little"])
+    for tensor, storage in storages.items():
+        segments = tensor.segments if isinstance(tensor, Segmented) else [tensor]
+        writer.add(f"data/{storage.key}", *(stream(segment, file, progress) for segment in segments))
+    writer.add("version", [b"3\n"])
+    writer.finish()

@@ -5,6 +5,7 @@ gigabytes with one opcode, or overflow the C stack with a nested key. So this mo
 """
 
 import pickletools
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -31,6 +32,7 @@ class Global:
     """A class or function that the file names."""
 
     name: str
+    module: str  # with which `name` begins
 
 
 @dataclass(eq=False, repr=False)
@@ -42,6 +44,9 @@ class StandIn:
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
     elements: list[Any] = field(default_factory=list)
+    maker: Any = None  # the class or function that `opcode` applies to the arguments
+    opcode: str = "REDUCE"
+    kwargs: Any = None
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -50,6 +55,13 @@ class StandIn:
     def attributes(self) -> dict[str, Any]:
         parts = self.state if isinstance(self.state, tuple) else (self.state,)  # `__dict__`, then `__slots__`
         return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+
+
+class DefaultDict(dict[Any, Any]):
+    """A `defaultdict` whose factory is only named."""
+
+    def __init__(self, factory: Any = None) -> None:
+        self.factory = factory
 
 
 def _mapping(pairs: Any = ()) -> dict[Any, Any]:
@@ -61,11 +73,13 @@ def _set(members: Any = ()) -> set[Any]:
 
 
 _BUILDERS: dict[str, Builder] = {
-    "collections.OrderedDict": _mapping,
-    "collections.Counter": _mapping,
-    "collections.defaultdict": lambda factory=None: {},
+    "collections.OrderedDict": lambda pairs=(): OrderedDict(_mapping(pairs)),
+    "collections.Counter": lambda counts=(): Counter(_mapping(counts)),
+    "collections.defaultdict": DefaultDict,
     "_codecs.encode": lambda text, encoding: text.encode("latin1"),  # how protocol 2 spells bytes
-    **{f"{module}.{name}": _set for module in ("builtins", "__builtin__") for name in ("set", "frozenset")},
+    "__builtin__.bytes": lambda: b"",
+    **dict.fromkeys(("builtins.set", "__builtin__.set"), _set),
+    **dict.fromkeys(("builtins.frozenset", "__builtin__.frozenset"), lambda members=(): frozenset(_set(members))),
 }
 
 
@@ -120,24 +134,28 @@ class _Machine:
             case "TUPLE":
                 stack.append(tuple(self._pop_to_mark()))
             case "FROZENSET":
-                stack.append(_set(self._pop_to_mark()))
+                stack.append(frozenset(_set(self._pop_to_mark())))
             case "APPEND" | "APPENDS":
                 values = self._pop(1) if name == "APPEND" else self._pop_to_mark()
                 list.extend(stack[-1].elements if isinstance(stack[-1], StandIn) else stack[-1], values)
             case "SETITEM" | "SETITEMS":
                 values = self._pop(2) if name == "SETITEM" else self._pop_to_mark()
                 target = stack[-1].items if isinstance(stack[-1], StandIn) else stack[-1]
-                dict.update(target, _mapping(zip(values[::2], values[1::2], strict=True)))
+                pairs = _mapping(zip(values[::2], values[1::2], strict=True))
+                (OrderedDict if isinstance(target, OrderedDict) else dict).update(target, pairs)
             case "ADDITEMS":
                 values = self._pop_to_mark()
                 set.update(stack[-1], _set(values))
             case "GLOBAL" | "STACK_GLOBAL":
-                dotted = ".".join(argument.split(" ") if argument else self._pop(2))
-                stack.append(self._constants.get(dotted, Global(dotted)))
+                module, inner = argument.split(" ") if argument else self._pop(2)
+                dotted = ".".join((module, inner))
+                stack.append(self._constants.get(dotted, Global(dotted, module)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                maker, args, *_ = self._pop(3 if name == "NEWOBJ_EX" else 2)
+                maker, args, kwargs = self._pop(3) if name == "NEWOBJ_EX" else (*self._pop(2), None)
                 builder = self._builders.get(maker.name)
-                stack.append(builder(*args) if builder else StandIn(maker.name, args))
+                stack.append(
+                    builder(*args) if builder else StandIn(maker.name, args, maker=maker, opcode=name, kwargs=kwargs)
+                )
             case "BUILD":
                 state = stack.pop()
                 if isinstance(stack[-1], StandIn):  # for the rest it is only the likes of a state dict's `_metadata`

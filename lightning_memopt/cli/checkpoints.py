@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_memopt.checkpoint import aggregate, detection, open_checkpoint, reshard
+from lightning_memopt.checkpoint import aggregate, detection, open_checkpoint, reshard, verification
 from lightning_memopt.checkpoint.comparison import differences
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.hints import Hints
@@ -23,6 +23,7 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("inspect", help="describe a checkpoint; exit 1 if it is not whole")
     parser.add_argument("path", help=_ANY_PATH)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--verify", action="store_true", help="read everything, and compare it with its checksums")
     _add_hints(parser)
     parser.set_defaults(run=_inspect)
 
@@ -87,11 +88,22 @@ def printable(text: str) -> str:
 
 def _inspect(options: Namespace) -> int:
     try:
-        summary = _summary(detection.read(Path(options.path), Hints.of(dict(options.split), dict(options.arg))))
+        state = detection.read(Path(options.path), Hints.of(dict(options.split), dict(options.arg)))
+        summary = _summary(state) | {"verified": _verified(Path(options.path), state) if options.verify else None}
     except CheckpointError as error:
         summary = {"whole": False, "problem": str(error)}
     print(json.dumps(summary, indent=1, default=str) if options.json else printable(_as_text(summary)))
     return 0 if summary["whole"] else 1
+
+
+def _verified(path: Path, state: LogicalState) -> dict[str, int]:
+    verification.verify(path, state)
+    return {
+        "bytes": sum(checksum.nbytes for checksum in state._checksums),
+        "tensors_without_checksum": sum(
+            bool(tensor.numel) and not any(tensor.checksums()) for tensor in state.tensors()
+        ),
+    }
 
 
 def _aggregate(options: Namespace) -> int:
@@ -146,6 +158,13 @@ def _summary(state: LogicalState) -> dict[str, Any]:
     }
 
 
+def _checksums_as_text(verified: dict[str, int] | None) -> str:
+    if verified is None:
+        return "not compared; --verify reads the tensors"
+    lacking = f"; {count} tensors have none" if (count := verified["tensors_without_checksum"]) else ""
+    return f"right for {verified['bytes']:,} bytes{lacking}"
+
+
 def _as_text(summary: dict[str, Any]) -> str:
     whole = "yes" if summary["whole"] else f"no. {summary['problem']}"
     if "format" not in summary:
@@ -159,6 +178,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         "topology": ", ".join(f"{key}={value}" for key, value in summary["topology"].items()) or "not recorded",
         "step": "not recorded" if summary["step"] is None else summary["step"],
         "whole": whole,
+        "checksums": _checksums_as_text(summary["verified"]),
         "weights": f"{len(summary['tensors'])} tensors of {summary['elements']:,} elements{left_out}",
         "optimizer": "; ".join(optimizers) or "none",
         "size": f"{summary['bytes'] / 2**20:,.1f} MiB",

@@ -11,6 +11,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_memopt._atomic import partial_path
+from lightning_memopt._compat import lightning
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.checkpoint.formats import deepspeed_writer
 from lightning_memopt.errors import CheckpointError
@@ -22,6 +23,14 @@ def local_path(url: Any) -> Path | None:
         return None
     filesystem, path = fsspec.url_to_fs(os.fspath(url))
     return Path(path) if isinstance(filesystem, LocalFileSystem) else None
+
+
+def folders_of(callback: Any, trainer: lightning.Trainer) -> list[Path]:
+    """Returns where a ModelCheckpoint saves on this machine: `dirpath`, and the folders that `filename` makes in it."""
+    if (top := local_path(lightning.checkpoint_folder(callback, trainer))) is None:
+        return []
+    depth = (callback.filename or "").count("/")
+    return [top, *(inner for level in range(1, depth + 1) for inner in top.glob("[!.]*/" * level))]
 
 
 @contextmanager

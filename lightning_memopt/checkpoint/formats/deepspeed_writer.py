@@ -31,6 +31,11 @@ class FlatPartition:
     master: Tensor
     state: dict[str, Any]
 
+    def segmented(self, value: Any) -> Any:
+        """Marks where the parameters lie in the master or a moment, so that damage is traced to one of them."""
+        edges = [edge for start, length in self.spans.values() for edge in (start, start + length)]
+        return torch_writer.Segmented(value, edges) if isinstance(value, Tensor) and value.ndim == 1 else value
+
 
 @dataclass(frozen=True)
 class RankShard:
@@ -107,7 +112,11 @@ def _optimizer_file(shard: RankShard, *, with_state: bool) -> dict[str, Any]:
     trained = {name for partition in partitions for name in partition.shapes}
     groups = [group for group in shard.groups if not trained.isdisjoint(group["params"])]
     inner = {
-        "state": {index: partition.state for index, partition in enumerate(partitions) if with_state},
+        "state": {
+            index: {key: partition.segmented(value) for key, value in partition.state.items()}
+            for index, partition in enumerate(partitions)
+            if with_state
+        },
         "param_groups": [
             {**group, "params": [index for index, partition in enumerate(partitions) if partition.group == number]}
             for number, group in enumerate(groups)
@@ -115,15 +124,15 @@ def _optimizer_file(shard: RankShard, *, with_state: bool) -> dict[str, Any]:
     }
     zero: dict[str, Any] = {"zero_stage": shard.stage}
     if shard.stage == 3:
-        masters = [partition.master for partition in partitions]
+        masters = [partition.segmented(partition.master) for partition in partitions]
         zero |= {"partition_count": shard.world_size, "fp32_flat_groups": masters, "optimizer_state_dict": inner}
     else:
-        masters = [part.master[: sum(length for _, length in part.spans.values())] for part in partitions]
+        masters = [part.segmented(part.master[: sum(size for _, size in part.spans.values())]) for part in partitions]
         zero |= {
             "partition_count": [shard.world_size] * len(partitions),
             "single_partition_of_fp32_groups": masters,
             "group_paddings": [
-                len(part.master) - len(master) for part, master in zip(partitions, masters, strict=True)
+                len(part.master) - master.numel for part, master in zip(partitions, masters, strict=True)
             ],
             "base_optimizer_state": inner,
             "param_slice_mappings": [

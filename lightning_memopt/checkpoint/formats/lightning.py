@@ -163,9 +163,13 @@ def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
             failures.append(error)
             raise
 
+    had_checksums = torch.serialization.get_crc32_options()
     try:
+        torch.serialization.set_crc32_options(True)
         torch.save(portable(checkpoint), SimpleNamespace(write=write, flush=file.flush))
     except RuntimeError:
         if failures:
             raise failures[0] from None
         raise
+    finally:
+        torch.serialization.set_crc32_options(had_checksums)

@@ -1,4 +1,7 @@
-"""Safetensors: the length of a JSON header, the header, and the tensors' bytes."""
+"""Safetensors: the length of a JSON header, the header, and the tensors' bytes.
+
+The format has no checksums. Ours are a JSON string in the header's `__metadata__`, which other readers pass over.
+"""
 
 import json
 import math
@@ -8,14 +11,16 @@ from typing import IO, Any
 
 import torch
 
+from lightning_memopt.checkpoint.checksums import Checksums, crc32, crc32_of_json
 from lightning_memopt.checkpoint.files import checked_shape, checked_size
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.streaming import stream
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
 SUFFIX = ".safetensors"
 
+_CHECKSUMS = "memopt_crc32"
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -44,14 +49,19 @@ def read(path: Path) -> LogicalState:
         if start > size:
             raise CheckpointError("it is truncated.")
         header = json.loads(file.read(start - 8))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
+    recorded = json.loads(metadata[_CHECKSUMS]) if _CHECKSUMS in metadata else None
+    if recorded is not None and int(recorded["header"], 16) != _crc32_of_header(header):
+        raise DamagedCheckpointError(f"{path} is damaged: the checksum is wrong for its names, shapes and dtypes.")
+    checksums = Checksums.current()
     weights: dict[str, StoredTensor] = {}
     for name, entry in header.items():
         shape, dtype = checked_shape(entry["shape"]), _DTYPES[entry["dtype"]]
         first, last = map(checked_size, entry["data_offsets"])
         if last - first != math.prod(shape) * dtype.itemsize or start + last > size:
             raise CheckpointError(f"it is truncated, or does not hold {name} with its shape {list(shape)}.")
-        weights[name] = InFile(path, start + first, shape, dtype)
+        own = [checksums.add(path, start + first, start + last, int(recorded["tensors"][name], 16))] if recorded else []
+        weights[name] = InFile(path, start + first, shape, dtype, own)
     return LogicalState("safetensors", weights)
 
 
@@ -60,13 +70,30 @@ def write(weights: Mapping[str, StoredTensor], file: IO[bytes], progress: Callab
     if unknown := [name for name, tensor in weights.items() if tensor.dtype not in _NAMES]:
         raise CheckpointError(f"safetensors has no {weights[unknown[0]].dtype}, the dtype of {unknown[0]}.")
     ordered = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {}
     offset = 0
     for name, tensor in ordered:
         span = [offset, offset := offset + tensor.nbytes]
         header[name] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-    text = json.dumps(header).encode()
+    crcs, start = dict.fromkeys(header, 0), file.tell()
+    file.write(_encoded(header, crcs))
+    for name, tensor in ordered:
+        for data in stream(tensor, file, progress):
+            crcs[name] = crc32(data, crcs[name])
+            file.write(data)
+    file.seek(start)
+    file.write(_encoded(header, crcs))
+
+
+def _encoded(header: dict[str, Any], crcs: dict[str, int]) -> bytes:
+    """The length does not depend on `crcs`, so they can be filled in last."""
+    tensors = {name: f"{crc:08x}" for name, crc in crcs.items()}
+    recorded = json.dumps({"header": f"{_crc32_of_header(header):08x}", "tensors": tensors})
+    text = json.dumps({"__metadata__": {"format": "pt", _CHECKSUMS: recorded}, **header}).encode()
     text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for _, tensor in ordered:
-        file.writelines(stream(tensor, file, progress))
+    return len(text).to_bytes(8, "little") + text
+
+
+def _crc32_of_header(header: dict[str, Any]) -> int:
+    """Leaves out the offsets, which the tensors' own checksums prove, and which another writer may choose anew."""
+    return crc32_of_json({name: [entry["dtype"], entry["shape"]] for name, entry in header.items()})

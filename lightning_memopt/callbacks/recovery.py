@@ -1,0 +1,71 @@
+"""Finishes the merges of a run that was killed, and brings its `last` up to date."""
+
+import filecmp
+import itertools
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning_memopt._compat.lightning import ModelCheckpointBase
+from lightning_memopt.callbacks.merging import Merger
+from lightning_memopt.checkpoint import checksums, folders, open_checkpoint
+from lightning_memopt.checkpoint.plain import keeping_objects
+from lightning_memopt.checkpoint.verification import checksums_of_file
+from lightning_memopt.errors import CheckpointError, MemOptWarning
+
+
+def recover(callback: ModelCheckpointBase, merger: Merger, places: Sequence[Path], ckpt_path: Any) -> str | None:
+    """Returns the path of `last` if that is, or is about to be, the checkpoint that this run has resumed from."""
+    for folder in places:
+        folders.remove_leftovers(folder)
+    resumed = Path(ckpt_path).resolve() if ckpt_path else None
+    waiting = [pair for pair in folders.waiting_shards(*places) if _is_whole_or_set_aside(pair[0])]
+    last = _last_for(callback, *waiting[-1]) if waiting and callback.save_last else None
+    for pair in waiting:
+        merger.merge(*pair, last if pair == waiting[-1] else None, as_link=callback.save_last == "link")
+    if last:
+        return str(last) if resumed in [path.resolve() for path in (*waiting[-1], last)] else None
+    if resumed and callback.save_last == "link" and (link := _free_last(callback, resumed)).is_symlink():
+        return str(link)
+    return None
+
+
+def _is_whole_or_set_aside(shards: Path) -> bool:
+    """Damaged shards would fail their merge, and with it every later run in this folder."""
+    try:
+        with keeping_objects():
+            checksums.verify(checksums_of_file(shards) if shards.is_file() else open_checkpoint(shards)._checksums)
+    except CheckpointError as error:
+        aside = shards.with_name(f"{shards.name}.damaged")
+        folders.remove(aside)
+        shards.rename(aside)
+        warnings.warn(f"{error} These shards are not merged, and are now {aside}.", MemOptWarning, stacklevel=2)
+        return False
+    return True
+
+
+def _last_for(callback: ModelCheckpointBase, shards: Path, destination: Path) -> Path:
+    """Returns the `last` of the run that wrote `shards`, which need not be the only one in the folder."""
+    if destination.name.startswith(callback.CHECKPOINT_NAME_LAST):
+        return destination
+    with suppress(CheckpointError, KeyError), keeping_objects():
+        saved = open_checkpoint(shards).trainer["callbacks"][callback.state_key]["last_model_path"]
+        if (name := Path(str(saved)).name).endswith(callback.FILE_EXTENSION):
+            return Path(callback.dirpath or "", name)
+    return _free_last(callback, destination.resolve())
+
+
+def _free_last(callback: ModelCheckpointBase, target: Path) -> Path:
+    """Returns the first name for `last` that is unused, or is `target` already."""
+    versions = itertools.chain([None], itertools.count(callback.STARTING_VERSION))
+    names = (Path(callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST, version)) for version in versions)
+    return next(path for path in names if not path.exists() or _is_same(path, target))
+
+
+def _is_same(path: Path, target: Path) -> bool:
+    """A kill can also come between copying a checkpoint to `last` and removing its shards."""
+    if path.is_symlink():
+        return path.resolve() == target
+    return target.is_file() and filecmp.cmp(path, target, shallow=False)

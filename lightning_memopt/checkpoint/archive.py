@@ -1,0 +1,133 @@
+"""The uncompressed ZIP archive that `torch.save` uses, which has a CRC-32 for each record.
+
+A ZeRO partition is one record that holds many tensors. So we add the record `checksums.json`, with the length and the
+CRC-32 of each segment of such a record. Other readers ignore it.
+"""
+
+import json
+import struct
+import zipfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import IO, Any
+
+from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32
+from lightning_memopt.checkpoint.files import checked_size
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
+
+MAGIC = b"PK\x03\x04"
+
+_SEGMENTS = "checksums.json"
+_ALIGNMENT = 64  # lets `torch.load(mmap=True)` use the data in place
+_ZIP64, _IN_ZIP64_FIELD = 45, 0xFFFFFFFF
+_IS_FOLDER = 0x10
+
+
+@dataclass(frozen=True)
+class Record:
+    offset: int
+    nbytes: int
+    checksums: Sequence[Checksum] = ()
+
+
+class Reader:
+    """Finds the records in `window`, which begins at byte `start` of `path`, and verifies all but the tensors'."""
+
+    def __init__(self, path: Path, window: IO[bytes], start: int, length: int) -> None:
+        self._path, self._window, self._start, self._length = path, window, start, length
+        entries = {entry.filename.partition("/")[2]: entry for entry in zipfile.ZipFile(window).infolist()}
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries.values()):
+            raise CheckpointError("it is a compressed archive, which `torch.save` does not write.")
+        # They are all zero after `torch.serialization.set_crc32_options(False)`.
+        self._has_checksums = any(entry.CRC for entry in entries.values())
+        self.contents = {name: self._read(entry) for name, entry in entries.items() if not name.startswith("data/")}
+        segments = json.loads(self.contents.get(_SEGMENTS, "{}"))
+        checksums = Checksums.current()
+        self.tensors = {
+            name.removeprefix("data/"): self._record(entry, segments.get(name), checksums)
+            for name, entry in entries.items()
+            if name not in self.contents
+        }
+
+    def _offset(self, entry: zipfile.ZipInfo) -> int:
+        self._window.seek(entry.header_offset)
+        magic, *lengths = struct.unpack("<4s22xHH", self._window.read(30))  # of the name and of the padding
+        is_empty_to_torch = entry.external_attr & _IS_FOLDER and not entry.is_dir()
+        if magic != MAGIC or entry.compress_size != entry.file_size or is_empty_to_torch:
+            raise DamagedCheckpointError(f"{self._path} is damaged in the header of {entry.filename}.")
+        if (offset := entry.header_offset + 30 + sum(lengths)) + entry.file_size > self._length:
+            raise CheckpointError("it is truncated.")
+        return offset
+
+    def _read(self, entry: zipfile.ZipInfo) -> bytes:
+        self._window.seek(self._offset(entry))
+        data = self._window.read(entry.file_size)
+        if self._has_checksums and crc32(data) != entry.CRC:
+            raise DamagedCheckpointError(f"{self._path} is damaged: the checksum is wrong for {entry.filename}.")
+        return data
+
+    def _record(self, entry: zipfile.ZipInfo, segments: Any, checksums: Checksums) -> Record:
+        offset = self._start + self._offset(entry)
+        if not self._has_checksums:
+            return Record(offset, entry.file_size)
+        lengths, crcs = zip(*segments or [(entry.file_size, entry.CRC)], strict=True)
+        edges = list(accumulate(map(checked_size, lengths), initial=offset))
+        if edges[-1] != offset + entry.file_size:
+            raise DamagedCheckpointError(f"{self._path} is damaged: its checksums do not cover {entry.filename}.")
+        spans = zip(edges[:-1], edges[1:], crcs, strict=True)
+        return Record(offset, entry.file_size, [checksums.add(self._path, *span) for span in spans])
+
+
+class Writer:
+    """Writes ZIP64 to a seekable file. `zipfile` could too, but its CRC-32 would take a third of a merge's time."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._start = file, file.tell()
+        self._directory: list[bytes] = []
+        self._segments: dict[str, list[tuple[int, int]]] = {}
+
+    def add(self, name: str, *segments: Iterable[Any]) -> None:
+        """Writes a record from its segments, each of which is an iterable of buffers."""
+        file, encoded = self._file, f"archive/{name}".encode()
+        position = file.tell()
+        padding = -(position - self._start + 30 + len(encoded) + 20 + 4) % _ALIGNMENT
+
+        def common(crc: int, extra: int) -> bytes:
+            sizes = _IN_ZIP64_FIELD, _IN_ZIP64_FIELD
+            return struct.pack("<5H3I2H", _ZIP64, 0, zipfile.ZIP_STORED, 0, 0x21, crc, *sizes, len(encoded), extra)
+
+        def header(crc: int, size: int) -> bytes:
+            extra = struct.pack("<2H2Q2sH", 1, 16, size, size, b"FB", padding) + bytes(padding)
+            return MAGIC + common(crc, len(extra)) + encoded + extra
+
+        file.write(header(0, 0))
+        crc = size = 0
+        for segment in segments:
+            own, before = 0, size
+            for data in segment:
+                crc, own = crc32(data, crc), crc32(data, own) if len(segments) > 1 else 0
+                size += file.write(data)
+            if len(segments) > 1:
+                self._segments.setdefault(name, []).append((size - before, own))
+        end = file.tell()
+        file.seek(position)
+        file.write(header(crc, size))
+        file.seek(end)
+        extra = struct.pack("<2H3Q", 1, 24, size, size, position - self._start)
+        rest = struct.pack("<3H2I", 0, 0, 0, 0, _IN_ZIP64_FIELD)
+        self._directory.append(
+            struct.pack("<4sH", b"PK\x01\x02", _ZIP64) + common(crc, len(extra)) + rest + encoded + extra
+        )
+
+    def finish(self) -> None:
+        if self._segments:
+            self.add(_SEGMENTS, [json.dumps(self._segments).encode()])
+        offset, count = self._file.tell() - self._start, len(self._directory)
+        size = self._file.write(b"".join(self._directory))
+        self._file.write(
+            struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, size, offset)
+            + struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1)
+            + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, 0xFFFF, 0xFFFF, _IN_ZIP64_FIELD, _IN_ZIP64_FIELD, 0)
+        )

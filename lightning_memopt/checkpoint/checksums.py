@@ -1,0 +1,155 @@
+"""Compares the bytes that are read from a checkpoint with the CRC-32s that its files record."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from lightning_memopt._notices import listed
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
+
+try:
+    from zlib_ng.zlib_ng import crc32
+except ImportError:  # on a platform without its wheels: the same values, some twenty times slower
+    from zlib import crc32  # type: ignore[assignment]
+
+_BUFFER = 1 << 19  # stays in the processor's cache between the read and the checksum
+_SMALL = 1 << 20
+_SHOWN = 40
+
+_collecting: ContextVar["Checksums | None"] = ContextVar("checksums", default=None)
+
+
+class Checksum:
+    """The CRC-32 of a range of a file. It is computed from the reads that pass by, so few bytes are read twice."""
+
+    def __init__(self, owner: "Checksums", path: Path, start: int, stop: int, expected: int) -> None:
+        self.owner, self.path, self.start, self.stop, self._expected = owner, path, start, stop, expected
+        self._progress = start, 0  # one value, so that threads can at worst repeat each other's work
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    def feed(self, offset: int, data: memoryview) -> None:
+        """Takes in `data`, which was read from `offset`."""
+        position, crc = self._read_until(offset)
+        if part := data[position - offset : self.stop - offset]:
+            self._progress = position + len(part), crc32(part, crc)
+
+    def verify(self) -> None:
+        if self._read_until(self.stop)[1] != self._expected:
+            names = self.owner.tensors_in(self)
+            what = f"bytes {self.start:,} to {self.stop:,}"
+            what = f"{'one of ' * (len(names) > 1)}{listed(names, _SHOWN)} ({what})" if names else what
+            raise DamagedCheckpointError(f"{self.path} is damaged: the checksum is wrong for {what}.")
+
+    def accept(self) -> None:
+        """Takes the word of another process, which has verified the same file."""
+        self._progress = self.stop, self._expected
+
+    def _read_until(self, end: int) -> tuple[int, int]:
+        position, crc = self._progress
+        if position < end:
+            buffer = memoryview(bytearray(min(_BUFFER, end - position)))
+            with self.path.open("rb", buffering=0) as file:
+                file.seek(position)
+                while position < end:
+                    if not (count := file.readinto(buffer[: end - position])):
+                        raise DamagedCheckpointError(f"{self.path} is truncated.")
+                    position, crc = position + count, crc32(buffer[:count], crc)
+            self._progress = position, crc
+        return position, crc
+
+
+def _no_names(checksum: Checksum) -> list[str]:
+    return []
+
+
+class Checksums:
+    """All the checksums of one checkpoint. A read returns only verified bytes, unless it is within `deferred`."""
+
+    def __init__(self) -> None:
+        self.tensors_in: Callable[[Checksum], list[str]] = _no_names
+        self._known: dict[tuple[Path, int, int, int], Checksum] = {}
+        self._touched: dict[Checksum, None] | None = None
+        self._is_probing = False
+
+    def __iter__(self) -> Iterator[Checksum]:
+        return iter(self._known.values())
+
+    @classmethod
+    def current(cls) -> "Checksums":
+        """Returns those of the checkpoint that is being opened. A file that is read by itself gets its own."""
+        return _collecting.get() or cls()
+
+    def add(self, path: Path, start: int, stop: int, expected: int) -> Checksum:
+        return self._known.setdefault((path, start, stop, expected), Checksum(self, path, start, stop, expected))
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Gathers the checksums of the files that a reader opens.
+
+        A reader probes a few elements of large tensors, which is no reason to read the rest of them.
+        """
+        token = _collecting.set(self)
+        try:
+            with self.deferred(probing=True):
+                yield
+        finally:
+            _collecting.reset(token)
+
+    @contextmanager
+    def deferred(self, *, probing: bool = False) -> Iterator[None]:
+        """Verifies on leaving whatever was read within, for a caller that can still discard its result."""
+        touched: dict[Checksum, None] = {}
+        self._touched, self._is_probing = touched, probing
+        try:
+            yield
+        except DamagedCheckpointError:
+            raise
+        except CheckpointError:  # such as replicas that differ, of which damage is the better explanation
+            verify(touched)
+            raise
+        finally:
+            self._touched, self._is_probing = None, False
+        verify(touched)
+
+    def check(self, checksum: Checksum, offset: int, data: memoryview) -> None:
+        if self._is_probing and checksum.nbytes > max(_SMALL, 2 * len(data)):
+            return
+        checksum.feed(offset, data)
+        if self._touched is None:
+            checksum.verify()
+        else:
+            self._touched[checksum] = None
+
+
+def verify(checksums: Iterable[Checksum]) -> None:
+    for checksum in checksums:
+        checksum.verify()
+
+
+def share_of(checksums: Iterable[Checksum], index: int, count: int) -> list[Checksum]:
+    """Returns one of `count` runs of about equal size, which together are all of `checksums`."""
+    ordered = sorted(checksums, key=lambda checksum: (checksum.path, checksum.start))
+    ends = list(accumulate(checksum.nbytes for checksum in ordered))
+    pairs = zip(ordered, ends, strict=True)
+    return [checksum for checksum, end in pairs if (end - checksum.nbytes // 2) * count // (ends[-1] + 1) == index]
+
+
+def overlapping(checksums: Sequence[Checksum], start: int, stop: int) -> Iterator[Checksum]:
+    """Yields those of `checksums`, which lie end to end in one file, that cover any of these bytes."""
+    for index in range(bisect_right(checksums, start, key=lambda checksum: checksum.stop), len(checksums)):
+        if max(checksums[index].start, start) >= stop:
+            return
+        yield checksums[index]
+
+
+def crc32_of_json(value: Any) -> int:
+    """Depends on neither the spacing nor the order of keys."""
+    return crc32(json.dumps(value, sort_keys=True).encode())

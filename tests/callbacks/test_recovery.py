@@ -1,0 +1,95 @@
+"""What a run does with the folder of one that was killed."""
+
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_memopt import AggregateCheckpoint
+from lightning_memopt._atomic import atomic_write, partial_path
+from lightning_memopt.callbacks.merging import Merger
+from lightning_memopt.checkpoint import folders, open_checkpoint
+from tests.callbacks.test_aggregate_checkpoint import listing, train
+from tests.checkpoint.test_files import FIXTURES
+from tests.checkpoint.test_objects import Stats
+from tests.fixtures.write import Fixture
+from tests.support.damage import flip_value
+from tests.support.training import zero
+
+
+class WithObjects(Fixture):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["kept"] = Stats(self.global_step), Path("a"), np.arange(3)
+
+
+def run(steps, save_last, stage=2, **settings):
+    saving = AggregateCheckpoint("saved", "{step}", every_n_train_steps=1, save_last=save_last, save_top_k=-1)
+    return train(zero(stage), saving, build=Fixture if stage == 0 else WithObjects, steps=steps, **settings)
+
+
+def run_until_killed(step, save_last, stage=2):
+    """Leaves what a kill leaves once the shards of `step` are in place: nothing is merged or linked from then on."""
+    merge, link = Merger.merge, Merger.link
+
+    def merge_earlier(self, shards, destination, *args, **kwargs):
+        if not shards.name.endswith(f".{step}.shards"):
+            merge(self, shards, destination, *args, **kwargs)
+        elif destination.name == "last.ckpt":
+            folders.remove(shards)
+
+    def link_earlier(self, target, last):
+        if target.name != f"step={step}.ckpt":
+            link(self, target, last)
+
+    with mock.patch.multiple(Merger, merge=merge_earlier, link=link_earlier):
+        run(step, save_last, stage)
+
+
+@pytest.mark.parametrize(
+    ("killed", "steps", "save_last", "stage"),
+    [(2, 2, True, 2), (2, 2, "link", 2), (1, 2, True, 2), (1, 2, "link", 2), (2, 2, "link", 0)],
+)
+def test_the_next_run_merges_all_and_moves_last_even_with_no_step_to_take(killed, steps, save_last, stage):
+    run_until_killed(killed, save_last, stage)
+    assert f"step={killed}.ckpt.{killed}.shards" in listing("saved")
+    assert len(run(steps, save_last, stage, ckpt_path="last").model.losses) == steps - killed
+    assert listing("saved") == ["last.ckpt", "step=1.ckpt", "step=2.ckpt"]
+    assert open_checkpoint("saved/last.ckpt").step == 2 and Path("saved/last.ckpt").is_symlink() == (
+        save_last == "link"
+    )
+    if stage:
+        stats, path, array = torch.load(f"saved/step={killed}.ckpt", weights_only=False)["kept"]
+        assert (stats, path, array.tolist()) == (Stats(killed), Path("a"), [0, 1, 2])
+
+
+def test_a_link_that_the_first_checkpoint_does_not_know_of_is_moved_on():
+    run(1, "link", 0)
+    run(2, "link", 0, ckpt_path="last")
+    assert listing("saved") == ["last.ckpt", "step=1.ckpt", "step=2.ckpt"]
+    assert Path("saved/last.ckpt").readlink().name == "step=2.ckpt"
+
+
+def test_damaged_shards_do_not_stop_a_run_that_resumes_from_before_them():
+    run_until_killed(2, True, 0)
+    shards = Path("saved/step=2.ckpt.2.shards")
+    flip_value(shards, open_checkpoint(shards).weights["net.weight"].read())
+    [notice] = run(2, True, 0, ckpt_path="saved/step=1.ckpt").notices
+    assert "net.weight" in notice and "step=2.ckpt.2.shards.damaged" in listing("saved")
+    assert open_checkpoint("saved/step=2.ckpt").step == 2
+
+
+def test_leftovers_go_unless_someone_is_writing():
+    shutil.copytree(FIXTURES / "v2/zero1.ckpt", "saved/a.ckpt")
+    shutil.copytree("saved/a.ckpt/checkpoint", "saved/a.ckpt/checkpoint-next")
+    shutil.copytree("saved/a.ckpt/checkpoint", partial_path(Path("saved/a.ckpt/checkpoint")))
+    shutil.copytree("saved/a.ckpt", partial_path(Path("saved/old.ckpt")))
+    partial_path(Path("saved/last.ckpt")).symlink_to("a.ckpt")
+    Path("saved/.notes.partial").touch()
+    with atomic_write(Path("saved/b.ckpt")):
+        folders.remove_leftovers(Path("saved"))
+    folders.remove_leftovers(Path("saved"))
+    assert listing("saved") == [".notes.partial", "a.ckpt", "b.ckpt"]
+    assert listing("saved/a.ckpt") == ["checkpoint", "latest"]
