@@ -6,6 +6,7 @@ python -m benchmarks.checksums
 import argparse
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,15 +16,15 @@ from unittest import mock
 
 from benchmarks.checkpoints import LAYER, RANKS, save_on_all_ranks, timed
 from benchmarks.harness import print_table
-from lightning_memopt.checkpoint import aggregate, archive, checksums, open_checkpoint
-from lightning_memopt.checkpoint.formats import safetensors
+from lightning_memopt.checkpoint import aggregate, checksums, open_checkpoint, streaming
 
-# None of these calls another. The first two include whatever is read only for a checksum's sake.
+# None of these calls another. The first two include what is read only for a checksum's sake, and the third is
+# the wait for the thread that verifies what the merge does not copy.
 _CHECKSUM_WORK = [
     (checksums.Checksum, "feed"),
     (checksums.Checksum, "verify"),
-    (archive, "crc32"),
-    (safetensors, "crc32"),
+    (checksums, "_wait_for"),
+    (streaming, "crc32"),
 ]
 
 
@@ -35,7 +36,8 @@ def merge(source: Path, destination: Path) -> tuple[float, float]:
         def run(*args: Any) -> Any:
             start = time.perf_counter()
             result = function(*args)
-            spent.append(time.perf_counter() - start)
+            if threading.current_thread() is threading.main_thread():
+                spent.append(time.perf_counter() - start)
             return result
 
         return run

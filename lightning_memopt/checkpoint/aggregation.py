@@ -109,11 +109,16 @@ def write(state: LogicalState, destination: Path, progress: Callable[[int], Any]
             if destination.suffix == safetensors.SUFFIX:
                 safetensors.write(state.weights, file, progress)
             else:
-                torch_writer.save_as_read(lightning.as_checkpoint(state, lambda tensor: tensor), file, progress)
-                if state.optimizers:  # all of it was asked for, so copies that the merge has no use for count too
-                    checksums.verify(state._checksums)
+                with checksums.verifying_meanwhile(_unused_checksums(state)):
+                    torch_writer.save_as_read(lightning.as_checkpoint(state, lambda tensor: tensor), file, progress)
     except OSError as error:
         raise CheckpointError(f"{destination} could not be written: {error}") from error
+
+
+def _unused_checksums(state: LogicalState) -> list[checksums.Checksum]:
+    """A merge of everything also verifies what it does not copy, such as the 16-bit weights beside the masters."""
+    used = {checksum for tensor in state.tensors() for checksum in tensor.checksums()}
+    return [checksum for checksum in state._checksums if checksum not in used] if state.optimizers else []
 
 
 def warn_of_omissions(state: LogicalState, *, weights_alone: bool) -> None:

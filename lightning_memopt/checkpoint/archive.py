@@ -13,7 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
-from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32
+from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32, crc32_combine
 from lightning_memopt.checkpoint.files import checked_size
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
@@ -88,8 +88,11 @@ class Writer:
         self._directory: list[bytes] = []
         self._segments: dict[str, list[tuple[int, int]]] = {}
 
-    def add(self, name: str, *segments: Iterable[Any]) -> None:
-        """Writes a record from its segments, each of which is an iterable of buffers."""
+    def add_bytes(self, name: str, data: bytes) -> None:
+        self.add(name, [(data, crc32(data))])
+
+    def add(self, name: str, *segments: Iterable[tuple[Any, int]]) -> None:
+        """Writes a record from its segments, each of which yields buffers with their CRC-32s."""
         file, encoded = self._file, f"archive/{name}".encode()
         position = file.tell()
         padding = -(position - self._start + 30 + len(encoded) + 20 + 4) % _ALIGNMENT
@@ -105,12 +108,12 @@ class Writer:
         file.write(header(0, 0))
         crc = size = 0
         for segment in segments:
-            own, before = 0, size
-            for data in segment:
-                crc, own = crc32(data, crc), crc32(data, own) if len(segments) > 1 else 0
-                size += file.write(data)
+            length = own = 0
+            for data, part in segment:
+                length, own = length + file.write(data), crc32_combine(own, part, len(data))
+            size, crc = size + length, crc32_combine(crc, own, length)
             if len(segments) > 1:
-                self._segments.setdefault(name, []).append((size - before, own))
+                self._segments.setdefault(name, []).append((length, own))
         end = file.tell()
         file.seek(position)
         file.write(header(crc, size))
@@ -123,7 +126,7 @@ class Writer:
 
     def finish(self) -> None:
         if self._segments:
-            self.add(_SEGMENTS, [json.dumps(self._segments).encode()])
+            self.add_bytes(_SEGMENTS, json.dumps(self._segments).encode())
         offset, count = self._file.tell() - self._start, len(self._directory)
         size = self._file.write(b"".join(self._directory))
         self._file.write(

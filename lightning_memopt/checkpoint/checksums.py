@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import accumulate
@@ -13,9 +14,16 @@ from lightning_memopt._notices import listed
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
 try:
-    from zlib_ng.zlib_ng import crc32
-except ImportError:  # on a platform without its wheels: the same values, some twenty times slower
-    from zlib import crc32  # type: ignore[assignment]
+    from zlib_ng.zlib_ng import crc32, crc32_combine
+except ImportError:  # on a platform without its wheels: the same values, many times slower
+    from zlib import crc32
+
+    def crc32_combine(first: int, second: int, length: int, /) -> int:
+        zeros, shifted = memoryview(bytes(min(length, _BUFFER))), first ^ 0xFFFFFFFF
+        for done in range(0, length if first else 0, _BUFFER):
+            shifted = crc32(zeros[: length - done], shifted)
+        return shifted ^ 0xFFFFFFFF ^ second
+
 
 _BUFFER = 1 << 19  # stays in the processor's cache between the read and the checksum
 _SMALL = 1 << 20
@@ -35,11 +43,13 @@ class Checksum:
     def nbytes(self) -> int:
         return self.stop - self.start
 
-    def feed(self, offset: int, data: memoryview) -> None:
-        """Takes in `data`, which was read from `offset`."""
+    def feed(self, offset: int, data: memoryview) -> int | None:
+        """Takes in `data`, which was read from `offset`. Returns its own CRC-32 if that came out on the way."""
         position, crc = self._read_until(offset)
-        if part := data[position - offset : self.stop - offset]:
-            self._progress = position + len(part), crc32(part, crc)
+        part = data[position - offset : self.stop - offset]
+        own = crc32(part)
+        self._progress = position + len(part), crc32_combine(crc, own, len(part))
+        return own if len(part) == len(data) else None
 
     def verify(self) -> None:
         if self._read_until(self.stop)[1] != self._expected:
@@ -119,19 +129,38 @@ class Checksums:
             self._touched, self._is_probing = None, False
         verify(touched)
 
-    def check(self, checksum: Checksum, offset: int, data: memoryview) -> None:
+    def check(self, checksum: Checksum, offset: int, data: memoryview) -> int | None:
+        """Feeds `checksum`. For a writer within `deferred`, returns the CRC-32 of `data` if that is known."""
         if self._is_probing and checksum.nbytes > max(_SMALL, 2 * len(data)):
-            return
-        checksum.feed(offset, data)
+            return None
+        crc = checksum.feed(offset, data)
         if self._touched is None:
             checksum.verify()
-        else:
-            self._touched[checksum] = None
+            return None
+        self._touched[checksum] = None
+        return None if self._is_probing else crc
 
 
 def verify(checksums: Iterable[Checksum]) -> None:
     for checksum in checksums:
         checksum.verify()
+
+
+@contextmanager
+def verifying_meanwhile(checksums: Iterable[Checksum]) -> Iterator[None]:
+    """Verifies on another thread, and waits for that on leaving."""
+    pool = ThreadPoolExecutor(1, "memopt-checksums")
+    try:
+        results = [pool.submit(checksum.verify) for checksum in checksums]
+        yield
+        _wait_for(results)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _wait_for(results: Iterable[Future[None]]) -> None:
+    for result in results:
+        result.result()
 
 
 def share_of(checksums: Iterable[Checksum], index: int, count: int) -> list[Checksum]:

@@ -6,13 +6,18 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from zipfile import BadZipFile
+
+import fsspec
 
 from lightning_memopt._notices import listed
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
 
+_REMOTE_BLOCK = 1 << 23
 _MAX_DIMENSIONS = 64
 _MAX_ELEMENTS = 1 << 56
 # What parsing raises when a file is not what its name or its first bytes promised.
@@ -119,6 +124,24 @@ class Window(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, order=True)
+class RemoteFile:
+    """An fsspec URL with as much of `Path` as reading an archive takes."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    def open(self, mode: str, buffering: int = -1) -> Any:
+        filesystem, path = fsspec.url_to_fs(self.url)
+        return filesystem.open(path, mode, block_size=_REMOTE_BLOCK)
+
+    def stat(self) -> SimpleNamespace:
+        filesystem, path = fsspec.url_to_fs(self.url)
+        return SimpleNamespace(st_size=filesystem.size(path), st_ino=0, st_ctime_ns=0)
 
 
 def starts_with(path: Path, magic: bytes, offset: int = 0) -> bool:

@@ -4,13 +4,18 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from lightning_memopt.checkpoint.tensors import CHUNK_BYTES, StoredTensor, raw_bytes
+from lightning_memopt.checkpoint.checksums import crc32
+from lightning_memopt.checkpoint.tensors import CHUNK_BYTES, CRC_AS_READ, StoredTensor, raw_bytes
 
 
-def stream(tensor: StoredTensor, file: IO[bytes], progress: Callable[[int], Any]) -> Iterator[memoryview]:
-    """The chunks to write to `file`. Each starts on its way to the disk at once, so the final sync has little left."""
+def stream(tensor: StoredTensor, file: IO[bytes], progress: Callable[[int], Any]) -> Iterator[tuple[memoryview, int]]:
+    """Yields the chunks to write to `file`, with their CRC-32s.
+
+    Each starts on its way to the disk at once, so the final sync has little left.
+    """
     for chunk in tensor.chunks():
-        yield raw_bytes(chunk)
+        data = raw_bytes(chunk)
+        yield data, getattr(chunk, CRC_AS_READ, None) or crc32(data)
         if hasattr(os, "posix_fadvise") and chunk.nbytes >= CHUNK_BYTES // 4:
             os.posix_fadvise(file.fileno(), file.tell() - chunk.nbytes, chunk.nbytes, os.POSIX_FADV_DONTNEED)
         progress(chunk.nbytes)

@@ -14,6 +14,7 @@ from lightning_memopt.checkpoint.checksums import Checksum, overlapping
 from lightning_memopt.errors import CheckpointError
 
 CHUNK_BYTES = 1 << 20
+CRC_AS_READ = "_memopt_crc32"  # spares a writer that copies the tensor from computing it again
 
 Run = tuple["StoredTensor", int, int]  # a source, and a range of its flat elements
 
@@ -95,7 +96,8 @@ class InFile(StoredTensor):
                     raise CheckpointError(f"{self.path} is truncated.")
                 missing = missing[count:]
         for checksum in self.checksums(start, stop):
-            checksum.owner.check(checksum, offset, data)
+            if (crc := checksum.owner.check(checksum, offset, data)) is not None:
+                setattr(flat, CRC_AS_READ, crc)
         return flat
 
     def __eq__(self, other: object) -> bool:

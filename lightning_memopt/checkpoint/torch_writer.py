@@ -82,10 +82,10 @@ def _write(
     pickled: bytes, storages: dict[StoredTensor, _Storage], file: IO[bytes], progress: Callable[[int], Any]
 ) -> None:
     writer = archive.Writer(file)
-    writer.add("data.pkl", [pickled])
-    writer.add("byteorder", [b"little"])
+    writer.add_bytes("data.pkl", pickled)
+    writer.add_bytes("byteorder", b"little")
     for tensor, storage in storages.items():
         segments = tensor.segments if isinstance(tensor, Segmented) else [tensor]
         writer.add(f"data/{storage.key}", *(stream(segment, file, progress) for segment in segments))
-    writer.add("version", [b"3\n"])
+    writer.add_bytes("version", b"3\n")
     writer.finish()

@@ -151,7 +151,8 @@ class _Machine:
                 dotted = ".".join((module, inner))
                 stack.append(self._constants.get(dotted, Global(dotted, module)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                maker, args, kwargs = self._pop(3) if name == "NEWOBJ_EX" else (*self._pop(2), None)
+                kwargs = stack.pop() if name == "NEWOBJ_EX" else None
+                maker, args = self._pop(2)
                 builder = self._builders.get(maker.name)
                 stack.append(
                     builder(*args) if builder else StandIn(maker.name, args, maker=maker, opcode=name, kwargs=kwargs)

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from lightning_memopt.checkpoint.checksums import Checksums, crc32, crc32_of_json
+from lightning_memopt.checkpoint.checksums import Checksums, crc32_combine, crc32_of_json
 from lightning_memopt.checkpoint.files import checked_shape, checked_size
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.streaming import stream
@@ -78,9 +78,8 @@ def write(weights: Mapping[str, StoredTensor], file: IO[bytes], progress: Callab
     crcs, start = dict.fromkeys(header, 0), file.tell()
     file.write(_encoded(header, crcs))
     for name, tensor in ordered:
-        for data in stream(tensor, file, progress):
-            crcs[name] = crc32(data, crcs[name])
-            file.write(data)
+        for data, crc in stream(tensor, file, progress):
+            crcs[name] = crc32_combine(crcs[name], crc, file.write(data))
     file.seek(start)
     file.write(_encoded(header, crcs))
 
