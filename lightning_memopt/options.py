@@ -17,7 +17,8 @@ from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
 from lightning_memopt.blocks.discovery import Selector
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.data.deepspeed.config import check_against_strategy, leaves
+from lightning_memopt.parallel.data.deepspeed.keys import STAGE
+from lightning_memopt.parallel.data.deepspeed.user_config import flatten, requested_offload
 from lightning_memopt.parallel.data.settings import ZeroSettings
 from lightning_memopt.parallel.tensor.rules import Rule, parse
 from lightning_memopt.planner.budget import Budget
@@ -26,7 +27,6 @@ PathLike = str | os.PathLike[str]
 
 _LEVEL_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL"
 _LEVELS = {"0": "off", "1": "layer", "2": "layer"}
-_STAGE_SETTING = "zero_optimization.stage"
 _WRAPPER = inspect.signature(nn.parallel.DistributedDataParallel).parameters
 _ALSO_UNDER_ZERO = {"broadcast_buffers", "find_unused_parameters"}
 _OVER_ALL_RANKS = {"ddp_comm_hook", "model_averaging_period", "process_group", "device_mesh"}
@@ -120,10 +120,10 @@ def resolve(
     _require_one_of("offload", offload, (None, "optimizer", "all"))
     _require_one_of("sharded_checkpoints", sharded_checkpoints, (False, True))
     budget = None if memory_budget is None else Budget.parse(memory_budget)
-    if offload_path and not (offload or budget):
-        raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
     config = _read_config(deepspeed_config)
     zero = _zero_settings(zero_stage, offload, _path("offload_path", offload_path), config, sharded_checkpoints)
+    if offload_path and not (zero.offload or budget):
+        raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
     _check_tensor_parallel(tensor_parallel, zero.stage)
     return Options(
         engine=engine,
@@ -137,7 +137,7 @@ def resolve(
         tensor_parallel=tensor_parallel,
         tensor_parallel_plan=None if tensor_parallel_plan is None else parse(tensor_parallel_plan),
         memory_budget=budget,
-        stage_is_open=zero_stage is None and _STAGE_SETTING not in dict(leaves(config or {})),
+        stage_is_open=zero_stage is None and STAGE not in flatten(config or {}),
     )
 
 
@@ -227,9 +227,15 @@ def _recompute_from_environment() -> str | None:
 
 def _read_config(config: Any) -> Mapping[str, Any] | None:
     if isinstance(config, str | os.PathLike):
+        with importing("Reading `deepspeed_config`"):
+            import hjson  # as DeepSpeed does, so its files may have comments and trailing commas
+
         try:
-            config = json.loads(Path(config).expanduser().read_bytes())
-        except (OSError, ValueError) as error:
+            data = Path(config).expanduser().read_bytes()
+            if not (text := data.decode(json.detect_encoding(data))).strip():
+                raise ValueError("it is empty")
+            config = hjson.loads(text, object_pairs_hook=dict)
+        except (OSError, ValueError, IndexError) as error:  # the last is Hjson's for a comment that never ends
             raise ConfigurationError(
                 f"deepspeed_config={str(config)!r} is not a readable JSON file: {error}"
             ) from error
@@ -241,15 +247,20 @@ def _read_config(config: Any) -> Mapping[str, Any] | None:
 def _zero_settings(
     stage: int | None, offload: str | None, offload_path: Path | None, config: Mapping[str, Any] | None, sharded: bool
 ) -> ZeroSettings:
+    """Fills in what the options leave open from the config. Where the two disagree, `config.review` says so."""
+    flat = flatten(config or {})
+    configured = flat.get(STAGE)
+    if configured is not None:
+        _require_one_of(f"deepspeed_config's {STAGE}", configured, (0, 1, 2, 3))
+    asked = requested_offload(flat, configured if stage is None else stage)
     needs = {
         "sharded_checkpoints=True": int(sharded),
-        "`deepspeed_config`": 1 if config is not None else 0,
         f"offload={offload!r}": {None: 0, "optimizer": 1, "all": 3}[offload],
-        "`offload_path`": 3 if offload_path and offload else 0,
+        "`offload_path`": 3 if offload_path and (offload or asked.what) else 0,
     }
     if stage is None:
-        configured = dict(leaves(config or {})).get(_STAGE_SETTING, 0)
-        _require_one_of("deepspeed_config's zero_optimization.stage", configured, (0, 1, 2, 3))
+        if configured is None:  # a config without a stage still asks for ZeRO
+            configured = 3 if asked.what == "all" or asked.to_disk else int(config is not None)
         stage = max(configured, *needs.values())
     for option, lowest in needs.items():
         if stage < lowest:
@@ -257,6 +268,4 @@ def _zero_settings(
                 f"{option} needs zero_stage={lowest}{' or higher' if lowest < 3 else ''}, not {stage}. "
                 "Raise `zero_stage`, or leave it unset."
             )
-    settings = ZeroSettings(stage, offload, offload_path, config or {})
-    check_against_strategy(settings)
-    return settings
+    return ZeroSettings(stage, offload or asked.what, offload_path or asked.path, config or {})

@@ -7,9 +7,10 @@ from torch.optim import Optimizer
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._compat.torch import ZERO
+from lightning_memopt._notices import Notices
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.data.deepspeed.config import check_against_trainer
-from lightning_memopt.parallel.data.settings import ZeroSettings
+from lightning_memopt.parallel.data.deepspeed import config
+from lightning_memopt.parallel.data.settings import Training, ZeroSettings
 from lightning_memopt.trainer import stock_callbacks
 
 
@@ -21,12 +22,12 @@ def check_trainer(
     lightning.require(lightning.ZERO, trainer)
     stage = f"zero_stage={settings.stage}"
     by_value = getattr(trainer.gradient_clip_algorithm, "value", None) == "value"
-    check_against_trainer(
-        settings,
+    training = Training(
         clip_norm=0.0 if by_value else trainer.gradient_clip_val or 0.0,
-        accumulate=trainer.accumulate_grad_batches,
+        accumulation=trainer.accumulate_grad_batches,
         precision=str(trainer.precision),
     )
+    config.review(settings, training, Notices())
     if len(optimizers) > 1:
         raise ConfigurationError(
             f"{stage} cannot train with several optimizers. Use one with several parameter groups, or set zero_stage=0."

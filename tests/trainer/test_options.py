@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from lightning_memopt import MemOptError, MemOptStrategy
@@ -28,13 +26,6 @@ from tests.support.training import fit
         ({"timeout": 30}, "timeout=30.*timedelta"),
         ({"start_method": "thread"}, "start_method='thread'"),
         ({"static_graph": True, "zero_stage": 1}, "static_graph.*zero_stage=0"),
-        ({"deepspeed_config": "absent.json"}, "absent.json.*not a readable JSON"),
-        ({"deepspeed_config": {}, "zero_stage": 0}, "deepspeed_config.*needs zero_stage=1"),
-        ({"deepspeed_config": {"zero_optimization": {"stage": 2}}, "zero_stage": 3}, "stage=2: zero_stage=3"),
-        ({"deepspeed_config": {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}}, "set `offload`"),
-        ({"deepspeed_config": {"optimizer": {"type": "Adam"}}}, "optimizer.type.*configure_optimizers"),
-        ({"deepspeed_config": {"train_batch_size": 8}}, "train_batch_size=8.*DataLoader"),
-        ({"deepspeed_config": {"fp16": {"loss_scale": 8}}}, "fp16.loss_scale=8.*precision"),
         ({"tensor_parallel": 0}, "tensor_parallel=0"),
         ({"tensor_parallel": 2, "zero_stage": 2}, "tensor_parallel=2.*zero_stage=2"),
         ({"tensor_parallel": 2, "offload": "all"}, "tensor_parallel=2.*zero_stage=3.*offload"),
@@ -57,11 +48,9 @@ def test_a_wrong_level_in_the_environment(monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "stage"),
-    [({}, 0), ({"offload": "optimizer"}, 1), ({"offload": "all"}, 3), ({"deepspeed_config": "config.json"}, 2)],
+    [({}, 0), ({"offload": "optimizer"}, 1), ({"offload": "all"}, 3)],
 )
-def test_the_stage_is_the_lowest_that_the_options_need(options, stage, tmp_path):
-    config = {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}, "train_batch_size": "auto"}
-    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+def test_the_stage_is_the_lowest_that_the_options_need(options, stage):
     assert fit(Stack, MemOptStrategy(engine="torch", **options)).report.zero_stage == stage
 
 

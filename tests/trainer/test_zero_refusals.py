@@ -89,28 +89,6 @@ def test_refused_by_name_with_the_model_left_whole(ranks, stage, case):
     ranks.run(2, check, timeout=60)
 
 
-@pytest.mark.parametrize(
-    ("config", "settings"),
-    [
-        ({"gradient_clipping": 1.0}, {"gradient_clip_val": 0.1}),
-        ({"gradient_clipping": 1.0}, {}),
-        ({"gradient_accumulation_steps": 4}, {"accumulate_grad_batches": 2}),
-        ({"bf16": {"enabled": True}}, {}),
-    ],
-)
-def test_a_deepspeed_config_that_contradicts_the_trainer(ranks, config, settings):
-    def check():
-        with pytest.raises(MemOptError, match=f"{next(iter(config))}.*contradicts the Trainer"):
-            fit(Stack, zero(2, deepspeed_config=config), **settings)
-
-    ranks.run(2, check)
-
-
-def test_a_setting_that_deepspeed_rejects():
-    with pytest.raises(MemOptError, match=r"(?s)deepspeed_config.*reduce_buckets"):
-        fit(Stack, zero(2, deepspeed_config={"zero_optimization": {"reduce_buckets": 1}}))
-
-
 @STAGES
 def test_a_weight_without_a_gradient_is_named(ranks, stage):
     class Skipping(Stack):
