@@ -1,7 +1,7 @@
 """Acting between an optimizer's closure and its update, and a faster update."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,10 +25,49 @@ def before_update(optimizer: Optimizer, action: Callable[[], None]) -> AbstractC
             return (args[0], partial(after, args[1]), *args[2:]), kwargs
         return action()
 
+    return optimizer.register_step_pre_hook(hook) if takes_hooks(optimizer) else nullcontext()
+
+
+@contextmanager
+def around_update(optimizer: Optimizer, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Within this context, each update runs in `context()`, and the closure and the user's hooks outside it."""
+    depth, entered = 0, ExitStack()  # a subclass's call of `super().step()` runs the hooks again
+
+    def count(*_: Any) -> None:
+        nonlocal depth
+        depth += 1
+
+    def enter() -> None:
+        if depth == 1:
+            entered.close()
+            entered.enter_context(context())
+
+    def leave(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+        if not depth:
+            entered.close()
+
+    if not takes_hooks(optimizer):
+        yield
+        return
+    with (
+        optimizer.register_step_pre_hook(count),
+        before_update(optimizer, enter),
+        optimizer.register_step_post_hook(leave) as handle,
+        entered,
+    ):
+        handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+        yield
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """Wrappers such as Lookahead never call `Optimizer.__init__`, and take none."""
     try:
-        return optimizer.register_step_pre_hook(hook)
-    except AttributeError:  # wrappers such as Lookahead never call `Optimizer.__init__`, and take no hooks
-        return nullcontext()
+        optimizer.register_step_pre_hook(lambda *_: None).remove()
+    except AttributeError:
+        return False
+    return True
 
 
 def is_fusable(optimizer: Optimizer) -> bool:

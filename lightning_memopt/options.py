@@ -17,6 +17,7 @@ from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
 from lightning_memopt.blocks.discovery import Selector
 from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.data import selection
 from lightning_memopt.parallel.data.deepspeed.keys import STAGE
 from lightning_memopt.parallel.data.deepspeed.user_config import flatten, requested_offload
 from lightning_memopt.parallel.data.settings import ZeroSettings
@@ -125,13 +126,14 @@ def resolve(
     if offload_path and not (zero.offload or budget):
         raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
     _check_tensor_parallel(tensor_parallel, zero.stage)
+    selection.check(zero := replace(zero, backend=zero_backend))
     return Options(
         engine=engine,
         strict=strict,
         layers=_selectors(layers),
         recompute=str(recompute) if recompute else _recompute_from_environment(),
         chunked_loss=chunked_loss,
-        zero=replace(zero, backend=zero_backend),
+        zero=zero,
         sharded_checkpoints=sharded_checkpoints,
         cache_dir=_path("cache_dir", cache_dir),
         tensor_parallel=tensor_parallel,

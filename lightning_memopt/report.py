@@ -32,6 +32,8 @@ class Report:
     memory_budget: int | None = None  # in bytes
     predicted_peak: int | None = None  # of the plan for that budget
     loss_rows: int | None = None  # tokens in a piece of the loss, if the plan lowered them
+    zero_backend: str | None = None  # None without ZeRO
+    zero_backend_reason: str | None = None
 
     def __str__(self) -> str:
         rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
@@ -51,6 +53,8 @@ class Report:
         if self.chunked_loss_fallback:
             loss += f"{', but' if self.chunked_loss else ';'} {self.chunked_loss_fallback}"
         lines += [f"Chunked loss: {loss}.", summary]
+        if self.zero_backend:
+            lines.append(f"ZeRO backend: {self.zero_backend} ({self.zero_backend_reason}).")
         if self.memory_budget:
             predicted = size(self.predicted_peak) if self.predicted_peak else "not known"
             lines.append(f"Memory budget: {size(self.memory_budget)}. Predicted peak: {predicted}.")

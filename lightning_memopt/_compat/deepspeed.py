@@ -19,7 +19,7 @@ from lightning_memopt._compat.torch import FORWARD_HOOK_FIELDS, base_of, tensors
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._scoped import attributes, environment, ignoring, new_attributes
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.layout import Partition, Piece
+from lightning_memopt.parallel.data.deepspeed.partitions import Partition, Slice
 
 deepspeed_comm = private("deepspeed.comm.comm:")
 groups = private("deepspeed.utils.groups:")
@@ -47,6 +47,8 @@ _STAGE_3 = (
     "deepspeed:utils.set_z3_leaf_module",
     "deepspeed:utils.z3_leaf_module",
     "deepspeed:zero.Init._convert_to_zero_parameters",
+    "deepspeed:zero.Init._post_init_method",
+    "deepspeed.runtime.zero.partition_parameters:PartitionedParamStatus",
     "deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK",
     "deepspeed.runtime.zero.partition_parameters:ZeroParamStatus",
     "deepspeed.runtime.zero.partition_parameters:get_all_subclasses",
@@ -81,6 +83,10 @@ def _setting_up() -> Iterator[None]:
     """Surrounds DeepSpeed's constructors. No code of Lightning's or the user's may run within it."""
     with _quiet(), environment(**_local_rank()):
         yield
+
+
+def release_of_deepspeed() -> str:
+    return deepspeed.__version__
 
 
 def accelerator_name() -> str:
@@ -153,31 +159,62 @@ def viewed_weight(tensor: Tensor) -> Any:
     if is_partitioned(base := base_of(tensor)):
         return base
     # A captured graph does not record what its results are views of, so go by their memory.
-    running = parameter_offload.FWD_MODULE_STACK[-1]
-    if tensor.layout == torch.strided and tensor.numel() and deepspeed.utils.z3_leaf_module(running):
-        for weight in running.parameters():
-            if 0 <= tensor.data_ptr() - weight.data_ptr() < weight.nbytes and tensor.dtype == weight.dtype:
-                return weight
-    return None
-
-
-def cast_weight(tensor: Tensor) -> Any:
-    """Returns the partitioned parameter of whose 16-bit copy `tensor` is a view, or None."""
-    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.dtype.itemsize != 2:
-        return None
-    copy = base_of(tensor)
-    if (node := copy.grad_fn) is not None:
-        weight: Any = getattr(node.next_functions[0][0], "variable", None) if node.name() == "ToCopyBackward0" else None
-        return weight if is_partitioned(weight) and weight.stride() == copy.stride() else None
-    # Nothing records where a frozen weight's copy came from, or one that a captured graph made. So compare values.
-    values = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // 2], [1], 0)
-    running = parameter_offload.FWD_MODULE_STACK[-1]
-    for weight in running.parameters(recurse=deepspeed.utils.z3_leaf_module(running)):
-        is_alike = weight.ndim > 1 and weight.shape in (copy.shape, copy.shape[::-1]) and weight.is_contiguous()
-        is_candidate = is_alike and is_partitioned(weight) and weight.dtype != values.dtype
-        if is_candidate and torch.equal(weight.detach().flatten().to(values.dtype), values):
+    for weight in running_weights() if tensor.numel() else ():
+        if 0 <= tensor.data_ptr() - weight.data_ptr() < weight.nbytes and tensor.dtype == weight.dtype:
             return weight
     return None
+
+
+def running_weights() -> Iterator[nn.Parameter]:
+    """Yields the gathered weights of the module whose forward is running."""
+    running = parameter_offload.FWD_MODULE_STACK[-1] if parameter_offload.FWD_MODULE_STACK else nn.Module()
+    for weight in running.parameters(recurse=deepspeed.utils.z3_leaf_module(running)):
+        if is_partitioned(weight) and not is_absent(weight):
+            yield weight
+
+
+def full_shape(parameter: Any) -> torch.Size:
+    return parameter.ds_shape
+
+
+def partition_of(parameter: Any) -> Tensor:
+    """Returns this rank's elements, with their padding."""
+    return parameter.ds_tensor
+
+
+def intercept(
+    parameter: Any,
+    before_gather: Callable[[Sequence[nn.Parameter], bool], None],
+    was_written: Callable[[nn.Parameter], bool],
+    after_release: Callable[[nn.Parameter], None],
+) -> None:
+    """Wraps the methods that DeepSpeed has given a parameter. `before_gather` is told whether a module's hook asks."""
+    gather_each, gather_together, partition = parameter.all_gather, parameter.all_gather_coalesced, parameter.partition
+
+    def all_gather(param_list: Any = None, **kwargs: Any) -> Any:
+        before_gather(param_list or [parameter], False)
+        return gather_each(param_list, **kwargs)
+
+    def all_gather_coalesced(params: Any, *args: Any, **kwargs: Any) -> Any:
+        before_gather(params := list(params), True)
+        return gather_together(params, *args, **kwargs)
+
+    def release(param_list: Any = None, has_been_updated: bool = False, **kwargs: Any) -> None:
+        for each in [parameter] if param_list is None else param_list:
+            if is_absent(each):
+                continue
+            if is_changed := was_written(each) or has_been_updated:
+                _swap_in(each)
+            with torch.inference_mode(False):
+                partition([each], has_been_updated=is_changed, **kwargs)
+            after_release(each)
+
+    vars(parameter).update(all_gather=all_gather, all_gather_coalesced=all_gather_coalesced, partition=release)
+
+
+def _swap_in(parameter: Any) -> None:
+    if is_on_disk(parameter) and parameter.ds_tensor.status != partition_parameters.PartitionedParamStatus.AVAILABLE:
+        parameter.nvme_swapper.swap_in([parameter], async_op=False)
 
 
 def gather(parameters: Sequence[Any]) -> None:
@@ -188,19 +225,17 @@ def gather(parameters: Sequence[Any]) -> None:
             return_freed_memory()  # of the weights before these, or it adds up to the whole model
             for parameter in parameters:
                 parameter.all_gather()
-                if _is_on_disk(parameter):  # DeepSpeed would hold the swap buffer until the release
+                if is_on_disk(parameter):  # DeepSpeed would hold the swap buffer until the release
                     parameter.nvme_swapper.remove_partition_and_release_buffers([parameter])
 
 
 def release(parameters: Sequence[Any], *, changed: bool = False) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for parameter in parameters:
-            if changed and _is_on_disk(parameter):
-                parameter.nvme_swapper.swap_in([parameter], async_op=False)
             parameter.partition(has_been_updated=changed)
 
 
-def _is_on_disk(parameter: Any) -> bool:
+def is_on_disk(parameter: Any) -> bool:
     return parameter.ds_tensor.final_location == "nvme"
 
 
@@ -216,10 +251,17 @@ def partition(model: nn.Module, config: dict[str, Any]) -> None:
 
 
 @contextmanager
-def partitioning_new_modules(config: dict[str, Any]) -> Iterator[None]:
-    """`zero.Init`, and a clean-up of what it leaves on classes."""
+def partitioning_new_modules(config: dict[str, Any], on_partitioned: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Enters `zero.Init`, and cleans up what it leaves on classes. What is on the meta device stays there."""
+
+    class Init(deepspeed.zero.Init):
+        def _post_init_method(self, module: nn.Module) -> None:
+            if not any(weight.is_meta for weight in module.parameters(recurse=False)):
+                super()._post_init_method(module)
+                on_partitioned(module)
+
     with _setting_up():
-        partitioning = deepspeed.zero.Init(config_dict_or_path=config, tensor_overrides=[])
+        partitioning = Init(config_dict_or_path=config, tensor_overrides=[])
     try:
         with _quiet(), partitioning:
             yield
@@ -257,7 +299,7 @@ def plain_module_state(state: dict[str, Any]) -> dict[str, Any]:
 
 def plain_parameter_state(parameter: nn.Parameter) -> dict[str, Any]:
     names = ("grad_accum", "param_idx_in_group", "is_external_param", "nvme_swapper", "_index_in_param_group")
-    prefixes = ("ds_", "_ds_", "_hp_", "_dp_group", "_z3_", "_zero_")
+    prefixes = ("_memopt_", "ds_", "_ds_", "_hp_", "_dp_group", "_z3_", "_zero_")
     return {
         name: value
         for name, value in vars(parameter).items()
@@ -365,13 +407,12 @@ class ZeroEngine:
         self._overrides.close()
         self._engine.destroy()
 
-    def held(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """The weights, gradients and optimizer state that this rank has besides the parameters' own. They may alias."""
+    def held(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the gradients and the optimizer state that this rank has. They may alias the weights."""
         zero, masters = self._zero, [partition.master for partition in self.partitions]
-        shares = [getattr(weight, "ds_tensor", None) for weight in self._root.parameters()]
         stores = ("averaged_gradients", "all_grad_tensors", "accumulated_grads_in_cpu", "grad_partitions_flat_buffers")
         gradients = [getattr(zero, name, None) for name in stores], [master.grad for master in masters]
-        return tensors_in(shares), tensors_in(gradients), tensors_in([masters, *self.optimizer.state.values()])
+        return tensors_in(gradients), tensors_in([masters, *self.optimizer.state.values()])
 
     # Stage 3
 
@@ -437,32 +478,32 @@ class ZeroEngine:
         zero, rank = self._zero, self._rank
         for group, master in enumerate(zero.single_partition_of_fp32_groups):
             first, size = rank * master.numel(), master.numel()
-            pieces = []
+            slices = []
             members = zip(zero.round_robin_bit16_groups[group], zero.round_robin_bit16_offsets[group], strict=True)
             for parameter, offset in members:
                 start = min(max(first - offset, 0), parameter.numel())
                 stop = max(min(first + size - offset, parameter.numel()), start)
-                pieces.append(Piece(parameter, start, stop, max(offset - first, 0)))
+                slices.append(Slice(parameter, start, stop, max(offset - first, 0)))
             is_weights = master.data_ptr() == zero.parallel_partitioned_bit16_groups[group][rank].data_ptr()
-            yield Partition(group, master, size, pieces, master_is_weights=is_weights)
+            yield Partition(group, master, size, slices, master_is_weights=is_weights)
 
     def _stage_3_partitions(self) -> Iterator[Partition]:
         zero, rank = self._zero, self._rank
         for index, members in enumerate(zero.fp16_groups):
-            pieces, offset = [], 0
+            slices, offset = [], 0
             for parameter in members:
                 share = parameter.partition_numel()
                 start, stop = (min(edge * share, parameter.ds_numel) for edge in (rank, rank + 1))
-                pieces.append(Piece(parameter, start, stop, offset))
+                slices.append(Slice(parameter, start, stop, offset))
                 offset += share
             master, is_weights = zero.fp32_partitioned_groups_flat[index], index in zero.aliased_fp32_sub_groups
-            yield Partition(zero.sub_group_to_group_id[index], master, offset, pieces, master_is_weights=is_weights)
+            yield Partition(zero.sub_group_to_group_id[index], master, offset, slices, master_is_weights=is_weights)
 
     def read(self, index: int) -> tuple[Tensor, dict[str, Any]]:
         """A partition's master weights and optimizer state. What is on disk is mapped, not loaded."""
         partition = self.partitions[index]
         files: dict[int, str] = {}
-        if self._is_swapped(index):
+        if self.is_swapped(index):
             swapped = self._zero.optimizer_swapper._get_param_swap_info(partition.master).tensors
             files = {id(entry.compute_tensor): entry.swap_path for entry in swapped}
 
@@ -478,7 +519,7 @@ class ZeroEngine:
     def writing(self, index: int) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """Like `read`, for changing them."""
         master = self.partitions[index].master
-        with self._swapped_in(index) if self._is_swapped(index) else nullcontext():
+        with self._swapped_in(index) if self.is_swapped(index) else nullcontext():
             yield master.data, self.optimizer.state[master]
 
     @contextmanager
@@ -487,7 +528,7 @@ class ZeroEngine:
         yield
         self._zero._writeback_swap_state(index, write_opt_state=True, write_gradients=False)
 
-    def _is_swapped(self, index: int) -> bool:
+    def is_swapped(self, index: int) -> bool:
         return self.stage == 3 and self._zero._swappable_optimizer_subgroup(index)
 
 

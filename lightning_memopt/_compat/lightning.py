@@ -169,26 +169,20 @@ def _preceded(method: Callable[[], Any], action: Callable[[], None]) -> Callable
     return run
 
 
-def summary_in_two_parts(
-    callback: Any,
-    run_example: Callable[[Callable[[], Any]], Any],
-    while_counting: Callable[[], AbstractContextManager[None]],
-) -> AbstractContextManager[None]:
-    """The summary first runs the model on its example input, and then counts parameters."""
-    build, show = callback._summary, callback.on_fit_start
+def running_summary(callback: Any, run_example: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[None]:
+    """Has the summary run the model on its example input through `run_example`."""
+    build = callback._summary
 
-    def on_fit_start(trainer: Trainer, model: LightningModule) -> None:
-        with ExitStack() as stack:
+    def summary(trainer: Trainer, model: LightningModule) -> Any:
+        has_example = model.example_input_array is not None
+        return run_example(lambda: build(trainer, model)) if has_example else build(trainer, model)
 
-            def summary(*args: Any) -> Any:
-                built = run_example(lambda: build(*args)) if model.example_input_array is not None else build(*args)
-                stack.enter_context(while_counting())
-                return built
+    return attributes(callback, _summary=summary)
 
-            stack.enter_context(attributes(callback, _summary=summary))
-            show(trainer, model)
 
-    return attributes(callback, on_fit_start=on_fit_start)
+def averaged_model(callback: Any) -> torch.nn.Module | None:
+    """Returns the copy of the model that a `WeightAveraging` callback keeps during `fit`."""
+    return getattr(callback, "_average_model", None)
 
 
 # Stopping

@@ -115,7 +115,28 @@ PLANNER = Feature(
         "torch:autograd._get_sequence_nr",
     ),
 )
-ZERO = Feature("ZeRO", (*_SAVED_TENSORS, "torch:Tensor._base", "torch.distributed:_broadcast_coalesced"))
+SHARDING = Feature(
+    "Sharding a model",
+    (
+        *_DISPATCH,
+        *_SAVED_TENSORS,
+        "torch:Tensor._base",
+        "torch:Tensor._make_subclass",
+        "torch:_C.DisableTorchFunctionSubclass",
+        "torch:_C._DisableTorchDispatch",
+        "torch:_C._disabled_torch_function_impl",
+        "torch.distributed:_broadcast_coalesced",
+    ),
+)
+FSDP = Feature(
+    'zero_backend="torch"',
+    (
+        "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.post_backward",
+        "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._lazy_init",
+        "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._root_post_backward_final_callback",
+    ),
+)
 SEVERAL_DEVICES = Feature(
     "Training on several devices",
     (
@@ -154,6 +175,14 @@ class TensorWithoutData(Tensor):
     def laid_out_as(cls, layout: Tensor, device: torch.device) -> Any:
         where = (layout.stride(), layout.storage_offset())
         return Tensor._make_wrapper_subclass(cls, layout.shape, *where, dtype=layout.dtype, device=device)
+
+    @classmethod
+    def backed_by(cls, values: Tensor) -> Any:
+        """Only what bypasses the dispatcher reads `values`."""
+        return Tensor._make_subclass(cls, values)
+
+    def take_data(self, values: Any) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
 
     @staticmethod
     def without_torch_function() -> AbstractContextManager[Any]:
@@ -453,6 +482,23 @@ def _retainable(compiled: Any) -> Callable[..., Any]:
     return compiled
 
 
+# FSDP2, whose hooks would call these if it wrapped the modules that run
+
+
+def initialize_fsdp(root: Any) -> None:
+    """Gives the groups below `root` their shared streams."""
+    root._get_fsdp_state()._lazy_init()
+
+
+def start_fsdp_reduction(module: Any) -> None:
+    """Reduce-scatters the gradients of the module's unsharded parameters."""
+    module._get_fsdp_state()._fsdp_param_group.post_backward()
+
+
+def finish_fsdp_reductions(root: Any) -> None:
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
 # Process groups
 
 
@@ -481,7 +527,10 @@ def _device_groups() -> list[Any]:
 
 def device_collectives_issued() -> list[int]:
     """Returns how many collectives this rank has begun on each of its process groups, but for gloo's."""
-    groups = _device_groups()
+    return collectives_issued(_device_groups())
+
+
+def collectives_issued(groups: Sequence[Any]) -> list[int]:
     backends = [group._get_backend(max(group._device_types, key=lambda kind: kind.type != "cpu")) for group in groups]
     return [backend._get_sequence_number_for_group() for backend in backends]
 

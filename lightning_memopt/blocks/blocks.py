@@ -1,134 +1,95 @@
-"""Puts engine and recompute together on a model's blocks, and the chunked loss on its head."""
+"""Puts the engine and recompute on a model's blocks."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from lightning_memopt._compat import importing, lightning
-from lightning_memopt._compat.lightning import Precision
+from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import RECOMPUTE
-from lightning_memopt._native import HeapLimiter, return_freed_memory
+from lightning_memopt._native import HeapLimiter
 from lightning_memopt._notices import Notices, listed
-from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.advice import RecomputeAdvice
-from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.blocks.forward import routed
 from lightning_memopt.blocks.runner import Runner
-from lightning_memopt.errors import ConfigurationError, EngineError
-from lightning_memopt.loss.chunked_loss import ChunkedLoss
-from lightning_memopt.options import Options
-from lightning_memopt.planner.setting import Plan
-from lightning_memopt.report import Report
+from lightning_memopt.errors import EngineError
+from lightning_memopt.report import LayerReport
 
 if TYPE_CHECKING:
     from lightning_memopt.engine.capture import Engine
-
-StepKind = Literal["training", "evaluation", "prediction"]
+    from lightning_memopt.options import Options
 
 
 class Blocks:
-    """The blocks of one model, for one run of the Trainer."""
+    """Holds the blocks of one model, for one run."""
 
     def __init__(
-        self, model: nn.Module, options: Options, device: torch.device, precision: Precision, notices: Notices
+        self,
+        model: nn.Module,
+        blocks: Mapping[str, nn.Module],
+        options: "Options",
+        device: torch.device,
+        forward_context: Callable[[], AbstractContextManager[Any]],
+        notices: Notices,
     ) -> None:
-        is_fp8 = isinstance(precision, lightning.package_of(precision).plugins.TransformerEnginePrecision)
-        if is_fp8 and options.replaces_checkpointing:
-            raise ConfigurationError(
-                "Transformer Engine updates its scales after each forward pass, so a block that is recomputed would "
-                'give other values. Set recompute="off", or choose another `precision`.'
-            )
-        for fallback, instead in (
-            (options.engine_fallback, "The blocks run in eager PyTorch"),
-            (options.chunked_loss_fallback, "The loss is not chunked"),
-        ):
-            if fallback:
-                notices.say(fallback, f"{instead}, as {fallback}.")
-        self.options, self.forward_context = options, precision.forward_context
+        if options.engine_fallback:
+            notices.say(options.engine_fallback, f"The blocks run in eager PyTorch, as {options.engine_fallback}.")
+        self.options, self.forward_context = options, forward_context
         self.gathering: Callable[[nn.Module], AbstractContextManager[None]] | None = None
         self.engine = _build_engine(options, device, notices)
         is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
         self.advice = RecomputeAdvice() if is_open else None
-        self.in_step = self.is_suspended = self._update_needs_room = False
+        self.in_step = self.is_suspended = False
         trim_arena = self.engine.backend.trim if self.engine else None
         self.limit_heap = HeapLimiter(is_active=device.type == "cpu", last_resort=trim_arena)
-        self._model, self._is_on_cpu = model, device.type == "cpu"  # trimming a GPU's arena waits for the GPU
-        self._notices = notices
-        self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        self._trainable_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-        self._runners = [Runner(name, block, self) for name, block in find_blocks(model, options.layers).items()]
-        self._loss = None
-        if options.chunked_loss:
-            self._loss = ChunkedLoss(model, self.modules, notices, same_graph=options.zero.stage >= 2)
+        self._model, self._notices = model, notices
+        self._runners = [Runner(name, block, self) for name, block in blocks.items()]
 
     @property
     def modules(self) -> list[nn.Module]:
         return [runner.block for runner in self._runners]
 
     @contextmanager
-    def installed(self, optimizers: Sequence[Optimizer] = ()) -> Iterator[None]:
-        self._update_needs_room = self.options.zero.stage > 0 or not all(map(is_fusable, optimizers))
+    def installed(self, gathering: Callable[[nn.Module], AbstractContextManager[None]] | None) -> Iterator[None]:
+        """`gathering` gives the context in which a block has its weights."""
+        self.gathering = gathering
         with ExitStack() as stack:
-            if self.engine:
-                stack.callback(self.engine.backend.close)
             for runner in self._runners:
                 stack.enter_context(routed(runner.block, runner.run, when_compiled=runner.when_compiled))
-            if self._loss:
-                stack.enter_context(self._loss.installed())
             if self.limit_heap.is_active and self.options.memory_budget:
                 # These hooks fire all through the backward pass.
                 for weight in filter(lambda weight: weight.requires_grad, self._model.parameters()):
                     stack.enter_context(weight.register_post_accumulate_grad_hook(self.limit_heap))
-            for optimizer in optimizers:
-                stack.enter_context(fused_on_cpu(optimizer))
-                if self._loss:  # manual optimization
-                    compute = partial(self._loss.compute_survivors, "they were kept beyond the optimizer's step")
-                    stack.enter_context(before_update(optimizer, compute))
             yield
 
-    @contextmanager
-    def step(self, kind: StepKind) -> Iterator[None]:
-        loss = None if kind == "prediction" else self._loss
-        self.in_step = True
-        try:
-            with loss.step(training=kind == "training") if loss else nullcontext():
-                yield
-        finally:
-            self.in_step = False
-
-    def follow(self, plan: Plan) -> None:
-        for runner in self._runners:
-            runner.mode = plan.recompute.get(runner.name, runner.mode)
-        if self._loss:
-            self._loss.limit_pieces(plan.loss_rows)
+    def close(self) -> None:
         if self.engine:
-            self.engine.backend.trim()  # its free chunks have the sizes of other batches
+            self.engine.backend.close()
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Within this context the model runs as it would without them, and nothing is counted."""
-        with attributes(self, is_suspended=True), self._loss.suspended() if self._loss else nullcontext():
-            yield
+    def step(self) -> AbstractContextManager[None]:
+        return attributes(self, in_step=True)
 
-    def after_backward(self) -> None:
-        if self._loss:
-            self._loss.compute_kept_gradients()
-        # The engine keeps its memory for the next step, unless the update's temporaries would come on top.
-        if self.engine and self._update_needs_room and (self._is_on_cpu or self.options.memory_budget):
+    def follow(self, modes: Mapping[str, str]) -> None:
+        for runner in self._runners:
+            runner.mode = modes.get(runner.name, runner.mode)
+        self.trim()  # the free chunks have the sizes of other batches
+
+    def trim(self) -> None:
+        """Returns the memory that the engine keeps for the next step."""
+        if self.engine:
             self.engine.backend.trim()
-        if self.options.memory_budget and self._update_needs_room:
-            return_freed_memory()
 
-    def review_first_training_step(self, world_size: int) -> None:
-        if self.advice and (message := self.advice.message(self._state_bytes(world_size))):
+    def suspended(self) -> AbstractContextManager[None]:
+        """Within this context the blocks run as they would without their wrappers, and nothing is counted."""
+        return attributes(self, is_suspended=True, gathering=None)
+
+    def review_first_training_step(self, state_bytes: int) -> None:
+        if self.advice and (message := self.advice.message(state_bytes)):
             self._notices.say("advice", message)
         self.advice = None
         wants_blocks = self.engine or self.options.recompute in ("selective", "layer")
@@ -142,23 +103,16 @@ class Blocks:
                 raise EngineError(f"strict=True, but {message}")
             self._notices.say("no blocks", message)
 
-    def _state_bytes(self, world_size: int) -> int:
-        """Weights, gradients and two moments on this rank, by the ZeRO paper's formula."""
-        stage = self.options.zero.stage
-        copies = (2 / (world_size if stage >= 1 else 1), 1 / (world_size if stage >= 2 else 1))
-        weights = self._weight_bytes / (world_size if stage == 3 else 1)
-        return int(weights + self._trainable_bytes * sum(copies))
+    def reports(self) -> tuple[LayerReport, ...]:
+        return tuple(runner.report() for runner in self._runners)
 
-    def report(self) -> Report:
-        engine, zero = self.engine, self.options.zero
-        counts = (engine.compilations, engine.backend.exports, engine.backend.cache_hits) if engine else (0, 0, 0)
-        loss = (
-            self._loss.outcome() if self._loss else (False, self.options.chunked_loss_fallback or "chunked_loss=False")
-        )
-        return Report(tuple(runner.report() for runner in self._runners), zero.stage, zero.offload, *counts, *loss)
+    def counts(self) -> tuple[int, int, int]:
+        """Returns the numbers of compilations, of exported graphs and of graphs from the cache."""
+        engine = self.engine
+        return (engine.compilations, engine.backend.exports, engine.backend.cache_hits) if engine else (0, 0, 0)
 
 
-def _build_engine(options: Options, device: torch.device, notices: Notices) -> "Engine | None":
+def _build_engine(options: "Options", device: torch.device, notices: Notices) -> "Engine | None":
     if options.engine == "torch":
         return None
     from lightning_memopt.engine.backends import Backend, InductorBackend

@@ -21,6 +21,7 @@ from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.parallel.state import load_state
 from lightning_memopt.trainer import resuming
 from lightning_memopt.trainer.strategy import StrategyMixin
 
@@ -99,7 +100,7 @@ class ResumeFromShardsMixin(CallbackBase):
         frozen = {renamed: value for name, value in frozen.items() if (renamed := self._rename(name))}
         checkpoint["state_dict"] = resuming.with_ties(model, checkpoint["state_dict"])
         lacking = [name for name in model.state_dict() if any(fnmatchcase(name, glob) for glob in self._may_lack)]
-        resuming.require_fitting(model, checkpoint["state_dict"], [*lacking, *frozen])
+        resuming.require_fitting(model, checkpoint["state_dict"], _full_shape(strategy), [*lacking, *frozen])
         lightning_format.note(checkpoint, frozen=frozen)
 
         def load_weights(checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -115,7 +116,7 @@ class ResumeFromShardsMixin(CallbackBase):
             if isinstance(strategy, StrategyMixin):
                 type(strategy).load_optimizer_state_dict(strategy, checkpoint)
             else:
-                resuming.restore_optimizers(trainer, checkpoint, resuming.load_whole, self._notices)
+                resuming.restore_optimizers(trainer, checkpoint, load_state, _full_shape(strategy), self._notices)
 
         # The module's `on_load_checkpoint` expects what its own `on_save_checkpoint` wrote.
         self._overrides.enter_context(attributes(model, on_load_checkpoint=None))
@@ -129,7 +130,7 @@ class ResumeFromShardsMixin(CallbackBase):
         if not pretrained:
             embeddings = {self._rename(name) for name in state.weights if names.EMBEDDING.fullmatch(name)}
             live = [weight for name, weight in model.named_parameters() if name in embeddings]
-            return fitting.with_vocabulary(state, resuming.saved_shape(model, live[0])[0]) if live else state
+            return fitting.with_vocabulary(state, _full_shape(model.trainer.strategy)(live[0])[0]) if live else state
         probe = next(iter(huggingface.converted(state)[0].weights))
         chosen = [prefix for prefix in pretrained if self._key_map is None or self._rename(probe) == prefix + probe]
         if len(chosen) != 1:  # `key_map` has to sort it out
@@ -149,6 +150,12 @@ class ResumeFromShardsMixin(CallbackBase):
             return name
         replacement = self._key_map[prefix := max(prefixes, key=len)]
         return None if replacement is None else replacement + name.removeprefix(prefix)
+
+
+def _full_shape(strategy: object) -> resuming.FullShape:
+    if isinstance(strategy, StrategyMixin):
+        return strategy._full_shape
+    return lambda tensor: getattr(tensor, "ds_shape", tensor.shape)  # under Lightning's DeepSpeedStrategy
 
 
 def _renamed(state: LogicalState, rename: Callable[[str], str | None]) -> LogicalState:

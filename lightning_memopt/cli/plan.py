@@ -18,7 +18,7 @@ from lightning_memopt.options import Options
 from lightning_memopt.parallel.tensor.model import as_one_rank
 from lightning_memopt.planner.prediction import Predictor
 from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import Plan, Setting, Sharding
+from lightning_memopt.planner.setting import Plan, Setting
 from lightning_memopt.trainer import planning
 from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
 
@@ -100,25 +100,24 @@ def _choose(
     # This process has imported what a training process would.
     held = planning.process_bytes(torch.device("cpu"), options.engine) if setting.device == "cpu" else 0
     first = Predictor(profile, dry_run.state, setting, planning.as_baseline(held))
-    as_set = Sharding(options.zero.stage, options.zero.offload)
     if (asked := options.memory_budget) is None:
         modes = dict.fromkeys(dry_run.blocks, options.recompute or "off")
-        return search_for(Choices({}), 1), Plan(modes, as_set, None, first.useful_heap_room)
+        return search_for(Choices({}), 1), Plan(modes, planning.as_set(options), None, first.useful_heap_room)
     if asked.is_share and setting.device == "cuda" and not torch.cuda.is_available():
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
     budget = asked.bytes_on(torch.device(setting.device, 0), devices)
-    choices = Choices(planning.open_modes(options, setting, dry_run.blocks), planning.open_shardings(options, setting))
-    chosen, note = search_for(choices, 1).fastest(budget), ""
-    if chosen is None or chosen.sharding != as_set:
-        here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
-        usable, note = planning.usable_shardings(list(choices.shardings), dry_run, profile, trainer, here)
-        if note:
-            choices = replace(choices, shardings=usable)
-            chosen = search_for(choices, 1).fastest(budget)
+    modes = planning.open_modes(options, setting, dry_run.blocks)
+    here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
+    search, chosen, note = planning.choose_sharding(
+        planning.open_shardings(options, setting),
+        lambda shardings: search_for(Choices(modes, shardings), 1),
+        budget,
+        planning.obstacles(dry_run, profile, trainer, options, here),
+    )
     if chosen is None:
-        in_parts = partial(search_for, choices)
+        in_parts = partial(search_for, search.choices)
         raise planning.nothing_fits(options, budget, in_parts(1), batch_size_of(batch), in_parts, note)
-    return search_for(choices, 1), chosen
+    return search, chosen
 
 
 def _sections(search: Search, chosen: Plan, options: Options, written: Any) -> list[str]:
@@ -138,4 +137,6 @@ def _sections(search: Search, chosen: Plan, options: Options, written: Any) -> l
     defaults = MemOptStrategy.__init__.__kwdefaults__ or {}
     arguments = {name: value for name, value in written.items() if name in defaults and value != defaults[name]}
     arguments |= {"zero_stage": chosen.sharding.stage or None, "offload": chosen.sharding.offload}
+    if chosen.sharding.stage and not options.zero.stage:  # a stage that is set by hand would choose differently
+        arguments["zero_backend"] = chosen.sharding.backend
     return [*sections, f"strategy = {planning.as_python(arguments)}"]

@@ -78,6 +78,12 @@ def capacity(device: torch.device) -> int:
     return min([psutil.virtual_memory().total, *cgroup_limits()])
 
 
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - in_use(device)
+    return min(psutil.virtual_memory().available, capacity(device) - in_use(device))
+
+
 def cgroup_limits(root: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> Iterator[int]:
     """Of this process's control group and of those above it, in either version."""
     for line in membership.read_text().splitlines() if membership.exists() else ():

@@ -1,14 +1,17 @@
-"""The grid of ranks: neighbours split a model's tensors, and those with the same part of it split the data."""
+"""Arranges the ranks in a mesh: neighbours split a model's tensors, and those with the same shard split the data."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from lightning_memopt._scoped import attributes
 from lightning_memopt.errors import ConfigurationError
 
 
@@ -24,6 +27,13 @@ class Group:
     @property
     def size(self) -> int:
         return len(self.members)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every member's value, on every member."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.host_group)
+        return values
 
     def highest(self, numbers: Sequence[int]) -> list[int]:
         return self._all_reduce(numbers, dist.ReduceOp.MAX)
@@ -85,3 +95,23 @@ def mesh_of(rank: int, size: int, tensor_size: int, timeout: timedelta) -> Mesh:
             grid = Mesh(world, data, own([everyone[first : first + tensor_size] for first in everyone[::tensor_size]]))
         made[tensor_size, timeout] = grid
     return made[tensor_size, timeout]
+
+
+@contextmanager
+def one_process_group(device: torch.device, backend: str | None) -> Iterator[None]:
+    """DeepSpeed and FSDP2 need a process group even on one device."""
+    if dist.is_initialized():
+        if dist.get_world_size() > 1:
+            raise ConfigurationError(
+                f"The Trainer has one device, but this process is in a group of {dist.get_world_size()}, over which "
+                "ZeRO would partition the model. Give the Trainer all of them, or set zero_stage=0."
+            )
+        yield
+        return
+    backend = backend or dist.get_default_backend_for_device(device)
+    with attributes(sys, excepthook=sys.excepthook):  # PyTorch makes it print the rank
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()

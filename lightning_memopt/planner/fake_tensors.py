@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_memopt._compat.torch import fake_tensor_mode
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.parallel.layout import full_shape
 
 LARGEST_REAL = 1 << 20  # elements
 
@@ -34,7 +33,7 @@ class FakeTensors(TorchFunctionMode):
         if is_float or tensor.is_meta or tensor.numel() > LARGEST_REAL:
             dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
             with self.fakes:
-                self.made.append(torch.empty(full_shape(tensor), dtype=dtype, device="cpu"))
+                self.made.append(torch.empty(tensor.shape, dtype=dtype, device="cpu"))
         else:
             self.made.append(tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
         return self.made[-1]

@@ -45,7 +45,6 @@ class Setting:
     is_plain: bool = False  # the step runs under another strategy, which neither fuses Adam nor sets caches aside
     ddp_buckets: bool = True  # DDP keeps a second copy of the gradients, unless they are views of its buckets
     disk: bool = False  # whether offload goes there
-    has_deepspeed: bool = False  # whether the process has imported it already
 
     @property
     def rates(self) -> Rates:
@@ -79,6 +78,7 @@ class Setting:
 class Sharding(NamedTuple):
     stage: int = 0
     offload: str | None = None
+    backend: str | None = None
 
 
 UNSHARDED = Sharding()

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._optimizer_step import is_fusable
-from lightning_memopt.parallel.elementwise import with_groups
+from lightning_memopt.parallel.optimizers import is_known_as_elementwise, with_groups
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.recording import Recorder
 from lightning_memopt.planner.setting import Setting
 
-_TOY = (160, 144)  # some optimizers factor only matrices of at least 128 x 128
+_PROBE = (160, 144)  # some optimizers factor only matrices of at least 128 x 128
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Update:
     temporaries: float = 2
     all_at_once: bool = False  # else it has temporaries for one weight at a time
     is_guess: bool = True
+    is_elementwise: bool = True
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,16 @@ class ModelState:
     largest_block: int
     update: Update
     optimized: frozenset[str]
+    outside_blocks: int = 0  # of the weights
 
 
 def state_of(
     model: nn.Module, blocks: Mapping[str, nn.Module], optimizers: Sequence[Optimizer], setting: Setting
 ) -> ModelState:
-    """Call it while the model has its stand-ins."""
+    """Call it while the model has its fake tensors."""
     stepped = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    in_blocks = {weight for block in blocks.values() for weight in block.parameters()}
     updates = [_update_of(optimizer, setting) for optimizer in optimizers]
     return ModelState(
         weights=sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
@@ -56,13 +59,14 @@ def state_of(
             (sum(weight.nbytes for weight in block.parameters()) for block in blocks.values()), default=0
         ),
         update=max(updates, key=lambda update: update.state, default=Update()),
-        # An optimizer that was built beforehand has the real weights, whose stand-ins cannot be told.
+        # An optimizer that was built beforehand has the real weights, whose fakes cannot be told.
         optimized=frozenset([name for name, weight in trainable.items() if id(weight) in stepped] or trainable),
+        outside_blocks=sum(weight.nbytes for weight in model.parameters() if weight not in in_blocks),
     )
 
 
 def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
-    """Watches a twin of the optimizer take two steps on a toy, on the GPU if it runs nowhere else."""
+    """Watches a copy of the optimizer take two steps on a probe, on the GPU if it runs nowhere else."""
     update = _tried_on("cpu", optimizer, setting)
     can_retry = update.is_guess and setting.device == "cuda" and torch.cuda.is_available()
     return _tried_on("cuda", optimizer, setting) if can_retry else update
@@ -73,19 +77,27 @@ def _tried_on(device: str, optimizer: Optimizer, setting: Setting) -> Update:
     has_chosen = (group.get("fused"), group.get("foreach")) != (None, None)
     on_cpu = setting.device == "cpu"
     fuses = not setting.is_plain and on_cpu and setting.dtype is None and is_fusable(optimizer) and not has_chosen
-    toy = torch.ones(_TOY, dtype=torch.float32, device=device, requires_grad=True)
-    toy.grad = torch.ones_like(toy)
+    probe = torch.ones(_PROBE, dtype=torch.float32, device=device, requires_grad=True)
+    probe.grad = torch.ones_like(probe)
     simplest: dict[str, Any] = {name: False for name in ("fused", "foreach", "capturable") if name in group}
     try:
-        twin = with_groups(optimizer, [{**group, **simplest, "params": [toy]}])
-        twin.step()
-        state = sum(value.nbytes for value in twin.state[toy].values() if isinstance(value, Tensor) and value.ndim)
+        inner = with_groups(optimizer, [{**group, **simplest, "params": [probe]}])
+        inner.step()
+        state = sum(value.nbytes for value in inner.state[probe].values() if isinstance(value, Tensor) and value.ndim)
         with Recorder(FakeTensors(None), guess=False) as recorder:
-            twin.step()
+            inner.step()
     except Exception:  # it needs a closure or another device
         return Update()
     made = [buffer for operation in recorder.operations for buffer in operation.makes]
     alive = [sum(other.size for other in made if other.born <= new.born < (other.died or 1 << 62)) for new in made]
     all_at_once = bool(group.get("foreach")) or (not on_cpu and "foreach" in group and not has_chosen)
-    temporaries = 0 if fuses or group.get("fused") else min(max(alive, default=0) / toy.nbytes, 1 if all_at_once else 9)
-    return Update(state / toy.nbytes, temporaries, all_at_once, is_guess=False)
+    temporaries = (
+        0 if fuses or group.get("fused") else min(max(alive, default=0) / probe.nbytes, 1 if all_at_once else 9)
+    )
+    return Update(
+        state / probe.nbytes,
+        temporaries,
+        all_at_once,
+        is_guess=False,
+        is_elementwise=is_known_as_elementwise(optimizer),
+    )

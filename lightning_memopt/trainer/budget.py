@@ -1,13 +1,10 @@
 """Keeps one `fit` within `memory_budget`: chooses ZeRO before set-up, and recompute whenever a larger batch comes."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
@@ -15,16 +12,15 @@ from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt.device.footprint import peak_in_use, resident_bytes, size
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.options import Options
 from lightning_memopt.parallel.data.settings import ZeroSettings
-from lightning_memopt.parallel.layout import held_weights
-from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.sharded_tensor import local_of
 from lightning_memopt.planner.budget import room_on
 from lightning_memopt.planner.prediction import MIB, Predictor
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Choices, Search
 from lightning_memopt.planner.setting import Plan, Sharding
 from lightning_memopt.report import Report
+from lightning_memopt.session import Session
 from lightning_memopt.trainer import first_batch, planning
 from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
 
@@ -39,7 +35,8 @@ Shapes = tuple[torch.Size, ...]
 class Budgeting:
     """Build it, and call each method, on every rank."""
 
-    def __init__(self, trainer: Trainer, options: Options, ranks: Ranks, notices: Notices) -> None:
+    def __init__(self, trainer: Trainer, session: Session, notices: Notices) -> None:
+        self._session, options, ranks = session, session.options, session.job.ranks
         assert options.memory_budget
         self._trainer, self._options, self._setting = trainer, options, planning.setting_for(trainer, options)
         self._device, self._ranks, self._notices = trainer.strategy.root_device, ranks, notices
@@ -48,7 +45,7 @@ class Budgeting:
         self._asked = options.memory_budget.described(self.budget)
         self.plan: Plan | None = None
         self.search: Search | None = None  # that gave the plan
-        self._sharding = Sharding(options.zero.stage, options.zero.offload)
+        self._sharding = planning.as_set(options)
         self._planned: list[Shapes] = []
         self._compiled: set[str] = set()
         self._peeked: dict[Shapes, Profile] = {}
@@ -57,9 +54,12 @@ class Budgeting:
         with ranks.failing_together():
             self._dry_run = DryRun(trainer.lightning_module, options.layers, self._setting)
         self._baseline = 0
-        self._predicted_already = resident_bytes(held_weights(trainer.lightning_module), self._device)
+        model = session.job.model
+        self._predicted_already = resident_bytes(
+            [*model.parameters(), *model.buffers(), *session.backend.held()[0]], self._device
+        )
         if self._dry_run.state.update.is_guess:
-            notices.say("optimizer", "The optimizer could not be tried on a toy, so `memory_budget` takes it for Adam.")
+            notices.say("optimizer", "The optimizer could not be probed, so `memory_budget` takes it for Adam.")
         if self.budget > (room := room_on(self._device, self._processes)):
             notices.say("above capacity", f"{self._asked} is more than the {size(room)} that each process has here.")
 
@@ -68,9 +68,8 @@ class Budgeting:
     def choose_zero(self) -> ZeroSettings:
         zero, sharding = self._options.zero, self._choose_sharding()
         self._sharding, path = sharding, zero.offload_path if sharding.offload else None
-        if sharding.stage:  # the next plan's baseline has the import in it
-            self._setting = replace(self._setting, has_deepspeed=True)
-        return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path)
+        backend = zero.backend if zero.stage else sharding.backend  # what was set by hand chooses as it always does
+        return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path, backend=backend)
 
     def _choose_sharding(self) -> Sharding:
         shardings = planning.open_shardings(self._options, self._setting)
@@ -90,32 +89,29 @@ class Budgeting:
             )
             profile = Profile.of_state_alone(int(self.budget * _UNTRACED_SHARE), self._dry_run.state.trainable)
         assert profile
-        search = self._search(profile, batch, self._choices(shardings))
-        plan = search.fastest(self.budget)
-        note = ""
-        if plan is None or plan.sharding != self._sharding:
-            usable, note = planning.usable_shardings(shardings, self._dry_run, profile, self._trainer, self._device)
-            verdicts = self._ranks.gather((usable, note))
-            usable, note = min(verdicts, key=lambda verdict: len(verdict[0]))
-            search = self._search(profile, batch, self._choices(usable))
-            plan = search.fastest(self.budget)
+        own = planning.obstacles(self._dry_run, profile, self._trainer, self._options, self._device)
+        search, plan, note = planning.choose_sharding(
+            shardings,
+            lambda open_ones: self._search(profile, batch, self._choices(open_ones)),
+            self.budget,
+            lambda sharding: self._first_of_any_rank(own(sharding)),
+        )
         if plan is None and not failure:
             raise self._refusal(profile, batch, search.choices, note)
         return (plan or search.smallest()).sharding
 
-    @contextmanager
-    def setting_up(self) -> Iterator[None]:
-        """What the process gains meanwhile, such as DDP's buckets, is part of the prediction."""
-        before = self._measure()
-        yield
-        self._predicted_already += self._measure() - before
+    def begin_setting_up(self) -> None:
+        """What the process gains until the end of that, such as DDP's buckets, is part of the prediction."""
+        self._predicted_already -= self._measure()
+
+    def end_setting_up(self) -> None:
+        self._predicted_already += self._measure()
+        self._sharding = self._sharding._replace(backend=self._session.backend.name)
 
     # During the run
 
-    def before_step(
-        self, batch: Any, optimizers: Iterable[Optimizer], suspended: Callable[[], AbstractContextManager[Any]]
-    ) -> Plan | None:
-        """A new plan if one is due. Within `suspended` the model runs as it would without the strategy."""
+    def before_step(self, batch: Any) -> Plan | None:
+        """Returns a new plan if one is due."""
         shapes, peak = _shapes(batch), peak_in_use(self._device)
         is_new, excess = self._ranks.world.highest(
             [
@@ -132,10 +128,12 @@ class Budgeting:
         if not is_new:
             return None
         if not self._planned:  # a resumed run has its state already
-            self._predicted_already += resident_bytes(tensors_in([each.state for each in optimizers]), self._device)
+            with self._session.job.splits.seals.lifted(state=True):
+                state = tensors_in([list(each.state.values()) for each in self._trainer.optimizers])
+                self._predicted_already += resident_bytes(map(local_of, state), self._device)
         self._planned.append(shapes)
         self._planned_at = self._trainer.global_step
-        with suspended():
+        with self._session.suspended():
             self.plan = self._plan_for(batch)
         self._compiled |= set(self.plan.recompute.values())
         return_freed_memory()

@@ -5,17 +5,11 @@ Trainer is built. So the strategy takes its base class then.
 """
 
 import functools
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from lightning_memopt._compat.lightning import OUR_MODULES, StrategyBase, package_of
-from lightning_memopt._scoped import attributes
-from lightning_memopt.errors import ConfigurationError
 
 
 class OnAnyDevices(StrategyBase):
@@ -67,23 +61,3 @@ def _with_base(declared: type, base: type) -> Any:
 
 def _new(declared: type, base: type | None = None) -> Any:
     return object.__new__(_with_base(declared, base) if base else declared)
-
-
-@contextmanager
-def one_process_group(device: torch.device, backend: str | None) -> Iterator[None]:
-    """DeepSpeed needs a process group even on one device."""
-    if dist.is_initialized():
-        if dist.get_world_size() > 1:
-            raise ConfigurationError(
-                f"The Trainer has one device, but this process is in a group of {dist.get_world_size()}, over which "
-                "ZeRO would partition the model. Give the Trainer all of them, or set zero_stage=0."
-            )
-        yield
-        return
-    backend = backend or dist.get_default_backend_for_device(device)
-    with attributes(sys, excepthook=sys.excepthook):  # PyTorch makes it print the rank
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        try:
-            yield
-        finally:
-            dist.destroy_process_group()

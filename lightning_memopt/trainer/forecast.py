@@ -42,20 +42,20 @@ def forecast(trainer: Trainer, batch: Any, *, baseline: int, out_of_memory: bool
         raise PlanningError(f"There is no prediction: {obstacle}.")
     room = 0 if out_of_memory else _ROOMY * room_on(strategy.root_device, trainer.num_devices)
     options = (ours._options if ours else Options()).usable_on(strategy.root_device.type)
-    if ours and (budgeting := ours._budgeting) and (search := budgeting.search) and (plan := budgeting.plan):
+    if ours and (budgeting := ours._run.budgeting) and (search := budgeting.search) and (plan := budgeting.plan):
         options = replace(options, stage_is_open=False)
         modes = planning.open_modes(options, search.predictors[0].setting, plan.recompute)
         advice = _advice_on_budget(Search(search.predictors, Choices(modes, [plan.sharding])), plan, room)
         return Forecast(search.footprint(plan), _saved(search.predictors[0], plan), budgeting.budget, advice)
 
     setting = planning.setting_for(trainer, options)
-    with ours._suspended() if ours else nullcontext():
+    with ours._run.session.suspended() if ours else nullcontext():
         predictor, blocks = _predictor(trainer, options, setting, batch, baseline)
     shardings = planning.open_shardings(replace(options, stage_is_open=True), setting)
     search = Search([predictor], Choices(dict.fromkeys(blocks, MODES[:3]), shardings))
     plan = Plan(
         dict.fromkeys(blocks, options.recompute or "off"),
-        Sharding(options.zero.stage, options.zero.offload),
+        planning.as_set(options)._replace(backend=ours._run.session.backend.name) if ours else Sharding(),
     )
     plan = replace(plan, heap_room=predictor.useful_heap_room)
     if not ours:  # only for its memory: the rates are too rough to compare two engines' times

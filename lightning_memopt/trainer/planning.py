@@ -3,12 +3,12 @@
 import importlib
 import importlib.util
 import json
-import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,25 +18,37 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import listed
 from lightning_memopt.device.footprint import in_use, size
-from lightning_memopt.errors import ConfigurationError, DependencyError, PlanningError
+from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
-from lightning_memopt.parallel.data.settings import ZeroSettings
-from lightning_memopt.parallel.elementwise import check_optimizer
+from lightning_memopt.parallel.data import selection
+from lightning_memopt.parallel.data.settings import Training, ZeroSettings
 from lightning_memopt.planner.prediction import MIB
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Search
 from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Sharding
 from lightning_memopt.trainer.dry_run import DryRun
-from lightning_memopt.trainer.zero_checks import check_trainer
 
 _BASELINE_STEP = 16 * MIB
+
+
+def training_of(trainer: Trainer) -> Training:
+    is_by_value = getattr(trainer.gradient_clip_algorithm, "value", None) == "value"
+    return Training(
+        is_fitting=trainer.state.fn in ("fit", None),
+        precision=str(trainer.precision),
+        clip_norm=0.0 if is_by_value else trainer.gradient_clip_val or 0.0,
+        accumulation=trainer.accumulate_grad_batches,
+        is_manual=not getattr(trainer.lightning_module, "automatic_optimization", True),
+        callbacks=frozenset(base.__name__ for each in trainer.callbacks for base in type(each).__mro__),  # type: ignore[attr-defined]
+        broadcast_buffers=lightning.ddp_arguments(trainer.strategy).get("broadcast_buffers", True),
+    )
 
 
 def setting_for(trainer: Trainer, options: Options) -> Setting:
     if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
         raise PlanningError(f"Memory can be planned for a CPU and for CUDA, but not for {device}.")
     with trainer.precision_plugin.forward_context():  # it depends on Lightning's release
-        caches_casts = torch.is_autocast_cache_enabled() and options.zero.stage != 3
+        caches_casts = torch.is_autocast_cache_enabled() and not options.zero.shards_weights
     return Setting(
         device=device,
         engine=options.engine,
@@ -48,7 +60,6 @@ def setting_for(trainer: Trainer, options: Options) -> Setting:
         replaces_checkpointing=options.replaces_checkpointing,
         ddp_buckets=not lightning.ddp_arguments(trainer.strategy).get("gradient_as_bucket_view"),
         disk=options.zero.offload_path is not None,
-        has_deepspeed="deepspeed" in sys.modules,
     )
 
 
@@ -71,52 +82,69 @@ def open_modes(options: Options, setting: Setting, blocks: Iterable[str]) -> dic
     return dict.fromkeys(blocks, tuple(mode for mode in modes if mode != HOST or setting.device == "cuda"))
 
 
+def as_set(options: Options) -> Sharding:
+    """Returns the sharding that the options ask for without a budget's help."""
+    return _sharding(options.zero, options.zero.stage, options.zero.offload)
+
+
+def _sharding(zero: ZeroSettings, stage: int, offload: str | None) -> Sharding:
+    backend = selection.planned_backend(zero, to_disk=bool(offload and zero.offload_path))
+    return Sharding(stage, offload, backend if stage else None)
+
+
 def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
-    """Those that agree with what the user set, and that can save memory on this hardware."""
+    """Returns those that agree with what the user set, and that can save memory on this hardware."""
     zero = options.zero
     stages = range(zero.stage, 2 if options.tensor_parallel > 1 else 4) if options.stage_is_open else [zero.stage]
     can_offload = zero.offload is None and (setting.disk or setting.device == "cuda")
     shardings = []
     for stage in stages:
         if stage == zero.stage or setting.ranks > 1:
-            shardings.append(Sharding(stage, zero.offload))
+            shardings.append(_sharding(zero, stage, zero.offload))
         if can_offload and stage >= (3 if setting.disk else 1):
-            shardings += [Sharding(stage, "optimizer"), *[Sharding(stage, "all")] * (stage == 3)]
+            shardings += [_sharding(zero, stage, offload) for offload in ["optimizer", *["all"] * (stage == 3)]]
     return shardings
 
 
-def usable_shardings(
-    shardings: list[Sharding], dry_run: DryRun, profile: Profile, trainer: Trainer, device: torch.device
-) -> tuple[list[Sharding], str]:
-    """Returns those that would run and learn the same, and why not the others. The first is what the user set."""
-    as_set, note = shardings[0], ""
-    usable, host = {as_set}, torch.device("cpu")
-    for stepped_on in dict.fromkeys((host, device)):
-        candidates = [each for each in shardings[1:] if (host if each.offload else device) == stepped_on]
-        try:
-            if candidates:
-                _require_zero(dry_run, profile, trainer, stepped_on, as_set)
-            usable.update(candidates)
-        except (ConfigurationError, DependencyError) as error:
-            note = f"ZeRO was left out. {error}"
-    return [each for each in shardings if each in usable], note
+def choose_sharding(
+    shardings: list[Sharding],
+    search_among: Callable[[list[Sharding]], Search],
+    budget: int,
+    why_not: Callable[[Sharding], str | None],
+) -> tuple[Search, Plan | None, str]:
+    """Returns the fastest plan with a sharding that would run, and why others were left out. The first is as set."""
+    search = search_among(shardings)
+    plan = search.fastest(budget)
+    if plan and plan.sharding == shardings[0]:
+        return search, plan, ""
+    reasons = {each: why_not(each) for each in shardings[1:]}
+    if not (reason := next(filter(None, reasons.values()), None)):
+        return search, plan, ""
+    search = search_among([each for each in shardings if not reasons.get(each)])
+    return search, search.fastest(budget), f"Some ZeRO settings were left out, as {reason}."
 
 
-def _require_zero(
-    dry_run: DryRun, profile: Profile, trainer: Trainer, stepped_on: torch.device, as_set: Sharding
-) -> None:
-    if as_set.stage:  # the user has asked for ZeRO, and set-up will say what stands in its way
-        return
-    if importlib.util.find_spec("deepspeed") is None:
-        raise DependencyError("DeepSpeed is not installed: `pip install deepspeed`.")
-    if profile.trained is not None and (unused := dry_run.state.optimized - profile.trained):
-        raise ConfigurationError(f"It would decay weights without a gradient ({listed(sorted(unused))}). Freeze them.")
-    if dry_run.state.update.is_guess:
-        raise ConfigurationError("The optimizer could not be tried on a toy. Set `zero_stage` to use it anyway.")
-    with dry_run.own_optimizers() as optimizers:
-        check_trainer(trainer, dry_run.module, optimizers, ZeroSettings(1))
-        for optimizer in optimizers:
-            check_optimizer(optimizer, dry_run.module, stepped_on)
+def obstacles(
+    dry_run: DryRun, profile: Profile, trainer: Trainer, options: Options, device: torch.device
+) -> Callable[[Sharding], str | None]:
+    """Returns a function that says why a budget must not choose a sharding."""
+
+    @cache
+    def obstacle(backend: str, stepped_on: torch.device) -> str | None:
+        unused = listed(sorted(dry_run.state.optimized - profile.trained)) if profile.trained is not None else ""
+        if dry_run.state.update.is_guess:
+            return "the optimizer could not be probed (set `zero_stage` to use it anyway)"
+        with dry_run.own_optimizers() as optimizers:
+            return selection.why_not_planned(
+                backend, dry_run.module, training_of(trainer), optimizers, stepped_on, unused
+            )
+
+    def why_not(sharding: Sharding) -> str | None:
+        if options.zero.stage or not sharding.backend:  # the user has asked for ZeRO, and set-up will see to it
+            return None
+        return obstacle(sharding.backend, torch.device("cpu") if sharding.offload else device)
+
+    return why_not
 
 
 def described(plan: Plan) -> str:

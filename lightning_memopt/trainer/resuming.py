@@ -16,9 +16,11 @@ from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.plain import loaded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
-from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor, raw_bytes
+from lightning_memopt.checkpoint.tensors import InMemory, raw_bytes
 from lightning_memopt.errors import CheckpointError
-from lightning_memopt.parallel.layout import full_shape, weight_names
+from lightning_memopt.parallel.state import parameter_names, weight_names
+
+FullShape = Callable[[Tensor], torch.Size]  # under tensor parallelism the model holds shards of what a checkpoint does
 
 _SHOWN = 20
 # How an optimizer computes, which is for this run to choose.
@@ -32,20 +34,6 @@ def as_lazy_checkpoint(state: LogicalState) -> dict[str, Any]:
     return loaded(checkpoint)
 
 
-def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
-    names = weight_names(model)
-    return [
-        [names.get(weight, f"<group {index}, parameter {place}>") for place, weight in enumerate(group["params"])]
-        for index, group in enumerate(optimizer.param_groups)
-    ]
-
-
-def saved_shape(model: LightningModule, tensor: Tensor) -> torch.Size:
-    """Under tensor parallelism the model holds a part of what a checkpoint does."""
-    splits = getattr(model.trainer.strategy, "_splits", None)
-    return splits.full_shape(tensor) if splits else full_shape(tensor)
-
-
 # Weights
 
 
@@ -56,10 +44,12 @@ def with_ties(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     return {**{name: by_weight[weight] for name, weight in live.items() if weight in by_weight}, **saved}
 
 
-def require_fitting(model: LightningModule, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
+def require_fitting(
+    model: nn.Module, saved: Mapping[str, Any], full_shape: FullShape, may_lack: Container[str] = ()
+) -> None:
     live = model.state_dict(keep_vars=True)
     shapes = {
-        name: (list(saved[name].shape), list(saved_shape(model, value)))
+        name: (list(saved[name].shape), list(full_shape(value)))
         for name, value in live.items()
         if name in saved and isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     }
@@ -83,13 +73,13 @@ def fingerprint(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}:{digest.hexdigest()}"
 
 
-def require_same_base(model: nn.Module, frozen: Mapping[str, str], whole: Callable[[Any], Tensor]) -> None:
+def require_same_base(model: nn.Module, frozen: Mapping[str, str], full: Callable[[Any], Tensor]) -> None:
     """`frozen` has a fingerprint for each weight that a checkpoint of the trainable ones left out."""
     live = dict(model.named_parameters(remove_duplicate=False))
     if others := [
         name
         for name, expected in frozen.items()
-        if name not in live or fingerprint(whole(live[name]).to(getattr(torch, expected.split(":")[0]))) != expected
+        if name not in live or fingerprint(full(live[name]).to(getattr(torch, expected.split(":")[0]))) != expected
     ]:
         raise CheckpointError(
             "The checkpoint holds only trainable weights, and was trained on another base model than this one: "
@@ -104,6 +94,7 @@ def restore_optimizers(
     trainer: Trainer,
     checkpoint: Mapping[str, Any],
     load: Callable[[Optimizer, OptimizerState], None],
+    full_shape: FullShape,
     notices: Notices,
 ) -> None:
     """`load` gets each optimizer with its state, laid out in that optimizer's own groups."""
@@ -120,7 +111,7 @@ def restore_optimizers(
         state_dict = checkpoint["optimizer_states"][index]
         names = _names_for(model, optimizer, state_dict, lightning_format.parameter_names(checkpoint, index))
         saved = lightning_format.by_name(state_dict, names)
-        _require_fitting_optimizer(model, optimizer, saved)
+        _require_fitting_optimizer(model, optimizer, saved, full_shape)
         groups = _groups_for(model, optimizer, [] if replays_schedule else saved.groups, notices)
         load(optimizer, OptimizerState(groups, _with_native_steps(optimizer, saved.state)))
     if is_foreign:
@@ -145,7 +136,9 @@ def _names_for(
     return live
 
 
-def _require_fitting_optimizer(model: LightningModule, optimizer: Optimizer, saved: OptimizerState) -> None:
+def _require_fitting_optimizer(
+    model: LightningModule, optimizer: Optimizer, saved: OptimizerState, full_shape: FullShape
+) -> None:
     live = chain.from_iterable(group["params"] for group in optimizer.param_groups)
     weights = dict(zip(chain.from_iterable(parameter_names(model, optimizer)), live, strict=True))
     known = set(chain.from_iterable(saved.names))
@@ -154,7 +147,7 @@ def _require_fitting_optimizer(model: LightningModule, optimizer: Optimizer, sav
         "Trained here but not there": [name for name in weights if weights[name].requires_grad and name not in known],
         "Trained there but not here": [name for name in saved.state if name not in weights],
         "With moments of another shape": [
-            name for name in moments if name in weights and moments[name].shape != saved_shape(model, weights[name])
+            name for name in moments if name in weights and moments[name].shape != full_shape(weights[name])
         ],
     }
     if moments and type(optimizer).__module__.startswith("torch.") and "betas" not in optimizer.defaults:
@@ -209,13 +202,3 @@ def _replay_schedule(trainer: Trainer, steps: int, notices: Notices) -> None:
             warnings.simplefilter("ignore")  # that the optimizer has not stepped
             for _ in range(steps // config.frequency):
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
-
-
-def load_whole(optimizer: Optimizer, saved: OptimizerState) -> None:
-    """For an optimizer that is not partitioned."""
-
-    def read(stored: StoredTensor) -> Tensor:
-        tensor = stored.read()
-        return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor  # a view keeps it all
-
-    optimizer.load_state_dict(lightning_format.by_position(saved, read))

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.device.footprint import Footprint, in_use, peak_in_use, resident_bytes
+from lightning_memopt.trainer.strategy import StrategyMixin
 
 
 def synchronize(device: torch.device) -> None:
@@ -52,18 +53,17 @@ class StateGauge:
         self._buffers = list(trainer.lightning_module.buffers())
         self._optimizers = trainer.optimizers
         self._on_cuda = trainer.strategy.root_device.type == "cuda"
-        run = getattr(trainer.strategy, "_zero", None)
-        self._engine = run.zero.optimizer.engine if run and run.zero.optimizer else None
+        self._session = trainer.strategy._run.session if isinstance(trainer.strategy, StrategyMixin) else None
 
     def read(self) -> Footprint:
-        shares, reduced, twin_state = self._engine.held() if self._engine else ([], [], [])
+        shards, reduced, inner_state = self._session.backend.held() if self._session else ([], [], [])
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         state = tensors_in([list(getattr(optimizer, "state", {}).values()) for optimizer in self._optimizers])
         seen: set[int] = set()
         return Footprint(
-            weights=self._bytes([*self._weights, *self._buffers, *shares], seen),
+            weights=self._bytes([*self._weights, *self._buffers, *shards], seen),
             gradients=self._bytes(gradients + reduced, seen),
-            optimizer=self._bytes(state + twin_state, seen),
+            optimizer=self._bytes(state + inner_state, seen),
         )
 
     def page_in(self) -> None:

@@ -1,19 +1,23 @@
-"""PyTorch Distributed Checkpoint, as Lightning's `FSDPStrategy` and `ModelParallelStrategy` write it."""
+"""PyTorch Distributed Checkpoint, as `zero_backend="torch"`, `FSDPStrategy` and `ModelParallelStrategy` write it."""
 
 import io
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning_memopt.checkpoint import torch_reader, unpickling
 from lightning_memopt.checkpoint.files import checked_shape, inside, reading
 from lightning_memopt.checkpoint.formats import lightning
+from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
 from lightning_memopt.errors import CheckpointError
 
 METADATA = ".metadata"
+REST = "meta.pt"
+TENSOR_SECTIONS = ("state_dict", "optimizer_states", "current_model_state")  # of Lightning's dict
 
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?:_(\d+))?")
 
@@ -43,6 +47,9 @@ class Index:
         corners = [chunk.attributes["offsets"] for chunk in self.entries[key]["chunks"]]
         return [(corner, self.load(key, corner)) for corner in corners]
 
+    def tensor(self, key: str) -> StoredTensor:
+        return Tiled(self.tiles(key), self.shape(key), key)
+
     def load(self, key: str, corner: Any = None) -> Any:
         place = self.places[key, corner]
         if place.get("transform_descriptors"):
@@ -52,9 +59,13 @@ class Index:
 
 def read(folder: Path) -> LogicalState:
     index = Index(folder)
+    source = inside(folder, REST)
+    rest = torch_reader.load(source) if source.exists() else {}
+    if "token" in lightning.own_section(rest):
+        return _read_ours(index, rest, source)
     tree: dict[Any, Any] = {}
     for key in index.entries:
-        value = Tiled(index.tiles(key), index.shape(key), key) if index.is_tensor(key) else index.load(key)
+        value = index.tensor(key) if index.is_tensor(key) else index.load(key)
         _insert(tree, index.nested_paths.get(key, (key,)), value)
     tree = _with_lists(tree)
 
@@ -62,12 +73,28 @@ def read(folder: Path) -> LogicalState:
     optimizers = [_optimizer(tree.pop(key)) for _, key in numbered]
     weights_key = next((key for key in ("model", "state_dict") if key in tree), None)
     weights, trainer = (tree.pop(weights_key), tree) if weights_key else (tree, {})
-    source = inside(folder, "meta.pt")
-    if source.exists():
-        trainer |= torch_reader.load(source)
+    trainer |= rest
     ranks = {match[1] for place in index.places.values() if (match := re.match(r"__(\d+)_", place["relative_path"]))}
     topology = {"world_size": len(ranks)}
     return LogicalState.of("PyTorch DCP", weights, trainer, source, optimizers=optimizers, topology=topology)
+
+
+def _read_ours(index: Index, rest: dict[str, Any], source: Path) -> LogicalState:
+    section = dict(lightning.own_section(rest))
+    prefix, topology = f"{section.pop('token')}:", section.pop("topology")
+    tensors = {key: index.tensor(key) for key in index.entries}
+
+    def resolved(value: Any) -> Any:
+        if not (isinstance(value, str) and value.startswith(prefix)):
+            return value
+        if (key := value.removeprefix(prefix)) not in tensors:
+            raise CheckpointError(f"{METADATA} does not list {key}, so it is from another save than {REST}.")
+        return tensors[key]
+
+    saved = {key: mapped(value, resolved) if key in TENSOR_SECTIONS else value for key, value in rest.items()}
+    return replace(
+        lightning.state_of(saved | {lightning.KEY: section}, source), format="PyTorch DCP", topology=topology
+    )
 
 
 def _insert(tree: dict[Any, Any], path: Any, value: Any) -> None:

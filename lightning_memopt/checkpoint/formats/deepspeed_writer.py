@@ -154,7 +154,10 @@ def _model_file(checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, An
     }
     state_dict = checkpoint["state_dict"]
     return client | {
-        "module": dict(state_dict),
+        "module": {
+            key: torch.empty(0, dtype=value.dtype) if shard.stage == 3 and name_of(value) else value
+            for key, value in state_dict.items()
+        },
         "buffer_names": [key for key, value in state_dict.items() if isinstance(value, Tensor) and not name_of(value)],
         "param_shapes": [partition.shapes for partition in shard.partitions],
         "frozen_param_shapes": {name: shape for name, (shape, _) in shard.untrained.items()},

@@ -23,7 +23,8 @@ from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
 
 KEY = "memopt"
-VERSION = 2  # 1 has no "shuffle", "sampler_state" or "generator_state" in its position in the data
+# Version 1 has no "shuffle", "sampler_state" or "generator_state" in its position in the data, and 2 no DCP folders.
+VERSION = 3
 
 _LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
@@ -56,6 +57,11 @@ def read(path: Path) -> LogicalState:
         if not saved or not all(isinstance(value, StoredTensor) for value in saved.values()):
             raise CheckpointError("it has no `state_dict`, and is not one either.")
         return LogicalState("state dict", dict(saved))
+    return state_of(saved, path)
+
+
+def state_of(saved: Mapping[str, Any], path: Path) -> LogicalState:
+    """Interprets Lightning's dict, which was read from `path` as data."""
     optimizers = [
         stored_optimizer(state_dict, parameter_names(saved, index))
         for index, state_dict in enumerate(saved.get("optimizer_states", []))

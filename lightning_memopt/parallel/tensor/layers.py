@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._scoped import attributes
 from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.sharded_parameter import shard_of, unsealed
 from lightning_memopt.parallel.tensor.operators import SumGradient, begin_split, end_split, gather, scatter
 from lightning_memopt.parallel.tensor.rules import Rule, Style, is_transposed
 
@@ -23,7 +24,10 @@ class SplitLayer:
     def installed(self) -> AbstractContextManager[None]:
         # Dynamo tells functions apart by their code, and other callables by identity, which would compile every block.
         def forward(input: Tensor) -> Tensor:
-            return self._forward(input)
+            if not shard_of(self._module.weight):
+                return self._forward(input)
+            with unsealed(self._module.parameters()):  # it is in no block
+                return self._forward(input)
 
         return attributes(self._module, forward=forward, __reduce_ex__=self._reduce_module)
 

@@ -1,22 +1,30 @@
 """A model for the length of one tensor-parallel run. Its modules, names and parameter objects stay the same."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
 
+from lightning_memopt._optimizer_step import around_update
 from lightning_memopt._scoped import attributes
-from lightning_memopt.parallel.layout import holding
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.data.base import Gathering
 from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.optimizers import why_not_elementwise
 from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.shard import Copies
+from lightning_memopt.parallel.sharded_parameter import unsealed
+from lightning_memopt.parallel.state import weight_names
 from lightning_memopt.parallel.tensor import operators
 from lightning_memopt.parallel.tensor.layers import SplitLayer
 from lightning_memopt.parallel.tensor.plan import make_plan
 from lightning_memopt.parallel.tensor.random import RandomStreams
-from lightning_memopt.parallel.tensor.replicas import broadcast_model
+from lightning_memopt.parallel.tensor.replicas import GradientCheck, broadcast_model
 from lightning_memopt.parallel.tensor.rules import Rule
-from lightning_memopt.parallel.tensor.weights import Splits
+from lightning_memopt.parallel.tensor.weights import Splits, holding
 
 
 @contextmanager
@@ -45,6 +53,8 @@ class SplitModel:
         self.streams = RandomStreams(device, group.rank)
         self._splits, self._ranks, self._device = splits, ranks, device
         self.is_gathered = False
+        self._model = model
+        self._check: GradientCheck | None = None
         self._changes = ExitStack()
         broadcast_model(model, ranks, device)
         splits.split(self._plan.splits)
@@ -59,6 +69,28 @@ class SplitModel:
         for weight in self._plan.shared:
             self._sum_gradient_of(weight)
 
+    def require_splittable(self, optimizers: Sequence[Optimizer], stepped_on: torch.device) -> None:
+        for optimizer in optimizers:
+            if reason := why_not_elementwise(optimizer, stepped_on, f"tensor_parallel={self._ranks.tensor.size}"):
+                raise ConfigurationError(
+                    f"{reason}. Use an element-wise optimizer such as AdamW or SGD, or set tensor_parallel=1."
+                )
+
+    def watch(self, optimizers: Sequence[Optimizer], *, is_fitting: bool) -> None:
+        """Has the optimizers step the shards, and checks the plan against the first backward pass."""
+        self._splits.seals.optimizers = optimizers
+        for optimizer in optimizers:
+            self._changes.enter_context(around_update(optimizer, partial(self._splits.seals.lifted, state=True)))
+        if is_fitting:
+            weights = self._model.named_parameters()
+            replicated = {name: each for name, each in weights if each.requires_grad and not self._splits.of(each)}
+            self._check = GradientCheck(replicated, self._ranks)
+            self._changes.callback(self._check.close)
+
+    def seal(self, copies: Copies) -> None:
+        """From now on the user's code sees full weights."""
+        self._splits.seals.apply(self._splits.layouts(), weight_names(self._model), self._ranks, copies)
+
     def close(self, *, in_step: bool) -> None:
         """Leaves an ordinary model, unless the ranks are no longer `in_step` and so cannot exchange their parts."""
         self.streams.forget()
@@ -72,6 +104,7 @@ class SplitModel:
         with ExitStack() as stack:
             if not self.is_gathered:
                 self._ranks.barrier("Under tensor_parallel, `gathered_weights()`")
+                stack.enter_context(self._splits.seals.lifted())
                 stack.enter_context(self._splits.gathered())
                 stack.enter_context(attributes(self, is_gathered=True))
                 for layer in self._layers:
@@ -80,11 +113,21 @@ class SplitModel:
                     stack.enter_context(attributes(module, **{name: count}))
             yield
 
-    def grad_norm(self, weights: Iterable[Tensor]) -> Tensor:
-        """Of gradients that the data-parallel ranks have reduced. A whole weight counts once."""
-        counted = [weight.grad for weight in weights if weight.grad is not None and not self._splits.is_copy(weight)]
-        square = nn.utils.get_total_norm(counted).to(self._device, torch.float64).square()
-        return operators.all_reduce(square.detach(), self._handle).sqrt().float()
+    def gathering(self, inner: Gathering | None) -> Gathering:
+        """Returns the context for a block to run in, where its layers see their shards."""
+
+        @contextmanager
+        def running(block: nn.Module) -> Iterator[None]:
+            with unsealed(block.parameters()), inner(block) if inner else nullcontext():
+                yield
+
+        return running
+
+    def after_backward(self) -> None:
+        self.streams.use_shared()  # a recompute may stop between a column and its row
+        check, self._check = self._check, None
+        if check:
+            check.finish()
 
     def _sum_gradient_of(self, weight: nn.Parameter) -> None:
         is_trained = weight.requires_grad

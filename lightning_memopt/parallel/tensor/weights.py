@@ -1,19 +1,18 @@
-"""Which part of each weight a rank holds, and the ways between that part and the whole."""
+"""Knows which tensor-parallel shard of each weight a rank holds, and converts between that and the full tensor."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_memopt.checkpoint.lazy import LazyTensor, as_stored
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor
-from lightning_memopt.parallel.layout import full_shape, holding, shaped_as
 from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.tensor.seals import Seals, SplitLayout
 
 
 def marked_split(weight: Any) -> Split | None:
@@ -31,7 +30,8 @@ class Splits:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group, self._device = group, device
-        self._planned: dict[Tensor, tuple[Split, torch.Size]] = {}
+        self._planned: dict[Any, tuple[Split, torch.Size]] = {}
+        self.seals = Seals()
 
     def of(self, weight: Any) -> Split | None:
         if not isinstance(weight, nn.Parameter) or self.group.size == 1:
@@ -41,7 +41,7 @@ class Splits:
     def full_shape(self, weight: Tensor) -> torch.Size:
         if weight in self._planned:
             return self._planned[weight][1]
-        return self._widened(weight.shape, split) if (split := self.of(weight)) else full_shape(weight)
+        return self._widened(weight.shape, split) if (split := self.of(weight)) else weight.shape
 
     def is_part(self, weight: Any) -> bool:
         return self.of(weight) is not None and weight.shape != self.full_shape(weight)
@@ -81,11 +81,11 @@ class Splits:
         with holding({weight: self._own_part(weight) for weight in self._planned if not self.is_part(weight)}):
             yield
 
-    @contextmanager
-    def true_shapes(self, model: nn.Module) -> Iterator[None]:
-        """Gives parts their whole shapes but no data."""
-        with shaped_as({weight: self.full_shape(weight) for weight in model.parameters() if self.is_part(weight)}):
-            yield
+    def layouts(self) -> dict[nn.Parameter, SplitLayout]:
+        return {
+            weight: SplitLayout(shape, split, self.group, self._device)
+            for weight, (split, shape) in self._planned.items()
+        }
 
     # Checkpoints
 
@@ -95,11 +95,7 @@ class Splits:
             return part
         if part.is_meta:
             return part.new_empty(self._widened(part.shape, split))
-        own = part.to(self._device).contiguous()
-        parts = [torch.empty_like(own) for _ in range(self.group.size)]
-        dist.all_gather(parts, own, group=self.group.process_group)
-        spans = split.ranges(own.shape[split.dim], 0, 1)
-        return torch.cat([each.narrow(split.dim, *span) for span in spans for each in parts], split.dim)
+        return SplitLayout(self._widened(part.shape, split), split, self.group, self._device).join(part)
 
     def cut_weights(self, model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Tensor]:
         """This rank's part of each saved tensor whose weight is a part."""
@@ -126,11 +122,23 @@ class Splits:
 
     def _own_part(self, weight: Tensor) -> Tensor:
         split, shape = self._planned[weight]
-        spans = split.ranges(shape[split.dim], self.group.rank, self.group.size)
-        return torch.cat([weight.detach().narrow(split.dim, *span) for span in spans], split.dim)
+        return SplitLayout(shape, split, self.group, self._device).cut(weight.detach())
 
     def _widened(self, shape: torch.Size, split: Split) -> torch.Size:
         return torch.Size(length * self.group.size if dim == split.dim else length for dim, length in enumerate(shape))
+
+
+@contextmanager
+def holding(values: Mapping[Any, Tensor]) -> Iterator[None]:
+    """Within this context each weight has the given value for its data."""
+    previous = {weight: weight.data for weight in values}
+    for weight, value in values.items():
+        weight.data = value
+    try:
+        yield
+    finally:
+        for weight, value in previous.items():
+            weight.data = value
 
 
 def _resize(weight: Tensor, data: Tensor) -> None:

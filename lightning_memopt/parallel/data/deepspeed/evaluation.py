@@ -5,27 +5,28 @@ never gather on their own: they meet in rounds, say which block each wants, and 
 A rank with nothing to do keeps attending until no other has.
 """
 
-from collections.abc import Sequence
-from enum import IntEnum
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 
 from lightning_memopt._compat import deepspeed
+from lightning_memopt.parallel.data.rounds import Activity
 from lightning_memopt.parallel.mesh import Group
-
-
-class _Activity(IntEnum):
-    FINISHED = 0  # has no batch left
-    PAUSED = 1  # is between steps, or about to enter a collective of the user's
-    WORKING = 2
 
 
 class Evaluation:
     """Weights outside the blocks stay gathered from start to `finish`. A block's are gathered while it runs."""
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], world: Group) -> None:
-        self._world = world
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        world: Group,
+        collectively: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._world, self._collectively = world, collectively
         self._order = list(model.parameters())
         self._members = [set(block.parameters()) for block in blocks]
         inner = {module for block in blocks for module in block.modules()}
@@ -40,7 +41,7 @@ class Evaluation:
             ]
 
     def begin_step(self) -> None:
-        self._round(_Activity.WORKING)
+        self._round(Activity.WORKING)
 
     def end_step(self) -> None:
         self._held.clear()
@@ -48,13 +49,13 @@ class Evaluation:
 
     def pause(self) -> None:
         """Returns when no rank is in the middle of a computation."""
-        while self._round(_Activity.PAUSED) > _Activity.PAUSED:
+        while self._round(Activity.PAUSED) > Activity.PAUSED:
             pass
 
     def finish(self) -> None:
         """Returns when every rank has finished."""
         self._held.clear()
-        while self._round(_Activity.FINISHED) > _Activity.FINISHED:
+        while self._round(Activity.FINISHED) > Activity.FINISHED:
             pass
         self.abandon()
         self._keep_only(set())
@@ -65,13 +66,13 @@ class Evaluation:
 
     def _enter(self, index: int) -> None:
         self._held.add(index)
-        self._round(_Activity.WORKING)
+        self._round(Activity.WORKING)
 
     def _leave(self, index: int) -> None:
         if not torch.is_grad_enabled():  # else a backward may follow within the step
             self._held.discard(index)
 
-    def _round(self, activity: _Activity) -> int:
+    def _round(self, activity: Activity) -> int:
         votes = [index in self._held for index in range(len(self._members))]
         busiest, *wanted = self._world.highest([activity, *votes])
         self._keep_only(self._outer.union(*(members for members, vote in zip(self._members, wanted) if vote)))  # noqa: B905
@@ -81,4 +82,5 @@ class Evaluation:
         deepspeed.release(
             [weight for weight in self._order if weight not in wanted and not deepspeed.is_absent(weight)]
         )
-        deepspeed.gather([weight for weight in self._order if weight in wanted and deepspeed.is_absent(weight)])
+        with self._collectively():
+            deepspeed.gather([weight for weight in self._order if weight in wanted and deepspeed.is_absent(weight)])

@@ -1,96 +1,137 @@
-"""The user's optimizer under ZeRO."""
+"""Keeps the user's optimizer and the inner one that DeepSpeed steps in line with each other."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._compat.deepspeed import ZeroEngine
-from lightning_memopt._notices import Notices, listed
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt._compat.torch import version_of
+from lightning_memopt._notices import listed
+from lightning_memopt.checkpoint.tensors import StoredTensor
+from lightning_memopt.parallel.data.base import Job
 from lightning_memopt.parallel.data.deepspeed.gradients import GradientUse, ShardedGradient, without
-from lightning_memopt.parallel.data.deepspeed.shards import update_masters
-from lightning_memopt.parallel.elementwise import trainable, with_groups
-from lightning_memopt.parallel.layout import weight_names
-from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.data.deepspeed.shards import Shards, refined
+from lightning_memopt.parallel.data.deepspeed.support import trainable
+from lightning_memopt.parallel.data.deepspeed.weights import PartitionedWeights
+from lightning_memopt.parallel.optimizers import with_groups
+from lightning_memopt.parallel.state import weight_names
 
 
 class ZeroOptimizer:
-    """DeepSpeed steps a twin of the user's optimizer. The original keeps its groups, so schedulers and loggers work."""
+    """The original keeps its groups, so schedulers and loggers work, and shows the inner one's state as its own."""
 
     def __init__(
         self,
         original: Optimizer,
-        model: nn.Module,
         blocks: Sequence[nn.Module],
         config: dict[str, Any],
-        world: Group,
-        device: torch.device,
-        notices: Notices,
+        weights: PartitionedWeights,
+        job: Job,
     ) -> None:
         self.original = original
-        self.names = weight_names(model)
+        self.names = weight_names(job.model)
         self.has_stepped = False
-        self.weights_changed = False  # by something other than a step
-        self._device, self._notices = device, notices
-        self._members = self._current_members(original)
+        self._weights, self._job = weights, job
+        self._members = _members_of(original)
         self._group_indices = [index for index, members in enumerate(self._members) if members]
         groups = [
             {**original.param_groups[index], "params": trainable(original.param_groups[index])}
             for index in self._group_indices
         ]
         self._trained = [weight for group in groups for weight in group["params"]]
-        self.engine = ZeroEngine(model, with_groups(original, groups), blocks, config)
+        self.engine = ZeroEngine(job.model, with_groups(original, groups), blocks, config)
         self.engine.optimizer.register_step_pre_hook(self._follow_original)
-        self._twin_groups = list(self.engine.optimizer.param_groups)
-        self.use = GradientUse({weight: self.names[weight] for weight in self._trained}, world)
+        self._inner_groups = list(self.engine.optimizer.param_groups)
+        self.use = GradientUse({weight: self.names[weight] for weight in self._trained}, job.ranks.world)
+        self.shards = Shards(self.engine, self.names, job)
+        self._shown: list[Any] = []
+        self._copies = set(filter(job.splits.is_copy, job.model.parameters()))
 
-    def require_unchanged(self, optimizer: Optimizer) -> None:
-        members = self._current_members(optimizer)
-        if optimizer is not self.original or members != self._members:
-            moved = set().union(*members) ^ set().union(*self._members)
-            names = [name for weight, name in self.names.items() if id(weight) in moved]
-            raise ConfigurationError(
-                "ZeRO lays out the optimizer's weights once, but they changed during `fit` "
-                f"({listed(names) or 'new ones'}): freezing, unfreezing, `add_param_group` and a new optimizer are "
-                "not possible. Start another `fit` for each phase, or set zero_stage=0."
-            )
+    def change_in(self, optimizers: Sequence[Optimizer]) -> str | None:
+        """Says what has changed since DeepSpeed laid out the weights."""
+        members = [group for optimizer in optimizers for group in _members_of(optimizer)]
+        if list(optimizers) == [self.original] and members == self._members:
+            return None
+        moved = set().union(*members) ^ set().union(*self._members)
+        names = [name for weight, name in self.names.items() if id(weight) in moved]
+        return (
+            "DeepSpeed cannot follow freezing, unfreezing, `add_param_group` or a new optimizer during `fit` "
+            f"({listed(names) or 'new weights'})"
+        )
 
-    def reduce(self, loss_scale: float, copies: Container[nn.Parameter]) -> ShardedGradient:
-        """`copies` are the weights whose gradient another rank of the tensor-parallel group counts in the norm."""
+    def reduce(self, loss_scale: float) -> ShardedGradient:
         if self.engine.stage == 1:  # ranks may have used different weights
             for weight in self._trained:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         if unused := self.use.end_step(self.engine.stage):
-            self._notices.say(
+            self._job.notices.say(
                 "unused",
-                f"{listed(unused)} got no gradient in a step. ZeRO takes it as zero, so weight decay and momentum "
-                "still move these weights, which they would not under `ddp`. Freeze them, or set zero_stage=0.",
+                f"{listed(unused)} got no gradient in a step. DeepSpeed takes it as zero, so weight decay and momentum "
+                'still move these weights, which they would not under `ddp`. Freeze them, or set zero_backend="torch".',
             )
-        shares = self.engine.reduce_gradients()
-        counted = without(copies, shares, self.engine.partitions) if copies else shares
-        gradient = ShardedGradient(shares, counted, self._device, loss_scale)
+        shards = self.engine.reduce_gradients()
+        # Another rank of the tensor-parallel group counts the copies in the norm.
+        counted = without(self._copies, shards, self.engine.partitions) if self._copies else shards
+        gradient = ShardedGradient(shards, counted, self._job, loss_scale)
         for weight in self._trained:
-            weight.grad = None  # a piece of a gradient would only mislead a hook
+            weight.grad = None  # a slice of a gradient would only mislead a hook
         return gradient
 
     def step(self, *, apply: bool) -> None:
-        self.engine.step(apply=apply)
+        self.adopt_changes()
+        with self._weights.collectively():
+            self.engine.step(apply=apply)
         self.has_stepped = True
+        self._show_state()
 
-    def adopt_changed_weights(self) -> None:
-        """Call before the forward. A step overwrites weights from separate masters, and with them any edit by hand."""
-        is_cheap = self.engine.stage < 3 and self.engine.partitions[0].master.device == self._device
-        if self.weights_changed or is_cheap:
-            update_masters(self.engine)
-            self.weights_changed = False
+    def adopt_changes(self) -> None:
+        """Takes over what the user's code has done to the weights and to the state. A step would overwrite both."""
+        is_on_disk = any(map(self.engine.is_swapped, range(len(self.engine.partitions))))
+        if self._weights.have_changed or not is_on_disk:
+            self.update_masters({})
+        self._weights.have_changed = False
+        current = self._state_as_it_is()
+        if len(current) != len(self._shown) or any(
+            now[0] is not then[0] or now[1:] != then[1:] for now, then in zip(current, self._shown, strict=True)
+        ):
+            self.load_state({self.names[weight]: entries for weight, entries in self.original.state.items() if entries})
+
+    def load_state(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        self.shards.load_state(saved)
+        self._show_state()
+
+    def update_masters(self, precise: Mapping[nn.Parameter, StoredTensor]) -> None:
+        """Brings separate master weights in line with the model's, keeping their extra digits, or those of `precise`."""
+        for index, partition in enumerate(self.engine.partitions):
+            if partition.master_is_weights:
+                continue
+            with self.engine.writing(index) as (master, _):
+                for each in partition.slices:
+                    own = each.within(master)
+                    if each.parameter in precise:
+                        own.copy_(precise[each.parameter].read_flat(each.start, each.stop))
+                    own.copy_(refined(self._weights.own_elements(each.parameter, each.start, each.stop), own))
+
+    def _show_state(self) -> None:
+        self.original.state.clear()
+        self.original.state.update(self.shards.state())
+        self._shown = self._state_as_it_is()
+
+    def _state_as_it_is(self) -> list[Any]:
+        """A write to a sharded tensor reaches the partition by itself, unlike one to a scalar."""
+        return [
+            (value, key, version_of(value) if type(value) is Tensor else None)
+            for entries in self.original.state.values()
+            for key, value in entries.items()
+        ]
 
     def _follow_original(self, *_: Any) -> None:
-        for group, index in zip(self._twin_groups, self._group_indices, strict=True):
+        for group, index in zip(self._inner_groups, self._group_indices, strict=True):
             group.update({key: value for key, value in self.original.param_groups[index].items() if key != "params"})
 
-    @staticmethod
-    def _current_members(optimizer: Optimizer) -> list[list[int]]:
-        return [list(map(id, trainable(group))) for group in optimizer.param_groups]
+
+def _members_of(optimizer: Optimizer) -> list[list[int]]:
+    return [list(map(id, trainable(group))) for group in optimizer.param_groups]

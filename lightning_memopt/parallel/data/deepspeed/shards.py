@@ -1,41 +1,63 @@
-"""Moves optimizer state and master weights between ZeRO's flat partitions and the logical state."""
+"""Moves optimizer state and master weights between DeepSpeed's flat partitions and tensors of the weights' shapes."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_memopt._compat.deepspeed import ZeroEngine
-from lightning_memopt._notices import Notices, listed
+from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.formats.deepspeed_writer import FlatPartition
+from lightning_memopt.checkpoint.lazy import as_stored
 from lightning_memopt.checkpoint.tensors import StoredTensor
-from lightning_memopt.parallel.data.deepspeed import weights
-from lightning_memopt.parallel.layout import Piece, full_shape
-from lightning_memopt.parallel.mesh import Group
-from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.data.base import Job
+from lightning_memopt.parallel.data.deepspeed.partitions import Slice
+from lightning_memopt.parallel.layout import FlatLayout
+from lightning_memopt.parallel.shard import Shard
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded
 
 Contents = tuple[Tensor, dict[str, Any]]  # master weights, and the optimizer's state for them
 
 
-class Shards:
-    """This rank's share of the optimizer. It outlives the engine, so that a checkpoint can be saved after `fit`."""
+class _StateShard(Shard):
+    """Looks its elements up each time, since DeepSpeed moves them."""
 
-    def __init__(
-        self, engine: ZeroEngine, names: Mapping[nn.Parameter, str], ranks: Ranks, device: torch.device
-    ) -> None:
+    find: Callable[[], Tensor]
+    is_on_disk: Callable[[], bool]
+
+    @property
+    def local(self) -> Tensor:
+        return self.find()
+
+    def note_change(self) -> None:
+        if self.is_on_disk():
+            raise ConfigurationError(
+                f"DeepSpeed keeps {self.name} in `offload_path`, where it cannot be changed in place. Assign a new "
+                'tensor to `optimizer.state[weight][key]`, or set zero_backend="torch" without `offload_path`.'
+            )
+
+
+class Shards:
+    """Holds this rank's shard of the optimizer. It outlives the engine, so that a checkpoint can be saved after `fit`."""
+
+    def __init__(self, engine: ZeroEngine, names: Mapping[nn.Parameter, str], job: Job) -> None:
         self.partitions = engine.partitions
         self._source: ZeroEngine | list[Contents] = engine
-        self._names, self._group, self._device = names, ranks.data, device
-        self._is_more_precise = self.partitions[0].master.dtype != self.partitions[0].pieces[0].parameter.dtype
-        pieces = [piece for partition in self.partitions for piece in partition.pieces]
-        spans = ranks.gather([(piece.start, piece.stop) for piece in pieces])
-        self._spans = {
-            piece.parameter: [spans[rank][index] for rank in ranks.data.members] for index, piece in enumerate(pieces)
+        self._names, self._job = names, job
+        self._is_more_precise = self.partitions[0].master.dtype != self.partitions[0].slices[0].parameter.dtype
+        self._places = {
+            each.parameter: (index, each) for index, one in enumerate(self.partitions) for each in one.slices
         }
+        spans = job.ranks.data.gather([(each.start, each.stop) for _, each in self._places.values()])
+        self._layouts = {
+            weight: FlatLayout(weight.shape, own, job.ranks.data, job.device)
+            for weight, own in zip(self._places, zip(*spans, strict=True), strict=True)
+        }
+        self._tensors: dict[tuple[nn.Parameter, str], ShardedTensor] = {}
 
     def detach_from_engine(self) -> None:
         """Moves to host memory. State on disk stays there, mapped."""
@@ -47,130 +69,113 @@ class Shards:
         self._source = contents
         self.partitions = [replace(partition, master=contents[i][0]) for i, partition in enumerate(self.partitions)]
 
-    def state(self) -> dict[str, dict[str, Any]]:
-        """The optimizer's state by parameter name. Every rank must read the same tensors in the same order."""
-        named: dict[str, dict[str, Any]] = {}
-        for index, partition in enumerate(self.partitions):
-            entries = self._read(index)[1]
-            for piece in partition.pieces if entries else ():
-                named[self._names[piece.parameter]] = {
-                    key: self._spread(piece, index, key) if _is_per_element(value) else copy.deepcopy(value)
-                    for key, value in entries.items()
-                }
-        return named
-
-    def masters(self) -> dict[nn.Parameter, StoredTensor]:
-        """The float32 values of 16-bit weights."""
+    def state(self) -> dict[nn.Parameter, dict[str, Any]]:
+        """Returns the state as the user's optimizer would hold it."""
         return {
-            piece.parameter: self._spread(piece, index, None)
+            each.parameter: {
+                key: self._sharded(each.parameter, key, value) if _is_per_element(value) else _copied(value)
+                for key, value in entries.items()
+            }
             for index, partition in enumerate(self.partitions)
-            if self._is_more_precise
-            for piece in partition.pieces
+            if (entries := self._read(index)[1])
+            for each in partition.slices
         }
 
+    def precise(self, weight: nn.Parameter, full: Tensor) -> Tensor:
+        """Gives a 16-bit weight the digits of its float32 master, on the first rank."""
+        if not self._is_more_precise or weight not in self._places:
+            return full
+        index, own = self._places[weight]
+        return refined(full, self._layouts[weight].on_first_rank(own.within(self._read(index)[0])))
+
     def flat_partitions(self) -> list[FlatPartition]:
-        """As a sharded checkpoint stores them. After `fit` the model's weights, whole again, are what counts."""
+        """Returns them as a sharded checkpoint stores them. After `fit` the model's weights are what counts."""
         flats = []
         for index, partition in enumerate(self.partitions):
             master, state = self._read(index)
             if isinstance(self._source, list):
                 precise, master = master, torch.zeros(partition.size, dtype=torch.float32)
-                for piece in partition.pieces:
-                    share = piece.parameter.detach().reshape(-1)[piece.start : piece.stop]
-                    piece.within(master).copy_(refined(share, piece.within(precise)) if precise.numel() else share)
-            named = {self._names[piece.parameter]: piece for piece in partition.pieces}
-            shapes = {name: full_shape(piece.parameter) for name, piece in named.items()}
-            spans = {name: (piece.offset, piece.stop - piece.start) for name, piece in named.items()}
+                for each in partition.slices:
+                    own = each.parameter.detach().reshape(-1)[each.start : each.stop]
+                    each.within(master).copy_(refined(own, each.within(precise)) if precise.numel() else own)
+            named = {self._names[each.parameter]: each for each in partition.slices}
+            shapes = {name: each.parameter.shape for name, each in named.items()}
+            spans = {name: (each.offset, each.stop - each.start) for name, each in named.items()}
             flats.append(FlatPartition(partition.group, shapes, spans, master, state))
         return flats
+
+    def load_state(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        """Replaces the state. Each rank reads only its own elements."""
+        engine = self._source
+        assert not isinstance(engine, list)
+        for index, partition in enumerate(self.partitions):
+            entries = {each: saved.get(self._names[each.parameter], {}) for each in partition.slices}
+            example = self._most_trained(entries)
+            flats = {
+                key: self._flat(entries, key, partition.size)
+                for key, value in example.items()
+                if _is_per_element(value)
+            }
+            with engine.writing(index) as (master, state):
+                for key in state.keys() - example.keys():
+                    if engine.is_swapped(index):  # its files stay
+                        state[key] = state[key].zero_() if isinstance(state[key], Tensor) else 0
+                    else:
+                        del state[key]
+                for key, value in example.items():
+                    if key not in flats:
+                        state[key] = _placed(value, key, master, engine.optimizer.param_groups[partition.group])
+                    else:
+                        state[key] = state[key].copy_(flats.pop(key)) if key in state else flats.pop(key).to(master)
+
+    def _most_trained(self, entries: Mapping[Slice, Mapping[str, Any]]) -> Mapping[str, Any]:
+        """A partition has one step count, and the weights that have trained longest decide it."""
+        steps = {each: float(entry.get("step", 0)) for each, entry in entries.items()}
+        leader = max(entries, key=lambda each: (steps[each], len(entries[each])))
+        if behind := [self._names[each.parameter] for each, step in steps.items() if step != steps[leader]]:
+            self._job.notices.say(
+                "steps",
+                f"The optimizer's state has fewer steps for {listed(behind)} than for other weights. DeepSpeed keeps "
+                f'one count per partition, so theirs becomes {steps[leader]:.0f}. zero_backend="torch" keeps each.',
+            )
+        return entries[leader]
+
+    def _flat(self, entries: Mapping[Slice, Mapping[str, Any]], key: str, size: int) -> Tensor:
+        flat = torch.zeros(size, dtype=torch.float32, device="cpu")
+        for each, entry in entries.items():
+            if is_sharded(value := entry.get(key)) and value.shard.layout == self._layouts[each.parameter]:  # type: ignore[union-attr]
+                each.within(flat).copy_(value.shard.local)  # type: ignore[union-attr]
+            elif value is not None:
+                full = value.full_tensor() if isinstance(value, ShardedTensor) else value
+                each.within(flat).copy_(as_stored(full).read_flat(each.start, each.stop))
+        return flat
 
     def _read(self, index: int) -> Contents:
         return self._source[index] if isinstance(self._source, list) else self._source.read(index)
 
-    def _spread(self, piece: Piece, index: int, key: str | None) -> StoredTensor:
-        def local() -> Tensor:
-            master, state = self._read(index)
-            return piece.within(master if key is None else state[key])
-
-        return _AcrossRanks(full_shape(piece.parameter), local, self._spans[piece.parameter], self._group, self._device)
-
-
-class _AcrossRanks(StoredTensor):
-    """Reading it is a collective. The group's first rank gets the values, and the others a meta tensor."""
-
-    def __init__(
-        self,
-        shape: torch.Size,
-        local: Callable[[], Tensor],
-        spans: Sequence[tuple[int, int]],
-        group: Group,
-        device: torch.device,
-    ) -> None:
-        self.shape, self.dtype = shape, local().dtype
-        self._local, self._spans, self._group, self._device = local, spans, group, device
-
-    def read_flat(self, start: int, stop: int) -> Tensor:
-        local = self._local()
-        if self._group.rank != 0:
-            if local.numel():
-                dist.send(local.to(self._device), self._group.members[0])
-            return torch.empty(stop - start, dtype=self.dtype, device="meta")
-        flat = torch.empty(self.numel, dtype=self.dtype, device=self._device)
-        flat[slice(*self._spans[0])] = local
-        for rank, (first, last) in enumerate(self._spans):
-            if rank and last > first:
-                dist.recv(flat[first:last], self._group.members[rank])
-        return flat[start:stop]
-
-
-def load_state(
-    engine: ZeroEngine, names: Mapping[nn.Parameter, str], saved: Mapping[str, Mapping[str, Any]], notices: Notices
-) -> None:
-    """Each rank reads only its own elements."""
-    for index, partition in enumerate(engine.partitions):
-        entries = {piece.parameter: saved.get(names[piece.parameter], {}) for piece in partition.pieces}
-        # A partition has one step count, and the weights that have trained longest decide it.
-        steps = {parameter: float(entry.get("step", 0)) for parameter, entry in entries.items()}
-        leader = max(entries, key=lambda parameter: (steps[parameter], len(entries[parameter])))
-        if behind := [names[parameter] for parameter, step in steps.items() if step != steps[leader]]:
-            notices.say(
-                "steps",
-                f"The checkpoint has fewer optimizer steps for {listed(behind)} than for other weights. ZeRO keeps one "
-                f"count per partition, so theirs becomes {steps[leader]:.0f}.",
-            )
-        with engine.writing(index) as (master, state):
-            for key, example in entries[leader].items():
-                if not isinstance(example, StoredTensor):
-                    state[key] = _placed(example, key, master, engine.optimizer.param_groups[partition.group])
-                    continue
-                flat = state[key].zero_() if key in state else torch.zeros_like(master)
-                for piece in partition.pieces:
-                    if (stored := entries[piece.parameter].get(key)) is not None:
-                        piece.within(flat).copy_(stored.read_flat(piece.start, piece.stop))
-                state[key] = flat
-
-
-def update_masters(engine: ZeroEngine, precise: Mapping[nn.Parameter, StoredTensor] | None = None) -> None:
-    """Brings separate master weights in line with the model's, keeping their extra digits, or those of `precise`."""
-    for index, partition in enumerate(engine.partitions):
-        if partition.master_is_weights:
-            continue
-        with engine.writing(index) as (master, _):
-            for piece in partition.pieces:
-                share = piece.within(master)
-                if precise and piece.parameter in precise:
-                    share.copy_(precise[piece.parameter].read_flat(piece.start, piece.stop))
-                share.copy_(refined(weights.whole(piece.parameter).reshape(-1)[piece.start : piece.stop], share))
+    def _sharded(self, weight: nn.Parameter, key: str, flat: Tensor) -> ShardedTensor:
+        if (weight, key) not in self._tensors:
+            index, own = self._places[weight]
+            like, name = flat.new_empty(0, device=self._job.device), f"the optimizer's state for {self._names[weight]}"
+            shard = _StateShard(like, self._layouts[weight], name, self._job.ranks)
+            shard.find = lambda: own.within(self._read(index)[1][key])
+            shard.is_on_disk = lambda: not isinstance(self._source, list) and self._source.is_swapped(index)
+            self._tensors[weight, key] = ShardedTensor(shard, like)
+        return self._tensors[weight, key]
 
 
 def refined(weight: Tensor, master: Tensor) -> Tensor:
-    """The master where it rounds to the weight. Elsewhere someone has changed the weight, and that counts."""
+    """Returns the master where it rounds to the weight. Elsewhere someone has changed the weight, and that counts."""
     weight = weight.to(master.device)
     return torch.where(master.to(weight.dtype) == weight, master, weight)
 
 
 def _is_per_element(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
+    return isinstance(value, StoredTensor | ShardedTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _placed(value: Any, key: str, master: Tensor, group: Mapping[str, Any]) -> Any:

@@ -1,7 +1,7 @@
-"""A model's weights under ZeRO: whole when someone needs them so, and ordinary again afterwards."""
+"""Makes the weights that DeepSpeed partitions at stage 3 act as the full ones, and ordinary again afterwards."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,128 +9,221 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._compat import deepspeed
-from lightning_memopt._notices import Notices
-from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
+from lightning_memopt._compat.torch import version_of
 from lightning_memopt._scoped import attributes
-from lightning_memopt.checkpoint.spill import Spill
-from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.parallel.layout import full_shape, shaped_as
-from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.data.base import Job
+from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
+from lightning_memopt.parallel.shard import ADVICE
+from lightning_memopt.parallel.sharded_parameter import WeightShard
 
 
-@contextmanager
-def gathered(parameters: Sequence[nn.Parameter], *, changed: bool = False) -> Iterator[None]:
-    """Makes partitioned parameters whole. Every rank must enter it."""
-    absent = list(filter(deepspeed.is_absent, parameters))
-    for parameter in absent:
-        deepspeed.gather([parameter])
-    try:
-        yield
-    finally:
-        deepspeed.release(absent, changed=changed)
+class _Partitioned(WeightShard):
+    owner: "PartitionedWeights"
+
+    @property
+    def computes_locally(self) -> bool:  # type: ignore[override]
+        return not deepspeed.is_on_disk(self.weight)
+
+    @property
+    def local(self) -> Tensor:
+        start, stop = self.layout.span  # type: ignore[attr-defined]
+        return deepspeed.partition_of(self.weight)[: stop - start]
+
+    def read(self, *, to_write: bool = False) -> Tensor:
+        if self.full is not None:
+            return self.full
+        self.ranks.barrier(f"Reading {self.name}, which is sharded,", ADVICE)
+        if self.owner.is_building and not to_write:  # as by `weight_norm`, which goes on to wrap the Parameter itself
+            deepspeed.gather([self.weight])
+        return self.owner.full_value(self.weight)
+
+    def write(self, full: Tensor) -> None:
+        if self.full is None and not self.computes_locally:
+            with self.owner.gathered([self.weight], changed=True):
+                self.weight.data.copy_(full)
+        else:
+            super().write(full)
+
+    def cut(self, full: Tensor) -> Tensor:
+        if self.owner.is_building:  # ranks may be seeded differently
+            full = full.to(self.weight.device, copy=True)
+            start_broadcast(full, 0, self.layout.group)()
+        return super().cut(full)
+
+    def derived(self, local: Tensor) -> Any:
+        shard = super().derived(local)
+        if self.owner.is_building:  # it may become a Parameter
+            shard.hold(self.layout.join(local))
+        return shard
+
+    def note_change(self) -> None:
+        self.owner.have_changed = True
+
+    def own_gradient(self, gradient: Tensor) -> Tensor:
+        raise ConfigurationError(
+            f"{self.name} got a gradient while DeepSpeed had it partitioned. Under zero_stage=3 a weight is full in "
+            "its module's forward, or when read as an attribute, but not through `parameters()`. Use the optimizer's "
+            '`weight_decay` for a penalty, or set zero_backend="torch".'
+        )
 
 
-def whole(parameter: nn.Parameter) -> Tensor:
-    with gathered([parameter]):
-        return parameter.data
+class PartitionedWeights:
+    """Seals each weight whenever DeepSpeed releases it, and keeps what was written to it while it was full."""
 
+    def __init__(self, job: Job) -> None:
+        self.is_building = False
+        self.is_in_step = False  # so all ranks call the same modules
+        self.have_changed = False  # other than by an update
+        self.shards: dict[nn.Parameter, _Partitioned] = {}
+        self._job = job
+        self._is_collective = False
+        self._versions: dict[nn.Parameter, int] = {}
 
-@contextmanager
-def true_shapes(model: nn.Module) -> Iterator[None]:
-    """Gives absent parameters their shapes but no data."""
-    with shaped_as({weight: full_shape(weight) for weight in model.parameters() if deepspeed.is_absent(weight)}):
-        yield
-
-
-def saving_weights_by_reference(names: Mapping[nn.Parameter, str]) -> AbstractContextManager[Any]:
-    """A linear layer saves a view of its weight, or of autocast's copy, which would stay until the backward pass."""
-
-    def pack(tensor: Tensor) -> Any:
-        if (base := deepspeed.viewed_weight(tensor)) is None and (cast := deepspeed.cast_weight(tensor)) is not None:
-            layout, dtype = (tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.dtype
-            return lambda: whole(cast).to(dtype).as_strided(*layout)
-        if base is None:
-            return partial(unpack_checked, pack_checked(tensor))
-        if deepspeed.is_absent(base):
-            raise ConfigurationError(
-                f"{names.get(base)} is used while it is partitioned, and so empty. Under zero_stage=3 a weight is "
-                "whole in its module's forward, or when read as an attribute, but not through `parameters()`. Use "
-                "the optimizer's `weight_decay` for a penalty, or set zero_stage=2."
-            )
-        shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
-
-        def view() -> Tensor:
-            data = whole(base)
-            return data.as_strided(shape, strides, data.storage_offset() + offset)
-
-        return view
-
-    return saving_with(pack, lambda unpack: unpack())
-
-
-@contextmanager
-def copyable(model: nn.Module, ranks: Ranks) -> Iterator[None]:
-    """Within this context a deep copy or a pickle of the model, or of any part of it, is an ordinary one."""
-
-    def module_state(module: nn.Module) -> dict[str, Any]:
-        state = deepspeed.plain_module_state(type(module).__getstate__(module))
-        del state["__getstate__"]
-        return state
-
-    def plain(parameter: nn.Parameter) -> nn.Parameter:
-        if deepspeed.is_absent(parameter):
-            ranks.barrier("Under zero_stage=3, copying or pickling a model outside `strategy.gathered_weights()`")
-        ordinary = nn.Parameter(whole(parameter).clone(), parameter.requires_grad)
-        vars(ordinary).update(deepspeed.plain_parameter_state(parameter))
-        del ordinary.__deepcopy__, ordinary.__reduce_ex__
-        return ordinary
-
-    with ExitStack() as stack:
-        for module in model.modules():
-            stack.enter_context(attributes(module, __getstate__=partial(module_state, module)))
-        for parameter in model.parameters():
-            stack.enter_context(
-                attributes(
-                    parameter,
-                    __deepcopy__=lambda memo, source=parameter: plain(source),
-                    __reduce_ex__=lambda protocol, source=parameter: plain(source).__reduce_ex__(protocol),
+    def watch(self, weights: Iterable[tuple[str, nn.Parameter]]) -> None:
+        job, group = self._job, self._job.ranks.data
+        for name, weight in weights:
+            if weight not in self.shards and deepspeed.is_partitioned(weight):
+                shape, size = deepspeed.full_shape(weight), -(-deepspeed.full_shape(weight).numel() // group.size)
+                spans = tuple(
+                    (min(rank * size, shape.numel()), min((rank + 1) * size, shape.numel()))
+                    for rank in range(group.size)
                 )
+                layout = FlatLayout(shape, spans, group, job.device)
+                self.shards[weight] = shard = _Partitioned(weight, torch.empty(0), layout, name, job.ranks, job.copies)
+                shard.owner = self
+                deepspeed.intercept(weight, self._before_gather, self._was_written, self._after_release)
+                self._after_release(weight)
+            if weight in self.shards:
+                self.shards[weight].name = name
+
+    def collectively(self) -> AbstractContextManager[None]:
+        """Says that all ranks are known to run the code within."""
+        return attributes(self, _is_collective=True)
+
+    def _before_gather(self, weights: Sequence[nn.Parameter], by_module: bool) -> None:
+        absent = [self.shards[weight] for weight in weights if weight in self.shards and deepspeed.is_absent(weight)]
+        if absent and not (self._is_collective or (by_module and self.is_in_step)):
+            self._job.ranks.barrier(f"Gathering {absent[0].name}, which is sharded,", ADVICE)
+        for shard in absent:
+            shard.unseal()
+            self._versions[shard.weight] = version_of(shard.weight)
+
+    def _was_written(self, weight: nn.Parameter) -> bool:
+        """Nothing tells of a write through `.data`, so a partition in memory is always copied back."""
+        self._job.require_values(weight)
+        has_new_version = version_of(weight) != self._versions.get(weight)
+        self.have_changed |= has_new_version
+        return has_new_version or not deepspeed.is_on_disk(weight)
+
+    def _after_release(self, weight: nn.Parameter) -> None:
+        if weight in self.shards and deepspeed.is_absent(weight):
+            self.shards[weight].seal()
+
+    @contextmanager
+    def gathered(self, weights: Sequence[nn.Parameter], *, changed: bool = False) -> Iterator[None]:
+        """Every rank must enter it."""
+        absent = list(filter(deepspeed.is_absent, weights))
+        with self.collectively():
+            for weight in absent:
+                deepspeed.gather([weight])
+        try:
+            yield
+        finally:
+            deepspeed.release(absent, changed=changed)
+            self.have_changed |= changed
+
+    def full_value(self, weight: nn.Parameter) -> Tensor:
+        with self.gathered([weight]):
+            return weight.data
+
+    def own_elements(self, weight: nn.Parameter, start: int, stop: int) -> Tensor:
+        shard = self.shards.get(weight)
+        is_at_hand = shard and shard.full is None and shard.computes_locally
+        return shard.local if shard and is_at_hand else self.full_value(weight).reshape(-1)[start:stop]
+
+    # The source of the weights that autograd saves
+
+    def viewed_by(self, tensor: Tensor) -> nn.Parameter | None:
+        return deepspeed.viewed_weight(tensor)
+
+    def running(self) -> Iterable[nn.Parameter]:
+        return deepspeed.running_weights()
+
+    def fetch(self, weight: nn.Parameter) -> Tensor:
+        return self.full_value(weight)
+
+    # Before and after the run
+
+    @contextmanager
+    def building(self, config: dict[str, Any]) -> Iterator[None]:
+        """Partitions each module that is made within this context as soon as it is initialized."""
+
+        def watch(module: nn.Module) -> None:
+            self.watch(
+                (f"a new {type(module).__name__}'s {name}", weight)
+                for name, weight in module.named_parameters(recurse=False)
             )
-        yield
 
+        with ExitStack() as stack:
+            if "transformers" in sys.modules:
+                stack.enter_context(_hugging_face_knows(config))
+            stack.enter_context(deepspeed.partitioning_new_modules(config, watch))
+            stack.enter_context(self.collectively())
+            stack.enter_context(attributes(self, is_building=True))
+            yield
+        for weight in filter(lambda weight: not deepspeed.is_absent(weight), self.shards):
+            start_broadcast(weight.data, 0, self._job.ranks.data)()
+            deepspeed.release([weight], changed=True)
+        self.watch(self._job.model.named_parameters())
 
-def make_ordinary(model: nn.Module, spill: Spill, notices: Notices) -> None:
-    """Gives every parameter its whole value in host storage of its own, and removes DeepSpeed's marks."""
-    for parameter in model.parameters():
-        if deepspeed.is_partitioned(parameter) or parameter.untyped_storage().nbytes() != parameter.nbytes:
-            value = whole(parameter)
-            try:
-                parameter.data = spill.keep(value)
-            except CheckpointError as error:  # the trained weights must not be lost over it
-                notices.say("spill", f"{error}. The whole model is kept in memory instead.")
-                parameter.data = value.to("cpu", copy=True)
-        deepspeed.strip_parameter(parameter)
-    for module in model.modules():
-        deepspeed.strip_module(module)
+    @contextmanager
+    def copyable(self) -> Iterator[None]:
+        """Within this context a deep copy or a pickle of the model, or of any part of it, is an ordinary one."""
 
+        def module_state(module: nn.Module) -> dict[str, Any]:
+            state = deepspeed.plain_module_state(type(module).__getstate__(module))
+            del state["__getstate__"]
+            return state
 
-@contextmanager
-def built_partitioned(config: dict[str, Any]) -> Iterator[None]:
-    """Modules made within this context are partitioned as soon as each is initialized."""
-    with ExitStack() as stack:
-        if "transformers" in sys.modules:
-            stack.enter_context(_hugging_face_knows(config))
-        stack.enter_context(deepspeed.partitioning_new_modules(config))
-        stack.enter_context(_InitializePartitioned())
-        yield
+        def plain(weight: nn.Parameter) -> nn.Parameter:
+            values = self.shards[weight].read() if weight in self.shards else weight.data
+            ordinary = nn.Parameter(values.clone(), weight.requires_grad)
+            vars(ordinary).update(deepspeed.plain_parameter_state(weight))
+            del ordinary.__deepcopy__, ordinary.__reduce_ex__
+            return ordinary
+
+        with ExitStack() as stack:
+            for module in self._job.model.modules():
+                stack.enter_context(attributes(module, __getstate__=partial(module_state, module)))
+            for weight in self._job.model.parameters():
+                stack.enter_context(
+                    attributes(
+                        weight,
+                        __deepcopy__=lambda memo, source=weight: plain(source),
+                        __reduce_ex__=lambda protocol, source=weight: plain(source).__reduce_ex__(protocol),
+                    )
+                )
+            yield
+
+    def make_ordinary(self, keep: Callable[[Tensor], Tensor]) -> None:
+        """Gives every weight its full value in host storage of its own, and removes DeepSpeed's marks."""
+        for weight in self._job.model.parameters():
+            if deepspeed.is_partitioned(weight) or weight.untyped_storage().nbytes() != weight.nbytes:
+                values = keep(self.full_value(weight))
+                if shard := self.shards.pop(weight, None):
+                    shard.unseal()
+                weight.data = values
+            deepspeed.strip_parameter(weight)
+        for module in self._job.model.modules():
+            deepspeed.strip_module(module)
 
 
 @dataclass
 class _HuggingFaceConfig:
-    """What `transformers` asks of its `HfDeepSpeedConfig`, which would need `accelerate`."""
+    """Has what `transformers` asks of its `HfDeepSpeedConfig`, which would need `accelerate`."""
 
     config: dict[str, Any]
 
@@ -149,24 +242,3 @@ def _hugging_face_knows(config: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         unset_hf_deepspeed_config()
-
-
-class _InitializePartitioned(TorchFunctionMode):
-    """A parent that initializes its children's weights finds them partitioned, and would write to empty tensors."""
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        target = args[0] if args else kwargs.get("tensor")
-        owner = getattr(target, "_data_of", target)
-        if not deepspeed.is_absent(owner):
-            return function(*args, **kwargs)
-        name = function.__name__
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_"):
-            with gathered([owner], changed=True):
-                function(owner.data, *args[1:], **{key: value for key, value in kwargs.items() if key != "tensor"})
-                torch.distributed.broadcast(owner.data, 0)
-            return target
-        result = function(*args, **kwargs)
-        if result is not None and (name == "detach" or getattr(function, "__self__", None) is Tensor.data):
-            result._data_of = owner
-        return result

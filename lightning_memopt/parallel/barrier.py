@@ -1,0 +1,89 @@
+"""A barrier that raises as soon as a rank has passed it by, where a collective would hang until its time-out."""
+
+import json
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_memopt._compat.torch import collectives_issued
+from lightning_memopt.errors import MemOptWarning, RankError
+
+_SECONDS_UNTIL_ASKING = 0.2
+_SECONDS_TO_BE_SURE = 1.0  # gloo also counts `send` and `recv`, so a rank that only looks ahead may yet arrive
+_SECONDS_UNTIL_WARNING = 60.0
+_SECONDS_UNWATCHED = 60.0
+
+
+class Barrier:
+    """Goes through the rendezvous store, which still answers when collectives no longer line up.
+
+    A rank that waits says how many collectives it has begun. One that has begun more is blocked in a collective that
+    the first has not joined, and so will never arrive. Its watchdog thread says so by calling `answer`.
+    """
+
+    def __init__(self, store: dist.Store, size: int, groups: Sequence[Any], timeout: timedelta) -> None:
+        self.is_watched = False
+        self._store, self._size, self._groups = store, size, groups
+        # The others may be waiting in a collective. Give up first, so that they hear the cause and not a time-out.
+        self._patience = 0.8 * timeout.total_seconds()
+        self._passed = 0
+        self._key: str | None = None  # of the barrier that this rank is at
+        self._previous: str | None = None
+
+    def wait(self, purpose: str, advice: str) -> None:
+        key = self._key = f"barrier/{self._passed}/{purpose}"
+        message = f"{purpose} needs every rank, and not all have come. {advice}"
+        try:
+            is_last = self._store.add(key, 1) == self._size
+            if not (is_last or self._all_arrive(key, message)):
+                self._store.add(key, -1)
+                raise RankError(message)
+            self._passed += 1
+        finally:
+            self._key = None
+        if is_last and self._previous:  # which all have left by now
+            self._store.delete_key(self._previous)
+        self._previous = key
+
+    def answer(self) -> None:
+        if not self._store.check(["waiting"]):
+            return
+        token, key, passed, theirs = json.loads(self._store.get("waiting"))
+        is_ahead = any(own > other for own, other in zip(collectives_issued(self._groups), theirs, strict=True))
+        own_key = self._key
+        if (own_key != key if own_key else is_ahead) and self._passed == passed:
+            self._store.set(f"absent/{token}", "")
+
+    def _all_arrive(self, key: str, message: str) -> bool:
+        def have_arrived() -> bool:
+            return self._store.add(key, 0) == self._size
+
+        if wait_until(have_arrived, _SECONDS_UNTIL_ASKING):
+            return True
+        token = uuid.uuid4().hex
+        question = json.dumps([token, key, self._passed, collectives_issued(self._groups)])
+
+        def is_decided() -> bool:
+            self._store.set("waiting", question)
+            return have_arrived() or self._store.check([f"absent/{token}"]) or self._store.check(["failure"])
+
+        patience = self._patience if self.is_watched else min(self._patience, _SECONDS_UNWATCHED)
+        if not wait_until(is_decided, min(patience, _SECONDS_UNTIL_WARNING)) and patience > _SECONDS_UNTIL_WARNING:
+            warnings.warn(f"Rank {dist.get_rank()} is waiting: {message}", MemOptWarning, stacklevel=3)
+            wait_until(is_decided, patience - _SECONDS_UNTIL_WARNING)
+        return wait_until(have_arrived, _SECONDS_TO_BE_SURE)
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline, pause = time.monotonic() + seconds, 5e-5
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.1)
+    return True

@@ -1,0 +1,292 @@
+"""One run under ZeRO on PyTorch's own engines, from sharding the model to giving it back."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._native import return_freed_memory
+from lightning_memopt._optimizer_step import around_update
+from lightning_memopt._scoped import attributes
+from lightning_memopt.checkpoint.spill import Spill
+from lightning_memopt.checkpoint.state import OptimizerState
+from lightning_memopt.parallel import state
+from lightning_memopt.parallel.data.base import DataParallel, Job, ShardedSave, StepKind
+from lightning_memopt.parallel.data.rounds import Activity
+from lightning_memopt.parallel.data.saved_weights import saving_weights_by_reference
+from lightning_memopt.parallel.data.settings import ZeroSettings
+from lightning_memopt.parallel.data.torch import saving
+from lightning_memopt.parallel.data.torch.buckets import Bucket, ReplicatedBucket, in_buckets
+from lightning_memopt.parallel.data.torch.fsdp import Fsdp, ShardedBucket, can_shard
+from lightning_memopt.parallel.data.torch.optimizer import ShardedOptimizer
+from lightning_memopt.parallel.data.torch.reducer import Reducer
+from lightning_memopt.parallel.data.torch.weights import ShardedWeights
+from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
+from lightning_memopt.parallel.optimizers import treats_tensors_apart
+from lightning_memopt.parallel.sharded_parameter import WeightShard, shard_of
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor
+
+
+class TorchBackend(DataParallel):
+    """Treats a weight that FSDP2 cannot take, or that is added during the run, as stage 1 does."""
+
+    name = "torch"
+
+    def __init__(self, settings: ZeroSettings, job: Job) -> None:
+        super().__init__(settings, job)
+        self._is_needed = job.ranks.data.size > 1 or settings.offload is not None  # else there is nothing to shard
+        self._fsdp: Fsdp | None = None
+        self._weights: ShardedWeights | None = None  # at stage 3
+        self._buckets: list[Bucket] = []
+        self._sharded: dict[nn.Parameter, ShardedBucket] = {}
+        self._known: set[nn.Parameter] = set()
+        self._reducer = Reducer(job.ranks.data, self.pause, lambda: self._fsdp and self._fsdp.finish_reductions())
+        self._optimizers: dict[Optimizer, ShardedOptimizer | None] = {}
+        self._owners: dict[nn.Parameter, int] = {}
+        self._copies: list[WeightShard] = []
+        self._running: Sequence[nn.Parameter] = ()
+        self._hooks, self._until_backward = ExitStack(), ExitStack()
+        self._is_mixed = job.training.precision.endswith("-mixed")
+        self._is_gathered = self._is_suspended = False
+
+    # Setting up
+
+    def shard(self, blocks: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        job, settings = self.job, self.settings
+        sparse = (module for module in job.model.modules() if getattr(module, "sparse", None) is True)
+        self._reducer.sparse = {weight for module in sparse for weight in module.parameters(recurse=False)}
+        if self._is_needed and (settings.stage > 1 or settings.offload):
+            self._shard_with_fsdp(blocks)
+        # Finding a frozen weight's 16-bit copy compares values, for which the host would wait for a GPU.
+        if self._weights or (self._is_mixed and job.device.type == "cpu"):
+            self.gathering = self._running_block
+        self.follow(optimizers)
+        return_freed_memory()
+
+    def _shard_with_fsdp(self, blocks: Sequence[nn.Module]) -> None:
+        job, names = self.job, state.weight_names(self.job.model)
+        self._hooks.enter_context(job.process_group())
+        fsdp = self._fsdp = Fsdp(job, offload=self.settings.offload is not None)
+        if self.settings.shards_weights:
+            self._weights = ShardedWeights(job, prefetches=job.device.type != "cpu")
+
+        def bucket_of(weights: list[nn.Parameter]) -> ShardedBucket:
+            self._buckets.append(bucket := ShardedBucket(weights, names, fsdp))
+            self._sharded |= dict.fromkeys(weights, bucket)
+            return bucket
+
+        for module, members in _by_block(job.model, blocks).items():
+            usable = [weight for weight in members if can_shard(weight) and weight not in self._reducer.sparse]
+            buckets = map(bucket_of, in_buckets(usable))
+            if self._weights and usable:
+                self._weights.add(module, buckets, names)
+            for bucket in buckets:
+                bucket.keep_full()
+            return_freed_memory()
+        self._known |= self._sharded.keys()
+        fsdp.start()
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        job = self.job
+        new = [weight for weight in job.model.parameters() if weight not in self._known]
+        self._known.update(new)
+        for weight in new:
+            weight.data = weight.data.to(job.device)
+            start_broadcast(weight.detach(), 0, job.ranks.data)()
+        alone = [[weight] for weight in new if weight in self._reducer.sparse]
+        together = in_buckets(weight for weight in new if weight not in self._reducer.sparse)
+        self._buckets[:0] = [ReplicatedBucket(weights, job.ranks.data) for weights in (*alone, *together)]
+        for optimizer in optimizers if self._is_needed else ():
+            if optimizer not in self._optimizers:
+                self._optimizers[optimizer] = self._take_over(optimizer)
+
+    def _take_over(self, optimizer: Optimizer) -> ShardedOptimizer | None:
+        stepped_on = self.settings.optimizer_device(self.job.device)
+        if not all(self.job.ranks.gather(treats_tensors_apart(optimizer, stepped_on))):
+            limit = (
+                f"{type(optimizer).__name__} does not update each weight on its own, so every rank runs all of its step"
+            )
+            self.limits.append(limit)
+            self.job.notices.say(limit, f"{limit}. That learns the same, but is slow and may keep its state unsharded.")
+            return None
+        sharded = ShardedOptimizer(optimizer, self.job, self._sharded, self._owners, stepped_on)
+        sharded.shard_state()
+        self._hooks.enter_context(around_update(optimizer, partial(self._updating, sharded)))
+        return sharded
+
+    def shard_copy(self, copy: nn.Module) -> bool:
+        job = self.job
+        if job.ranks.tensor.size > 1:
+            return False
+        for name, weight in copy.named_parameters() if self._is_needed else ():
+            if can_shard(weight):
+                start_broadcast(full := weight.detach().to(job.device), 0, job.ranks.data)()
+                layout = FlatLayout.by_rows(weight.shape, job.ranks.data, job.device)
+                local = layout.cut(full).to(weight.device, copy=True)
+                self._copies.append(WeightShard(weight, local, layout, f"the average of {name}", job.ranks, job.copies))
+                self._copies[-1].drop_full(weight.device)
+        return_freed_memory()
+        return True
+
+    def close(self, *, in_step: bool) -> None:
+        self._until_backward.close()
+        self._reducer.close()
+        for weight in self._known:
+            if isinstance(weight.grad, ShardedTensor):
+                weight.grad = None
+        if in_step:
+            keep = self.job.host_room()
+            if self._weights:
+                self._weights.gather_all(keep)
+            for shard in self._copies:
+                shard.set_full(keep(shard.layout.join(shard.local)))
+        self._fsdp = self._weights = None
+        self._buckets, self._copies = [], []
+        self._sharded.clear()
+        self._hooks.close()
+
+    # Steps
+
+    def forward(self, step: Callable[[], Any], kind: StepKind, *, accumulating: bool) -> Any:
+        self._sync_buffers(kind, accumulating=accumulating)
+        weights = None if self._is_gathered else self._weights
+        with ExitStack() as stack:
+            if weights:
+                self._until_backward.close()
+                stack.enter_context(weights.stepping())
+                self._until_backward.callback(weights.end_pass)
+                self._until_backward.enter_context(weights.using(self.job.model))
+            if weights or self._is_mixed:
+                stack.enter_context(saving_weights_by_reference(self))
+            output = step()
+        if kind != "training" or self.job.training.is_manual or output is None:
+            self._until_backward.close()
+        return output
+
+    @contextmanager
+    def backward(self, loss: Tensor, *, accumulating: bool) -> Iterator[None]:
+        # Replicated gradients can add up on each rank until the last micro-batch.
+        buckets = [bucket for bucket in self._buckets if isinstance(bucket, ShardedBucket) or not accumulating]
+        with (
+            self._weights.stepping() if self._weights else nullcontext(),
+            self._reducer.reducing(loss, buckets) if self._is_needed and buckets else nullcontext(),
+        ):
+            yield
+        if not self.job.training.is_manual:
+            self._until_backward.close()
+
+    @contextmanager
+    def _updating(self, optimizer: ShardedOptimizer) -> Iterator[None]:
+        self.pause()
+        with self._weights.released() if self._weights else nullcontext(), optimizer.updating():
+            yield
+
+    def pause(self) -> None:
+        if self._weights and self._weights.is_in_step and not self._is_gathered:
+            self._weights.attend(Activity.PAUSED)
+
+    def finish_evaluation(self) -> None:
+        if self._weights:
+            self._weights.attend(Activity.FINISHED)
+            self._weights.end_pass()
+
+    def suspended(self) -> AbstractContextManager[None]:
+        return attributes(self, _is_suspended=True)
+
+    @contextmanager
+    def _running_block(self, block: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            if (weights := self._weights) and not (self._is_suspended or self._is_gathered):
+                stack.enter_context(weights.using(block))
+                if torch.is_grad_enabled() and not weights.is_in_step:  # a hook runs the model
+                    stack.enter_context(saving_weights_by_reference(self))
+            if self._is_mixed:
+                stack.enter_context(attributes(self, _running=list(block.parameters())))
+            yield
+
+    # The source of the weights that autograd saves
+
+    def viewed_by(self, tensor: Tensor) -> nn.Parameter | None:
+        return self._weights.viewed_by(tensor) if self._weights else None
+
+    def running(self) -> Iterable[nn.Parameter]:
+        return (weight for weight in self._running if not shard_of(weight))
+
+    def fetch(self, weight: nn.Parameter) -> Tensor:
+        return self._weights.fetch(weight) if self._weights and weight in self._sharded else weight.detach()
+
+    # Full weights
+
+    @property
+    def has_sharded_weights(self) -> bool:
+        return bool(self._weights or self._copies)
+
+    @contextmanager
+    def gathered(self, *, fits: bool = True) -> Iterator[None]:
+        if self._is_gathered or not self.has_sharded_weights:
+            yield
+            return
+        self.pause()
+        self.job.ranks.barrier("`gathered_weights()`")
+        keep = None if fits else Spill(self.job.scratch, 0).keep
+        with ExitStack() as stack:
+            stack.enter_context(attributes(self, _is_gathered=True))
+            if self._weights:
+                stack.enter_context(self._weights.gather_all(keep))
+            for shard in self._copies:
+                device, full = shard.weight.device, shard.layout.join(shard.local)
+                shard.set_full(keep(full) if keep else full.to(device))
+                stack.callback(_shard_again, shard, device)
+            yield
+        return_freed_memory()
+
+    def held(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        return [shard.local for shard in self._weights.shards.values()] if self._weights else [], [], []
+
+    # Checkpoints
+
+    @property
+    def writes_shards(self) -> bool:
+        return self.job.training.is_fitting
+
+    def write_shards(self, save: ShardedSave) -> None:
+        saving.write(save, self.job, self.settings.stage)
+
+    def full_value(self, weight: nn.Parameter) -> Tensor:
+        return shard.layout.join(shard.local) if (shard := shard_of(weight)) else weight.detach()
+
+    def saved_value(self, weight: nn.Parameter) -> Tensor:
+        shard = shard_of(weight)
+        return shard.layout.on_first_rank(shard.local) if shard else weight.detach()  # type: ignore[attr-defined]
+
+    def load_optimizer(self, optimizer: Optimizer, saved: OptimizerState) -> None:
+        if sharded := self._optimizers.get(optimizer):
+            sharded.load(saved)
+        else:
+            super().load_optimizer(optimizer, saved)
+
+
+def _by_block(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:
+    """The model stands for the weights outside the blocks, and for those that a block shares with anything else."""
+    block_of = {module: block for block in blocks for module in block.modules()}
+    users: dict[nn.Parameter, set[nn.Module]] = {}
+    for block in blocks:
+        for weight in block.parameters():
+            users.setdefault(weight, set()).add(block)
+    for module in model.modules():
+        for weight in module.parameters(recurse=False) if module not in block_of else ():
+            users.setdefault(weight, set()).add(model)
+    members: dict[nn.Module, list[nn.Parameter]] = {module: [] for module in (model, *blocks)}
+    for weight in model.parameters():
+        members[users[weight].pop() if len(users[weight]) == 1 else model].append(weight)
+    return members
+
+
+def _shard_again(shard: WeightShard, device: torch.device) -> None:
+    full = shard.weight.data
+    shard.drop_full(device)
+    shard.write(full)

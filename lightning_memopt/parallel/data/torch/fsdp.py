@@ -1,0 +1,154 @@
+"""Shards buckets of weights with FSDP2, which stores, offloads, all-gathers and reduce-scatters them.
+
+FSDP2 is applied to modules of our own, which only hold the buckets. On the user's modules it would replace their
+Parameters and their classes, forbid copies, and hang unless every rank ran the same modules in the same order.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from lightning_memopt._compat.torch import FSDP, finish_fsdp_reductions, initialize_fsdp, start_fsdp_reduction
+from lightning_memopt.parallel.data.base import Job
+from lightning_memopt.parallel.data.torch import gloo
+from lightning_memopt.parallel.data.torch.buckets import Tensors
+from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
+from lightning_memopt.parallel.shard import Shard
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor
+
+
+def can_shard(weight: nn.Parameter) -> bool:
+    is_ordinary = type(weight) is nn.Parameter and weight.layout == torch.strided and weight.is_floating_point()
+    return is_ordinary and weight.numel() > 1
+
+
+class _Holder(nn.Module):
+    """Has no forward."""
+
+
+class Fsdp:
+    """Owns the buckets of one model, which share FSDP2's streams."""
+
+    def __init__(self, job: Job, *, offload: bool) -> None:
+        FSDP.require()
+        self.job, self.offload = job, offload
+        self._mesh = DeviceMesh.from_group(job.ranks.data.process_group or dist.group.WORLD, job.device.type)
+        self._root = _Holder()
+
+    def add(self, values: Sequence[Tensor]) -> Any:
+        holder: Any = _Holder()
+        for index, value in enumerate(values):
+            holder.register_parameter(f"weight{index}", nn.Parameter(value))
+        policy = CPUOffloadPolicy(pin_memory=self.job.device.type == "cuda") if self.offload else OffloadPolicy()
+        fully_shard(holder, mesh=self._mesh, offload_policy=policy)
+        if dist.get_backend() == "gloo":
+            holder.set_custom_all_gather(gloo.AllGather())
+            holder.set_custom_reduce_scatter(gloo.ReduceScatter())
+        self._root.add_module(f"bucket{len(list(self._root.children()))}", holder)
+        return holder
+
+    def start(self) -> None:
+        """Follows the last `add`."""
+        fully_shard(self._root, mesh=self._mesh)
+        initialize_fsdp(self._root)
+
+    def finish_reductions(self) -> None:
+        finish_fsdp_reductions(self._root)
+
+
+class ShardedBucket:
+    """Gives each rank some rows of each weight, taken from the first rank's values."""
+
+    def __init__(self, weights: Sequence[nn.Parameter], names: Mapping[nn.Parameter, str], fsdp: Fsdp) -> None:
+        job = fsdp.job
+        self.weights, self._names, self._fsdp = list(weights), names, fsdp
+        self.layouts = {weight: FlatLayout.by_rows(weight.shape, job.ranks.data, job.device) for weight in weights}
+        self._strides = {weight: torch.empty_like(weight, device="meta").stride() for weight in weights}
+        values = [weight.detach().to(job.device) for weight in weights]
+        for wait in [start_broadcast(value, 0, job.ranks.data) for value in values]:
+            wait()
+        self._holder = fsdp.add([value.contiguous() for value in values])
+        self._sharded = dict(zip(weights, self._holder.parameters(), strict=True))
+        self._unsharded: dict[nn.Parameter, nn.Parameter] = {}
+        self._sizes: dict[nn.Parameter, int] = {}
+        self._reducing: list[nn.Parameter] = []
+        self._pending: Any = None
+
+    def local(self, weight: nn.Parameter) -> Tensor:
+        with torch.no_grad():
+            return self._sharded[weight].to_local().detach().flatten()
+
+    # Gathering
+
+    def prefetch(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():  # an inference tensor could never be trained again
+            self._pending = self._pending or self._holder.unshard(async_op=True)
+
+    def gather(self, keep: Callable[[nn.Parameter, Tensor], Tensor] | None = None) -> Tensors:
+        """Returns what `keep` makes of each full weight. FSDP2 frees those at once, whoever still refers to them."""
+        self.prefetch()
+        with torch.inference_mode(False), torch.no_grad():
+            self._pending, _ = None, self._pending.wait()
+            self._unsharded = dict(zip(self.weights, self._holder.parameters(), strict=True))
+            kept = {weight: (keep or self._copy)(weight, full.detach()) for weight, full in self._unsharded.items()}
+            self._holder.reshard()
+        return kept
+
+    def cancel_prefetch(self) -> None:
+        if self._pending:
+            self.gather(lambda _, full: full)
+
+    def _copy(self, weight: nn.Parameter, full: Tensor) -> Tensor:
+        return full.new_empty_strided(full.shape, self._strides[weight]).copy_(full)
+
+    # For weights that stay full on every rank
+
+    def keep_full(self) -> None:
+        for weight in self.weights:
+            weight.data = weight.data.to(self._fsdp.job.device)
+        self.gather(lambda weight, full: weight.detach().copy_(full))
+        self._free_shards()
+
+    def _free_shards(self) -> None:
+        """They would be a second copy. Offloaded ones stay, as pinning memory is slow."""
+        for weight in () if self._fsdp.offload else self.weights:
+            storage = self.local(weight).untyped_storage()
+            self._sizes[weight] = storage.nbytes()
+            storage.resize_(0)
+
+    def publish(self, updated: Mapping[nn.Parameter, Tensor]) -> None:
+        """Overwrites the full weights with every rank's `updated` rows."""
+        for weight in self.weights:
+            if weight in self._sizes:
+                self._sharded[weight].to_local().untyped_storage().resize_(self._sizes[weight])
+            if weight in updated:
+                self.local(weight).copy_(updated[weight])
+        self.gather(lambda weight, full: weight.detach().copy_(full) if weight in updated else full)
+        self._free_shards()
+
+    # Reducing
+
+    def start_reduction(self, gradients: Tensors, earlier: Mapping[nn.Parameter, Tensor]) -> None:
+        self._reducing = list(gradients)
+        with torch.no_grad():
+            for weight in self._reducing:
+                self._unsharded[weight].grad = gradients.pop(weight).detach()
+                if weight in earlier:  # FSDP2 adds to it
+                    total = self._sharded[weight].grad = torch.empty_like(self._sharded[weight])
+                    total.to_local().flatten().copy_(earlier[weight].to_local())
+        start_fsdp_reduction(self._holder)
+
+    def reduced(self) -> Tensors:
+        """Follows `Fsdp.finish_reductions`."""
+        results: Tensors = {}
+        for weight in self._reducing:
+            sharded, name = self._sharded[weight], f"the gradient of {self._names[weight]}"
+            local, sharded.grad = sharded.grad.to_local().flatten(), None
+            results[weight] = ShardedTensor(Shard(local, self.layouts[weight], name, self._fsdp.job.ranks), weight)
+        self._reducing = []
+        return results

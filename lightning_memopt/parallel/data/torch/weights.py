@@ -1,0 +1,210 @@
+"""Gathers sharded weights for as long as they are needed, at stage 3.
+
+Gathering needs every rank, yet one may skip a block, have more batches than another, or generate more tokens. So ranks
+never gather on their own: they meet in rounds, say which weights each wants, and all gather every one that is wanted. A
+rank with nothing to do keeps attending until no other has.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memopt._compat.torch import active_saved_tensor_hooks
+from lightning_memopt._saved_tensors import saving_with
+from lightning_memopt._scoped import attributes
+from lightning_memopt.parallel.data.base import Job
+from lightning_memopt.parallel.data.rounds import Activity
+from lightning_memopt.parallel.data.torch.buckets import Tensors
+from lightning_memopt.parallel.data.torch.fsdp import ShardedBucket
+from lightning_memopt.parallel.shard import ADVICE
+from lightning_memopt.parallel.sharded_parameter import WeightShard
+
+
+class _Unit:
+    """Holds the weights that are gathered together: those of one block, or all that are in none."""
+
+    def __init__(self, buckets: Sequence[ShardedBucket]) -> None:
+        self.buckets = buckets
+        self.shards: list[_FsdpShard] = []
+        self.is_full = False
+
+
+class _FsdpShard(WeightShard):
+    unit: _Unit
+    bucket: ShardedBucket
+    owner: "ShardedWeights"
+
+    @property
+    def local(self) -> Tensor:
+        return self.bucket.local(self.weight)
+
+    def read(self, *, to_write: bool = False) -> Tensor:
+        is_served = self.full is None and self.owner.is_in_step
+        return self.owner.fetch(self.weight) if is_served else super().read()
+
+    def note_change(self) -> None:
+        self.owner.forget(self.unit)
+
+
+class ShardedWeights:
+    def __init__(self, job: Job, *, prefetches: bool) -> None:
+        self.is_in_step = False  # so the other ranks attend the rounds
+        self.shards: dict[nn.Parameter, _FsdpShard] = {}
+        self._job, self._prefetches = job, prefetches
+        self._units: dict[nn.Module, _Unit] = {}
+        self._by_address: dict[int, nn.Parameter] = {}
+        self._latest: tuple[_Unit, Tensors] | None = None
+        self._recent: tuple[_Unit | None, _Unit | None] = (None, None)
+        self._following: dict[tuple[_Unit | None, _Unit | None], _Unit] = {}  # two tell forward from backward
+        self._prefetched: _Unit | None = None
+        self._is_prefetch_stale = False
+
+    def add(self, module: nn.Module, buckets: Iterable[ShardedBucket], names: Mapping[nn.Parameter, str]) -> None:
+        """Frees each bucket's full weights before it takes the next. The model stands for what is in no block."""
+        job, unit = self._job, self._units.setdefault(module, _Unit([]))
+        for bucket in buckets:
+            unit.buckets = [*unit.buckets, bucket]
+            for weight, layout in bucket.layouts.items():
+                shard = self.shards[weight] = _FsdpShard(
+                    weight, torch.empty(0), layout, names[weight], job.ranks, job.copies
+                )
+                shard.unit, shard.bucket, shard.owner = unit, bucket, self
+                shard.drop_full(job.device)
+                unit.shards.append(shard)
+
+    # Making weights ordinary
+
+    @contextmanager
+    def using(self, module: nn.Module) -> Iterator[None]:
+        """Within this context the weights of a block, or the model's other ones, are ordinary Parameters."""
+        if (unit := self._units.get(module)) is None or unit.is_full:
+            yield
+            return
+        self._set_full(unit, self._fetch(unit))
+        # A checkpoint's replay would keep a frozen Parameter itself, which is empty again when its turn comes.
+        hooks = active_saved_tensor_hooks() if torch.is_grad_enabled() else None
+        is_replay = hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+        try:
+            with (
+                saving_with(lambda tensor: hooks[0](tensor.detach()), hooks[1])
+                if hooks and is_replay
+                else nullcontext()
+            ):
+                yield
+        finally:
+            if unit.is_full:
+                self._latest = unit, self._drop_full(unit)
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """Within this context every weight is sharded, as an update needs them."""
+        full = [unit for unit in self._units.values() if unit.is_full]
+        for unit in full:
+            self._drop_full(unit)
+        self.end_pass()
+        yield
+        for unit in full:
+            self._set_full(unit, self._fetch(unit))
+
+    def gather_all(self, keep: Callable[[Tensor], Tensor] | None) -> ExitStack:
+        """Makes every weight ordinary, until the result is closed. `keep` copies a full weight to where it is to stay."""
+        self.end_pass()
+        stack = ExitStack()
+        for unit in self._units.values():
+            if not unit.is_full:
+                copy = keep and (lambda _, full: keep(full))
+                self._set_full(
+                    unit, {weight: full for each in unit.buckets for weight, full in each.gather(copy).items()}
+                )
+                stack.callback(lambda unit=unit: unit.is_full and self._drop_full(unit))  # type: ignore[misc]
+        return stack
+
+    def _set_full(self, unit: _Unit, values: Tensors) -> None:
+        for shard in unit.shards:
+            shard.set_full(values[shard.weight])
+            self._by_address[shard.weight.untyped_storage().data_ptr()] = shard.weight
+        unit.is_full = True
+
+    def _drop_full(self, unit: _Unit) -> Tensors:
+        """Keeps what was written to the weights. Nothing tells of a write through `.data`, so it copies them all."""
+        values = {shard.weight: shard.weight.data for shard in unit.shards}
+        for shard in unit.shards:
+            self._job.require_values(shard.weight)
+            shard.drop_full(self._job.device)
+            with torch.inference_mode(False):
+                shard.write(values[shard.weight])
+        self._by_address = {address: weight for address, weight in self._by_address.items() if weight not in values}
+        unit.is_full = False
+        return values
+
+    # For tensors that autograd saves
+
+    def viewed_by(self, tensor: Tensor) -> nn.Parameter | None:
+        weight = self._by_address.get(tensor.untyped_storage().data_ptr())
+        return weight if weight is not None and weight.dtype == tensor.dtype else None
+
+    def fetch(self, weight: nn.Parameter) -> Tensor:
+        unit = self.shards[weight].unit
+        return weight.detach() if unit.is_full else self._fetch(unit)[weight]
+
+    # Rounds
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        with attributes(self, is_in_step=True):
+            yield
+        self.attend(Activity.PAUSED)
+
+    def attend(self, activity: Activity) -> None:
+        """Serves the other ranks for as long as any is busier than `activity`."""
+        while self._round(activity) > activity:
+            pass
+
+    def end_pass(self) -> None:
+        self._cancel_prefetch()
+        self._latest, self._recent = None, (None, None)
+
+    def forget(self, unit: _Unit) -> None:
+        """Drops what was gathered before its shards changed."""
+        self._is_prefetch_stale |= unit is self._prefetched
+        if self._latest and self._latest[0] is unit:
+            self._latest = None
+
+    def _fetch(self, unit: _Unit) -> Tensors:
+        if not (self._latest and self._latest[0] is unit):
+            self._latest = None
+            if not self.is_in_step:
+                self._job.ranks.barrier("Running a model whose weights are sharded", ADVICE)
+            self._round(Activity.WORKING, unit)
+        assert self._latest
+        return self._latest[1]
+
+    def _round(self, activity: Activity, wanted: _Unit | None = None) -> int:
+        units = self._units.values()
+        with torch.inference_mode(False):
+            busiest, is_stale, *votes = self._job.ranks.data.highest(
+                [activity, self._is_prefetch_stale, *(unit is wanted for unit in units)]
+            )
+        for unit in (unit for unit, vote in zip(units, votes, strict=True) if vote):
+            if is_stale or unit is not self._prefetched:
+                self._cancel_prefetch()
+            self._prefetched = None
+            values = {weight: full for bucket in unit.buckets for weight, full in bucket.gather().items()}
+            self._latest = (unit, values) if unit is wanted else self._latest
+            self._prefetch_after(unit)
+        return busiest
+
+    def _prefetch_after(self, unit: _Unit) -> None:
+        """Starts on what came next last time. All ranks have seen the same rounds, so they choose alike."""
+        self._following[self._recent], self._recent = unit, (self._recent[1], unit)
+        if self._prefetches and (following := self._following.get(self._recent)):
+            self._prefetched = following
+            for bucket in following.buckets:
+                bucket.prefetch()
+
+    def _cancel_prefetch(self) -> None:
+        for bucket in self._prefetched.buckets if self._prefetched else ():
+            bucket.cancel_prefetch()
+        self._prefetched, self._is_prefetch_stale = None, False

@@ -1,0 +1,180 @@
+"""Lets a Parameter act as the full weight while its own data is absent, or is only a shard.
+
+The object stays the one that the user's code and the optimizer know. Only its class changes, and only for as long as it
+is sealed: what computes with it at full speed, such as a block's forward, sees an ordinary Parameter.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memopt._compat.torch import TensorWithoutData
+from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.parallel.layout import Layout
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.shard import Copies, Shard, placeholder
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor
+
+_KEY = "_memopt_shard"
+_VIEW_PROPERTIES = {"data", "H", "T", "imag", "mH", "mT", "real"}
+# These concern the Parameter itself and not its values, as do all other properties but its shape.
+_OWN_METHODS = {
+    *("__hash__", "_has_compatible_shallow_copy_type", "backward", "data_ptr", "element_size", "grad"),
+    *("register_hook", "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "untyped_storage"),
+}
+
+
+class WeightShard(Shard):
+    """Backs a Parameter. A subclass says where the shard is, and what becomes of a gradient."""
+
+    def __init__(
+        self, weight: nn.Parameter, local: Tensor, layout: Layout, name: str, ranks: Ranks, copies: Copies
+    ) -> None:
+        super().__init__(local, layout, name, ranks, copies)
+        self.weight = weight
+
+    @property
+    def full(self) -> Tensor | None:
+        is_full = not shard_of(self.weight) and self.weight.shape == self.layout.shape
+        return self.weight.data if is_full else None
+
+    def seal(self) -> None:
+        """From now on the weight's own data is not what operators see."""
+        if not shard_of(self.weight):
+            self._own_class = type(self.weight)
+            self.weight.__class__ = _sealed_class(self._own_class)
+        vars(self.weight)[_KEY] = self
+
+    def unseal(self) -> None:
+        if vars(self.weight).pop(_KEY, None):
+            self.weight.__class__ = self._own_class
+
+    def drop_full(self, device: torch.device) -> None:
+        """Seals the weight and frees its data."""
+        self.unseal()
+        with torch.inference_mode(False):
+            self.weight.data = placeholder(self.layout.shape, self.weight.dtype, device)
+        self.seal()
+
+    def set_full(self, values: Tensor) -> None:
+        self.unseal()
+        self.weight.data = values
+
+    def own_gradient(self, gradient: Tensor) -> Tensor:
+        """Converts the gradient of the full weight into what the Parameter accumulates."""
+        return gradient
+
+    def shown_gradient(self, gradient: Tensor) -> Tensor:
+        """Converts what the Parameter has accumulated into what `.grad` returns."""
+        return gradient
+
+
+def shard_of(weight: Any) -> WeightShard | None:
+    """Returns None unless it is a sealed Parameter."""
+    return vars(weight)[_KEY] if isinstance(weight, _Sealed) else None
+
+
+@contextmanager
+def unsealed(weights: Iterable[Any]) -> Iterator[None]:
+    """Within this context operators see the weights' own data."""
+    shards = list(filter(None, map(shard_of, weights)))
+    for shard in shards:
+        shard.unseal()
+    try:
+        yield
+    finally:
+        for shard in shards:
+            shard.seal()
+
+
+def own_data(weight: Tensor) -> Tensor:
+    with TensorWithoutData.without_torch_function():
+        return weight.data
+
+
+@cache
+def _sealed_class(original: type) -> type[nn.Parameter]:
+    return type(original)(f"Sharded{original.__name__}", (_Sealed, original), {})
+
+
+class _Sealed(nn.Parameter):
+    """Is mixed into the class of a sealed Parameter."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = torch.compiler.disable(_call) if torch.compiler.is_compiling() else _call
+        return call(function, args, kwargs or {})
+
+    def _ordinary(self) -> nn.Parameter:
+        return nn.Parameter(vars(self)[_KEY].read().clone(), self.requires_grad)
+
+    def __deepcopy__(self, memo: Any) -> nn.Parameter:
+        return self._ordinary()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter containing:\n{self.detach()!r}"
+
+
+def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return _access(function, getattr(function.__self__, "__name__", ""), *args)
+    if name in _OWN_METHODS:
+        with TensorWithoutData.without_torch_function():
+            return function(*args, **kwargs)
+    weights: dict[int, Tensor] = {}
+
+    def substitute(value: Any) -> Any:
+        if not (shard := shard_of(value)):
+            return value
+        tensor = _values(shard, differentiable=name != "detach")
+        weights[id(tensor)] = value
+        return tensor
+
+    args, kwargs = mapped((tuple(args), kwargs), substitute)
+    if not weights:  # it is in a container that is not searched
+        with TensorWithoutData.without_torch_function():
+            return function(*args, **kwargs)
+    result = getattr(args[0], name)(*args[1:], **kwargs) if name in ("numpy", "tolist") else function(*args, **kwargs)
+    return weights.get(id(result), result)
+
+
+def _access(function: Any, attribute: str, weight: nn.Parameter, *value: Any) -> Any:
+    shard: WeightShard = vars(weight)[_KEY]
+    if attribute in _VIEW_PROPERTIES:
+        values = _values(shard, differentiable=attribute != "data")
+        return setattr(values, attribute, *value) if value else getattr(values, attribute)
+    if attribute in ("shape", "ndim", "nbytes"):
+        return getattr(torch.empty(shard.layout.shape, dtype=weight.dtype, device="meta"), attribute)
+    if attribute == "grad" and value and value[0] is not None:
+        value = (shard.own_gradient(value[0]),)
+    with TensorWithoutData.without_torch_function():
+        result = function(weight, *value)
+    return shard.shown_gradient(result) if attribute == "grad" and result is not None else result
+
+
+def _values(shard: WeightShard, *, differentiable: bool) -> Tensor:
+    with TensorWithoutData.without_torch_function():
+        if differentiable and shard.weight.requires_grad and torch.is_grad_enabled():
+            return _Use.apply(shard.weight, shard)
+        return ShardedTensor(shard, shard.weight)
+
+
+class _Use(torch.autograd.Function):
+    """Links a computation on the full weight to the Parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: nn.Parameter, shard: WeightShard) -> Tensor:
+        ctx.shard = shard
+        return ShardedTensor(shard, weight, Tensor.detach)  # as a view, so that what is computed from it is full
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return ctx.shard.own_gradient(gradient), None

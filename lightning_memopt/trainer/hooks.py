@@ -1,0 +1,91 @@
+"""Gives Lightning's callbacks and the user's hooks the full weights that they expect."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._scoped import attributes
+from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.session import Session
+
+_AVERAGING_HOOKS = (
+    *("on_train_batch_end", "on_train_epoch_end", "on_train_end"),
+    *("on_validation_epoch_start", "on_validation_epoch_end"),
+)
+
+
+@contextmanager
+def serving_full_weights(trainer: Trainer, session: Session) -> Iterator[None]:
+    """A hook of the user's may read weights on one rank alone, so they are gathered ahead where that is usual."""
+
+    def run_example(forward: Callable[[], Any]) -> Any:
+        output = session.backend.forward(forward, "evaluation", accumulating=True)
+        session.backend.finish_evaluation()
+        return output
+
+    def gathered_if(is_needed: bool) -> AbstractContextManager[None]:
+        return session.gathered(if_they_fit=True) if is_needed else nullcontext()
+
+    def saving() -> AbstractContextManager[None]:
+        has_hooks = users_hooks(trainer, ["on_save_checkpoint"]) or any(
+            lightning.is_users_hook(callback, "state_dict") for callback in callbacks_of(trainer)
+        )
+        return gathered_if(bool(has_hooks) or _has_network_among_hyperparameters(trainer))
+
+    with ExitStack() as stack:
+        for callback in callbacks_of(trainer, "WeightAveraging"):
+            if (average := lightning.averaged_model(callback)) is None or not session.backend.shard_copy(average):
+                stack.enter_context(_surrounding(callback, _AVERAGING_HOOKS, session.gathered))
+        if session.has_sharded_weights:
+            stack.enter_context(_surrounding(trainer, ["save_checkpoint"], saving))
+            ending = partial(gathered_if, bool(users_hooks(trainer, ["on_train_end"])))
+            stack.enter_context(_surrounding(trainer.fit_loop, ["on_run_end"], ending))
+        if session.settings.shards_weights:
+            for callback in callbacks_of(trainer, "ModelSummary"):
+                stack.enter_context(lightning.running_summary(callback, run_example))
+            stack.enter_context(
+                lightning.after_last_evaluation_batch(trainer, lambda: session.backend.finish_evaluation())
+            )
+        yield
+
+
+def callbacks_of(trainer: Trainer, kind: str = "Callback") -> list[Any]:
+    base = getattr(lightning.package_of(trainer).callbacks, kind, ())  # WeightAveraging is new in 2.6
+    return [callback for callback in trainer.callbacks if isinstance(callback, base)]  # type: ignore[attr-defined]
+
+
+def users_hooks(trainer: Trainer, names: Sequence[str]) -> dict[str, str]:
+    """Returns those of these hooks that the user has written: the name of each, by its class and name."""
+    owners = (trainer.lightning_module, *callbacks_of(trainer))
+    return {
+        f"{type(owner).__name__}.{name}": name
+        for owner in owners
+        for name in names
+        if lightning.is_users_hook(owner, name)
+    }
+
+
+def _has_network_among_hyperparameters(trainer: Trainer) -> bool:
+    """Rank 0 alone pickles those."""
+    leaves: list[Any] = []
+    hyperparameters = trainer.lightning_module.hparams
+    mapped(hyperparameters if isinstance(hyperparameters, dict) else {}, leaves.append)
+    return any(isinstance(leaf, nn.Module | nn.Parameter) for leaf in leaves)
+
+
+def _surrounding(
+    owner: Any, names: Sequence[str], context: Callable[[], AbstractContextManager[Any]]
+) -> AbstractContextManager[None]:
+    def surrounded(method: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return method(*args, **kwargs)
+
+        return run
+
+    return attributes(owner, **{name: surrounded(getattr(owner, name)) for name in names})

@@ -1,0 +1,118 @@
+"""Loads a checkpoint of any format into a run, of which each rank reads only what it will hold."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_memopt._compat import lightning
+from lightning_memopt._notices import listed
+from lightning_memopt.checkpoint import detection
+from lightning_memopt.checkpoint.files import reading, starts_with
+from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.lazy import LazyTensor
+from lightning_memopt.checkpoint.state import OptimizerState
+from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
+from lightning_memopt.errors import MissingCheckpointError
+from lightning_memopt.parallel.sharded_parameter import shard_of
+from lightning_memopt.parallel.shared_reading import ReadTogether
+from lightning_memopt.parallel.state import parameter_names
+from lightning_memopt.trainer import resuming
+from lightning_memopt.trainer.run import Run
+from lightning_memopt.trainer.saving import has_default_io, local_path
+
+
+def checkpoint(run: Run, url: Any, weights_only: bool | None, is_trusted: Callable[[Path], bool]) -> dict[str, Any]:
+    """Pickled objects are built only under `weights_only=False`, or from a file that this strategy has written."""
+    if run.ranks.tensor.size == 1:  # else the layers must be split first
+        run.plan()  # under ZeRO a rank loads only its shard
+    path = local_path(url)
+    if path is None or not has_default_io(run.trainer):
+        return lightning.load_with_plugin(run.trainer.strategy.checkpoint_io, url, weights_only)
+    with run.ranks.failing_together():
+        try:
+            with reading(path):
+                reader, location = detection.locate(path)
+        except MissingCheckpointError:
+            raise MissingCheckpointError(f"Checkpoint file not found: {url}. {path} does not exist.") from None
+        if weights_only is None and is_trusted(location):  # as for the tuners, and for "best"
+            weights_only = False
+        if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
+            with reading(location):
+                # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
+                load = partial(torch.load, location, "cpu", weights_only=weights_only)
+                if "loops" in (checkpoint := load(mmap=True)):
+                    # A rank under ZeRO copies out its shard. Any other optimizer would keep the mapping.
+                    return checkpoint if run.session.is_sharded else load()
+        state = detection.open_checkpoint(location)
+        if weights_only is False:
+            state._unpickle_unknown_objects()
+    for key, classes in state.unknown_objects.items():
+        run.notices.say(
+            key,
+            f"The checkpoint's `{key}` holds objects of {listed(classes)}, of which only the class names are "
+            "loaded. If you trust it, pass weights_only=False.",
+        )
+    checkpoint = resuming.as_lazy_checkpoint(state)
+    ranks = state.topology.get("world_size")
+    lightning_format.note(checkpoint, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
+    return checkpoint
+
+
+def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
+    job, saved = run.session.job, checkpoint["state_dict"]
+    model, splits = job.model, job.splits
+    frozen = lightning_format.own_section(checkpoint).get("frozen", {})
+    run.session.materialize()
+    with splits.seals.lifted():
+        resuming.require_same_base(model, frozen, run.session.full_value)
+        if frozen or any(map(splits.is_part, model.parameters())) or _is_lazy(saved):
+            saved = resuming.with_ties(model, saved)
+            if strict:
+                resuming.require_fitting(model, saved, splits.full_shape, may_lack=frozen)
+            sharded = {name for name, weight in model.named_parameters(remove_duplicate=False) if shard_of(weight)}
+            saved, strict = (
+                {
+                    name: LazyTensor(ReadTogether(value.stored, job.device))
+                    if isinstance(value, LazyTensor) and run.ranks.size > 1 and name not in sharded
+                    else value
+                    for name, value in saved.items()
+                }
+                | splits.cut_weights(model, saved),
+                False,
+            )
+        model.load_state_dict(saved, strict=strict)
+
+
+def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
+    section, session = lightning_format.own_section(checkpoint), run.session
+    model, splits = session.job.model, session.job.splits
+
+    def load(optimizer: Optimizer, saved: OptimizerState) -> None:
+        session.backend.load_optimizer(optimizer, splits.cut_moments(model, saved))
+
+    with splits.seals.lifted(state=True):
+        if _loads_as_it_is(run, checkpoint):
+            for optimizer, state in zip(run.trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)  # whatever form the optimizer gave its state
+        else:
+            resuming.restore_optimizers(run.trainer, checkpoint, load, splits.full_shape, run.notices)
+        saved = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves them
+        session.backend.load_precise_weights({**saved, **splits.cut_weights(model, saved)})
+    if "loops" in checkpoint and run.progress:
+        run.progress.resume_from({"world_size": len(section.get("random_states", []))} | section)
+
+
+def _loads_as_it_is(run: Run, checkpoint: Mapping[str, Any]) -> bool:
+    """Tells whether it is an ordinary file with the parameters in this run's order, and each rank needs all of it."""
+    if run.session.is_sharded or run.ranks.tensor.size > 1 or _is_lazy(checkpoint["state_dict"]):
+        return False
+    live = [parameter_names(run.session.job.model, optimizer) for optimizer in run.trainer.optimizers]
+    return lightning_format.own_section(checkpoint).get("parameter_names", live) == live
+
+
+def _is_lazy(state_dict: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, LazyTensor) for value in state_dict.values())

@@ -1,0 +1,189 @@
+"""Adapts a session to one call of `fit`, `validate`, `test` or `predict`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._notices import Notices
+from lightning_memopt._scoped import attributes
+from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.options import Options
+from lightning_memopt.parallel.data.base import StepKind
+from lightning_memopt.parallel.data.settings import ZeroSettings
+from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.report import Report
+from lightning_memopt.session import Session
+from lightning_memopt.trainer import hooks, optimizer_step, preemption, sampling
+from lightning_memopt.trainer.checkpoint_broadcast import same_checkpoint
+from lightning_memopt.trainer.data_position import Progress
+from lightning_memopt.trainer.planning import training_of
+from lightning_memopt.trainer.tensor_parallel import TensorParallelLoop
+
+if TYPE_CHECKING:
+    from lightning_memopt.trainer.budget import Budgeting
+
+
+class Run:
+    """Build it, and call each method, on every rank."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        options: Options,
+        notices: Notices,
+        timeout: timedelta,
+        process_group_backend: str | None,
+    ) -> None:
+        place = (dist.get_rank(), dist.get_world_size()) if trainer.world_size > 1 else (0, 1)
+        self.trainer, self.notices = trainer, notices
+        self.ranks = Ranks(*place, timeout, options.tensor_parallel)
+        root = trainer.default_root_dir
+        scratch = options.zero.offload_path or (options.cache_folder if "://" in root else Path(root))
+        model, device = trainer.lightning_module, trainer.strategy.root_device
+        self.session = Session(
+            model, options, training_of(trainer), self.ranks, device, notices, scratch, process_group_backend
+        )
+        self.is_fitting = self.session.job.training.is_fitting
+        self.progress = Progress(trainer, self.ranks, notices) if self.is_fitting else None
+        self.budgeting: Budgeting | None = None
+        self.is_open, self.is_accumulating = True, False
+        self._tensor: TensorParallelLoop | None = None
+        self._are_ranks_in_step = self._is_first_training_step = True
+        self._resources, self._adaptations = ExitStack(), ExitStack()
+        self._resources.enter_context(self.ranks.watching())
+        self._resources.enter_context(same_checkpoint(trainer, self.ranks, scratch, notices))
+
+    # Setting up and tearing down
+
+    def plan(self) -> ZeroSettings:
+        """Lets a memory budget choose the ZeRO stage and offload, the first time that it is called."""
+        session = self.session
+        if session.options.memory_budget and self.is_fitting and not self.budgeting:
+            from lightning_memopt.trainer.budget import Budgeting
+
+            lightning.require(lightning.PLANNER, self.trainer)
+            session.materialize()
+            self.budgeting = Budgeting(self.trainer, session, self.notices)
+            session.budget, session.settings = self.budgeting.budget, self.budgeting.choose_zero()
+        return session.settings
+
+    def set_up(self, lightnings_own: Callable[[], None]) -> None:
+        trainer, session, enter = self.trainer, self.session, self._adaptations.enter_context
+        precision = trainer.precision_plugin
+        session.job.training = training_of(trainer)  # `setup` hooks may have changed it
+        _require_replayable(trainer, session.options)
+        if self.ranks.tensor.size > 1:
+            self._tensor = TensorParallelLoop(trainer, session, self.notices)
+
+        def build_optimizers() -> Sequence[Optimizer]:
+            if self.budgeting:
+                self.budgeting.begin_setting_up()
+            with self._not_broadcasting_shards(), self._tensor.setting_up() if self._tensor else nullcontext():
+                lightnings_own()
+            return trainer.optimizers if self.is_fitting else []
+
+        session.prepare(self.plan, build_optimizers, precision.forward_context)
+        if self.budgeting:
+            self.budgeting.end_setting_up()
+        if self._tensor:
+            enter(self._tensor.adapting())
+        if session.is_sharded or self._tensor:
+            enter(optimizer_step.adapting(trainer, session, lambda: self.is_accumulating))
+            enter(hooks.serving_full_weights(trainer, session))
+        if self.progress:
+            self._resources.enter_context(self.progress.following())
+            self._resources.enter_context(preemption.Preemption(trainer, self.ranks, self.notices).watching())
+
+    def _not_broadcasting_shards(self) -> AbstractContextManager[None]:
+        """Outside `fit` Lightning gives rank 0's weights to all. A backend that shards them does that itself."""
+        model, session = self.trainer.lightning_module, self.session
+        is_own = [session.settings.shards_weights or session.job.splits.of(each) for each in model.parameters()]
+        names = [name for (name, _), flag in zip(model.named_parameters(), is_own, strict=True) if flag]
+        return lightning.not_broadcasting(model, names) if names and not self.is_fitting else nullcontext()
+
+    def fail(self, exception: BaseException) -> None:
+        """Ends the other ranks too. If one of them failed first, raises its error instead."""
+        self._are_ranks_in_step = self.ranks.size == 1
+        if isinstance(exception, Exception):
+            cause = self.ranks.report_failure(exception)
+            self._are_ranks_in_step = cause is None
+            if cause is not None:
+                self._resources.callback(dist.destroy_process_group)
+            if cause is not None and cause is not exception:
+                lightning.abandon(self.trainer)
+                raise cause from None
+
+    def close(self) -> None:
+        self.is_open = False
+        if self.progress:
+            self.progress.end()
+        with self._resources:
+            self._adaptations.close()
+            self.session.close(in_step=self._are_ranks_in_step)
+
+    def report(self) -> Report | None:
+        report = self.session.report() if self.session.is_prepared else None
+        return self.budgeting.added_to(report) if report and self.budgeting else report
+
+    # Data
+
+    def prepare_loader(self, loader: object) -> None:
+        trainer, enter = self.trainer, self._resources.enter_context
+        if self._tensor:
+            self._tensor.prepare_loader(loader)
+        if self.is_fitting and isinstance(loader, DataLoader):
+            if loader.num_workers:
+                enter(preemption.shielding_workers(trainer, loader))
+            if trainer.training and self.ranks.size == 1:
+                enter(sampling.recording_order(loader, lambda: trainer.training))
+
+    def batch_to_use(self, batch: Any) -> Any:
+        return self._tensor.same_batch(batch) if self._tensor else batch
+
+    # Steps
+
+    def training_step(self, step: Callable[[], Any], batch: Any) -> Any:
+        session = self.session
+        if self.budgeting:
+            if plan := self.budgeting.before_step(batch):
+                session.use_plan(plan)
+            session.blocks.limit_heap.ceiling = self.budgeting.heap_ceiling
+        output = self.step(step, "training")
+        if self._is_first_training_step:
+            self._is_first_training_step = False
+            session.blocks.review_first_training_step(session.state_bytes())
+        return output
+
+    def step(self, step: Callable[[], Any], kind: StepKind) -> Any:
+        with self._tensor.step() if self._tensor else nullcontext():
+            return self.session.run(step, kind, accumulating=self.is_accumulating)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        with attributes(self, is_accumulating=True):
+            yield
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], lightnings_own: Callable[..., Any], **kwargs: Any
+    ) -> Any:
+        if self._tensor:
+            closure = self._tensor.overflowing_together(optimizer, closure)
+        update = optimizer_step.LightningUpdate(self.trainer, optimizer, lightnings_own)
+        return self.session.backend.step(optimizer, closure, update, **kwargs)
+
+
+def _require_replayable(trainer: Trainer, options: Options) -> None:
+    is_fp8 = isinstance(trainer.precision_plugin, lightning.package_of(trainer).plugins.TransformerEnginePrecision)
+    if is_fp8 and options.replaces_checkpointing:
+        raise ConfigurationError(
+            "Transformer Engine updates its scales after each forward pass, so a block that is recomputed would "
+            'give other values. Set recompute="off", or choose another `precision`.'
+        )

@@ -1,0 +1,189 @@
+"""Saves a run: as one ordinary file from rank 0, or as a folder of every rank's shards."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_memopt._atomic import partial_path
+from lightning_memopt._notices import listed
+from lightning_memopt._scoped import attributes
+from lightning_memopt.checkpoint import folders
+from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.parallel.data.base import ShardedSave
+from lightning_memopt.parallel.state import parameter_names
+from lightning_memopt.session import Session
+from lightning_memopt.trainer import resuming
+from lightning_memopt.trainer.data_position import random_state
+from lightning_memopt.trainer.gather import gathering
+from lightning_memopt.trainer.run import Run
+from lightning_memopt.trainer.saving import has_default_io, local_path
+
+_SAVING = "Saving a checkpoint"
+
+
+class Saver:
+    """Lives as long as the strategy: `save_checkpoint` may follow `fit`, or a `test` after it."""
+
+    run: Run  # the current or latest one
+
+    def __init__(self, *, sharded: bool) -> None:
+        self._is_sharded = sharded
+        self._trainable_only = False
+        self._fingerprints: dict[str, str] = {}
+        self._written: set[tuple[int, ...]] = set()
+        self._fit: Run | None = None  # the latest, which has the optimizers' state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Saver, sharded=self._is_sharded), ()
+
+    def follow(self, run: Run) -> None:
+        self.run, self._fingerprints = run, {}
+        self._fit = run if run.is_fitting else self._fit
+        if self._is_sharded and not has_default_io(run.trainer):
+            raise ConfigurationError(
+                "sharded_checkpoints=True cannot use a CheckpointIO plugin. Remove one of the two."
+            )
+
+    @property
+    def has_run(self) -> bool:
+        return hasattr(self, "run")
+
+    def has_written(self, file: Path) -> bool:
+        return _identity(file) in self._written
+
+    def as_shards(self, trainable_only: bool) -> AbstractContextManager[None]:
+        return attributes(self, _is_sharded=True, _trainable_only=trainable_only)
+
+    @property
+    def _trained(self) -> Session | None:
+        """Is the session that trained the current model, if one has."""
+        return self._fit.session if self._fit and self._fit.session.job.model is self.run.session.job.model else None
+
+    @property
+    def _writes_shards(self) -> bool:
+        # A later run that shards the weights anew has not the layout of the optimizer's state.
+        is_resharded = self.run is not self._fit and self.run.is_open and self.run.session.backend.has_sharded_weights
+        return bool(self._is_sharded and self._trained and self._trained.backend.writes_shards and not is_resharded)
+
+    # Lightning's dict
+
+    def state_dict(self) -> dict[str, Any]:
+        session = self.run.session
+        job, trained = session.job, self._trained or session
+        if not (session.is_sharded or trained.is_sharded) and job.ranks.tensor.size == 1:
+            return job.model.state_dict()
+        session.backend.pause()
+        job.ranks.barrier(_SAVING)
+        with job.splits.seals.lifted(state=True):
+            session.backend.before_saving()
+            if self._writes_shards:  # the Parameters stand for themselves until `save`
+                entries = job.model.state_dict(keep_vars=True)
+                return {name: value.detach() if type(value) is Tensor else value for name, value in entries.items()}
+            backend = session.backend if self.run.is_open and session.backend.has_sharded_weights else trained.backend
+            with gathering(job) as gatherer:
+                return gatherer.state_dict(job.model, backend.saved_value)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
+        """Returns None unless it is spread over ranks."""
+        if not self._fit or not (self._fit.session.is_sharded or self._fit.ranks.tensor.size > 1):
+            return None
+        if self._writes_shards:
+            return optimizer.state_dict()
+        with gathering(self._fit.session.job) as gatherer:
+            return gatherer.optimizer_state(optimizer)
+
+    # Files
+
+    def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+        trainer, ranks, job = self.run.trainer, self.run.ranks, self.run.session.job
+        ranks.barrier(_SAVING)
+        if "optimizer_states" in checkpoint:
+            names = [parameter_names(job.model, optimizer) for optimizer in trainer.optimizers]
+            streams = ranks.gather(random_state(job.device))[:: ranks.tensor.size]
+            position = self._fit and self._fit.progress and self._fit.progress.position()
+            lightning_format.note(checkpoint, parameter_names=names, random_states=streams, position=position)
+        with job.splits.seals.lifted(state=True):
+            if self._trainable_only:
+                self._leave_out_frozen(checkpoint)
+            if self._writes_shards:
+                self._write_shards(checkpoint, path)
+                return
+        if self.run.session.is_sharded or ranks.tensor.size > 1:
+            with gathering(job) as gatherer:
+                checkpoint = gatherer.with_full_tensors(checkpoint)  # what hooks and callbacks have added
+        with ranks.writing(path):
+            if ranks.rank == 0 and has_default_io(trainer) and storage_options is None:
+                lightning_format.write(checkpoint, os.fspath(path))
+                if written := local_path(path):
+                    self._written.add(_identity(written))
+            elif ranks.rank == 0:
+                trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+    def remove(self, url: Any) -> None:
+        trainer, is_first = self.run.trainer, self.run.ranks.rank == 0
+        if is_first and has_default_io(trainer) and (path := local_path(url)):
+            folders.remove(path)
+        elif is_first:
+            trainer.strategy.checkpoint_io.remove_checkpoint(url)
+
+    def _write_shards(self, checkpoint: dict[str, Any], url: Any) -> None:
+        """The folder appears, or replaces the one of that name, only once every rank's files are on the disk."""
+        ranks, session = self.run.ranks, self._trained
+        assert session
+        if (destination := local_path(url)) is None:
+            raise CheckpointError(
+                f"Sharded checkpoints need a mounted folder, not {url}. Set sharded_checkpoints=False."
+            )
+        if ranks.rank == 0:
+            folders.remove_partial(destination)
+        token = ranks.gather(uuid.uuid4().hex)[0]
+        staged = partial_path(destination, token)
+        try:
+            with session.job.splits.seals.lifted(state=True), self.run.session.job.splits.as_parts():
+                self._require_no_partial_weights(checkpoint["state_dict"])
+                save = ShardedSave(checkpoint, self.run.trainer.optimizers, staged / folders.TAG, destination, token)
+                session.backend.write_shards(save)
+            with ranks.writing(destination):
+                if ranks.rank == 0:
+                    folders.publish(staged, destination)
+        finally:
+            if ranks.rank == 0:
+                folders.remove_partial(destination)
+
+    def _leave_out_frozen(self, checkpoint: dict[str, Any]) -> None:
+        session = self.run.session
+        self._fingerprints = {
+            name: self._fingerprints.get(name) or resuming.fingerprint(session.full_value(weight))
+            for name, weight in session.job.model.named_parameters(remove_duplicate=False)
+            if not weight.requires_grad
+        }
+        for name in self._fingerprints:
+            checkpoint["state_dict"].pop(name, None)
+        lightning_format.note(checkpoint, frozen=self._fingerprints)
+
+    def _require_no_partial_weights(self, state_dict: Mapping[str, Any]) -> None:
+        job = self.run.session.job
+        if computed := [
+            name
+            for name, weight in job.model.named_parameters()
+            if type(value := state_dict.get(name)) is Tensor
+            and value.shape == weight.shape != job.splits.full_shape(weight)
+        ]:
+            raise CheckpointError(
+                f"A hook computed {listed(computed)} from tensor-parallel shards. In a sharded save, "
+                "`on_save_checkpoint` can drop or rename the weights of Megatron's layers, but not read them."
+            )
+
+
+def _identity(file: Path) -> tuple[int, ...]:
+    """Any write to the file changes this, and its writer cannot set it back."""
+    status = file.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
