@@ -65,7 +65,7 @@ def test_a_published_config_is_accepted(name, stage, offload):
 
 
 @needs_published
-@pytest.mark.parametrize("name", ["llamafactory_ds_z2_offload_config", "llamafactory_ds_z3_config"])
+@pytest.mark.parametrize("name", ["axolotl_zero1", "llamafactory_ds_z2_offload_config", "llamafactory_ds_z3_config"])
 def test_a_published_config_trains_like_ddp(ranks, name):
     def check():
         strategy = zero(None, deepspeed_config=PUBLISHED / f"{name}.json")
@@ -73,7 +73,7 @@ def test_a_published_config_trains_like_ddp(ranks, name):
         return run.report.zero_stage, [notice for notice in run.notices if "deepspeed_config" in notice]
 
     (stage, notices), (_, on_rank_1) = ranks.run(2, check)
-    assert f"_z{stage}_" in name
+    assert str(stage) in name
     assert len(notices) == 1
     assert "fp16.initial_scale_power" in notices[0]
     assert not on_rank_1

@@ -108,6 +108,8 @@ def _why_ignored(name: str, settings: ZeroSettings) -> str | None:
         return "stage 0 runs without DeepSpeed"
     if settings.backend == "torch":
         return "the PyTorch backend runs, without DeepSpeed"
+    if settings.stage == 1 and name == "zero_optimization.overlap_comm":  # DeepSpeed would fail an assertion
+        return "stage 1 reduces gradients after the backward pass"
     return None
 
 
