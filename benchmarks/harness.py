@@ -224,7 +224,7 @@ class _TakeTurns(L.Callback):
     def on_after_backward(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         if trainer.global_step == WARM_UP_STEPS - 1:
             alive = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
-            alive += [weight.grad for weight in model.parameters() if weight.grad is not None]
+            alive += [weight.grad for weight in model.parameters() if type(weight.grad) is torch.Tensor]
             storages = [tensor.untyped_storage() for tensor in alive if not tensor.is_meta]
             self.tensors = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
