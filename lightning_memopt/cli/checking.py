@@ -2,8 +2,9 @@
 
 import difflib
 import inspect
-import pydoc
+import logging
 import re
+import traceback
 import typing
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,12 +13,14 @@ from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any
 
+from hydra.utils import get_object
 from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memopt._notices import first_line
+from lightning_memopt._scoped import attributes
 from lightning_memopt.cli.annotations import accepts, in_words
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
 from lightning_memopt.trainer.strategy import StrategyMixin
@@ -147,21 +150,32 @@ def _check_value(config: DictConfig, key: str, annotation: Any, value: Any) -> N
 
 def _locate(key: str, path: Any) -> Any:
     try:
-        if (target := pydoc.locate(str(path))) is not None:
-            return target
-    except pydoc.ErrorDuringImport as error:
-        if not isinstance(error.value, ImportError):
-            raise typing.cast(BaseException, error.value) from None  # a fault in the user's module, with its traceback
+        with attributes(logging.getLogger("hydra.utils"), disabled=True):  # it logs the error that it raises
+            return get_object(str(path))
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__  # None if the path is malformed
+    module, _, name = str(path).rpartition(".")
+    is_absent = isinstance(cause, ModuleNotFoundError) and f"{path}.".startswith(f"{cause.name}.")
+    if isinstance(cause, ImportError) and not is_absent:
         is_ours = str(path).startswith("lightning_memopt.recipes")
         advice = " The recipes need the extra `lightning-memopt[recipes]`." if is_ours else ""
-        raise ConfigurationError(f"{key}._target_={path} cannot be imported: {error.value}.{advice}") from error
-    module, _, name = str(path).rpartition(".")
-    if module and (parent := pydoc.locate(module)):
-        raise ConfigurationError(f"{key}._target_={path}: {module} has no `{name}`.{guess(name, dir(parent))}")
+        raise ConfigurationError(f"{key}._target_={path} cannot be imported: {cause}.{advice}") from cause
+    if cause and not is_absent and not _is_failed_lookup(cause):
+        raise cause from None  # a fault in the user's module, with its traceback
+    if module and cause and getattr(cause, "name", None) in (path, name):
+        raise ConfigurationError(
+            f"{key}._target_={path}: {module} has no `{name}`.{guess(name, dir(_locate(key, module)))}"
+        )
     raise ConfigurationError(
         f"{key}._target_={path}: there is no module `{module or name}`. Give `module.Class`, of a module that is "
         "installed or in the working directory."
     )
+
+
+def _is_failed_lookup(error: BaseException) -> bool:
+    """Returns whether an attribute along the path is missing, as opposed to one that a module used on import."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, AttributeError) and all(frame.name != "<module>" for frame in frames)
 
 
 def _parameters(target: Any) -> tuple[dict[str, Parameter], bool]:

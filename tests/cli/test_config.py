@@ -61,6 +61,21 @@ def test_a_mistake_in_an_override_is_named(override, message):
 
 
 @pytest.mark.parametrize(
+    ("source", "error", "message"),
+    [
+        ("import absent_library", ConfigurationError, "cannot be imported: No module named 'absent_library'"),
+        ("import math; math.Toy", AttributeError, "'math' has no attribute 'Toy'"),
+    ],
+)
+def test_a_module_that_fails_on_import_does_not_pass_for_a_missing_one(source, error, message, caplog):
+    module = f"raises_{error.__name__}"  # the folders of earlier tests stay on the path
+    Path(f"{module}.py").write_text(source)
+    with pytest.raises(error, match=message):
+        compose([*MINE, f"model._target_={module}.Toy"])
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
     ("edit", "message"),
     [
         (("max_epochs", "max_epoch"), "Did you mean `trainer.max_epochs`?"),
