@@ -1,4 +1,4 @@
-"""Amounts of memory: by kind, in use, at hand, and in words."""
+"""Measures the memory that a device has and uses, and formats amounts of it."""
 
 import mmap
 import re
@@ -18,7 +18,7 @@ _STATUS = Path("/proc/self/status")
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on one device. `other` is what the process holds besides tensors, and the buffers of its collectives."""
+    """Holds the bytes on one device by kind. `other` is all but tensors, plus the buffers of collectives."""
 
     weights: int = 0
     gradients: int = 0
@@ -42,7 +42,7 @@ def size(count: float) -> str:
 
 
 def in_use(device: torch.device) -> int:
-    """Allocated memory on CUDA, and the process's resident memory on a CPU."""
+    """Returns the allocated bytes on CUDA, and the process's resident bytes on a CPU."""
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
@@ -55,7 +55,7 @@ def beyond_pytorch(device: torch.device) -> int:
 
 
 def peak_in_use(device: torch.device) -> int:
-    """Since the process started, unless someone has reset the count."""
+    """Returns the most bytes in use since the process started, or since someone reset the count."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     found = re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text()) if _STATUS.exists() else None
@@ -63,7 +63,10 @@ def peak_in_use(device: torch.device) -> int:
 
 
 def resident_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
-    """Reads each page first: weights that `from_pretrained` maps from a file are not resident until then."""
+    """Returns the bytes of the tensors' storages on `device`, having made them resident.
+
+    Weights that `from_pretrained` maps from a file are not resident until each page is read.
+    """
     plain = (tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided)
     storages = [tensor.untyped_storage() for tensor in plain if tensor.device.type == device.type]
     for storage in storages if device.type == "cpu" else ():
@@ -72,14 +75,14 @@ def resident_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
 
 
 def capacity(device: torch.device) -> int:
-    """Of a GPU; or of the machine, unless the container or the job has a lower limit."""
+    """Returns the bytes of a GPU's memory, or of the machine's unless the container or the job has a lower limit."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return min([psutil.virtual_memory().total, *cgroup_limits()])
 
 
 def cgroup_limits(root: Path = _CGROUPS, membership: Path = _OWN_CGROUPS) -> Iterator[int]:
-    """Of this process's control group and of those above it, in either version."""
+    """Yields the memory limits of this process's cgroup and of those above it, under cgroup v1 or v2."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):

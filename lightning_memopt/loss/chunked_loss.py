@@ -1,4 +1,4 @@
-"""Finds a model's vocabulary projections, defers their logits during a step, and says what came of it."""
+"""Finds a model's vocabulary projections, defers their logits during a step, and reports the outcome."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,7 +26,7 @@ class ChunkedLoss:
     def __init__(
         self, model: nn.Module, blocks: Iterable[nn.Module], notices: Notices, *, same_graph: bool = False
     ) -> None:
-        """`same_graph` is for ranks that must get their gradients in one order, however many tokens each has."""
+        """Finds the heads. Set `same_graph` if ranks must get their gradients in one order, whatever their tokens."""
         inside = {module for block in blocks for module in block.modules() if module is not block}
         found = _vocabulary_projections(model)
         self._heads = [
@@ -53,14 +53,14 @@ class ChunkedLoss:
                 head.families = None
 
     def compute_survivors(self, reason: str) -> None:
-        """Logits that are still referred to must get their values before the weights change."""
+        """Computes the deferred logits that are still referenced, as is needed before the weights change."""
         for head in self._heads:
             for family in head.families or ():
                 family.compute(reason)
         self.compute_kept_gradients()
 
     def compute_kept_gradients(self) -> None:
-        """Likewise a gradient of theirs, as `retain_grad` or a hook keeps it."""
+        """Computes the deferred gradients of logits that `retain_grad` or a hook has kept."""
         for head in self._heads:
             for family in list(head.gradients):
                 family.compute("a hook kept them")
@@ -77,25 +77,25 @@ class ChunkedLoss:
             head.most_rows = rows
 
     def chunked_shapes(self) -> list[tuple[int, ...]]:
-        """Of the weights of the heads whose loss was chunked in the latest step."""
+        """Returns the weight shapes of the heads whose loss was chunked in the latest step."""
         return [(head.module.out_features, head.module.in_features) for head in self._heads if head.applied]
 
     def outcome(self) -> tuple[bool, str | None]:
-        """Whether a loss of the latest step was chunked, and why any logits were whole all the same."""
+        """Returns whether a loss of the latest step was chunked, and why any logits were computed in full."""
         if not self._heads:
             inside = f"{listed(self._inside_blocks)} is inside a block; set `layers` to leave it out"
             return False, inside if self._inside_blocks else "no `nn.Linear` projects to a vocabulary"
         called = [head for head in self._heads if head.was_called]
         if not called:
             return False, f"{listed(head.name for head in self._heads)} was not called, or only under `torch.compile`"
-        reasons = [f"the logits of {head.name} were whole, as {head.whole}" for head in called if head.whole]
+        reasons = [f"the logits of {head.name} were whole, as {head.why_full}" for head in called if head.why_full]
         applied = any(head.applied for head in called)
         unused = None if applied else f"no cross-entropy of {listed(head.name for head in called)} was taken"
         return applied, "; ".join(reasons) or unused
 
 
 def _vocabulary_projections(model: nn.Module) -> dict[str, nn.Linear]:
-    """Linear layers with as many outputs as an embedding has rows, or with more than any MLP would have."""
+    """Returns the linear layers with as many outputs as an embedding has rows, or more than any MLP has."""
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
     return {
         name: module
@@ -106,7 +106,7 @@ def _vocabulary_projections(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 def _are_ordinary(input: Tensor, weight: Tensor) -> bool:
-    """Also false for what `F.linear` would refuse."""
+    """Returns whether both are plain dense tensors that `F.linear` would accept."""
     return (
         all(type(tensor) in _ORDINARY and tensor.layout == torch.strided for tensor in (input, weight))
         and not (input.is_nested or is_within_function_transform())
@@ -117,14 +117,14 @@ def _are_ordinary(input: Tensor, weight: Tensor) -> bool:
 
 
 class _Head(TorchFunctionMode):
-    """Active during the head's own forward, whatever a subclass makes of that."""
+    """Intercepts `F.linear` during the forward of one vocabulary projection, even a subclass's forward."""
 
     def __init__(self, name: str, module: nn.Linear, notices: Notices, same_graph: bool) -> None:
         self.name, self.module = name, module
         self.families: list[Family] | None = None  # those of this step; None between steps
         self.gradients: WeakSet[Family] = WeakSet()
         self.was_called = self.applied = False
-        self.whole: str | None = None
+        self.why_full: str | None = None
         self.most_rows: int | None = None
         self._notices, self._same_graph = notices, same_graph
         self._has_trained = self._is_reporting = False
@@ -134,7 +134,7 @@ class _Head(TorchFunctionMode):
         self._has_trained |= training
         self._is_reporting = training or not self._has_trained
         if self._is_reporting:
-            self.was_called, self.applied, self.whole = False, False, None
+            self.was_called, self.applied, self.why_full = False, False, None
 
     def run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.families is None:
@@ -151,7 +151,7 @@ class _Head(TorchFunctionMode):
         if not _are_ordinary(input, weight):
             self.on_read("the head got nested, quantized or transformed tensors", quietly=True)
             return F.linear(input, weight, bias)
-        is_small = input.shape[:-1].numel() <= self.piece_rows(weight)
+        is_small = input.shape[:-1].numel() <= self.chunk_rows(weight)
         if is_within_checkpoint():  # its replay comes after the step, and must save the same tensors
             self.on_read("the head runs under `torch.utils.checkpoint`", quietly=is_small)
             return F.linear(input, weight, bias)
@@ -163,7 +163,7 @@ class _Head(TorchFunctionMode):
         self.families.append(logits.family)
         return logits
 
-    def piece_rows(self, weight: Tensor) -> int:
+    def chunk_rows(self, weight: Tensor) -> int:
         default = piece_rows(*weight.shape)
         return min(default, self.most_rows or default)
 
@@ -176,7 +176,7 @@ class _Head(TorchFunctionMode):
     def on_read(self, reason: str, *, quietly: bool = False) -> None:
         if not self._is_reporting:
             return
-        self.whole = self.whole or reason
+        self.why_full = self.why_full or reason
         if self._has_trained and not quietly:
             self._notices.say(
                 ("logits", self.name),

@@ -1,4 +1,4 @@
-"""Tensors whose values are not computed until something reads them.
+"""Defines tensors whose values are not computed until something reads them.
 
 Autograd treats them as any other tensor. Below it, an operator that a subclass can follow gives another deferred
 tensor, and any other operator computes the values first.
@@ -45,7 +45,7 @@ class _Value:
 
 
 class Family:
-    """A deferred tensor and those derived from it. They are computed together, so that a write misses none."""
+    """Groups a deferred tensor with those derived from it. They are computed together, so a write misses none."""
 
     def __init__(self, on_read: Callable[[str], None]) -> None:
         self.is_computed = False
@@ -57,7 +57,7 @@ class Family:
         return value
 
     def compute(self, reason: str) -> None:
-        """Does nothing if no member is alive."""
+        """Computes the values of the members that are alive and reports `reason`, unless there are none."""
         if not self.is_computed and (values := list(self._values)):
             with torch.no_grad():
                 for value in values:
@@ -67,7 +67,7 @@ class Family:
 
 
 class Deferred(TensorWithoutData):
-    """`meaning` says what the values are, in a subclass's own terms."""
+    """Stands for values not yet computed, which `meaning` describes in a subclass's own terms."""
 
     family: Family
     meaning: Any
@@ -78,13 +78,13 @@ class Deferred(TensorWithoutData):
     def of(
         cls, layout: Tensor, device: torch.device, family: Family, meaning: Any, compute: Callable[[], Tensor]
     ) -> Self:
-        """`layout` is a tensor on the meta device."""
+        """Returns a deferred tensor with the shape, strides and dtype of the meta tensor `layout`."""
         tensor = cls.laid_out_as(layout, device)
         tensor.family, tensor.meaning, tensor._value, tensor._has_data = family, meaning, family.add(compute), False
         return tensor
 
     def follow(self, operator: OpOverload, args: Sequence[Any], result: Tensor) -> Any:
-        """The meaning of `operator(self, *args)`, which is laid out as `result`. None if it needs the values."""
+        """Returns the meaning of `operator(self, *args)`, laid out as `result`, or None if that needs the values."""
         raise NotImplementedError
 
     def can_follow(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -135,7 +135,7 @@ class Deferred(TensorWithoutData):
 
 
 def factor_of(operator: OpOverload, args: Sequence[Any]) -> float | None:
-    """The number that the operator multiplies its first argument by, if that is all it does."""
+    """Returns the number that the operator multiplies its first argument by, if that is all it does."""
     if len(args) != 1 or not isinstance(args[0], int | float) or not args[0]:
         return None
     if operator in (aten.mul.Tensor, aten.mul.Scalar):

@@ -1,8 +1,8 @@
-"""Deferred logits, and their deferred gradient.
+"""Defers the logits of a projection, and their gradient.
 
 The autograd graph is the ordinary one: a projection, views and casts, a cross-entropy. So every hook on the way fires,
 and a second use of the logits adds its gradient. But neither the logits nor their gradient have values. If the gradient
-gets back to the projection unread, the projection takes its own gradients from the loss, which works in pieces.
+gets back to the projection unread, the projection takes its own gradients from the loss, which works in chunks.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,21 +23,21 @@ aten = torch.ops.aten
 
 
 class Listener(Protocol):
-    def piece_rows(self, weight: Tensor) -> int:
-        """How many rows of logits may exist at once."""
+    def chunk_rows(self, weight: Tensor) -> int:
+        """Returns how many rows of logits may exist at once."""
 
     def on_read(self, reason: str) -> None:
-        """The logits or their gradient had to be computed whole."""
+        """Is called when the logits or their gradient had to be computed in full."""
 
     def on_loss(self) -> None:
-        """A loss was computed in pieces."""
+        """Is called when a loss was computed in chunks."""
 
     def on_gradient(self, family: Family) -> None:
-        """A gradient was deferred. Whatever is left of it after the backward pass must then be computed."""
+        """Is called when a gradient was deferred. What is left of it after the backward pass must be computed."""
 
 
 class _Source:
-    """One call of a head."""
+    """Records one call of a vocabulary projection."""
 
     def __init__(self, projection: Projection, listener: Listener) -> None:
         self.projection, self.listener = projection, listener
@@ -48,7 +48,7 @@ class _Source:
 
 @dataclass(frozen=True)
 class _Rows:
-    """Logits that are `F.linear(*values)[index] * scale + offset`. `index` has stride 0 along the classes."""
+    """Describes logits as `F.linear(*values)[index] * scale + offset`. `index` has stride 0 along the classes."""
 
     source: _Source
     values: Projection  # detached: under ZeRO-3 the parameter itself is emptied once the head returns
@@ -120,7 +120,7 @@ class Logits(Deferred):
 
 @dataclass(frozen=True)
 class _FromLoss:
-    """`scale` times the gradient of one loss. `finish` turns that into the gradients of the projection."""
+    """Describes `scale` times the gradient of one loss. `finish` turns that into the projection's gradients."""
 
     source: _Source
     finish: Callable[[float], list[Tensor | None]]
@@ -128,7 +128,7 @@ class _FromLoss:
 
 
 class _Gradient(Deferred):
-    """On its way back it passes the reverse of each view, so only a scaling changes what it means."""
+    """Defers the gradient of logits. It passes the reverse of each view, so only a scaling changes its meaning."""
 
     meaning: _FromLoss
 
@@ -141,7 +141,7 @@ class _Gradient(Deferred):
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, listener: Listener | None) -> Tensor:
-    """As `F.linear`. The result is `Logits`; without a `listener` it has its values, and the same autograd graph."""
+    """Applies `F.linear`, and returns `Logits`, or without a `listener` a plain tensor with the same autograd graph."""
     arguments = [hidden.reshape(-1, hidden.shape[-1]).clone(), weight, bias]  # the caller may write to `hidden`
     if torch.is_autocast_enabled(hidden.device.type) and weight.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(hidden.device.type)
@@ -194,7 +194,7 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
-    """None for what is left to PyTorch, which includes every call that it would refuse."""
+    """Returns the chunked loss, or None to leave the call to PyTorch, as for every call that PyTorch would refuse."""
     if not isinstance(input, Logits) or input.family.is_computed or (rows := input.meaning).class_dim != 1:
         return None
     index = rows.index[:, 0]
@@ -209,7 +209,7 @@ def _cross_entropy(
         return None
     counted, targets, is_counted = _counted(target.flatten(), ignore_index)
     dtype = torch.promote_types(input.dtype, torch.float32)
-    piece_rows = rows.source.listener.piece_rows(rows.values.weight)
+    chunk_rows = rows.source.listener.chunk_rows(rows.values.weight)
     loss = CrossEntropy(
         index.flatten()[counted],
         targets,
@@ -218,7 +218,7 @@ def _cross_entropy(
         weight,
         label_smoothing,
         dtype,
-        piece_rows,
+        chunk_rows,
         is_counted,
     )
     result = _Loss.apply(input, loss, counted, reduction != "none", torch.is_grad_enabled())
@@ -244,7 +244,7 @@ def _can_read(tensor: Tensor) -> bool:
 
 
 class _Loss(torch.autograd.Function):
-    """The losses at the positions `counted`, or their sum."""
+    """Computes the losses at the positions `counted`, or their sum."""
 
     @staticmethod
     def forward(ctx: Any, logits: Logits, loss: CrossEntropy, counted: Tensor, summed: bool, training: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""`memory_budget`, as people write it."""
+"""Parses `memory_budget`, and converts it to bytes."""
 
 import math
 import re
@@ -37,7 +37,7 @@ class Budget:
         return cls(value, amount, is_share=False)
 
     def bytes_on(self, device: torch.device, processes: int) -> int:
-        """The `processes` of a node have a GPU each, but share the host's memory."""
+        """Returns one process's budget. The `processes` of a node have a GPU each, but share the host's memory."""
         return int(self.amount * room_on(device, processes) if self.is_share else self.amount)
 
     def described(self, count: int) -> str:

@@ -1,4 +1,4 @@
-"""Gives a model weights without data, and copies of its other state, so that a step changes nothing."""
+"""Gives a model fake tensors for weights, and copies of its other state, so that a step changes nothing."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +18,9 @@ LARGEST_REAL = 1 << 20  # elements
 
 
 class FakeTensors(TorchFunctionMode):
-    """Floats lose their values. Token ids, labels and masks keep them, as models branch on those.
+    """Replaces floats with fake tensors. Token ids, labels and masks keep their values, as models branch on those.
 
-    All lie on the CPU. While this mode is active, `copy.deepcopy` makes stand-ins of tensors.
+    All lie on the CPU. While this mode is active, `copy.deepcopy` replaces tensors in the same way.
     """
 
     def __init__(self, dtype: torch.dtype | None) -> None:
@@ -59,7 +59,10 @@ class FakeTensors(TorchFunctionMode):
 
     @contextmanager
     def within(self, model: nn.Module, replacements: Mapping[int, Any]) -> Iterator[None]:
-        """The modules stay the same objects, which hooks and closures refer to. `replacements` go by `id`."""
+        """Swaps the model's state for fake tensors and copies, or for the `replacements`, which are keyed by `id`.
+
+        The modules stay the same objects, which hooks and closures refer to.
+        """
         originals = {module: dict(vars(module)) for module in model.modules()}
         memo = {id(module): module for module in originals} | dict(replacements)
         memo |= {id(weight): nn.Parameter(self.tensor(weight), weight.requires_grad) for weight in model.parameters()}

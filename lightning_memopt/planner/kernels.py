@@ -1,4 +1,4 @@
-"""A trace runs on the CPU in eager mode. This swaps in the kernels that the real step would use."""
+"""Swaps the kernels that the real step would use into a trace, which runs on the CPU in eager mode."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -78,7 +78,7 @@ def _attention(
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """CUDA keeps the mask as bytes."""
+    """Applies dropout with a mask of bytes, as CUDA does."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
 
 

@@ -21,11 +21,11 @@ from lightning_memopt.planner.trace import Trace
 Curve = np.ndarray
 ARENA, HEAP = 0, 1
 
-_PIECE = torch.ops.aten.scatter_add_.default  # the chunked loss calls it once for each piece
+_ONCE_PER_CHUNK = torch.ops.aten.scatter_add_.default  # the chunked loss calls it once for each chunk
 
 
 class _Span(NamedTuple):
-    """From operator number `start` until just before `stop`."""
+    """Says that `size` bytes are held from operator number `start` until just before `stop`."""
 
     size: int
     start: int
@@ -53,7 +53,7 @@ class Profile:
 
     @classmethod
     def of_state_alone(cls, activations: int, gradients: int) -> "Profile":
-        """For a step that could not be traced."""
+        """Returns a profile with a single moment, for a step that could not be traced."""
         return cls({None: Cost(np.array([[0], [activations]]), 0.0)}, np.array([[0], [gradients]]), np.zeros(1, bool))
 
 
@@ -85,7 +85,7 @@ class _Reduction:
         self._add_gradients_in_place()
 
     def _add_gradients_in_place(self) -> None:
-        """As autograd does where a gradient has one owner, but never with stand-ins."""
+        """Makes gradient sums reuse their first operand, as autograd does with real tensors but not fake ones."""
         for number, step in enumerate(self._operations[self._backward_start :], self._backward_start):
             is_sum = step.operator is torch.ops.aten.add.Tensor and len(step.reads) == 2 and step.makes
             if is_sum and (step.reads[0].died, step.reads[0].size) == (number + 1, step.makes[0].size):
@@ -122,7 +122,10 @@ class _Reduction:
         return changes.cumsum(1)[:, :-1]
 
     def _gradients(self) -> tuple[list[_Span], list[_Span]]:
-        """Until their block's backward ends, which is when a captured one hands them over; and from then on."""
+        """Returns the gradients' spans before and after the end of their block's backward.
+
+        That is when a captured block hands them over.
+        """
         waiting, arrived = [], []
         for gradient in self._trace.gradients:
             calls = next((calls for name, calls in self._calls.items() if gradient.weight.startswith(f"{name}.")), [])
@@ -142,11 +145,11 @@ class _Reduction:
         return max(totals.values(), default=0)
 
     def _rise(self, heap: np.ndarray) -> int:
-        outside = [part for part in self._parts() if not self._operations[part.start].call]
-        return max((int(heap[part].max() - heap[max(part.start - 1, 0)]) for part in outside), default=0)
+        outside = [segment for segment in self._segments() if not self._operations[segment.start].call]
+        return max((int(heap[segment].max() - heap[max(segment.start - 1, 0)]) for segment in outside), default=0)
 
-    def _parts(self) -> Iterator[slice]:
-        """The runs of operators that belong to one direction of one block, or lie between blocks."""
+    def _segments(self) -> Iterator[slice]:
+        """Yields the runs of operators that belong to one direction of one block, or lie between blocks."""
         start = 0
         for _, run in groupby(
             (step.call, number < self._backward_start) for number, step in enumerate(self._operations)
@@ -154,16 +157,16 @@ class _Reduction:
             yield slice(start, start := start + len(list(run)))
 
     def _moments(self, curves: Sequence[np.ndarray]) -> np.ndarray:
-        """In each part: where each curve peaks, and the last."""
+        """Returns the operator numbers at which a curve peaks within a segment, and the last of each segment."""
         moments = {self._end - 1}
-        for part in self._parts():
-            moments |= {part.stop - 1, *(part.start + int(curve[part].argmax()) for curve in curves)}
+        for segment in self._segments():
+            moments |= {segment.stop - 1, *(segment.start + int(curve[segment].argmax()) for curve in curves)}
         return np.array(sorted(moments))
 
     # The loss
 
     def _loss_rows(self) -> list[int | None]:
-        """The default, and halves of it."""
+        """Returns the chunk sizes to try: None for the default, and then its successive halves."""
         choices: list[int | None] = [None]
         rows = max((piece_rows(*head) for head in self._trace.heads), default=0)
         while rows > SMALLEST_ROWS:
@@ -177,13 +180,13 @@ class _Reduction:
             for buffer in step.makes:
                 spans.append(span := self._span(buffer))
                 default = defaults.get(buffer.shape[1], 0) if len(buffer.shape) == 2 and not step.call else 0
-                if default and 1 < buffer.shape[0] <= default:  # a piece of logits
+                if default and 1 < buffer.shape[0] <= default:  # a chunk of logits
                     spans[-1] = span._replace(size=span.size // buffer.shape[0] * min(rows or default, default))
         seconds = float(self._seconds.sum())
-        if rows:  # each further piece reads the weight twice, and adds to its gradient
-            pieces = sum(step.operator is _PIECE for step in self._operations if not step.call)
+        if rows:  # each further chunk reads the weight twice, and adds to its gradient
+            chunks = sum(step.operator is _ONCE_PER_CHUNK for step in self._operations if not step.call)
             vocabulary, width = max(self._trace.heads)
-            further = pieces * (defaults[vocabulary] / rows - 1)
+            further = chunks * (defaults[vocabulary] / rows - 1)
             seconds += max(further, 0) * self._setting.seconds(0, 3 * 4 * vocabulary * width)
         return Cost(self._curve(spans), seconds)
 

@@ -1,4 +1,4 @@
-"""What each recompute mode keeps of one call of a block, and which operators it runs again."""
+"""Works out what each recompute mode keeps of one call of a block, and which operators it runs again."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Recomputation(NamedTuple):
 
 
 def saved_by(call: Call) -> list[Buffer]:
-    """Without recompute, and besides the inputs."""
+    """Returns the buffers that a call saves for its backward without recompute, besides its inputs."""
     own = set(call.forward)
     return [buffer for buffer in call.saved if buffer.born in own]
 

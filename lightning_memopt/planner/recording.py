@@ -1,4 +1,4 @@
-"""Runs operators on stand-ins, and notes what each costs and how long its results live."""
+"""Runs operators on fake tensors, and records what each costs and how long its results live."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ _META = torch.device("meta")
 
 @dataclass(eq=False)
 class Buffer:
-    """A storage that the step made. It lives from operator number `born` until just before `died`."""
+    """Records a storage that the step made. It lives from operator number `born` until just before `died`."""
 
     size: int
     shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Call:
-    """Of a block. Its operators are in `forward` and `backward`, by number."""
+    """Records one call of a block. `forward` and `backward` hold the numbers of its operators."""
 
     block: str
     inputs: list[Buffer]
@@ -59,10 +59,10 @@ class Operation:
 
 
 class Recorder(TorchDispatchMode):
-    """Small results of real tensors are computed. All others get only a shape."""
+    """Records each operator. Small results of real tensors are computed, and all others are fake tensors."""
 
     def __init__(self, fakes: FakeTensors, *, guess: bool) -> None:
-        """`guess` is the answer when the step branches on a value that is not there."""
+        """Starts an empty record. `guess` is the answer when the step branches on a fake tensor."""
         super().__init__()
         self.operations: list[Operation] = []
         self.calls: list[Call] = []
@@ -114,7 +114,7 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **kwargs) if may_compute and is_small else result
 
     def _with_guessed_values(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """A mask without values selects everything, which takes the most memory."""
+        """Runs an operator that needs values on guessed ones. A fake mask selects all, which takes the most memory."""
         is_branch = torch.Tag.dynamic_output_shape not in operator.tags
 
         def guessed(value: Any) -> Any:
@@ -152,10 +152,10 @@ class Recorder(TorchDispatchMode):
         if id(storage) in known or id(storage) in self._buffers:
             return None
         buffer = self._buffers[id(storage)] = Buffer(storage.nbytes(), tuple(tensor.shape), number)
-        weakref.finalize(storage, self._bury, id(storage))
+        weakref.finalize(storage, self._record_free, id(storage))
         return buffer
 
-    def _bury(self, storage: int) -> None:
+    def _record_free(self, storage: int) -> None:
         self._buffers.pop(storage).died = len(self.operations)
 
     def _call_in_backward(self) -> Call | None:

@@ -14,7 +14,7 @@ from lightning_memopt.planner.setting import UNSHARDED, Plan, Sharding
 
 @dataclass(frozen=True)
 class Choices:
-    """What is open. Modes go from the fastest to the most frugal."""
+    """Lists what the search may choose from. Modes go from the fastest to the most frugal."""
 
     modes: Mapping[str, Sequence[str]]  # by block
     shardings: Sequence[Sharding] = (UNSHARDED,)
@@ -27,7 +27,7 @@ class Choices:
 
 @dataclass
 class Search:
-    """A plan must fit every predictor: the ranks' batches can differ."""
+    """Searches for a plan that fits every predictor, since the ranks' batches can differ."""
 
     predictors: Sequence[Predictor]
     choices: Choices
@@ -55,7 +55,7 @@ class Search:
         return self.peak(plan) + self._margin(plan)
 
     def _margin(self, plan: Plan) -> int:
-        """The heap is trimmed well before the budget, so room for it costs more than it holds."""
+        """Returns the extra bytes that room for the heap costs, since the heap is trimmed well before the budget."""
         return self.heap_headroom // 2 if plan.heap_room else 0
 
     def fastest(self, budget: float) -> Plan | None:
@@ -69,7 +69,7 @@ class Search:
         return best
 
     def smallest(self) -> Plan:
-        """The plan with the lowest peak. `fastest` finds one for any budget from there up."""
+        """Returns the plan with the lowest peak. `fastest` finds one for any budget from there up."""
         plans = [plan for start in self._without_recompute() for plan in self._uniform(start)]
         return min([plan for plan in plans if self._fits_host(plan)] or plans, key=self.peak)
 
@@ -83,7 +83,7 @@ class Search:
             yield Plan(modes, sharding, rows, max(predictor.useful_heap_room for predictor in self.predictors))
 
     def _uniform(self, start: Plan) -> Iterator[Plan]:
-        """Each mode for all blocks that may have it. Such a plan needs the fewest compilations."""
+        """Yields a plan for each mode, given to all blocks that may have it. These need the fewest compilations."""
         for mode in dict.fromkeys(mode for modes in self.choices.modes.values() for mode in modes):
             modes = {name: mode for name in self._traced if mode in self.choices.modes[name]}
             yield Plan(self.choices.frugal_modes() | modes, start.sharding, start.loss_rows)
@@ -135,7 +135,7 @@ class Search:
                 return replace(plan, recompute=modes)
 
     def _gain(self, name: str, old: str, new: str) -> float | None:
-        """Seconds saved for each byte kept, or None unless `new` comes before `old` and is no slower."""
+        """Returns the seconds saved per byte kept, or None unless `new` comes before `old` and is no slower."""
         costs = next(
             predictor.profile.blocks[name] for predictor in self.predictors if name in predictor.profile.blocks
         )
@@ -151,5 +151,5 @@ def _difference(predictor: Predictor, name: str, old: str, new: str) -> np.ndarr
 
 
 def _as_known_to(predictor: Predictor, plan: Plan) -> Plan:
-    """On a rank whose batch fits in one piece of the loss, the size of the pieces was not traced."""
+    """Drops the plan's chunk size for a rank that did not trace it, because its batch fits in one chunk."""
     return plan if plan.loss_rows in predictor.profile.step else replace(plan, loss_rows=None)

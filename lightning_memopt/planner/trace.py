@@ -1,4 +1,4 @@
-"""One training step on stand-ins: every operator, and what each block saves for the backward pass."""
+"""Traces one training step on fake tensors: every operator, and what each block saves for the backward pass."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -34,7 +34,7 @@ class Gradient:
 
 @dataclass
 class Trace:
-    """Blocks save nothing in it: their results live as long as under `recompute="layer"`."""
+    """Holds a traced step. Blocks save nothing in it, so their results live as long as under `recompute="layer"`."""
 
     operations: list[Operation]
     calls: list[Call]
@@ -52,7 +52,7 @@ def trace_step(
     *,
     guess: bool,
 ) -> Trace:
-    """Call it within `fakes`. `step` returns the loss, or runs the backward pass itself with its argument."""
+    """Traces `step`, which returns the loss or runs the backward pass with its argument. Call it within `fakes`."""
     recorder = Recorder(fakes, guess=guess)
     trace = Trace(recorder.operations, recorder.calls)
     loss = ChunkedLoss(model, blocks.values(), Notices()) if setting.chunked_loss else None

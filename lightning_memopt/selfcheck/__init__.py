@@ -1,1 +1,1 @@
-"""The checks of `memopt check`, and the processes that they run in."""
+"""Holds the checks of `memopt check`, and the processes that they run in."""

@@ -29,7 +29,7 @@ class Check:
 
 
 def checks_for(device: str) -> list[Check]:
-    """Those that compile come last, so that a slow machine runs out of time on them and not on the rest."""
+    """Returns the checks in order. Those that compile come last, so a slow machine runs out of time only on them."""
     engines = {"torch": None, "ort": _without_runtime(device), "inductor": _without_compiler(device)}
     ranks = 2 if device == "cpu" or torch.cuda.device_count() > 1 else 1
     checks = [

@@ -1,4 +1,4 @@
-"""What `memopt check` checks. Each function runs in processes of its own, and returns a summary and its figures."""
+"""Defines the checks of `memopt check`. Each runs in processes of its own, and returns a summary and figures."""
 
 import statistics
 from dataclasses import replace
@@ -25,7 +25,7 @@ _UNTIMED_STEPS = 2
 
 
 class Mismatch(Exception):
-    """The package ran, and its result is wrong."""
+    """Signals that the package ran, and that its result is wrong."""
 
 
 def equality(device: str, model: str, precision: str, **options: Any) -> Outcome:

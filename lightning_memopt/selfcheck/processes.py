@@ -46,7 +46,7 @@ class Result:
 
 class Runner:
     def __init__(self, device: str, deadline: float) -> None:
-        """A check that has not ended by `deadline`, a time of `time.monotonic`, is skipped."""
+        """Sets the `deadline`, a time of `time.monotonic`. A check that has not ended by then is skipped."""
         self._device, self._deadline = device, deadline
         # Any import may start CUDA, which a fork cannot inherit.
         self._context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
@@ -55,7 +55,7 @@ class Runner:
         self._processes = min(torch.get_num_threads(), free // _BYTES_FOR_ONE, _MOST_AT_ONCE)
 
     def run(self, checks: Sequence[Check]) -> Iterator[Result]:
-        """Yields the results in order."""
+        """Runs the checks, and yields their results in order."""
         for (is_measured, ranks), alike in groupby(checks, lambda check: (check.is_measured, check.ranks)):
             with ThreadPoolExecutor(1 if is_measured else max(self._processes // ranks, 1)) as pool:
                 try:

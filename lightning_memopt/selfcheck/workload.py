@@ -1,4 +1,4 @@
-"""The models that the checks train, built from a config, and one way to train them."""
+"""Builds the models that the checks train from a config, and trains them all in one way."""
 
 import gc
 import time
@@ -30,7 +30,7 @@ class Workload:
 
 
 def gpt2(*, dropout: float = 0.1) -> Workload:
-    """Its vocabulary and its batch are large enough for the loss to be chunked."""
+    """Returns a GPT-2 whose vocabulary and batch are large enough for the loss to be chunked."""
     rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
     sizes = {"vocab_size": 8192, "n_positions": 48, "n_embd": 32, "n_layer": 2, "n_head": 2}
     config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **rates)

@@ -20,12 +20,12 @@ from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.trainer.saving import local_path
 
 _CHUNK = 1 << 24  # bytes in one broadcast
-_TAIL = 1 << 20  # a `torch.save` archive ends with the checksums of its parts
+_TAIL = 1 << 20  # a `torch.save` archive ends with the checksums of its entries
 
 
 @dataclass(frozen=True)
 class _Copy:
-    """What one rank sees. Copies of one checkpoint compare equal."""
+    """Describes the checkpoint that one rank sees. Copies of one checkpoint compare equal."""
 
     path: Path = field(compare=False)
     written: float = field(compare=False)
@@ -34,7 +34,7 @@ class _Copy:
 
 
 def same_checkpoint(trainer: Trainer, ranks: Ranks, scratch: Path, notices: Notices) -> AbstractContextManager[None]:
-    """For one run of the Trainer."""
+    """Returns a context for one run of the Trainer, within which all ranks load the same checkpoint."""
     if ranks.size == 1:
         return nullcontext()
     if obstacle := obstacle_to(CHECKPOINT_BROADCAST, trainer):

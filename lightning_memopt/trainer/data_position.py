@@ -1,4 +1,4 @@
-"""What Lightning does not save: the position in the data, and the random streams."""
+"""Saves and restores what Lightning does not: the position in the data, and the random streams."""
 
 import os
 import random
@@ -64,7 +64,7 @@ class Progress:
         return self._sampling
 
     def resume_from(self, section: Mapping[str, Any]) -> None:
-        """`section` is the checkpoint's `memopt` entry, and `world_size` if the writer recorded that."""
+        """Keeps `section` until training begins. It is the checkpoint's `memopt` entry, with `world_size` if known."""
         if self._obstacle:
             self._notices.say("data", f"{self._obstacle}. As in plain Lightning the loader starts over.")
         if not self._has_begun:  # else a tuner is undoing its trial
@@ -77,7 +77,7 @@ class Progress:
         self._saved = None
 
     def _before_training(self) -> None:
-        """Runs once the Trainer has its loader and has restored its counters."""
+        """Restores the position in the data, once the Trainer has its loader and has restored its counters."""
         self._has_begun = True
         if self._saved is None or self._loop.epoch < 0:
             return
@@ -140,7 +140,10 @@ class Progress:
 
 
 def _order_in(position: Mapping[str, Any], sampling: Sampling) -> Order:
-    """Format version 1 knew only the `DistributedSampler`, and the one that Lightning injects always shuffles."""
+    """Returns the order of the samples that a saved position describes.
+
+    Format version 1 knew only the `DistributedSampler`, and the one that Lightning injects always shuffles.
+    """
     shuffle = position.get("shuffle", sampling.sampler.shuffle if sampling.is_distributed else True)
     return Order(position["seed"], shuffle, position.get("sampler_state"), position.get("generator_state"))
 
@@ -151,7 +154,7 @@ def _default_seed() -> int:
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    """In types that `weights_only=True` loads."""
+    """Returns the states of PyTorch's, Python's and NumPy's generators, in types that `weights_only=True` loads."""
     version, words, gaussian = random.getstate()
     name, keys, *rest = np.random.get_state()
     state = {
@@ -164,7 +167,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
-    """Unlike Lightning's `isolate_rng`, also after an exception."""
+    """Restores the random streams on exit, also after an exception, which Lightning's `isolate_rng` does not."""
     state = random_state(device)
     try:
         yield

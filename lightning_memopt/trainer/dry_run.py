@@ -28,7 +28,7 @@ _SILENCED = ("log", "log_dict", "print", "clip_gradients")
 
 
 class DryRun:
-    """It uses no collective, so a rank can run it by itself."""
+    """Runs a module's training step on fake tensors. It uses no collective, so a rank can do so by itself."""
 
     def __init__(self, module: LightningModule, layers: Sequence[Selector] | None, setting: Setting) -> None:
         self.module, self._setting = module, setting
@@ -42,12 +42,12 @@ class DryRun:
 
     @contextmanager
     def own_optimizers(self) -> Iterator[list[Optimizer]]:
-        """Optimizers of the weights that the model has within this context."""
+        """Yields new optimizers over the fake weights that the model has within this context."""
         with self._staged():
             yield lightning.configured_optimizers(self.module)[0]
 
     def profile(self, batch: Any, parts: int = 1) -> Profile:
-        """Of a step on `batch`, or on one of that many parts of it."""
+        """Returns the memory profile of a step on `batch`, or on the first of `parts` equal micro-batches of it."""
         failure = None
         # The step may branch on its loss, or read logits that have no values to be put off.
         for is_chunked in dict.fromkeys([self._setting.chunked_loss, False]):
@@ -105,7 +105,7 @@ class DryRun:
 
 
 def batch_tensors(batch: Any, depth: int = 6) -> list[Tensor]:
-    """Also of a batch that is an object of the user's."""
+    """Returns the tensors in a batch, even if it is an object of the user's own class."""
     if isinstance(batch, Tensor) or not depth:
         return [batch] * isinstance(batch, Tensor)
     if not isinstance(batch, list | tuple):
@@ -139,7 +139,7 @@ class _Quiet:
 
 
 def _quiet(trainer: Trainer) -> _Quiet:
-    """A Trainer that writes nothing, waits for no rank, and does not open the data to count steps."""
+    """Returns a view of the Trainer that writes nothing, waits for no rank, and opens no data to count steps."""
 
     def own(value: Any, *args: Any, **kwargs: Any) -> Any:
         return value
@@ -155,7 +155,7 @@ def _quiet(trainer: Trainer) -> _Quiet:
 
 
 class _Idle(Optimizer):
-    """An optimizer under manual optimization. The update is predicted apart from the trace."""
+    """Replaces an optimizer under manual optimization, and updates nothing. The update is predicted separately."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.param_groups = [dict(group) for group in optimizer.param_groups]

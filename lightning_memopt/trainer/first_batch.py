@@ -1,4 +1,4 @@
-"""A look at the training data before the Trainer opens it, which takes nothing from it."""
+"""Reads a batch before the Trainer opens the training data, without consuming data or random numbers."""
 
 import copy
 import random
@@ -20,7 +20,7 @@ _DEPTH = 3  # from a data module to its data set, that one's transform, and its 
 
 
 def peek(trainer: Trainer) -> Any:
-    """A batch of the first samples."""
+    """Returns a batch of the first training samples."""
     owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
     with keeping_random_state(trainer.strategy.root_device), _keeping_generators(owners):
         loaders = lightning.new_training_loader(trainer)

@@ -23,14 +23,14 @@ class RestartPoints(ABC):
 
     @abstractmethod
     def is_due(self) -> bool:
-        """Whether to save without a signal. One rank's word is enough."""
+        """Returns whether to save without a signal. All ranks save if any returns True."""
 
     @abstractmethod
     def save(self, trainer: Trainer, *, stopping: bool) -> None: ...
 
 
 class Preemption:
-    """Lightning's handlers save and run collectives in mid-step, which can deadlock. Ours only take note."""
+    """Notes a signal, and acts on it between steps. Lightning's handlers save in mid-step, which can deadlock."""
 
     def __init__(self, trainer: Trainer, ranks: Ranks, notices: Notices) -> None:
         self._trainer, self._ranks, self._notices = trainer, ranks, notices
@@ -89,7 +89,7 @@ class Preemption:
 
 
 def _requeue_job() -> str | None:
-    """Returns what went wrong, if anything."""
+    """Asks SLURM to requeue this job, and returns what went wrong, if anything."""
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
     job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
     try:
@@ -101,7 +101,10 @@ def _requeue_job() -> str | None:
 
 @contextmanager
 def shielding_workers(trainer: Trainer, loader: DataLoader[Any]) -> Iterator[None]:
-    """SLURM and torchrun signal every process of a job, and a worker's death would end the rank before it saves."""
+    """Makes the loader's workers outlive a signal to stop.
+
+    SLURM and torchrun signal every process of a job, and a worker's death would end the rank before it saves.
+    """
     if lightning.obstacle_to(lightning.SIGNALS, trainer):
         yield
         return
@@ -117,7 +120,10 @@ def shielding_workers(trainer: Trainer, loader: DataLoader[Any]) -> Iterator[Non
 
 
 class _Shield:
-    """A `worker_init_fn`. Blocking the signals would not do: they reach any thread that the worker has by then."""
+    """Makes a worker ignore signals while `is_up`, as its `worker_init_fn`.
+
+    Blocking the signals would not do: they reach any thread that the worker has by then.
+    """
 
     def __init__(self, initialize: Callable[[int], None] | None, signals: set[int]) -> None:
         self._initialize, self._signals = initialize, signals

@@ -1,4 +1,4 @@
-"""The order of an epoch's samples, and the rest of an interrupted epoch for however many ranks there now are."""
+"""Reproduces the order of an epoch's samples, and deals the rest of an interrupted epoch to any number of ranks."""
 
 import copy
 import operator
@@ -117,7 +117,7 @@ class Sampling:
 
 
 class RestOfEpoch:
-    """This rank's batches of the samples from `offset` on. `same_layout` gives those of the unbroken run."""
+    """Holds this rank's batches of the samples from `offset` on. `same_layout` gives those of the unbroken run."""
 
     def __init__(self, sampling: Sampling, order: Order, epoch: int, offset: int, *, same_layout: bool) -> None:
         self.epoch, self.order = epoch, order

@@ -1,1 +1,1 @@
-"""What `MemoryReport` measures, and the page that it writes."""
+"""Takes the measurements of `MemoryReport`, and writes its page."""

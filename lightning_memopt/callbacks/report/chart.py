@@ -1,4 +1,4 @@
-"""Memory over a step as a stacked chart. The areas are SVG and stretch; the labels are HTML and keep their size."""
+"""Draws memory over a step as a stacked chart. The areas are SVG and stretch; the HTML labels keep their size."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
@@ -21,7 +21,7 @@ _MOST_TICKS = 6
 
 
 def chart(points: Sequence[Point], levels: Mapping[str, int]) -> str:
-    """`levels` are drawn as lines, each with its name as its class."""
+    """Returns the chart as HTML. `levels` are drawn as lines, each with its name as its class."""
     seconds = points[-1].seconds
     highest = highest_of(points)
     top = 1.12 * max(highest.memory.total, *levels.values(), 1)
@@ -76,7 +76,7 @@ def _phases(points: Sequence[Point]) -> Iterator[str]:
 
 
 def _thinned(points: Sequence[Point]) -> Iterator[Point]:
-    """The ends of each stretch and the highest point of each column, so that no spike is lost."""
+    """Yields the ends of each stretch and the highest point of each column, so that no spike is lost."""
     for _, group in groupby(points, lambda point: (point.place, int(_COLUMNS * point.seconds / points[-1].seconds))):
         column = list(group)
         yield from dict.fromkeys([column[0], highest_of(column), column[-1]])

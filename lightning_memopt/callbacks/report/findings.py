@@ -1,4 +1,4 @@
-"""What a run has shown, gathered for the page and for an error's note."""
+"""Gathers what a run has shown, for the page and for an error's note."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ class Findings:
 
 
 def gather(watch: Watch, speed: Speed, peaks: dict[int, int], failure: Failure | None = None) -> Findings:
-    """Traces the training step, which takes a second or so. There is no collective."""
+    """Returns a run's findings. It traces the training step, which takes a second or so, and uses no collective."""
     trainer, recorded = watch.trainer, watch.recorded
     report = _strategy_report(trainer)
     layers = {layer.name: layer for layer in report.layers} if report else {}

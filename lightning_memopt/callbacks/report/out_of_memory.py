@@ -1,4 +1,4 @@
-"""Recognizes a failed allocation, and says what had the room."""
+"""Recognizes a failed allocation, and says what held the memory."""
 
 import errno
 import re
@@ -20,7 +20,7 @@ _MESSAGE = re.compile(
 
 
 def failed_allocation(error: BaseException | None) -> BaseException | None:
-    """`error` or one of its causes, if that is a failed allocation."""
+    """Returns `error` or one of its causes, if that is a failed allocation."""
     seen = set()
     while error is not None and id(error) not in seen:
         is_its_class = isinstance(error, MemoryError | torch.OutOfMemoryError)
@@ -32,7 +32,7 @@ def failed_allocation(error: BaseException | None) -> BaseException | None:
 
 
 def examine(watch: Watch, error: BaseException) -> Failure:
-    """Closes the watch. The traceback still holds most of what the step held."""
+    """Closes the watch and describes the failure, while the traceback still holds most of what the step held."""
     trainer, recording = watch.trainer, watch.recording
     watch.close()
     message = ": ".join(filter(None, [type(error).__name__, first_line(error)]))

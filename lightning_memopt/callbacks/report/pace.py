@@ -1,4 +1,4 @@
-"""Step time and throughput."""
+"""Measures step time and throughput."""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
@@ -33,7 +33,7 @@ class BatchSize:
 
 @dataclass(frozen=True)
 class Speed:
-    """Of a mean step, over all ranks."""
+    """Holds the seconds of a mean step, and its samples and tokens over all ranks."""
 
     step_seconds: float = 0.0
     samples: float = 0.0
@@ -62,7 +62,7 @@ class Tally:
         self.tokens += other.tokens
 
     def speed(self, trainer: Trainer) -> Speed:
-        """Of the whole run, if every rank is like this one. A tensor-parallel group shares its samples."""
+        """Returns the run's speed, if every rank is like this one. A tensor-parallel group shares its samples."""
         if not self.steps:
             return Speed()
         replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
@@ -70,7 +70,7 @@ class Tally:
 
 
 def over_ranks(trainer: Trainer, speed: Speed, peak: int) -> tuple[Speed, list[int]]:
-    """The run's speed, and each rank's peak. Every rank must call it."""
+    """Returns the run's speed, and each rank's peak. Every rank must call it."""
     if trainer.world_size == 1 or not dist.is_initialized():
         return speed, [peak]
     table = torch.zeros(trainer.world_size, 4, dtype=torch.float64, device="cpu")

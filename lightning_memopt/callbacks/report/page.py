@@ -1,4 +1,4 @@
-"""The findings as one HTML page, with no script and nothing to fetch."""
+"""Renders the findings as one HTML page, with no script and nothing to fetch."""
 
 import re
 from collections.abc import Iterable, Sequence

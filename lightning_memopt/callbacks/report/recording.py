@@ -1,4 +1,4 @@
-"""A close look at one training batch: its timeline, and what each block saves."""
+"""Records one training batch in detail: its timeline, and what each block saves."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -73,7 +73,7 @@ class Recording:
         self._zeroing_at = len(self.timeline.points)
 
     def before_backward(self) -> None:
-        """Gradients that were freed just now may stay resident, and must not pass for activations."""
+        """Marks the start of the backward pass, so that freed but resident gradients do not pass for activations."""
         follows_zeroing = self._zeroing_at == len(self.timeline.points)
         self.timeline.mark("backward", exactly=self.timeline.activations if follows_zeroing else None)
 
@@ -106,7 +106,10 @@ class Taps:
                 self._routes[name].enter_context(routed(block, partial(self._run, name), when_compiled="bypass"))
 
     def disconnect(self) -> None:
-        """A block that the user's `torch.compile` has traced keeps its idle route, or it would be compiled again."""
+        """Takes the taps off the blocks.
+
+        One that `torch.compile` has traced keeps its idle tap, or it would recompile.
+        """
         for name in self._recording.blocks if self._recording else ():
             self._routes.pop(name).close()
         self._recording = None
@@ -127,5 +130,5 @@ class Taps:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """Fake, sharded, lazy and sparse tensors have no storage to count."""
+    """Returns whether the tensor has a storage to count, which fake, sharded, lazy and sparse ones do not."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

@@ -1,4 +1,4 @@
-"""Memory over one step, by kind."""
+"""Tracks memory over one step, by kind."""
 
 import threading
 import time
@@ -33,13 +33,16 @@ def highest_of(points: Sequence[Point]) -> Point:
 
 
 def peak_by_kind(points: Sequence[Point]) -> Footprint:
-    """The tensors at their highest. A CPU's total may crest later, over activations that are freed but resident."""
+    """Returns the footprint when tensors take the most.
+
+    A CPU's total may peak later, as freed memory stays resident.
+    """
     memory = max((point.memory for point in points), key=lambda memory: memory.total - memory.other)
     return replace(memory, other=memory.other + highest_of(points).memory.total - memory.total)
 
 
 class Timeline:
-    """The step calls `mark`, where the state is counted. In between, a thread samples the total.
+    """Counts the state whenever the step calls `mark`, and samples the total from a thread in between.
 
     What is not state is either activations or other. A CPU's allocator keeps freed memory resident and hands it out
     again, so the total cannot tell them apart: a mark says what it knows of the activations, and what grows from there
@@ -100,7 +103,7 @@ class Timeline:
                 self._sample()
 
     def _sample(self) -> None:
-        """A new high-water mark gives away a spike that fell between two samples."""
+        """Samples the total, and the high-water mark, which reveals a spike that fell between two samples."""
         before, after = self._peak.highest, self._peak.read()
         self._samples.append((self._seconds(), after if after > before else in_use(self._peak.device)))
 

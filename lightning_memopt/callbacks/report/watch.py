@@ -99,7 +99,7 @@ class Watch:
             self.log()
 
     def pause(self) -> None:
-        """Between two batches, stops the clock until the next."""
+        """Stops the clock between two batches, until the next begins."""
         if self._batch is None:
             self._since = None
 
@@ -114,7 +114,7 @@ class Watch:
             self.taps.close()
 
     def log(self) -> None:
-        """Of the steps since the last call. Every rank must call it, with or without a logger."""
+        """Logs the figures of the steps since the last call. Every rank must call it, with or without a logger."""
         speed, peaks = over_ranks(self.trainer, self._unlogged.speed(self.trainer), self.peak.read())
         metrics = {
             "memory/peak_gib": max(peaks) / 2**30,
@@ -127,7 +127,7 @@ class Watch:
         self._unlogged = Tally()
 
     def speed(self) -> Speed:
-        """Without the recorded steps, which compile and warm up, unless there are no others."""
+        """Returns the mean speed without the recorded steps, which compile and warm up, unless there are no others."""
         return (self._other_steps if self._other_steps.steps else self._recorded_steps).speed(self.trainer)
 
     def held_now(self) -> Footprint:
@@ -160,7 +160,7 @@ class Watch:
 
 
 def moved(batch: Any, device: Any) -> Any:
-    """With containers of its own, since a step may pop the labels."""
+    """Returns the batch on `device`, in containers of its own, since a step may pop the labels."""
     try:
         return apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().to(device), allow_frozen=True)
     except (TypeError, ValueError):  # a container that cannot be rebuilt

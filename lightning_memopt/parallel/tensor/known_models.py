@@ -1,4 +1,4 @@
-"""Tensor-parallel rules for Hugging Face models: the plans that they declare, and ours for GPT-2 and BART."""
+"""Gives tensor-parallel rules for Hugging Face models: the plans that they declare, and ours for GPT-2 and BART."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _STYLES = {
     "replicated_with_grad_allreduce": Style.SHARED,
     "mla_kv_a_proj": Style.SHARED_TAIL,
 }
-_LEFT_WHOLE = {"embedding_rowwise", "embedding_colwise", "replicate", "local_params"}
+_REPLICATED_STYLES = {"embedding_rowwise", "embedding_colwise", "replicate", "local_params"}
 _EXPERTS = "moe_tp_experts"
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
 
@@ -42,7 +42,7 @@ _NEEDS_ALL_HEADS = "DogeAttention"
 
 
 def known_rules(model: nn.Module, size: int) -> dict[str, Rule]:
-    """By full name, for the Hugging Face models anywhere in `model`."""
+    """Returns the rules for the Hugging Face models anywhere in `model`, by full name."""
     rules: dict[str, Rule] = {}
     modules: list[tuple[str, Any]] = list(model.named_modules())
     for prefix, module in modules:
@@ -53,7 +53,7 @@ def known_rules(model: nn.Module, size: int) -> dict[str, Rule]:
     for name in [name for name, rule in rules.items() if rule.style is Style.COLUMN]:
         prefix, _, child = name.rpartition(".")
         parent = model.get_submodule(prefix)
-        _require_whole_heads(name, parent, child, size)
+        _require_heads_divide(name, parent, child, size)
         rules |= {f"{prefix}.{count}": _DIVIDE for count in _HEAD_COUNTS if type(vars(parent).get(count)) is int}
         if isinstance(getattr(parent, follower := _ACTS_ON_OUTPUT_OF.get(child, ""), None), nn.Module):
             rules[f"{prefix}.{follower}"] = Rule(Style.SHARED)
@@ -72,12 +72,12 @@ def _of_class(module: nn.Module) -> dict[str, Rule]:
 def _declared(module: Any) -> Iterator[tuple[str, Rule]]:
     experts = tuple(pattern for pattern, style in module.tp_plan.items() if style == _EXPERTS)
     plan = {pattern: style for pattern, style in module.tp_plan.items() if not pattern.startswith(experts)}
-    whole = _whole_weights(module)
+    replicated = _replicated_weights(module)
     for name, target in targets(module):
         style = plan.get(name) or plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name))
-        if style is None or style in _LEFT_WHOLE:
+        if style is None or style in _REPLICATED_STYLES:
             continue
-        if isinstance(target, nn.Module) and not whole.isdisjoint(target.parameters()):
+        if isinstance(target, nn.Module) and not replicated.isdisjoint(target.parameters()):
             continue
         if style not in _STYLES:
             raise ConfigurationError(
@@ -92,7 +92,7 @@ def _declared(module: Any) -> Iterator[tuple[str, Rule]]:
 
 
 def _gated_mlps(model: nn.Module) -> Iterator[tuple[str, Rule]]:
-    """For a model whose plan names nothing but its vocabulary."""
+    """Yields rules for the gated MLPs of a model whose plan names nothing but its vocabulary."""
     for prefix, module in model.named_modules():
         owners = {name.rpartition(".")[0] for name, _ in module.named_parameters()}
         if owners == _GATED_MLP.keys():
@@ -100,14 +100,17 @@ def _gated_mlps(model: nn.Module) -> Iterator[tuple[str, Rule]]:
 
 
 def _projections(model: nn.Module, size: int) -> Iterator[tuple[str, Rule]]:
-    """For one that has no such MLP either. A gathered column suits whatever reads its output."""
+    """Yields a gathered column for each projection, which suits whatever reads its output. It is the last resort."""
     for name, module in model.named_modules():
         if type(module) is nn.Linear and name.endswith("_proj") and module.out_features % size == 0:
             yield name, Rule(Style.GATHERED_COLUMN)
 
 
-def _whole_weights(model: Any) -> set[nn.Parameter]:
-    """The vocabulary stays whole: the loss needs every logit, and its size need not divide."""
+def _replicated_weights(model: Any) -> set[nn.Parameter]:
+    """Returns the weights that are not sharded, chiefly the vocabulary's.
+
+    The loss needs every logit, and the vocabulary's size need not divide.
+    """
     owners = [model.get_output_embeddings()]
     owners += [
         each for each in model.modules() if isinstance(each, nn.Embedding) or _is_hugging_face(each, _NEEDS_ALL_HEADS)
@@ -115,8 +118,8 @@ def _whole_weights(model: Any) -> set[nn.Parameter]:
     return {weight for owner in owners if isinstance(owner, nn.Module) for weight in owner.parameters()}
 
 
-def _require_whole_heads(name: str, parent: nn.Module, child: str, size: int) -> None:
-    """A projection's width may divide where its heads do not."""
+def _require_heads_divide(name: str, parent: nn.Module, child: str, size: int) -> None:
+    """Raises if a shard would end inside an attention head, which can happen although the width divides."""
     width = getattr(getattr(parent, child), "out_features", 0)
     head = getattr(parent, "head_dim", None) or getattr(parent, "head_size", None)
     head = head and 3 * head if child == "query_key_value" else head

@@ -1,4 +1,4 @@
-"""What passes activations between the ranks of a tensor-parallel group.
+"""Defines the collectives that pass activations between the ranks of a tensor-parallel group.
 
 Each is an operator whose result the next layer reads, so a captured graph keeps it, and keeps it in its place.
 """
@@ -26,7 +26,7 @@ _streams: dict[int, RandomStreams] = {}
 
 @contextmanager
 def registered(group: Group, streams: RandomStreams) -> Iterator[int]:
-    """Yields the `handle` that the operators take."""
+    """Makes a group and its random streams known to the operators, and yields the `handle` that they take."""
     handle = next(_handles)
     _groups[handle], _streams[handle] = group, streams
     try:
@@ -41,7 +41,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 @custom_op(f"{_NAMESPACE}::all_reduce", mutates_args=())
 def all_reduce(tensor: Tensor, handle: int) -> Tensor:
-    """The sum over the group. It has no gradient."""
+    """Returns the sum over the group. It has no gradient."""
     result = _copy(tensor)
     dist.all_reduce(result, group=_groups[handle].process_group)
     return result
@@ -49,29 +49,29 @@ def all_reduce(tensor: Tensor, handle: int) -> Tensor:
 
 @custom_op(f"{_NAMESPACE}::begin_split", mutates_args=())
 def begin_split(tensor: Tensor, handle: int) -> Tensor:
-    """The identity. What follows draws from this rank's own random stream."""
+    """Returns a copy of the tensor, and switches to this rank's own random stream."""
     _streams[handle].use_own()
     return _copy(tensor)
 
 
 @custom_op(f"{_NAMESPACE}::end_split", mutates_args=())
 def end_split(tensor: Tensor, handle: int) -> Tensor:
-    """The sum over the group. What follows draws from the shared random stream."""
+    """Returns the sum over the group, and switches to the shared random stream."""
     _streams[handle].use_shared()
     return all_reduce(tensor, handle)
 
 
 @custom_op(f"{_NAMESPACE}::gather", mutates_args=())
 def gather(tensor: Tensor, handle: int, size: int) -> Tensor:
-    """Every rank's features, side by side."""
-    parts = [tensor.new_empty(tensor.shape) for _ in range(size)]
-    dist.all_gather(parts, tensor.contiguous(), group=_groups[handle].process_group)
-    return torch.cat(parts, -1)
+    """Returns the full tensor, with every rank's shard of the features side by side."""
+    shards = [tensor.new_empty(tensor.shape) for _ in range(size)]
+    dist.all_gather(shards, tensor.contiguous(), group=_groups[handle].process_group)
+    return torch.cat(shards, -1)
 
 
 @custom_op(f"{_NAMESPACE}::scatter", mutates_args=())
 def scatter(tensor: Tensor, handle: int, size: int) -> Tensor:
-    """This rank's share of the features."""
+    """Returns this rank's shard of the features."""
     return _copy(tensor.chunk(size, -1)[_groups[handle].rank])
 
 
@@ -90,7 +90,7 @@ scatter.register_autograd(lambda ctx, gradient: (gather(gradient, *ctx.group), N
 
 
 class SumGradient(torch.autograd.Function):
-    """The identity, for a replicated tensor that each rank uses in its own way. As an operator it would be a copy."""
+    """Passes on a replicated tensor and all-reduces its gradient. A custom operator would have to copy it."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, handle: int) -> Tensor:

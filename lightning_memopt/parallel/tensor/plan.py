@@ -22,8 +22,8 @@ _ROWS = (Style.ROW, Style.SCATTERED_ROW)
 class Plan:
     layers: dict[nn.Module, Rule] = field(default_factory=dict)  # those that get another forward
     splits: dict[nn.Parameter, Split] = field(default_factory=dict)
-    shared: dict[nn.Parameter, None] = field(default_factory=dict)  # whole, with a part of the gradient on each rank
-    counts: dict[tuple[nn.Module, str], int] = field(default_factory=dict)  # attributes, with their whole values
+    shared: dict[nn.Parameter, None] = field(default_factory=dict)  # replicated, with partial gradients
+    counts: dict[tuple[nn.Module, str], int] = field(default_factory=dict)  # attributes, with their undivided values
 
 
 def make_plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int) -> Plan:
@@ -57,7 +57,7 @@ def make_plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int) -> 
 
 
 def _matching(named: Mapping[str, Any], globs: Mapping[str, Rule]) -> dict[str, Rule]:
-    """Of several globs that match a name, the last counts."""
+    """Returns the rule for each name that a glob matches. Of several globs that match, the last counts."""
     rules: dict[str, Rule] = {}
     for glob, rule in globs.items():
         is_count = rule.style is Style.DIVIDE
@@ -104,7 +104,7 @@ def _check(name: str, weight: nn.Parameter, split: Split, size: int) -> None:
 
 
 def _require_ties_agree(model: nn.Module, plan: Plan, splits: Mapping[str, Split]) -> None:
-    """Every module that holds a weight must expect the same part of it."""
+    """Raises unless every module that holds a tied weight expects the same tensor-parallel shard of it."""
     for prefix, module in model.named_modules():
         for name, weight in module.named_parameters(prefix, recurse=False):
             if weight in plan.splits and splits.get(name) != plan.splits[weight]:

@@ -1,4 +1,4 @@
-"""Dropout under tensor parallelism: one random stream for replicated activations, and each rank's own for split ones.
+"""Gives dropout one random stream for replicated activations, and each rank its own for tensor-parallel shards.
 
 Both run on the default generator, whose seed tells which of them it is on. So whatever saves and restores the generator
 also saves and restores that, and a switch can be repeated without effect.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class RandomStreams:
-    """The shared stream stays that of an unsplit model, until something is drawn from an own stream."""
+    """Switches between the two streams. The shared one is an unsharded model's until a rank's own is drawn from."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
         self._generator = (
@@ -39,6 +39,6 @@ class RandomStreams:
                 torch.rand((), dtype=torch.float32, device=self._device, generator=generator)
 
     def forget(self) -> None:
-        """Call when no earlier forward can be replayed any more."""
+        """Drops the saved states of the streams. Call it when no earlier forward can be replayed any more."""
         self.use_shared()
         self._forks.clear()

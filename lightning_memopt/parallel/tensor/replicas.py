@@ -23,7 +23,7 @@ _DEPTH = 6  # of containers in a batch
 
 
 def broadcast_model(model: nn.Module, ranks: Ranks, device: torch.device) -> None:
-    """Ranks may have initialized it differently, and DDP and ZeRO see to that only among data-parallel ones."""
+    """Gives all ranks the same initial weights and buffers. DDP and ZeRO do so only among data-parallel ranks."""
     for tensor in (*model.parameters(), *model.buffers()):
         value = tensor.detach().to(device).contiguous()
         group = ranks.data.process_group if marked_split(tensor) else None
@@ -61,7 +61,7 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 class GradientCheck:
-    """Watches one backward pass. A whole weight whose gradient differs between ranks shows that the plan is wrong."""
+    """Watches one backward pass. If a replicated weight's gradient differs between ranks, the plan is wrong."""
 
     def __init__(self, weights: Mapping[str, nn.Parameter], ranks: Ranks) -> None:
         self._ranks = ranks
@@ -74,7 +74,7 @@ class GradientCheck:
         self._hooks.close()
 
     def finish(self) -> None:
-        """Every rank must call it."""
+        """Raises if the sampled gradients differ between the ranks of a group. Every rank must call it."""
         self.close()
         firsts = from_first(self._samples, self._ranks.tensor)
         # Kernels that are not deterministic leave noise, which is all there is to a gradient that should be zero.

@@ -1,4 +1,4 @@
-"""What a tensor-parallel plan can say about a module, a parameter or an attribute."""
+"""Defines what a tensor-parallel plan can say about a module, a parameter or an attribute."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from lightning_memopt.errors import ConfigurationError
 class Style(Enum):
     COLUMN = auto()  # each rank computes some of the output features
     ROW = auto()  # each rank has some of the input features, and the results are summed
-    SHARED = auto()  # whole weights that act on split activations, so their gradients are summed
+    SHARED = auto()  # replicated weights that act on sharded activations, so their gradients are all-reduced
     DIVIDE = auto()  # an integer attribute, such as a count of heads
     # Only in the plans of Hugging Face:
-    GATHERED_COLUMN = auto()  # a column whose output is made whole
-    SCATTERED_ROW = auto()  # a row whose input is whole
-    SHARED_TAIL = auto()  # a whole layer, of whose two parts the second goes to every rank's heads
+    GATHERED_COLUMN = auto()  # a column whose output is all-gathered
+    SCATTERED_ROW = auto()  # a row whose input is the full tensor
+    SHARED_TAIL = auto()  # a replicated layer, the second of whose two outputs goes to every rank's heads
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ _BY_NAME = {style.name.lower(): Rule(style) for style in (Style.COLUMN, Style.RO
 
 
 def parse(plan: Any) -> dict[str, Rule]:
-    """The user's `tensor_parallel_plan`, by glob."""
+    """Returns the rules of the user's `tensor_parallel_plan`, by glob."""
     if not isinstance(plan, Mapping) or not plan or not all(isinstance(glob, str) for glob in plan):
         raise ConfigurationError(
             f'tensor_parallel_plan={plan!r} is not valid. Give a dict such as {{"*.up": "column", "*.down": "row"}}.'
@@ -51,7 +51,7 @@ def _rule(glob: str, value: Any) -> Rule:
 
 
 def targets(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Everything that a rule can name: modules, their parameters and their integer attributes."""
+    """Yields everything that a rule can name: modules, their parameters and their integer attributes."""
     for prefix, module in model.named_modules(remove_duplicate=False):
         if prefix:
             yield prefix, module
@@ -61,5 +61,5 @@ def targets(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Hugging Face's `Conv1D` is a linear layer whose weight is (in, out)."""
+    """Returns whether the module is Hugging Face's `Conv1D`, a linear layer whose weight is (in, out)."""
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
