@@ -130,7 +130,7 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         """Shards that wait are newer than any merged file, whose time is that of its merge."""
-        waiting = folders.waiting_shards(*folders_of(self, trainer)) if self.save_last else []
+        waiting = folders.waiting_shards(*folders_of(trainer, self)) if self.save_last else []
         return {str(waiting[-1][0])} if waiting else super()._find_last_checkpoints(trainer)
 
     def _recover(self, trainer: Trainer) -> None:
@@ -141,8 +141,7 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
             return
         last = None
         if self._merger:
-            places = [folder for callback in sharing for folder in folders_of(callback, trainer)]
-            last = recovery.recover(self, self._merger, list(dict.fromkeys(places)), trainer.ckpt_path)
+            last = recovery.recover(self, self._merger, folders_of(trainer, *sharing), trainer.ckpt_path)
         # The first checkpoint of a run does not know of `last`, and ModelCheckpoint would go on with `last-v1`.
         self.last_model_path = trainer.strategy.broadcast(self.last_model_path or last or "")
 

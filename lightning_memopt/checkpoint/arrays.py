@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_memopt.checkpoint.files import checked_shape
 from lightning_memopt.checkpoint.unpickling import Global, StandIn
@@ -25,6 +27,14 @@ def from_stand_in(value: StandIn, element: Callable[[Any], Any]) -> Any:
     except (AttributeError, LookupError, TypeError, ValueError):  # a dtype from an extension, for one
         pass
     return None
+
+
+def allowed() -> AbstractContextManager[Any]:
+    """Lets `torch.load(weights_only=True)` build arrays of numbers, so that a merged file resumes as its shards do."""
+    makers = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.int8().__reduce__()[0]]
+    needed = {*makers, *(type(np.dtype(code)) for code in f"?{np.typecodes['AllInteger']}{np.typecodes['AllFloat']}SU")}
+    # On leaving, PyTorch withdraws all that it was given, also what the user had allowed before.
+    return torch.serialization.safe_globals(list(needed - set(torch.serialization.get_safe_globals())))
 
 
 def _array(data: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any, element: Callable[[Any], Any]) -> np.ndarray:

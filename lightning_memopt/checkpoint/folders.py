@@ -12,7 +12,6 @@ from lightning_memopt.errors import CheckpointError
 
 LATEST = "latest"
 TAG = "checkpoint"  # what Lightning's DeepSpeedStrategy calls the inner folder
-MANIFEST = "memopt.json"
 
 _SHARDS = ".shards"
 _TAGS = {TAG, f"{TAG}-next"}
@@ -101,9 +100,8 @@ def remove_leftovers(folder: Path) -> None:
 
 def _finish_publishing(outer: Path) -> None:
     """A kill during `publish` leaves one of our inner folders that `latest` does not name."""
-    if (tag := (outer / LATEST).read_text().strip()) in _TAGS and (outer / tag / MANIFEST).exists():
-        [other] = _TAGS - {tag}
-        if (outer / other / MANIFEST).exists():
+    if (tag := (outer / LATEST).read_text().strip()) in _TAGS and (outer / tag).is_dir():
+        for other in _TAGS - {tag}:
             remove(outer / other)
         for path in partial_paths(outer):
             _discard(path)

@@ -51,9 +51,8 @@ def naming_a_whole_one(url: Any, trainer: Trainer, ranks: Ranks) -> Iterator[Non
     except CheckpointError as error:
         advice = None
         if ranks.rank == 0 and (path := local_path(url)):
-            saving = [callback for callback in trainer.checkpoint_callbacks if hasattr(callback, "save_last")]
             with suppress(OSError):
-                places = [folder for callback in saving for folder in folders_of(callback, trainer)]
+                places = folders_of(trainer, *trainer.checkpoint_callbacks)
                 is_this_runs = path.parent.resolve() in map(Path.resolve, places)
                 advice = verification.advice_for(path, places if is_this_runs else ())
         if advice := ranks.gather(advice)[0]:

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from lightning_memopt._atomic import atomic_write
 from lightning_memopt.checkpoint import torch_writer
+from lightning_memopt.checkpoint.checksums import crc32_of_json
 from lightning_memopt.checkpoint.files import inside, read_json
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.formats.deepspeed_model import model_file
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.splits import Split
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
 MANIFEST = "memopt.json"
 
@@ -85,14 +86,18 @@ def write_manifest(folder: Path, shard: RankShard, sizes: Mapping[str, int]) -> 
         splits = {name: {"dim": split.dim, "parts": split.parts} for name, split in shard.splits.items()}
         manifest |= {"tensor_parallel": shard.tensor_size, "splits": splits}
     with atomic_write(folder / MANIFEST) as file:
-        file.write(json.dumps(manifest, indent=1).encode())
+        file.write(json.dumps(manifest | {"crc32": crc32_of_json(manifest)}, indent=1).encode())
 
 
 def read_manifest(folder: Path) -> Manifest:
     """Raises unless every file that it lists is there."""
     if not (path := inside(folder, MANIFEST)).exists():
         return Manifest()
-    manifest = lightning.own_section({lightning.KEY: read_json(path)})
+    manifest = read_json(path)
+    recorded = manifest.pop("crc32", None)  # since version 3
+    if recorded is not None and recorded != crc32_of_json(manifest):
+        raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
+    lightning.own_section({lightning.KEY: manifest})
     for name, size in manifest["files"].items():
         if not (path := inside(folder, name)).exists():
             rank = name.split("_")[3] if name.startswith("zero_") else 0
@@ -163,7 +168,10 @@ def _model_file(checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, An
     }
     state_dict = checkpoint["state_dict"]
     return client | {
-        "module": dict(state_dict),
+        "module": {
+            key: torch.empty(0, dtype=value.dtype) if shard.stage == 3 and name_of(value) else value
+            for key, value in state_dict.items()
+        },
         "buffer_names": [key for key, value in state_dict.items() if isinstance(value, Tensor) and not name_of(value)],
         "param_shapes": [partition.shapes for partition in shard.partitions],
         "frozen_param_shapes": {name: shape for name, (shape, _) in shard.untrained.items()},

@@ -4,7 +4,8 @@ We add one key, `memopt`. Among other things it names the parameters that `optim
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -23,7 +24,9 @@ from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
 
 KEY = "memopt"
-VERSION = 2  # 1 has no "shuffle", "sampler_state" or "generator_state" in its position in the data
+# Version 1 has no "shuffle", "sampler_state" or "generator_state" in its position in the data.
+# Version 2 has no DCP folders, and no checksums but those of `torch.save`'s format.
+VERSION = 3
 
 _LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
@@ -56,6 +59,11 @@ def read(path: Path) -> LogicalState:
         if not saved or not all(isinstance(value, StoredTensor) for value in saved.values()):
             raise CheckpointError("it has no `state_dict`, and is not one either.")
         return LogicalState("state dict", dict(saved))
+    return state_of(saved, path)
+
+
+def state_of(saved: Mapping[str, Any], path: Path) -> LogicalState:
+    """Interprets Lightning's dict, which was read from `path` as data."""
     optimizers = [
         stored_optimizer(state_dict, parameter_names(saved, index))
         for index, state_dict in enumerate(saved.get("optimizer_states", []))
@@ -152,6 +160,17 @@ def write(checkpoint: Mapping[str, Any], url: str) -> None:
         _save(checkpoint, file)
 
 
+@contextmanager
+def computing_checksums() -> Iterator[None]:
+    """Makes `torch.save` write its CRC-32s, also where the user has turned them off."""
+    before = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(before)
+
+
 def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
     """`torch.save` reports a failed write as an unexpected position in the archive. This raises the cause."""
     failures: list[OSError] = []
@@ -163,13 +182,10 @@ def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
             failures.append(error)
             raise
 
-    had_checksums = torch.serialization.get_crc32_options()
     try:
-        torch.serialization.set_crc32_options(True)
-        torch.save(portable(checkpoint), SimpleNamespace(write=write, flush=file.flush))
+        with computing_checksums():
+            torch.save(portable(checkpoint), SimpleNamespace(write=write, flush=file.flush))
     except RuntimeError:
         if failures:
             raise failures[0] from None
         raise
-    finally:
-        torch.serialization.set_crc32_options(had_checksums)
