@@ -157,7 +157,7 @@ def test_paths_and_counts_inside_a_folder_are_not_believed():
     with pytest.raises(MemOptError, match="leads outside"):
         open_checkpoint("saved/checkpoint")
 
-    Path("outside/memopt.json").write_text('{"version": 3}')
+    Path("outside/memopt.json").write_text('{"version": 1000}')
     with pytest.raises(MemOptError, match="Upgrade lightning-memopt"):
         open_checkpoint("outside")
 

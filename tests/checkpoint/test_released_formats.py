@@ -10,8 +10,11 @@ from tests.support.training import assert_same_weights, fit, zero
 from tests.support.writers import BATCHES, read_all
 
 
-@pytest.mark.parametrize("name", ["single", "zero1", "zero2", "zero3", "merged", "trainable"])
-@pytest.mark.parametrize("version", ["v1", "v2"])
+LAYOUTS = ["single", "zero1", "zero2", "zero3", "merged", "trainable"]
+RELEASED = {"v1": LAYOUTS, "v2": LAYOUTS, "v3": [*LAYOUTS, "dcp"]}
+
+
+@pytest.mark.parametrize(("version", "name"), [(version, name) for version in RELEASED for name in RELEASED[version]])
 def test_a_released_layout(version, name):
     folder = FIXTURES / version
     weights, moments = read_all(open_checkpoint(folder / f"{name}.ckpt"))
@@ -24,3 +27,9 @@ def test_a_released_layout(version, name):
     assert_same_weights(
         fit(Fixture, zero(2), BATCHES, ckpt_path=folder / f"{name}.ckpt", max_epochs=2).model, expected.model
     )
+
+
+def test_released_safetensors_keep_their_checksums():
+    state = open_checkpoint(FIXTURES / "v3/merged.safetensors")
+    assert all(any(weight.checksums()) for weight in state.weights.values())
+    torch.testing.assert_close(read_all(state)[0], dict(torch.load(FIXTURES / "v3/plain.ckpt")["state_dict"]))

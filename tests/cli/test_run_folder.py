@@ -1,5 +1,6 @@
 """What a command does in a folder that holds a run."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from lightning_memopt import MemOptError
 from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.config import compose
 from tests.cli.project import assert_as_if_unbroken, make_project, saved, train_here
+from tests.support.damage import flip_value
 
 LAST = Path("runs/mine/checkpoints/last.ckpt")
 
@@ -50,6 +52,16 @@ def test_the_same_command_carries_on_and_then_has_nothing_to_do(overrides, capsy
     assert "Nothing to train: the run is at step 6" in capsys.readouterr().out
     if LAST.is_file():
         assert_as_if_unbroken()
+
+
+def test_a_damaged_last_is_reported_and_the_checkpoint_that_it_names_carries_on():
+    keeping = ["++callbacks.checkpoint.every_n_train_steps=2", "++callbacks.checkpoint.save_top_k=-1"]
+    stop_in_batch(5, *keeping)
+    flip_value(LAST, next(iter(saved()["state_dict"].values())))
+    with pytest.raises(MemOptError, match=r"last\.ckpt is damaged.*newest whole checkpoint is") as raised:
+        train_here(*keeping)
+    train_here(*keeping, f"ckpt_path='{re.search(r'checkpoint is (.*): give', str(raised.value))[1]}'")
+    assert_as_if_unbroken()
 
 
 def test_the_resolved_config_is_saved():

@@ -82,11 +82,9 @@ def test_last_names_the_newest_whole_checkpoint_and_leftovers_go(damage):
 @pytest.mark.parametrize(("name", "file"), [("dcp", ".metadata"), ("tensor2_zero1", "memopt.json")])
 def test_the_files_that_describe_our_shards_have_checksums(name, file):
     path = shutil.copytree(FIXTURES / f"v3/{name}.ckpt", Path("saved")) / "checkpoint" / file
-    for offset in range(0, path.stat().st_size, 13):
-        if (
-            not path.read_bytes()[offset : offset + 1].isspace()
-            and b"crc32" not in path.read_bytes()[max(offset - 4, 0) : offset + 5]
-        ):
+    data = path.read_bytes()
+    for offset in range(0, len(data), 13):
+        if b"crc32" not in data[max(offset - 4, 0) : offset + 5]:  # without its key, a manifest is one of version 2
             flip(path, offset, 1)
             with pytest.raises(MemOptError, match=f"{file} is .*damaged"):
                 open_checkpoint("saved")

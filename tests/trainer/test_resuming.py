@@ -355,7 +355,17 @@ def test_an_epoch_goes_from_one_device_to_several_and_back(ranks, kind):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("saved", ["v1-mid-epoch/one", "v1-mid-epoch/two", "v2/mid_epoch_one", "v2/mid_epoch_two"])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "v1-mid-epoch/one",
+        "v1-mid-epoch/two",
+        "v2/mid_epoch_one",
+        "v2/mid_epoch_two",
+        "v3/mid_epoch_one",
+        "v3/mid_epoch_two",
+    ],
+)
 def test_a_released_checkpoint_goes_on_in_mid_epoch(ranks, saved, size):
     path = FIXTURES / f"{saved}.ckpt"
     seen = ranks.run(size, lambda: count_samples(ckpt_path=path, seed=5).seen)
