@@ -275,6 +275,8 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(ranks, kind, sh
                     read_all(open_checkpoint(Path("saved", name)))
             run = train(zero(1, sharded_checkpoints=sharded), saving(), build=Fixture, steps=3, ckpt_path="last")
             assert_same_weights(run.model, expected)
+            assert not list(Path("saved").rglob("*.partial")) + list(Path("saved").glob("*.shards"))
+            assert open_checkpoint("saved/last.ckpt").step == 3
             resumed_at.append(3 - len(run.model.losses))
             shutil.rmtree("saved")
         return resumed_at

@@ -55,7 +55,7 @@ def test_the_same_command_carries_on_and_then_has_nothing_to_do(overrides, capsy
 
 
 def test_a_damaged_last_is_reported_and_the_checkpoint_that_it_names_carries_on():
-    keeping = ["++callbacks.checkpoint.every_n_train_steps=2", "++callbacks.checkpoint.save_top_k=-1"]
+    keeping = ["callbacks.checkpoint.every_n_train_steps=2", "callbacks.checkpoint.filename=older"]
     stop_in_batch(5, *keeping)
     flip_value(LAST, next(iter(saved()["state_dict"].values())))
     with pytest.raises(MemOptError, match=r"last\.ckpt is damaged.*newest whole checkpoint is") as raised:
