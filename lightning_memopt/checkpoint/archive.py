@@ -72,7 +72,8 @@ class Reader:
         offset = self._start + self._offset(entry)
         if not self._has_checksums:
             return Record(offset, entry.file_size)
-        lengths, crcs = zip(*segments or [(entry.file_size, entry.CRC)], strict=True)
+        parts = [(length, int(crc, 16)) for length, crc in segments] if segments else [(entry.file_size, entry.CRC)]
+        lengths, crcs = zip(*parts, strict=True)
         edges = list(accumulate(map(checked_size, lengths), initial=offset))
         if edges[-1] != offset + entry.file_size:
             raise DamagedCheckpointError(f"{self._path} is damaged: its checksums do not cover {entry.filename}.")
@@ -86,7 +87,7 @@ class Writer:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._start = file, file.tell()
         self._directory: list[bytes] = []
-        self._segments: dict[str, list[tuple[int, int]]] = {}
+        self._segments: dict[str, list[tuple[int, str]]] = {}
 
     def add_bytes(self, name: str, data: bytes) -> None:
         self.add(name, [(data, crc32(data))])
@@ -113,7 +114,7 @@ class Writer:
                 length, own = length + file.write(data), crc32_combine(own, part, len(data))
             size, crc = size + length, crc32_combine(crc, own, length)
             if len(segments) > 1:
-                self._segments.setdefault(name, []).append((length, own))
+                self._segments.setdefault(name, []).append((length, f"{own:08x}"))
         end = file.tell()
         file.seek(position)
         file.write(header(crc, size))
