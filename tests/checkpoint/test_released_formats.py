@@ -9,7 +9,6 @@ from tests.fixtures.write import Fixture
 from tests.support.training import assert_same_weights, fit, zero
 from tests.support.writers import BATCHES, read_all
 
-
 LAYOUTS = ["single", "zero1", "zero2", "zero3", "merged", "trainable"]
 RELEASED = {"v1": LAYOUTS, "v2": LAYOUTS, "v3": [*LAYOUTS, "dcp"]}
 
