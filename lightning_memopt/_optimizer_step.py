@@ -57,7 +57,8 @@ def around_update(optimizer: Optimizer, context: Callable[[], AbstractContextMan
         optimizer.register_step_post_hook(leave) as handle,
         entered,
     ):
-        handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+        hooks: Any = handle.hooks_dict_ref()
+        hooks.move_to_end(handle.id, last=False)
         yield
 
 

@@ -8,6 +8,8 @@ from tests.support.device import DEVICE, compute_in_float32
 from tests.support.operators import keep_compiled_operators
 from tests.support.ranks import RankPool
 
+_SAME_REFERENCE = ("backends", "stage", "offload", "engine", "recompute")
+
 
 def pytest_configure():
     if DEVICE == "cuda":
@@ -25,6 +27,15 @@ def ranks():
     pool = RankPool()
     yield pool
     pool.close()
+
+
+@pytest.fixture(params=["deepspeed", "torch"])
+def backends(request, monkeypatch):
+    """Runs a test on each ZeRO backend. Its cases share the runs of plain Lightning that they compare with."""
+    others = {name: value for name, value in request.node.callspec.params.items() if name not in _SAME_REFERENCE}
+    monkeypatch.setenv("MEMOPT_TEST_BACKEND", request.param)
+    monkeypatch.setenv("MEMOPT_TEST_REFERENCE", f"{request.node.nodeid.partition('[')[0]} {others}")
+    return request.param
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,7 +31,7 @@ def remove(monkeypatch, path):
 
 
 def test_the_installed_releases_have_every_feature():
-    assert [feature.obstacle() for feature in features_of(torch_compat)] == [None] * 8
+    assert [feature.obstacle() for feature in features_of(torch_compat)] == [None] * 9
     trainer = make_trainer("auto")
     assert [lightning.obstacle_to(feature, trainer) for feature in features_of(lightning)] == [None] * 7
 
@@ -84,7 +84,7 @@ def test_without_an_api_of_the_loss_it_is_not_chunked(monkeypatch):
     [
         ("torch:_C._autograd._top_saved_tensors_default_hooks", {"recompute": "layer"}, "`recompute`"),
         ("torch:autograd._get_sequence_nr", {"memory_budget": "20GiB"}, "`memory_budget`"),
-        ("deepspeed.comm.torch:build_shm_op", {"zero_stage": 1}, "zero_stage=1"),
+        ("deepspeed.comm.torch:build_shm_op", {"zero_stage": 1, "zero_backend": "deepspeed"}, "zero_stage=1"),
     ],
 )
 def test_a_chosen_feature_raises_by_name_and_the_rest_works(monkeypatch, path, options, feature):
@@ -115,10 +115,11 @@ def test_each_optional_dependency_is_needed_only_by_its_feature():
         from tests.support.training import fit, fit_like_plain
 
         fit_like_plain(Stack, MemOptStrategy(memory_budget="20GiB"))
+        assert "not installed" in fit_like_plain(Stack, MemOptStrategy(zero_stage=2)).report.zero_backend_reason
         callbacks = [AggregateCheckpoint(".", "saved"), MemoryReport("page.html")]
         fit(Stack, MemOptStrategy(recompute="layer"), callbacks=callbacks, enable_checkpointing=True)
         fit(Stack, MemOptStrategy(), ckpt_path="saved.ckpt", max_epochs=2)
-        for options in ({"zero_stage": 2}, {"engine": "ort"}):
+        for options in ({"zero_stage": 2, "zero_backend": "deepspeed"}, {"engine": "ort"}):
             with pytest.raises(MemOptError) as caught:
                 fit(Stack, MemOptStrategy(**options))
             print(caught.value)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat import Feature, private
-from lightning_memopt._compat.torch import FORWARD_HOOK_FIELDS, base_of, tensors_in
+from lightning_memopt._compat.torch import FORWARD_HOOK_FIELDS, base_of, tensors_in, uncompiled
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._scoped import attributes, environment, ignoring, new_attributes
 from lightning_memopt.errors import ConfigurationError
@@ -209,7 +209,8 @@ def intercept(
                 partition([each], has_been_updated=is_changed, **kwargs)
             after_release(each)
 
-    vars(parameter).update(all_gather=all_gather, all_gather_coalesced=all_gather_coalesced, partition=release)
+    methods = {"all_gather": all_gather, "all_gather_coalesced": all_gather_coalesced, "partition": release}
+    vars(parameter).update({name: torch.compiler.disable(method) for name, method in methods.items()})
 
 
 def _swap_in(parameter: Any) -> None:
@@ -334,6 +335,18 @@ class _Root(nn.Module):
     def forward(self) -> Any:
         return self.step()
 
+    def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        return (module for module in super().modules(*args, **kwargs) if uncompiled(module) is module)
+
+    @contextmanager
+    def without_compiled_wrappers(self) -> Iterator[None]:
+        """What DeepSpeed sets on a `torch.compile` wrapper would land on the module inside it."""
+        with ExitStack() as stack:
+            for module in list(self.modules()):
+                children = {name: uncompiled(child) for name, child in module._modules.items()}
+                stack.enter_context(attributes(module, _modules=children))
+            yield
+
 
 class ZeroEngine:
     """A DeepSpeed engine whose step is taken apart, so that Lightning's hooks see reduced gradients."""
@@ -347,7 +360,11 @@ class ZeroEngine:
         for block in blocks if self.stage == 3 else ():
             deepspeed.utils.set_z3_leaf_module(block, True)
         # DeepSpeed would cast the buffers along with 16-bit weights; Lightning has already cast what it should.
-        with _setting_up(), attributes(deepspeed, DeepSpeedEngine=_EngineWithoutCasts):
+        with (
+            _setting_up(),
+            attributes(deepspeed, DeepSpeedEngine=_EngineWithoutCasts),
+            self._root.without_compiled_wrappers(),
+        ):
             self._engine, self._zero, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=config)
         needs = _STAGE_3_OPTIMIZER if self.stage == 3 else _FLAT_OPTIMIZER
         Feature(f"zero_stage={self.stage}", tuple(f"optimizer.{name}" for name in needs)).require(optimizer=self._zero)

@@ -249,6 +249,11 @@ def is_within_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def uncompiled(module: Any) -> Any:
+    """Returns the module inside a `torch.compile` wrapper, and anything else as it is."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 

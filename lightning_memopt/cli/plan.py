@@ -106,11 +106,11 @@ def _choose(
     if asked.is_share and setting.device == "cuda" and not torch.cuda.is_available():
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
     budget = asked.bytes_on(torch.device(setting.device, 0), devices)
-    modes = planning.open_modes(options, setting, dry_run.blocks)
+    open_modes = planning.open_modes(options, setting, dry_run.blocks)
     here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
     search, chosen, note = planning.choose_sharding(
         planning.open_shardings(options, setting),
-        lambda shardings: search_for(Choices(modes, shardings), 1),
+        lambda shardings: search_for(Choices(open_modes, shardings), 1),
         budget,
         planning.obstacles(dry_run, profile, trainer, options, here),
     )

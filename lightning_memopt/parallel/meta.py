@@ -25,7 +25,7 @@ def materialize(model: nn.Module) -> list[Tensor]:
     new = set(made.values())
 
     def initialize(module: nn.Module) -> None:
-        tensors = {*module.parameters()} or {*module.buffers()}
+        tensors = set[Tensor](module.parameters()) or set(module.buffers())
         initializers = [getattr(module, name) for name in _INITIALIZERS if callable(getattr(module, name, None))]
         if tensors and tensors <= new and initializers:  # it would overwrite any that had values
             initializers[0]()

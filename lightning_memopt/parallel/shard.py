@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_memopt._compat.torch import TensorWithoutData, as_ordinary_tensors
-from lightning_memopt.parallel.layout import Layout
+from lightning_memopt.parallel.layout import FlatLayout, Layout
 from lightning_memopt.parallel.ranks import Ranks
 
 ADVICE = (
@@ -49,6 +49,12 @@ class Shard:
     @property
     def local(self) -> Tensor:
         return self._local
+
+    @property
+    def flat_layout(self) -> FlatLayout:
+        """Is the layout of a ZeRO shard."""
+        assert isinstance(self.layout, FlatLayout)
+        return self.layout
 
     @property
     def full(self) -> Tensor | None:

@@ -106,8 +106,7 @@ class _Sealed(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = torch.compiler.disable(_call) if torch.compiler.is_compiling() else _call
-        return call(function, args, kwargs or {})
+        return _call(function, args, kwargs or {})
 
     def _ordinary(self) -> nn.Parameter:
         return nn.Parameter(vars(self)[_KEY].read().clone(), self.requires_grad)
@@ -122,6 +121,7 @@ class _Sealed(nn.Parameter):
         return f"Parameter containing:\n{self.detach()!r}"
 
 
+@torch.compiler.disable
 def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
@@ -176,5 +176,5 @@ class _Use(torch.autograd.Function):
         return ShardedTensor(shard, weight, Tensor.detach)  # as a view, so that what is computed from it is full
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.shard.own_gradient(gradient), None

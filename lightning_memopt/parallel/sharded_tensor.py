@@ -6,8 +6,8 @@ would do much the same, but it cannot give a whole tensor to one rank, and a ran
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NoReturn
+from functools import cache, partial
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -140,7 +140,7 @@ def with_full_tensors(value: Any, gather: Callable[[ShardedTensor], Tensor] = Sh
     return value
 
 
-def is_sharded(tensor: Any) -> bool:
+def is_sharded(tensor: Any) -> TypeGuard[ShardedTensor]:
     """Tells whether operators can run on this rank's shard of it."""
     if not isinstance(tensor, ShardedTensor) or tensor.view_of_full:
         return False
@@ -228,9 +228,11 @@ def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     sample = view(like.new_empty(base.shard.layout.shape, device="meta"))
     if isinstance(sample, Tensor):
         return ShardedTensor(base.shard, like, view)
-    return [
-        ShardedTensor(base.shard, like, lambda full, index=index: view(full)[index]) for index in range(len(sample))
-    ]  # type: ignore[misc]
+
+    def one_of_them(index: int, full: Tensor) -> Tensor:
+        return view(full)[index]
+
+    return [ShardedTensor(base.shard, like, partial(one_of_them, index)) for index in range(len(sample))]
 
 
 def _one_by_one(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Names a model's weights, and loads optimizer state by those names."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,7 +11,7 @@ from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor
 
 
-def weight_names(model: nn.Module) -> dict[nn.Parameter, str]:
+def weight_names(model: nn.Module) -> dict[Any, str]:
     """A tied weight goes by its first name."""
     return {weight: name for name, weight in model.named_parameters()}
 

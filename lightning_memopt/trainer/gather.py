@@ -41,7 +41,7 @@ class Gatherer:
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         def full(weight: Tensor, value: Any) -> Any:
             if is_sharded(value):
-                return self._keep(weight, value.shard.layout.on_first_rank(value.shard.local))
+                return self._keep(weight, value.shard.flat_layout.on_first_rank(value.shard.local))
             value = value.full_tensor() if isinstance(value, ShardedTensor) else value
             is_split = isinstance(value, Tensor) and value.ndim and self._splits.of(weight)
             return self._keep(weight, value) if is_split else value

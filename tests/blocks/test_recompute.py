@@ -275,7 +275,7 @@ def test_inputs_on_the_host_learn_the_same(engine):
     class MoveInputs(L.Callback):
         def on_train_start(self, trainer, model):
             if isinstance(trainer.strategy, MemOptStrategy):  # a budget would choose this only on CUDA
-                trainer.strategy._blocks.follow(Plan({f"net.blocks.{index}": HOST for index in range(3)}))
+                trainer.strategy._run.session.use_plan(Plan({f"net.blocks.{index}": HOST for index in range(3)}))
 
     strategy = MemOptStrategy(engine=engine, recompute="layer")
     run = fit_like_plain(lambda: Stack([Residual(0.3) for _ in range(3)]), strategy, callbacks=[MoveInputs()])

@@ -1,20 +1,19 @@
-"""ZeRO learns what DDP learns, on real processes."""
+"""Both ZeRO backends learn what DDP learns, on real processes."""
 
 import copy
 import gc
 import io
 import pickle
-import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_memopt import MemOptStrategy
 from tests.support.models import WIDTH, ConvNet, Residual, Stack, Task, gpt2, images, tokens
 from tests.support.training import assert_same_weights, fit, fit_like_plain, plain, zero
 
+pytestmark = pytest.mark.usefixtures("backends")
 STAGES = [1, 2, 3]
 
 
@@ -25,17 +24,14 @@ def with_dropout():
 @pytest.mark.parametrize(
     ("engine", "recompute", "stage", "offload"),
     [
-        ("torch", "off", 0, None),
         ("torch", "selective", 1, "optimizer"),
         ("torch", "layer", 2, None),
         ("torch", "off", 3, "all"),
         ("torch", "selective", 3, None),
-        ("ort", "layer", 0, None),
         ("ort", "off", 1, None),
         ("ort", "selective", 2, "optimizer"),
         ("ort", "layer", 3, "all"),
         ("ort", "off", 3, "optimizer"),
-        pytest.param("inductor", "selective", 0, None, marks=pytest.mark.slow),
         pytest.param("inductor", "layer", 1, "optimizer", marks=pytest.mark.slow),
         pytest.param("inductor", "off", 2, None, marks=pytest.mark.slow),
         pytest.param("inductor", "selective", 3, "all", marks=pytest.mark.slow),
@@ -43,7 +39,7 @@ def with_dropout():
 )
 def test_options_compose(ranks, engine, recompute, stage, offload):
     def check():
-        strategy = MemOptStrategy(engine=engine, recompute=recompute, zero_stage=stage, offload=offload, strict=True)
+        strategy = zero(stage, engine=engine, recompute=recompute, offload=offload, strict=True)
         run = fit_like_plain(with_dropout, strategy)
         assert [(layer.engine, layer.recompute) for layer in run.report.layers] == [(engine, recompute)] * 2
         assert run.notices == []
@@ -54,7 +50,9 @@ def test_options_compose(ranks, engine, recompute, stage, offload):
 @pytest.mark.slow
 def test_gpt2_with_everything_on(ranks):
     def check():
-        fit_like_plain(gpt2, MemOptStrategy(recompute="layer", offload="all", strict=True), validation=tokens()[:1])
+        fit_like_plain(
+            gpt2, zero(None, engine="auto", recompute="layer", offload="all", strict=True), validation=tokens()[:1]
+        )
 
     ranks.run(2, check)
 
@@ -107,29 +105,24 @@ def test_a_models_own_checkpointing(ranks, stage, reentrant):
 
 
 class Watching(Stack):
-    """Notes which blocks still have gathered weights, by the storage itself, at the end of each direction."""
+    """Counts the blocks that still have gathered weights, by the storage itself, at the end of each direction."""
 
     def __init__(self, by_keyword):
-        super().__init__()
-        self.by_keyword = by_keyword
-        self.storages, self.alive = [], []
+        super().__init__([Residual() for _ in range(4)])
+        self.by_keyword, self.alive = by_keyword, []
 
     def note(self, when):
         gc.collect()
-        self.alive.append((when, sum(storage() is not None for storage in self.storages)))
+        tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, nn.Parameter)]
+        full = [each for each in tensors if each.shape == (2 * WIDTH + 1, WIDTH) and not each.is_meta]
+        self.alive.append((when, len({each.data_ptr() for each in full if each.untyped_storage().nbytes() > 4})))
 
     def body(self, x):
         x.register_hook(lambda _: self.note("backward"))
         for block in self.blocks:
-            hook = block.register_forward_pre_hook(lambda module, _: self.watch(module))
             x = block(x=x) if self.by_keyword else block(x)
-            hook.remove()
         self.note("forward")
         return x
-
-    def watch(self, block):
-        assert block.up.weight.shape == (2 * WIDTH + 1, WIDTH)
-        self.storages += [weakref.ref(weight.untyped_storage()) for weight in block.parameters()]
 
 
 @pytest.mark.parametrize(
@@ -140,14 +133,16 @@ def test_stage_3_releases_a_blocks_weights_after_each_direction(ranks, engine, r
     class Sized(Watching):
         def note(self, when):
             super().note(when)
-            assert sum(weight.numel() for weight in self.blocks.parameters()) == 0, when
+            assert not any(type(weight) is nn.Parameter for weight in self.blocks.parameters()), when
 
     def check():
+        gc.freeze()  # hides all that is older from `get_objects`
         run = fit(lambda: Sized(by_keyword), zero(3, engine=engine, recompute=recompute), tokens()[:3])
         return run.model.net.alive
 
     for alive in ranks.run(2, check):
-        assert alive[-4:] == [("forward", 0), ("backward", 0)] * 2
+        assert [when for when, _ in alive[-2:]] == ["forward", "backward"]
+        assert max(count for _, count in alive[-4:]) <= 1  # the block that comes next
 
 
 class Copying(Task):

@@ -69,6 +69,8 @@ class RankPool:
 
 def _serve(connection):
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # gloo's reader spins for a whole time slice if it preempts the thread with its lock
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     while True:
         gc.freeze()  # DeepSpeed collects garbage many times in each set-up
         rank, size, port, folder, environment, function, args, kwargs = cloudpickle.loads(connection.recv_bytes())

@@ -1,5 +1,6 @@
 """Runs a Trainer, and compares what two runs learned."""
 
+import os
 import warnings
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.errors import MemOptWarning
+from lightning_memopt.parallel.sharded_tensor import local_of
 from tests.support.device import accelerator, random_state
 from tests.support.models import Attending, Task, tokens
 
@@ -29,8 +31,20 @@ def plain(**settings):
     return DDPStrategy(**settings) if world()[1] > 1 else "auto"
 
 
+def backend():
+    """The one that the fixture `backends` has chosen for this test, if any."""
+    return os.environ.get("MEMOPT_TEST_BACKEND")
+
+
+def held_elements(tensors):
+    """How many of their elements this rank has."""
+    return sum(local_of(tensor.detach()).numel() for tensor in tensors)
+
+
 def zero(stage, **settings):
-    return MemOptStrategy(**{"engine": "torch", "recompute": "off", "zero_stage": stage} | settings)
+    return MemOptStrategy(
+        **{"engine": "torch", "recompute": "off", "zero_stage": stage, "zero_backend": backend()} | settings
+    )
 
 
 def tensor_parallel(stage=1, size=2, **settings):
@@ -127,9 +141,22 @@ def assert_like_one_process(outcomes, expected, since=0):
     torch.testing.assert_close(mean, torch.tensor(expected.model.losses[since:]))
 
 
+_references = {}
+
+
+def reference(run):
+    """Calls `run`, unless this test has done so at this point under another backend, stage or offload."""
+    if (test := os.environ.get("MEMOPT_TEST_REFERENCE")) is None:
+        return run()
+    calls = os.environ["MEMOPT_TEST_CALLS"] = os.environ.get("MEMOPT_TEST_CALLS", "") + "."
+    if (key := (test, calls, world())) not in _references:
+        _references[key] = run()
+    return _references[key]
+
+
 def fit_like_plain(build, strategy, batches=None, *, tolerance=1e-5, oracle=None, **settings):
     """Fits with `strategy` and with plain Lightning, asserts that they agree, and returns the first run."""
-    expected = fit(build, oracle or plain(), batches, **settings)
+    expected = reference(lambda: fit(build, oracle or plain(), batches, **settings))
     actual = fit(build, strategy, batches, **settings)
     assert_same_training(actual, expected, tolerance)
     return actual

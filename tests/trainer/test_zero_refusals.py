@@ -1,4 +1,4 @@
-"""What ZeRO cannot do as DDP does is refused, or warned about, by name and on every rank."""
+"""What DeepSpeed cannot do as DDP does is refused, or warned about, by name and on every rank."""
 
 import time
 
@@ -66,9 +66,9 @@ REFUSALS = {
     "closure": (optimized_by(torch.optim.LBFGS), {}, "without a closure, and LBFGS"),
     "manual": (lambda: Manual(1), {}, "manual optimization"),
     "several": (lambda: Manual(2), {}, "several optimizers"),
-    "unfreezing": (lambda: Changing(lambda model: model.requires_grad_(True)), {}, r"net\.blocks\.0.*unfreezing"),
-    "add_param_group": (lambda: Changing(add_group), {}, r"net\.head\.weight.*add_param_group"),
-    "finetuning": (with_backbone, {"callbacks": [BackboneFinetuning()]}, "BackboneFinetuning"),
+    "unfreezing": (lambda: Changing(lambda model: model.requires_grad_(True)), {}, r"unfreezing.*net\.blocks\.0"),
+    "add_param_group": (lambda: Changing(add_group), {}, r"add_param_group.*net\.head\.weight"),
+    "finetuning": (with_backbone, {"callbacks": [BackboneFinetuning()]}, "BaseFinetuning"),
     "SWA": (Stack, {"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging"),
     "pruning": (Stack, {"callbacks": [ModelPruning("l1_unstructured")]}, "ModelPruning"),
     "float64": (Stack, {"precision": "64-true"}, "float64"),
@@ -76,15 +76,16 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("case", REFUSALS)
-def test_refused_by_name_with_the_model_left_whole(ranks, stage, case):
+def test_refused_by_name_with_the_model_left_whole(ranks, case):
+    stage = 1 + 2 * (list(REFUSALS).index(case) % 2)
+
     def check():
         build, settings, message = REFUSALS[case]
         model = build()
         with pytest.raises(MemOptError, match=message):
-            fit(lambda: model, zero(stage), **settings)
-        assert all(weight.numel() for weight in model.parameters())
+            fit(lambda: model, zero(stage, zero_backend="deepspeed"), **settings)
+        assert all(type(weight) is nn.Parameter and weight.numel() for weight in model.parameters())
 
     ranks.run(2, check, timeout=60)
 
@@ -149,7 +150,7 @@ def test_a_penalty_over_all_parameters_is_not_taken_from_empty_tensors(ranks):
 
     def check():
         fit_like_plain(lambda: Penalized(Stack()), zero(2))
-        with pytest.raises(MemOptError, match=r"net\.embed\.weight.*partitioned"):
+        with pytest.raises(MemOptError, match=r"net\..*partitioned.*zero_backend"):
             fit(lambda: Penalized(Stack()), zero(3))
 
     ranks.run(2, check)

@@ -57,7 +57,7 @@ class Seals:
 
     def __init__(self) -> None:
         self.optimizers: Sequence[Optimizer] = ()
-        self._shards: dict[nn.Parameter, _SplitWeight] = {}
+        self._shards: dict[Tensor, _SplitWeight] = {}
         self._is_state_shown = False
 
     def apply(

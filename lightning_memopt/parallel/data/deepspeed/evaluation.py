@@ -64,10 +64,12 @@ class Evaluation:
         for hook in self._hooks:
             hook.remove()
 
+    @torch.compiler.disable
     def _enter(self, index: int) -> None:
         self._held.add(index)
         self._round(Activity.WORKING)
 
+    @torch.compiler.disable
     def _leave(self, index: int) -> None:
         if not torch.is_grad_enabled():  # else a backward may follow within the step
             self._held.discard(index)

@@ -69,7 +69,7 @@ class Shards:
         self._source = contents
         self.partitions = [replace(partition, master=contents[i][0]) for i, partition in enumerate(self.partitions)]
 
-    def state(self) -> dict[nn.Parameter, dict[str, Any]]:
+    def state(self) -> dict[Tensor, dict[str, Any]]:
         """Returns the state as the user's optimizer would hold it."""
         return {
             each.parameter: {
@@ -143,8 +143,8 @@ class Shards:
     def _flat(self, entries: Mapping[Slice, Mapping[str, Any]], key: str, size: int) -> Tensor:
         flat = torch.zeros(size, dtype=torch.float32, device="cpu")
         for each, entry in entries.items():
-            if is_sharded(value := entry.get(key)) and value.shard.layout == self._layouts[each.parameter]:  # type: ignore[union-attr]
-                each.within(flat).copy_(value.shard.local)  # type: ignore[union-attr]
+            if is_sharded(value := entry.get(key)) and value.shard.layout == self._layouts[each.parameter]:
+                each.within(flat).copy_(value.shard.local)
             elif value is not None:
                 full = value.full_tensor() if isinstance(value, ShardedTensor) else value
                 each.within(flat).copy_(as_stored(full).read_flat(each.start, each.stop))

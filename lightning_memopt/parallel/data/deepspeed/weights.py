@@ -25,11 +25,11 @@ class _Partitioned(WeightShard):
 
     @property
     def computes_locally(self) -> bool:  # type: ignore[override]
-        return not deepspeed.is_on_disk(self.weight)
+        return not (self.owner.is_building or deepspeed.is_on_disk(self.weight))  # a copy may become a Parameter
 
     @property
     def local(self) -> Tensor:
-        start, stop = self.layout.span  # type: ignore[attr-defined]
+        start, stop = self.flat_layout.span
         return deepspeed.partition_of(self.weight)[: stop - start]
 
     def read(self, *, to_write: bool = False) -> Tensor:
@@ -41,7 +41,7 @@ class _Partitioned(WeightShard):
         return self.owner.full_value(self.weight)
 
     def write(self, full: Tensor) -> None:
-        if self.full is None and not self.computes_locally:
+        if self.full is None and deepspeed.is_on_disk(self.weight):
             with self.owner.gathered([self.weight], changed=True):
                 self.weight.data.copy_(full)
         else:
@@ -52,12 +52,6 @@ class _Partitioned(WeightShard):
             full = full.to(self.weight.device, copy=True)
             start_broadcast(full, 0, self.layout.group)()
         return super().cut(full)
-
-    def derived(self, local: Tensor) -> Any:
-        shard = super().derived(local)
-        if self.owner.is_building:  # it may become a Parameter
-            shard.hold(self.layout.join(local))
-        return shard
 
     def note_change(self) -> None:
         self.owner.have_changed = True

@@ -44,7 +44,9 @@ class TorchBackend(DataParallel):
         self._buckets: list[Bucket] = []
         self._sharded: dict[nn.Parameter, ShardedBucket] = {}
         self._known: set[nn.Parameter] = set()
-        self._reducer = Reducer(job.ranks.data, self.pause, lambda: self._fsdp and self._fsdp.finish_reductions())
+        self._reducer = Reducer(
+            job.ranks.data, self.pause, lambda: self._fsdp.finish_reductions() if self._fsdp else None
+        )
         self._optimizers: dict[Optimizer, ShardedOptimizer | None] = {}
         self._owners: dict[nn.Parameter, int] = {}
         self._copies: list[WeightShard] = []
@@ -261,7 +263,7 @@ class TorchBackend(DataParallel):
 
     def saved_value(self, weight: nn.Parameter) -> Tensor:
         shard = shard_of(weight)
-        return shard.layout.on_first_rank(shard.local) if shard else weight.detach()  # type: ignore[attr-defined]
+        return shard.flat_layout.on_first_rank(shard.local) if shard else weight.detach()
 
     def load_optimizer(self, optimizer: Optimizer, saved: OptimizerState) -> None:
         if sharded := self._optimizers.get(optimizer):

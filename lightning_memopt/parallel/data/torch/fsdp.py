@@ -19,7 +19,7 @@ from lightning_memopt.parallel.data.torch import gloo
 from lightning_memopt.parallel.data.torch.buckets import Tensors
 from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
 from lightning_memopt.parallel.shard import Shard
-from lightning_memopt.parallel.sharded_tensor import ShardedTensor
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
 
 
 def can_shard(weight: nn.Parameter) -> bool:
@@ -37,7 +37,8 @@ class Fsdp:
     def __init__(self, job: Job, *, offload: bool) -> None:
         FSDP.require()
         self.job, self.offload = job, offload
-        self._mesh = DeviceMesh.from_group(job.ranks.data.process_group or dist.group.WORLD, job.device.type)
+        group: Any = job.ranks.data.process_group or dist.group.WORLD
+        self._mesh = DeviceMesh.from_group(group, job.device.type)
         self._root = _Holder()
 
     def add(self, values: Sequence[Tensor]) -> Any:
@@ -73,7 +74,7 @@ class ShardedBucket:
         for wait in [start_broadcast(value, 0, job.ranks.data) for value in values]:
             wait()
         self._holder = fsdp.add([value.contiguous() for value in values])
-        self._sharded = dict(zip(weights, self._holder.parameters(), strict=True))
+        self._sharded: dict[nn.Parameter, Any] = dict(zip(weights, self._holder.parameters(), strict=True))
         self._unsharded: dict[nn.Parameter, nn.Parameter] = {}
         self._sizes: dict[nn.Parameter, int] = {}
         self._reducing: list[nn.Parameter] = []
@@ -139,8 +140,8 @@ class ShardedBucket:
             for weight in self._reducing:
                 self._unsharded[weight].grad = gradients.pop(weight).detach()
                 if weight in earlier:  # FSDP2 adds to it
-                    total = self._sharded[weight].grad = torch.empty_like(self._sharded[weight])
-                    total.to_local().flatten().copy_(earlier[weight].to_local())
+                    self._sharded[weight].grad = torch.empty_like(self._sharded[weight])
+                    self._sharded[weight].grad.to_local().flatten().copy_(local_of(earlier[weight]))
         start_fsdp_reduction(self._holder)
 
     def reduced(self) -> Tensors:

@@ -7,6 +7,7 @@ For the length of an update a weight's data, gradient and state are those elemen
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,7 +89,7 @@ class ShardedOptimizer:
         """Takes over state that is full, or that another backend has laid out."""
         for weight in self._assign():
             if entries := self._optimizer.state.get(weight):
-                entries.update(mapped(entries, lambda value, weight=weight: self._sharded(weight, value)))  # type: ignore[misc]
+                entries.update(mapped(entries, partial(self._sharded, weight)))
 
     # Who holds what
 
@@ -119,7 +120,7 @@ class ShardedOptimizer:
         """Returns what this rank steps of a weight, its gradient or its state. That is a view where it can be."""
         layout = self._layout(weight, tensor.shape)
         if is_sharded(tensor):
-            local = tensor.shard.layout.move(tensor.shard.local, layout)  # type: ignore[attr-defined]
+            local = tensor.shard.flat_layout.move(tensor.shard.local, layout)
         elif tensor.is_sparse:
             return tensor
         else:
@@ -146,7 +147,7 @@ class ShardedOptimizer:
         values = self._own(weight, weight.detach())
         own_gradient = torch.zeros_like(values) if gradient is None else self._own(weight, gradient.detach())
         entries = self._optimizer.state.get(weight, {})
-        entries.update(mapped(entries, lambda value: self._sharded(weight, value)))
+        entries.update(mapped(entries, partial(self._sharded, weight)))
         weight.grad = None
         if self._is_elsewhere(weight):
             return gradient, shard, None
@@ -176,7 +177,7 @@ class ShardedOptimizer:
         for weight in list(updated):
             values, layout = updated.pop(weight), self._layout(weight)
             if shard := shard_of(weight):
-                shard.local.copy_(layout.move(values, shard.layout))  # type: ignore[arg-type]
+                shard.local.copy_(layout.move(values, shard.flat_layout))
             elif weight in self._by_rows:
                 by_bucket.setdefault(self._by_rows[weight], {})[weight] = values
             else:
@@ -195,15 +196,13 @@ class ShardedOptimizer:
             if weight in states and not self._is_elsewhere(weight):
                 if weight not in self._by_rows:
                     described[index] = mapped(states[weight], _describe)
-                states[weight].update(
-                    mapped(states[weight], lambda value, weight=weight: self._rewrapped(weight, value))
-                )  # type: ignore[misc]
+                states[weight].update(mapped(states[weight], partial(self._rewrapped, weight)))
         if all(weight in self._by_rows for weight in stepped):
             return
         for rank, theirs in enumerate(self._group.gather(described)):
             for index, entries in theirs.items() if rank != self._group.rank else ():
                 weight = stepped[index]
-                states[weight] = mapped(entries, lambda value, weight=weight: self._mirrored(weight, value))  # type: ignore[misc]
+                states[weight] = mapped(entries, partial(self._mirrored, weight))
 
     def _rewrapped(self, weight: nn.Parameter, value: Any) -> Any:
         is_by_rows = weight in self._by_rows

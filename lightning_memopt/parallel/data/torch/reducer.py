@@ -32,7 +32,7 @@ class Reducer:
     def reducing(self, loss: Tensor, buckets: Sequence[Bucket]) -> Iterator[None]:
         """`buckets` are in the order of the model's modules."""
         weights = [weight for bucket in buckets for weight in bucket.weights]
-        results: Tensors = {weight: weight.grad for weight in weights if is_sharded(weight.grad)}  # type: ignore[misc]
+        results: Tensors = {weight: weight.grad for weight in weights if is_sharded(weight.grad)}
         for weight in weights:
             weight.grad = None if weight in results else _ordinary(weight.grad)
         awaited = weights_reached_by(loss).intersection(weights)

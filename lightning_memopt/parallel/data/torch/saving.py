@@ -38,7 +38,7 @@ def write(save: ShardedSave, job: Job, stage: int) -> None:
         return _of_full_tensor(chunks, split, ranks.tensor.rank, ranks.tensor.size) if split else chunks
 
     def identity(tensor: Tensor) -> Any:
-        return tensor.shard if is_sharded(tensor) else shard_of(tensor) or id(tensor)  # type: ignore[attr-defined]
+        return tensor.shard if is_sharded(tensor) else shard_of(tensor) or id(tensor)
 
     topology = {"world_size": ranks.size, "zero_stage": stage}
     topology |= {"tensor_parallel": ranks.tensor.size} if ranks.tensor.size > 1 else {}
@@ -55,7 +55,7 @@ def _own_rows(tensor: Any) -> Chunks:
     if not is_sharded(tensor):
         full = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
         return Chunks(shape, [(corner, full)])
-    (start, stop), row = tensor.shard.layout.span, shape[1:].numel()
+    (start, stop), row = tensor.shard.flat_layout.span, shape[1:].numel()
     if start == stop:
         return Chunks(shape, [])
     if not shape:

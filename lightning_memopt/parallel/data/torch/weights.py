@@ -114,11 +114,11 @@ class ShardedWeights:
         stack = ExitStack()
         for unit in self._units.values():
             if not unit.is_full:
-                copy = keep and (lambda _, full: keep(full))
+                copy = (lambda _, full: keep(full)) if keep else None
                 self._set_full(
                     unit, {weight: full for each in unit.buckets for weight, full in each.gather(copy).items()}
                 )
-                stack.callback(lambda unit=unit: unit.is_full and self._drop_full(unit))  # type: ignore[misc]
+                stack.callback(self._drop_full, unit)
         return stack
 
     def _set_full(self, unit: _Unit, values: Tensors) -> None:
