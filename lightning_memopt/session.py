@@ -79,7 +79,7 @@ class Session:
     def prepare(
         self, plan: Callable[[], ZeroSettings], set_up: Callable[[], Sequence[Optimizer]], forward_context: Context
     ) -> None:
-        """`plan` chooses what the options leave open. `set_up` moves the model to its device and builds the optimizers."""
+        """`plan` chooses what the options leave open. `set_up` places the model and builds the optimizers."""
         job = self.job
         with job.ranks.failing_together():
             self.materialize()
@@ -219,7 +219,7 @@ class Session:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Within this context, which a rank may enter alone, the model neither runs on the engine nor gathers weights."""
+        """Within this context, which a rank may enter alone, blocks run as they are and gather no weights."""
         with (
             self.blocks.suspended(),
             self._loss.suspended() if self._loss else nullcontext(),

@@ -374,6 +374,10 @@ class ZeroEngine:
         if self.stage == 3:
             for number, module in enumerate(self._root.modules()):
                 module.ds_id = number  # type: ignore[assignment]  # as for the parameters
+                for hooks in (vars(module)[table] for table in FORWARD_HOOK_FIELDS):  # Dynamo would trace them
+                    hooks.update(
+                        {key: torch.compiler.disable(hook) for key, hook in hooks.items() if _is_deepspeeds(hook)}
+                    )
             self._reduce_by_parameter()
             self._keep_host_memory_low()
             for block in blocks:

@@ -17,14 +17,15 @@ from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.parallel.layout import Layout
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shard import Copies, Shard, placeholder
-from lightning_memopt.parallel.sharded_tensor import ShardedTensor
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
 
 _KEY = "_memopt_shard"
+_OVERRIDDEN = {"data_ptr", "numpy", "tolist", "untyped_storage"}  # by ShardedTensor
 _VIEW_PROPERTIES = {"data", "H", "T", "imag", "mH", "mT", "real"}
 # These concern the Parameter itself and not its values, as do all other properties but its shape.
 _OWN_METHODS = {
-    *("__hash__", "_has_compatible_shallow_copy_type", "backward", "data_ptr", "element_size", "grad"),
-    *("register_hook", "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "untyped_storage"),
+    *("__hash__", "_has_compatible_shallow_copy_type", "backward", "element_size", "grad"),
+    *("register_hook", "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad"),
 }
 
 
@@ -108,8 +109,14 @@ class _Sealed(nn.Parameter):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(function, args, kwargs or {})
 
+    def full_tensor(self) -> Tensor:
+        return vars(self)[_KEY].read()
+
+    def to_local(self) -> Tensor:
+        return local_of(vars(self)[_KEY].local)
+
     def _ordinary(self) -> nn.Parameter:
-        return nn.Parameter(vars(self)[_KEY].read().clone(), self.requires_grad)
+        return nn.Parameter(self.full_tensor().clone(), self.requires_grad)
 
     def __deepcopy__(self, memo: Any) -> nn.Parameter:
         return self._ordinary()
@@ -142,7 +149,7 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not weights:  # it is in a container that is not searched
         with TensorWithoutData.without_torch_function():
             return function(*args, **kwargs)
-    result = getattr(args[0], name)(*args[1:], **kwargs) if name in ("numpy", "tolist") else function(*args, **kwargs)
+    result = getattr(args[0], name)(*args[1:], **kwargs) if name in _OVERRIDDEN else function(*args, **kwargs)
     return weights.get(id(result), result)
 
 

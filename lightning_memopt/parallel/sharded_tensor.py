@@ -7,7 +7,7 @@ would do much the same, but it cannot give a whole tensor to one rank, and a ran
 import copy
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -81,16 +81,16 @@ class ShardedTensor(TensorWithoutData):
         return self.full_tensor().tolist()
 
     def untyped_storage(self) -> Any:
-        return self.full_tensor().untyped_storage() if self.shard.full is not None else self._refuse_memory()
+        """Returns that of this rank's elements, for code that measures memory."""
+        return (self.to_local() if self.shard.full is None else self.shard.full).untyped_storage()
 
     def data_ptr(self) -> int:
-        return self.full_tensor().data_ptr() if self.shard.full is not None else self._refuse_memory()
-
-    def _refuse_memory(self) -> NoReturn:
-        raise ConfigurationError(
-            f"{self.shard.name} is sharded, so no rank has its memory, which `save_pretrained`, safetensors and native "
-            "extensions need. Use them inside `trainer.strategy.gathered_weights()`, which all ranks must enter."
-        )
+        if self.shard.full is None:
+            raise ConfigurationError(
+                f"{self.shard.name} is sharded, so no rank has its memory, which `save_pretrained`, safetensors and "
+                "extensions need. Use them inside `trainer.strategy.gathered_weights()`, which all ranks must enter."
+            )
+        return self.full_tensor().data_ptr()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.full_tensor().__reduce_ex__(protocol)

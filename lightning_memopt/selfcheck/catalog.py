@@ -59,14 +59,18 @@ def _equality(device: str, engine: str, obstacle: str | None) -> Iterator[Check]
 
 def _sharding(ranks: int) -> Iterator[Check]:
     deepspeed, alone = _without("deepspeed"), None if ranks > 1 else "it needs two GPUs"
+    on_torch = {"zero_backend": "torch"}
     yield Check("resume/one-device", "resuming")
     yield Check("resume/zero3-shards", "resuming", {"zero_stage": 3}, deepspeed, ranks)
+    yield Check("resume/zero3-shards-torch", "resuming", {"zero_stage": 3, **on_torch}, None, ranks)
     yield Check("sharding/ddp", "sharding", {}, alone, ranks)
     for stage in (1, 2, 3):
         yield Check(f"sharding/zero{stage}", "sharding", {"zero_stage": stage}, deepspeed, ranks)
+        yield Check(f"sharding/zero{stage}-torch", "sharding", {"zero_stage": stage, **on_torch}, alone, ranks)
     yield Check("sharding/tensor-parallel", "sharding", {"tensor_parallel": 2}, alone, ranks)
     yield Check("offload/optimizer", "sharding", {"zero_stage": 2, "offload": "optimizer"}, deepspeed, ranks)
     yield Check("offload/all", "sharding", {"offload": "all"}, deepspeed, ranks)
+    yield Check("offload/all-torch", "sharding", {"offload": "all", **on_torch}, None, ranks)
 
 
 def _disk() -> Iterator[Check]:

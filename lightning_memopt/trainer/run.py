@@ -179,9 +179,10 @@ class Run:
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], lightnings_own: Callable[..., Any], **kwargs: Any
     ) -> Any:
-        if self._tensor:
-            closure = self._tensor.overflowing_together(optimizer, closure)
-        update = optimizer_step.LightningUpdate(self.trainer, optimizer, lightnings_own)
+        def as_usual(closure: Callable[[], Any]) -> Any:
+            return lightnings_own(self._tensor.overflowing_together(optimizer, closure) if self._tensor else closure)
+
+        update = optimizer_step.LightningUpdate(self.trainer, optimizer, as_usual)
         return self.session.backend.step(optimizer, closure, update, **kwargs)
 
 

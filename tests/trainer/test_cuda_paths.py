@@ -20,7 +20,7 @@ from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.loss import logits
 from lightning_memopt.parallel import ranks as ranks_module
 from lightning_memopt.parallel.data.deepspeed import gradients
-from lightning_memopt.parallel.elementwise import require_elementwise
+from lightning_memopt.parallel.optimizers import why_not_elementwise
 from lightning_memopt.planner.kernels import has_fused_attention
 from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from tests.support.device import BACKEND, DEVICE
@@ -133,8 +133,7 @@ def test_an_optimizer_is_probed_on_the_device_where_it_steps():
         def step(self):
             raise RuntimeError(f"on {self.param_groups[0]['params'][0].device.type}")
 
-    with pytest.raises(MemOptError, match="RuntimeError: on meta"):
-        require_elementwise(Picky(Stack().parameters()), torch.device("meta"), "ZeRO", "zero_stage=0")
+    assert "RuntimeError: on meta" in why_not_elementwise(Picky(Stack().parameters()), torch.device("meta"), "ZeRO")
 
 
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.cuda), 3])  # a CPU shares stage 2's buffers

@@ -1,4 +1,4 @@
-"""Lightning's features give DDP's result under ZeRO, on both backends. These are the rows of the table in docs/zero.md."""
+"""Lightning's features give DDP's result under ZeRO, on both backends."""
 
 import copy
 

@@ -60,7 +60,7 @@ def build(name: str, settings: ZeroSettings, job: Job) -> DataParallel:
 def check(settings: ZeroSettings) -> None:
     if settings.backend == "torch" and settings.offload_path:
         raise ConfigurationError(
-            'zero_backend="torch" offloads to host memory only. Leave out `offload_path`, or leave `zero_backend` unset.'
+            'zero_backend="torch" offloads to host memory only. Leave out `offload_path` or `zero_backend`.'
         )
 
 

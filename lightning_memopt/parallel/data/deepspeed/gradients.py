@@ -51,7 +51,7 @@ class ShardedGradient:
 
 
 def without(weights: Container[nn.Parameter], shards: list[Tensor], partitions: Sequence[Partition]) -> list[Tensor]:
-    """Returns views of all but the gradients of `weights`. `shards` are the partitions end to end, cut only between slices."""
+    """Returns views of all but the gradients of `weights`. `shards` are the partitions, cut only between slices."""
     starts = list(accumulate((shard.numel() for shard in shards), initial=0))
     views, first = [], 0
     for partition in partitions:

@@ -104,7 +104,7 @@ class ZeroOptimizer:
         self._show_state()
 
     def update_masters(self, precise: Mapping[nn.Parameter, StoredTensor]) -> None:
-        """Brings separate master weights in line with the model's, keeping their extra digits, or those of `precise`."""
+        """Brings separate master weights in line with the model's, with their extra digits or those of `precise`."""
         for index, partition in enumerate(self.engine.partitions):
             if partition.master_is_weights:
                 continue

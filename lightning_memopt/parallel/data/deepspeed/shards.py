@@ -42,7 +42,7 @@ class _StateShard(Shard):
 
 
 class Shards:
-    """Holds this rank's shard of the optimizer. It outlives the engine, so that a checkpoint can be saved after `fit`."""
+    """Holds this rank's shard of the optimizer. It outlives the engine, for a checkpoint saved after `fit`."""
 
     def __init__(self, engine: ZeroEngine, names: Mapping[nn.Parameter, str], job: Job) -> None:
         self.partitions = engine.partitions

@@ -18,7 +18,7 @@ class Bucket(Protocol):
     weights: list[nn.Parameter]
 
     def start_reduction(self, gradients: Tensors, earlier: Mapping[nn.Parameter, Tensor]) -> None:
-        """Begins to average this rank's full `gradients`, which it empties, and to add them to the `earlier` results."""
+        """Begins to average this rank's full `gradients`, which it empties, and to add them to `earlier` ones."""
 
     def reduced(self) -> Tensors:
         """Returns what `.grad` should be for the weights of the latest reduction."""

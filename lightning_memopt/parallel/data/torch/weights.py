@@ -109,7 +109,7 @@ class ShardedWeights:
             self._set_full(unit, self._fetch(unit))
 
     def gather_all(self, keep: Callable[[Tensor], Tensor] | None) -> ExitStack:
-        """Makes every weight ordinary, until the result is closed. `keep` copies a full weight to where it is to stay."""
+        """Makes every weight ordinary, until the result is closed. `keep` copies each to where it is to stay."""
         self.end_pass()
         stack = ExitStack()
         for unit in self._units.values():
