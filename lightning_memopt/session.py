@@ -193,12 +193,16 @@ class Session:
             with self.blocks.step(), loss.step(training=kind == "training") if loss else nullcontext():
                 return step()
 
-        return self.backend.forward(wrapped, kind, accumulating=accumulating)
+        with self._stepping():
+            return self.backend.forward(wrapped, kind, accumulating=accumulating)
 
     @contextmanager
     def backward(self, loss: Tensor, *, accumulating: bool) -> Iterator[None]:
-        with self.job.splits.seals.lifted(), self.backend.backward(loss, accumulating=accumulating):
+        with self._stepping(), self.job.splits.seals.lifted(), self.backend.backward(loss, accumulating=accumulating):
             yield
+
+    def _stepping(self) -> AbstractContextManager[None]:
+        return self.tensor.stepping() if self.tensor else nullcontext()
 
     def after_backward(self) -> None:
         if self.tensor:

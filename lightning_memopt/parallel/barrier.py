@@ -26,7 +26,10 @@ class Barrier:
     the first has not joined, and so will never arrive. Its watchdog thread says so by calling `answer`.
     """
 
-    def __init__(self, store: dist.Store, size: int, groups: Sequence[Any], timeout: timedelta) -> None:
+    def __init__(
+        self, store: dist.Store, size: int, groups: Sequence[Any], timeout: timedelta, has_failed: Callable[[], bool]
+    ) -> None:
+        self._has_failed = has_failed
         self.is_watched = False
         self._store, self._size, self._groups = store, size, groups
         # The others may be waiting in a collective. Give up first, so that they hear the cause and not a time-out.
@@ -70,7 +73,7 @@ class Barrier:
 
         def is_decided() -> bool:
             self._store.set("waiting", question)
-            return have_arrived() or self._store.check([f"absent/{token}"]) or self._store.check(["failure"])
+            return have_arrived() or self._store.check([f"absent/{token}"]) or self._has_failed()
 
         patience = self._patience if self.is_watched else min(self._patience, _SECONDS_UNWATCHED)
         if not wait_until(is_decided, min(patience, _SECONDS_UNTIL_WARNING)) and patience > _SECONDS_UNTIL_WARNING:

@@ -11,7 +11,7 @@ import threading
 import traceback
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +27,7 @@ from lightning_memopt._compat.torch import (
 from lightning_memopt._scoped import attributes
 from lightning_memopt.errors import CheckpointError, RankError
 from lightning_memopt.parallel.barrier import Barrier, wait_until
-from lightning_memopt.parallel.mesh import mesh_of
+from lightning_memopt.parallel.mesh import Group, mesh_of
 
 _SECONDS_TO_FAIL_TOGETHER = 3.0
 _SECONDS_TO_ACKNOWLEDGE = 10.0
@@ -46,21 +46,30 @@ class Ranks:
         if size > 1:
             SEVERAL_DEVICES.require()
             self._store = dist.PrefixStore(f"memopt/{self.gather(uuid.uuid4().hex)[0]}", default_store())
+            mesh = (self.world, self.data, self.tensor)
             groups = [
-                group
-                for each in (self.world, self.data, self.tensor)
-                for group in (each.process_group, each.host_group)
+                dist.group.WORLD,
+                *filter(None, (one for each in mesh for one in (each.process_group, each.host_group))),
             ]
-            self._barrier = Barrier(self._store, size, [dist.group.WORLD, *filter(None, groups)], timeout)
+            self._barriers = {
+                each.members: Barrier(
+                    dist.PrefixStore(str(each.members), self._store), each.size, groups, timeout, self._has_failed
+                )
+                for each in (self.world, self.tensor)
+                if each.size > 1
+            }
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's value, on every rank."""
         return self.world.gather(value)
 
-    def barrier(self, purpose: str, advice: str = _ADVICE) -> None:
-        """Waits for every rank, and raises as soon as one has gone on to something else."""
-        if self.size > 1:
-            self._barrier.wait(purpose, advice)
+    def barrier(self, purpose: str, advice: str = _ADVICE, *, among: Group | None = None) -> None:
+        """Waits for every rank, or for the tensor-parallel group. Raises once one has gone on to something else."""
+        if (group := among or self.world).size > 1:
+            self._barriers[group.members].wait(purpose, advice)
+
+    def _has_failed(self) -> bool:
+        return self._store.check(["failure"])
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -97,8 +106,9 @@ class Ranks:
 
         def watch() -> None:
             with suppress(dist.DistError):  # the store goes with the rank that hosts it
-                while not self._store.check(["failure"]):
-                    self._barrier.answer()
+                while not self._has_failed():
+                    for barrier in self._barriers.values():
+                        barrier.answer()
                     if done.wait(_SECONDS_BETWEEN_CHECKS):
                         return
                 if needs_abort:
@@ -108,7 +118,9 @@ class Ranks:
         self._watchdog = thread if needs_abort else None
         thread.start()
         try:
-            with attributes(self._barrier, is_watched=True):
+            with ExitStack() as stack:
+                for barrier in self._barriers.values():
+                    stack.enter_context(attributes(barrier, is_watched=True))
                 yield
         finally:
             done.set()
@@ -123,7 +135,7 @@ class Ranks:
             return None
         cause = _explained(error)
         with suppress(dist.DistError):
-            if not self._store.check(["failure"]):
+            if not self._has_failed():
                 # NCCL's collectives are queued, so a rank can fail with some pending that no other will ever join.
                 place = f"failed/{device_collectives_issued()}"
                 self._store.add(place, 1)

@@ -20,7 +20,7 @@ from lightning_memopt.parallel.shard import Copies, Shard, placeholder
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
 
 _KEY = "_memopt_shard"
-_OVERRIDDEN = {"data_ptr", "numpy", "tolist", "untyped_storage"}  # by ShardedTensor
+_OVERRIDDEN = {"contiguous", "data_ptr", "is_contiguous", "numpy", "tolist", "untyped_storage"}  # by ShardedTensor
 _VIEW_PROPERTIES = {"data", "H", "T", "imag", "mH", "mT", "real"}
 # These concern the Parameter itself and not its values, as do all other properties but its shape.
 _OWN_METHODS = {
@@ -136,6 +136,8 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _OWN_METHODS:
         with TensorWithoutData.without_torch_function():
             return function(*args, **kwargs)
+    if name in ("dim", "numel", "size"):
+        return function(_on_meta(args[0]), *args[1:], **kwargs)
     weights: dict[int, Tensor] = {}
 
     def substitute(value: Any) -> Any:
@@ -159,12 +161,16 @@ def _access(function: Any, attribute: str, weight: nn.Parameter, *value: Any) ->
         values = _values(shard, differentiable=attribute != "data")
         return setattr(values, attribute, *value) if value else getattr(values, attribute)
     if attribute in ("shape", "ndim", "nbytes"):
-        return getattr(torch.empty(shard.layout.shape, dtype=weight.dtype, device="meta"), attribute)
+        return getattr(_on_meta(weight), attribute)
     if attribute == "grad" and value and value[0] is not None:
         value = (shard.own_gradient(value[0]),)
     with TensorWithoutData.without_torch_function():
         result = function(weight, *value)
     return shard.shown_gradient(result) if attribute == "grad" and result is not None else result
+
+
+def _on_meta(weight: nn.Parameter) -> Tensor:
+    return torch.empty(vars(weight)[_KEY].layout.shape, dtype=own_data(weight).dtype, device="meta")
 
 
 def _values(shard: WeightShard, *, differentiable: bool) -> Tensor:

@@ -74,6 +74,12 @@ class ShardedTensor(TensorWithoutData):
             )
         self.detach().copy_(value.detach())
 
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return True  # unlike its placeholder
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.full_tensor().numpy(force=force)
 
@@ -104,7 +110,7 @@ class ShardedTensor(TensorWithoutData):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs, name = tuple(args), kwargs or {}, operator.overloadpacket.__name__
-        if torch.is_inference_mode_enabled() and (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+        if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:  # where autograd is off
             return result
         if operator.is_view and isinstance(args[0], ShardedTensor):
             return _view(operator, args, kwargs)

@@ -66,8 +66,13 @@ def test_one_process_needs_no_launcher_and_leaves_no_process_group(stage):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_buffers_are_synced(ranks, stage):
+    def build():
+        net = ConvNet()
+        net.register_buffer("codebook", torch.ones(2, requires_grad=True))
+        return net
+
     def check():
-        fit_like_plain(ConvNet, zero(stage), images(5), validation=images(2), accumulate_grad_batches=2, max_epochs=2)
+        fit_like_plain(build, zero(stage), images(5), validation=images(2), accumulate_grad_batches=2, max_epochs=2)
 
     ranks.run(2, check)
 

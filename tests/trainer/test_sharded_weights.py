@@ -81,7 +81,8 @@ ALONE = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "cases"), [("torch", ALONE), ("deepspeed", ["read", "forward"]), ("tensor parallel", ["pickle"])]
+    ("kind", "cases"),
+    [("torch", ALONE), ("deepspeed", ["read", "forward"]), ("tensor parallel", ["pickle", "forward"])],
 )
 def test_one_rank_alone_gets_an_error_at_once_and_can_go_on(ranks, kind, cases):
     class Lonely(Task):
@@ -89,7 +90,7 @@ def test_one_rank_alone_gets_an_error_at_once_and_can_go_on(ranks, kind, cases):
             for case in cases:
                 if self.global_rank == 0:
                     start = time.monotonic()
-                    with pytest.raises(MemOptError, match="gathered_weights|is_global_zero"):
+                    with pytest.raises(MemOptError, match=r"gathered_weights|is_global_zero"):
                         ALONE[case](self)
                     assert time.monotonic() - start < 60  # the time-out is far longer
                 torch.distributed.barrier()

@@ -155,7 +155,8 @@ class DataParallel:
         job = self.job
         is_due = self._buffers_are_due and job.training.broadcast_buffers and job.ranks.size > 1
         if is_due and (buffers := list(job.model.buffers())):
-            broadcast_together(buffers)
+            with torch.no_grad():
+                broadcast_together(buffers)
         self._buffers_are_due = kind == "training" and not accumulating
 
     # Gradients

@@ -1,5 +1,6 @@
 """The forward of a linear layer of which each rank holds a part. It stands in for the module's own during a run."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +16,10 @@ from lightning_memopt.parallel.tensor.rules import Rule, Style, is_transposed
 
 
 class SplitLayer:
-    def __init__(self, module: nn.Module, rule: Rule, handle: int, size: int) -> None:
+    def __init__(
+        self, module: nn.Module, rule: Rule, handle: int, size: int, require_group: Callable[[], None] = lambda: None
+    ) -> None:
+        self._require_group = require_group
         self.is_split = True  # False while the weights are gathered
         self._module: Any = module
         self._rule, self._handle, self._size = rule, handle, size
@@ -26,7 +30,8 @@ class SplitLayer:
         def forward(input: Tensor) -> Tensor:
             if not shard_of(self._module.weight):
                 return self._forward(input)
-            with unsealed(self._module.parameters()):  # it is in no block
+            self._require_group()  # it is in no block
+            with unsealed(self._module.parameters()):
                 return self._forward(input)
 
         return attributes(self._module, forward=forward, __reduce_ex__=self._reduce_module)

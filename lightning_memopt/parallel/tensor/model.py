@@ -1,7 +1,7 @@
 """A model for the length of one tensor-parallel run. Its modules, names and parameter objects stay the same."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -15,7 +15,7 @@ from lightning_memopt.parallel.data.base import Gathering
 from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.optimizers import why_not_elementwise
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.shard import Copies
+from lightning_memopt.parallel.shard import ADVICE, Copies
 from lightning_memopt.parallel.sharded_parameter import unsealed
 from lightning_memopt.parallel.state import weight_names
 from lightning_memopt.parallel.tensor import operators
@@ -52,7 +52,7 @@ class SplitModel:
             self._plan = make_plan(model, globs, group.size)
         self.streams = RandomStreams(device, group.rank)
         self._splits, self._ranks, self._device = splits, ranks, device
-        self.is_gathered = False
+        self.is_gathered = self._is_in_step = False
         self._model = model
         self._check: GradientCheck | None = None
         self._changes = ExitStack()
@@ -60,7 +60,8 @@ class SplitModel:
         splits.split(self._plan.splits)
         self._handle = self._changes.enter_context(operators.registered(group, self.streams))
         self._layers = [
-            SplitLayer(module, rule, self._handle, group.size) for module, rule in self._plan.layers.items()
+            SplitLayer(module, rule, self._handle, group.size, self._require_group)
+            for module, rule in self._plan.layers.items()
         ]
         for layer in self._layers:
             self._changes.enter_context(layer.installed())
@@ -118,10 +119,19 @@ class SplitModel:
 
         @contextmanager
         def running(block: nn.Module) -> Iterator[None]:
+            self._require_group()
             with unsealed(block.parameters()), inner(block) if inner else nullcontext():
                 yield
 
         return running
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Says that the whole group runs the code within."""
+        return attributes(self, _is_in_step=True)
+
+    def _require_group(self) -> None:
+        if not (self._is_in_step or self.is_gathered):
+            self._ranks.barrier("Running a model that tensor parallelism has split", ADVICE, among=self._ranks.tensor)
 
     def after_backward(self) -> None:
         self.streams.use_shared()  # a recompute may stop between a column and its row

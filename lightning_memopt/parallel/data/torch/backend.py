@@ -141,9 +141,10 @@ class TorchBackend(DataParallel):
             if isinstance(weight.grad, ShardedTensor):
                 weight.grad = None
         if in_step:
+            return_freed_memory()
             keep = self.job.host_room()
             if self._weights:
-                self._weights.gather_all(keep)
+                self._weights.make_ordinary(keep)
             for shard in self._copies:
                 shard.set_full(keep(shard.layout.join(shard.local)))
         self._fsdp = self._weights = None

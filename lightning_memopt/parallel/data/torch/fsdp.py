@@ -113,9 +113,9 @@ class ShardedBucket:
         for weight in self.weights:
             weight.data = weight.data.to(self._fsdp.job.device)
         self.gather(lambda weight, full: weight.detach().copy_(full))
-        self._free_shards()
+        self.free_shards()
 
-    def _free_shards(self) -> None:
+    def free_shards(self) -> None:
         """They would be a second copy. Offloaded ones stay, as pinning memory is slow."""
         for weight in () if self._fsdp.offload else self.weights:
             storage = self.local(weight).untyped_storage()
@@ -130,7 +130,7 @@ class ShardedBucket:
             if weight in updated:
                 self.local(weight).copy_(updated[weight])
         self.gather(lambda weight, full: weight.detach().copy_(full) if weight in updated else full)
-        self._free_shards()
+        self.free_shards()
 
     # Reducing
 

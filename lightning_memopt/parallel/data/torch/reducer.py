@@ -63,6 +63,7 @@ class Reducer:
         for _, hook in self._watched.values():
             hook.remove()
         self._watched.clear()
+        self._delays.clear()
 
     def _agree_on(self, own: set[nn.Parameter], buckets: Sequence[Bucket]) -> deque[tuple[Bucket, list[nn.Parameter]]]:
         """Returns the buckets to reduce, each with its weights that any rank has, in the order in which to do so."""

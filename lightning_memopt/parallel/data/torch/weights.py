@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import active_saved_tensor_hooks
+from lightning_memopt._native import return_freed_memory
 from lightning_memopt._saved_tensors import saving_with
 from lightning_memopt._scoped import attributes
 from lightning_memopt.parallel.data.base import Job
@@ -120,6 +121,15 @@ class ShardedWeights:
                 )
                 stack.callback(self._drop_full, unit)
         return stack
+
+    def make_ordinary(self, keep: Callable[[Tensor], Tensor]) -> None:
+        """Makes every weight full for good, and frees each bucket's shards as it goes."""
+        self.end_pass()
+        for bucket in (bucket for unit in self._units.values() for bucket in unit.buckets):
+            for weight, full in bucket.gather(lambda _, full: keep(full)).items():
+                self.shards[weight].set_full(full)
+            bucket.free_shards()
+            return_freed_memory()
 
     def _set_full(self, unit: _Unit, values: Tensors) -> None:
         for shard in unit.shards:
