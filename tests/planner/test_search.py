@@ -98,5 +98,8 @@ def test_what_the_user_set_stays():
 )
 def test_only_what_can_help_is_open(options, setting, expected):
     options = MemOptStrategy(memory_budget="1GiB", **options)._options
-    assert planning.open_shardings(options, setting) == [Sharding(*pair) for pair in expected]
+    shardings = planning.open_shardings(options, setting)
+    assert [(each.stage, each.offload) for each in shardings] == [Sharding(*pair)[:2] for pair in expected]
+    for each in filter(lambda each: each.stage, shardings):
+        assert each.backend == ("deepspeed" if options.zero.stage or (each.offload and setting.disk) else "torch")
     assert (HOST in planning.open_modes(options, setting, ["block"])["block"]) == (setting.device == "cuda")

@@ -13,9 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.errors import PlanningError
+from lightning_memopt.parallel.data.deepspeed import cost as deepspeed_cost
+from lightning_memopt.parallel.data.torch import cost as torch_cost
 from lightning_memopt.planner import prediction
 from lightning_memopt.trainer import budget as budgeting
 from tests.support.models import Attending, Residual, Stack, Task, attending, gpt2, tokens
+from tests.support.optimizers import Lamb, Normalizing
 from tests.support.training import (
     assert_same_training,
     fit,
@@ -32,7 +35,9 @@ LONG = ((8, 64),) * 3
 def tensors_only():
     """A tiny model's tensors would vanish beside the process, so the budget counts only them."""
     patch = pytest.MonkeyPatch()
-    patch.setitem(prediction._OVERHEADS, "cpu", prediction._Overheads(0, 0, 0, 0, 0, (0, 0)))
+    patch.setitem(prediction._OVERHEADS, "cpu", prediction._Overheads(0, 0, 0, 0, (0, 0)))
+    for cost in (deepspeed_cost, torch_cost):
+        patch.setattr(cost, "_IMPORT", 0)
     patch.setattr(prediction, "_WANDERING", 0)
     patch.setattr(budgeting.Budgeting, "_process_bytes", lambda self, cautious: 0)
     patch.setattr(budgeting, "peak_in_use", lambda device: 0)
@@ -251,7 +256,7 @@ def test_all_ranks_get_the_same_plan(ranks, stage):
 
 def refusal(build):
     with pytest.raises(PlanningError) as caught:
-        fit(build, budget(0.6 * peak_with(wide, tokens())))
+        fit(build, budget(0.2 * peak_with(wide, tokens())))
     return str(caught.value)
 
 
@@ -261,24 +266,23 @@ def with_unused_weight():
     return net
 
 
-def with_own_optimizer():
-    return Task(wide(), lambda model: Centering(model.parameters()))
+def stepped_by(kind):
+    return lambda: Task(wide(), lambda model: kind(model.parameters()))
 
 
-class Centering(torch.optim.Adam):
-    def step(self, closure=None):
-        for weight in self.param_groups[0]["params"]:
-            weight.grad = weight.grad + weight.grad.mean()
-        return super().step(closure)
+@pytest.mark.parametrize("build", [with_unused_weight, stepped_by(Lamb)], ids=["unused weight", "LAMB"])
+def test_a_budget_shards_on_the_pytorch_backend_what_deepspeed_would_get_wrong(ranks, build):
+    def check():
+        strategy = budget(0.9 * peak_with(wide, tokens()))
+        return fit_like_plain(build, strategy, oracle=plain(find_unused_parameters=True)).report
+
+    for report in ranks.run(2, on_ranks, check):
+        assert report.zero_stage and report.zero_backend == "torch" and "memory_budget" in report.zero_backend_reason
 
 
-@pytest.mark.parametrize(
-    ("build", "cause"), [(with_unused_weight, "net.spare"), (with_own_optimizer, "not element-wise")]
-)
-def test_zero_is_not_chosen_where_it_would_learn_something_else(ranks, build, cause):
-    for message in ranks.run(2, on_ranks, refusal, build):
-        assert "ZeRO was left out" in message
-        assert cause in message
+def test_zero_is_not_chosen_for_an_optimizer_whose_state_it_cannot_shard(ranks):
+    for message in ranks.run(2, on_ranks, refusal, stepped_by(Normalizing)):
+        assert "were left out, as Normalizing does not update each weight on its own" in message
 
 
 def from_a_stream():

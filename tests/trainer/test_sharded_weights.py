@@ -59,14 +59,14 @@ class Touching(Task):
             optimizer.state.clear()
 
 
-@SHARDED
+@pytest.mark.parametrize("kind", [*STRATEGIES, "deepspeed, stage 2"])
 def test_reading_writing_and_pickling_weights_and_state_on_all_ranks(ranks, kind):
     def run(strategy):
         model = fit(Touching, strategy, BATCHES).model
         return model.seen, model.state_dict()
 
     expected = run("auto")
-    for outcome in ranks.run(2, lambda: run(STRATEGIES[kind]())):
+    for outcome in ranks.run(2, lambda: run(STRATEGIES.get(kind, lambda: zero(2))())):
         torch.testing.assert_close(outcome, expected, rtol=1e-4, atol=1e-5)
 
 

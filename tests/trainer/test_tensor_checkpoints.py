@@ -146,16 +146,19 @@ def test_mid_epoch_resuming_goes_on_with_the_data_and_the_dropout(ranks):
 # Bad input
 
 
-def test_a_hook_cannot_compute_from_parts_in_a_sharded_save(ranks):
+def test_a_hook_computes_from_full_weights_in_a_sharded_save(ranks):
     class Halving(Task):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["state_dict"] = {name: value.half() for name, value in checkpoint["state_dict"].items()}
 
     def save():
-        with pytest.raises(MemOptError, match=r"A hook computed net.blocks.0.qkv.weight"):
-            fit(lambda: Halving(attending()), planned(sharded_checkpoints=True), **saving(ModelCheckpoint(".")))
+        strategy = planned(sharded_checkpoints=True)
+        return fit(lambda: Halving(attending()), strategy, **saving(ModelCheckpoint(".", "half"))).model.state_dict()
 
-    ranks.run(2, save)
+    expected = {name: value.half() for name, value in ranks.run(2, save)[0].items()}
+    torch.testing.assert_close(
+        {name: each.read() for name, each in open_checkpoint("half.ckpt").weights.items()}, expected
+    )
 
 
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])

@@ -409,6 +409,7 @@ class SelfInitializing(Stack):
 
 @pytest.mark.parametrize("source", ["constructor", "config", "pretrained"])
 def test_configure_model_builds_the_model_partitioned(ranks, source, tmp_path):
+    torch.manual_seed(0)
     gpt2().save_pretrained(tmp_path / "saved")
 
     def pretrained():

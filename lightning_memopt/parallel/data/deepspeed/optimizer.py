@@ -107,6 +107,9 @@ class ZeroOptimizer:
         """Brings separate master weights in line with the model's, with their extra digits or those of `precise`."""
         for index, partition in enumerate(self.engine.partitions):
             if partition.master_is_weights:
+                for each in partition.slices if self.engine.stage < 3 else ():
+                    # This copies nothing, unless an assignment to `.data` took the weight out of the flat buffer.
+                    each.within(partition.master.data).copy_(each.parameter.data.reshape(-1)[each.start : each.stop])
                 continue
             with self.engine.writing(index) as (master, _):
                 for each in partition.slices:
