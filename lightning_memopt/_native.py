@@ -16,6 +16,7 @@ from torch import Tensor
 _OMP_PAUSE_SOFT = 1
 _NEW_PAGES = 1 << 13  # 32 MiB
 _NEW_PAGES_AT_CEILING = 1 << 10
+_SLACK = 1 << 25
 _MADV_HUGEPAGE = 14
 _HUGE_PAGE = 1 << 21
 _ALWAYS_MAPPED = 1 << 25  # glibc maps a block of this size anew each time
@@ -74,6 +75,22 @@ class HeapLimiter:
             self._faults = faults
             if self.ceiling and self._last_resort and _resident_bytes() > self.ceiling:
                 self._last_resort()
+
+
+class HeapSlack:
+    """Returns freed memory only when that would raise the process's peak by more than a little.
+
+    Buffers that come and go leave gaps that glibc seldom fills again. Returning each at once would fault it in anew.
+    """
+
+    def __init__(self, *, is_active: bool) -> None:
+        self._is_active = is_active and _function("malloc_trim") is not None
+        self._most_in_use = 0
+
+    def __call__(self) -> None:
+        if self._is_active and _resident_bytes() > self._most_in_use + _SLACK:
+            return_freed_memory()
+            self._most_in_use = max(self._most_in_use, _resident_bytes())
 
 
 def _resident_bytes() -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._native import return_freed_memory
+from lightning_memopt._native import HeapSlack, return_freed_memory
 from lightning_memopt._optimizer_step import around_update
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint.spill import Spill
@@ -44,8 +44,9 @@ class TorchBackend(DataParallel):
         self._buckets: list[Bucket] = []
         self._sharded: dict[nn.Parameter, ShardedBucket] = {}
         self._known: set[nn.Parameter] = set()
+        self._limit_heap = HeapSlack(is_active=job.device.type == "cpu")
         self._reducer = Reducer(
-            job.ranks.data, self.pause, lambda: self._fsdp.finish_reductions() if self._fsdp else None
+            job.ranks.data, self._before_reducing, lambda: self._fsdp.finish_reductions() if self._fsdp else None
         )
         self._optimizers: dict[Optimizer, ShardedOptimizer | None] = {}
         self._owners: dict[nn.Parameter, int] = {}
@@ -72,7 +73,7 @@ class TorchBackend(DataParallel):
     def _shard_with_fsdp(self, blocks: Sequence[nn.Module]) -> None:
         job, names = self.job, state.weight_names(self.job.model)
         self._hooks.enter_context(job.process_group())
-        fsdp = self._fsdp = Fsdp(job, offload=self.settings.offload is not None)
+        fsdp = self._fsdp = Fsdp(job, self._limit_heap, offload=self.settings.offload is not None)
         if self.settings.shards_weights:
             self._weights = ShardedWeights(job, prefetches=job.device.type != "cpu")
 
@@ -187,6 +188,10 @@ class TorchBackend(DataParallel):
         self.pause()
         with self._weights.released() if self._weights else nullcontext(), optimizer.updating():
             yield
+
+    def _before_reducing(self) -> None:
+        self._limit_heap()
+        self.pause()
 
     def pause(self) -> None:
         if self._weights and self._weights.is_in_step and not self._is_gathered:

@@ -34,9 +34,9 @@ class _Holder(nn.Module):
 class Fsdp:
     """Owns the buckets of one model, which share FSDP2's streams."""
 
-    def __init__(self, job: Job, *, offload: bool) -> None:
+    def __init__(self, job: Job, limit_heap: Callable[[], None], *, offload: bool) -> None:
         FSDP.require()
-        self.job, self.offload = job, offload
+        self.job, self.limit_heap, self.offload = job, limit_heap, offload
         group: Any = job.ranks.data.process_group or dist.group.WORLD
         self._mesh = DeviceMesh.from_group(group, job.device.type)
         self._root = _Holder()
@@ -92,6 +92,7 @@ class ShardedBucket:
 
     def gather(self, keep: Callable[[nn.Parameter, Tensor], Tensor] | None = None) -> Tensors:
         """Returns what `keep` makes of each full weight. FSDP2 frees those at once, whoever still refers to them."""
+        self._fsdp.limit_heap()
         self.prefetch()
         with torch.inference_mode(False), torch.no_grad():
             self._pending, _ = None, self._pending.wait()
