@@ -32,3 +32,8 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
 def first_line(error: BaseException) -> str:
     """Of its message, which may be empty."""
     return "".join(str(error).strip().splitlines()[:1])
+
+
+def summary(error: BaseException) -> str:
+    """Returns an error's class and the start of its message."""
+    return f"{type(error).__name__}: {first_line(error)[:200]}".removesuffix(": ")

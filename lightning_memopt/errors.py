@@ -13,6 +13,10 @@ class EngineError(MemOptError, RuntimeError):
     """The engine cannot run what it was asked to run."""
 
 
+class RecomputeError(MemOptError, RuntimeError):
+    """A block cannot be recomputed, as its second run would not repeat its first."""
+
+
 class CheckpointError(MemOptError, RuntimeError):
     """A checkpoint cannot be written, or does not fit the run that resumes from it."""
 

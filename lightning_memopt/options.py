@@ -46,6 +46,7 @@ class Options:
     tensor_parallel_plan: Mapping[str, Rule] | None = None
     memory_budget: Budget | None = None
     stage_is_open: bool = False  # else `zero.stage` is the user's choice, and not just the lowest that would do
+    engine_is_chosen: bool = True  # by the user, or by `strict`
     engine_fallback: str | None = None  # why "auto" could not be what it is by default
     chunked_loss_fallback: str | None = None
 
@@ -69,7 +70,7 @@ class Options:
         if self.engine == "auto":
             fallback = _obstacle_to_runtime() if device == "cpu" and not self.strict else None
             engine = "ort" if self.strict or (device == "cpu" and not fallback) else "torch"
-            options = replace(options, engine=engine, engine_fallback=fallback)
+            options = replace(options, engine=engine, engine_fallback=fallback, engine_is_chosen=self.strict)
         if self.chunked_loss and (fallback := CHUNKED_LOSS.obstacle()):
             options = replace(options, chunked_loss=False, chunked_loss_fallback=fallback)
         for feature, is_chosen in (

@@ -2,11 +2,10 @@
 
 import importlib
 import inspect
-import itertools
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -67,20 +66,35 @@ _SAVED_TENSORS = (
     "torch:_C._autograd._top_saved_tensors_default_hooks",
     "torch.utils._pytree:tree_leaves",
 )
+_SECOND_RUN = (
+    *_DISPATCH,
+    *_SAVED_TENSORS,
+    "torch:_C.DisableTorchFunction",
+    "torch:_C._DisableAutocast",
+    "torch:_C._DisableTorchDispatch",
+    "torch:_C._are_functorch_transforms_active",
+    "torch:_C._autograd._get_current_graph_task_keep_graph",
+    "torch:_C._current_autograd_node",
+    "torch:autograd.Variable._execution_engine",
+    "torch:autograd._unsafe_preserve_version_counter",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+)
 _CAPTURE = (
+    *_SECOND_RUN,
     *(f"{module}:{name}" for module, settings in _CAPTURE_SETTINGS.items() for name in settings),
     "torch._dynamo.config:suppress_errors",
     "torch._dynamo.exc:RestartAnalysis",
     "torch._dynamo.exc:TorchDynamoException",
     "torch._guards:TracingContext",
-    "torch.utils._pytree:tree_leaves",
+    "torch.utils.checkpoint:_StopRecomputationError",
 )
 
 ONNX_RUNTIME = Feature(
     'engine="ort"',
     (
         *_CAPTURE,
-        *_DISPATCH,
         *(f"torch._functorch.config:ban_recompute_{ban}" for ban in _RECOMPUTE_BANS),
         "torch._dynamo.backends.common:aot_autograd",
         "torch._functorch.partitioners:default_partition",
@@ -90,7 +104,7 @@ ONNX_RUNTIME = Feature(
     ),
 )
 INDUCTOR = Feature('engine="inductor"', (*_CAPTURE, "torch._inductor.compile_fx:compile_fx"))
-RECOMPUTE = Feature("`recompute`", (*_DISPATCH, *_SAVED_TENSORS))
+RECOMPUTE = Feature("`recompute`", _SECOND_RUN)
 CHUNKED_LOSS = Feature(
     "`chunked_loss`",
     (
@@ -111,7 +125,6 @@ PLANNER = Feature(
         "torch._subclasses.fake_tensor:DynamicOutputShapeException",
         "torch._subclasses.fake_tensor:FakeTensor",
         "torch._subclasses.fake_tensor:FakeTensorMode",
-        "torch:_C._current_autograd_node",
         "torch:autograd._get_sequence_nr",
     ),
 )
@@ -192,27 +205,57 @@ def active_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any]
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def checkpoint(function: Callable[..., Any], tensors: Sequence[Tensor], contexts: Callable[[], Any]) -> Any:
-    """Runs non-reentrant `checkpoint`, and raises an error of the first call only after that has returned.
+def storage_id(tensor: Tensor) -> int:
+    """Returns a number that tensors have in common if they share memory, or 0 for a tensor without plain memory."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return 0
 
-    In torch 2.10 and 2.11 an error leaves its hooks active for as long as the traceback lives, so that whatever a
-    handler computes would be replayed as `function`.
-    """
-    errors: list[Exception] = []
-    calls = itertools.count()
 
-    def call(*tensors: Tensor) -> Any:
-        if next(calls):  # a replay, which an exception ends early
-            return function(*tensors)
-        try:
-            return function(*tensors)
-        except Exception as error:
-            errors.append(error)
+def keeping_versions(tensors: Sequence[Tensor]) -> AbstractContextManager[Any]:
+    """Autograd does not learn of writes to `tensors` within this context, so the caller must undo them."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(each for each in tensors if not each.is_inference()))
 
-    output = torch.utils.checkpoint.checkpoint(call, *tensors, use_reentrant=False, context_fn=contexts)
-    if errors:
-        raise errors.pop()
-    return output
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Within this context operators reach no mode, tensor subclass or autocast, and record no gradient."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():  # noqa: SIM117
+        with torch.no_grad():
+            yield
+
+
+def is_end_of_replay(error: BaseException) -> bool:
+    """`torch.utils.checkpoint` ends a replay with an exception, once it has every tensor."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def is_graph_retained() -> bool:
+    """Whether the running backward pass leaves the saved tensors for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def running_backward() -> str | None:
+    """Returns the name of the autograd node that is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node.name()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it during a backward pass, which then ends with `callback`."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_within_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def forward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    """Returns the tables of the hooks that run around these modules' forwards, the global ones included."""
+    everywhere = torch.nn.modules.module
+    own = [vars(module)[name] for module in modules for name in FORWARD_HOOK_FIELDS]
+    return [*own, everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
 
 
 def is_within_function_transform() -> bool:
@@ -222,6 +265,10 @@ def is_within_function_transform() -> bool:
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
+
+
+def weight_table(module: nn.Module) -> dict[str, Any]:
+    return vars(module)["_parameters"]
 
 
 def written_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -430,6 +477,24 @@ def compile_forward_and_backward(
     partition = min_cut_rematerialization_partition if selective else default_partition
     with _configured("torch._functorch.config", **{f"ban_recompute_{ban}": False for ban in _RECOMPUTE_BANS}):
         return _retainable(aot_autograd(**compilers, partition_fn=partition)(graph, inputs))
+
+
+def intercept_compiled_backward(node: Any, intercept: Callable[[Callable[[], Any]], Any]) -> None:
+    """Makes the compiled node at or behind `node` call `intercept(backward)`, which may return None for no gradients.
+
+    AOTAutograd makes a class for each graph that it compiles, so no other graph is touched.
+    """
+    while not hasattr(node, "_forward_cls"):  # a view of a result
+        node = node.next_functions[0][0]
+    node.intercept, function = intercept, node._forward_cls
+    if not hasattr(function, "compiled_backward"):
+
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            compiled = partial(function.compiled_backward, ctx, *gradients)
+            found = ctx.intercept(compiled) if hasattr(ctx, "intercept") else compiled()
+            return (None,) * len(ctx.needs_input_grad) if found is None else found
+
+        function.compiled_backward, function.backward = staticmethod(function.backward), staticmethod(backward)
 
 
 def boxed(root: fx.GraphModule, graph: fx.Graph) -> Boxed:

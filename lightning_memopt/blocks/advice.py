@@ -23,16 +23,16 @@ class RecomputeAdvice:
         self._largest_block = 0
         self._has_own_checkpointing = False
 
-    def measure(self, block: nn.Module, arguments: Any, call: Callable[[], Any], plain: Callable[[], Any]) -> Any:
+    def measure(
+        self, block: nn.Module, args: Any, kwargs: Any, call: Callable[[], Any], plain: Callable[[], Any]
+    ) -> Any:
         """Returns `call()`. `plain` is the block's own forward, for a trial if it hides its activations."""
-        inputs = [tensor for tensor in tensors_in(arguments) if tensor.layout == torch.strided]
+        inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.layout == torch.strided]
         ignored = [*block.parameters(), *block.buffers(), *inputs]
         if has_own_checkpointing(block):
             self._has_own_checkpointing = True
-            devices = list({tensor.device for tensor in inputs if tensor.is_cuda})
             with ExitStack() as stack:
-                stack.enter_context(torch.random.fork_rng(devices))
-                stack.enter_context(Snapshot(block, arguments).rewound())
+                stack.enter_context(Snapshot(block, args, kwargs).rewound())
                 stack.enter_context(without_own_checkpointing(block))
                 stack.enter_context(saved := SavedBytes(ignored))
                 plain()

@@ -61,7 +61,7 @@ class Blocks:
         trim_arena = self.engine.backend.trim if self.engine else None
         self.limit_heap = HeapLimiter(is_active=device.type == "cpu", last_resort=trim_arena)
         self._model, self._is_on_cpu = model, device.type == "cpu"  # trimming a GPU's arena waits for the GPU
-        self._notices = notices
+        self.notices = notices
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._trainable_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
         self._runners = [Runner(name, block, self) for name, block in find_blocks(model, options.layers).items()]
@@ -72,6 +72,10 @@ class Blocks:
     @property
     def modules(self) -> list[nn.Module]:
         return [runner.block for runner in self._runners]
+
+    @property
+    def not_replayable(self) -> set[str]:
+        return {runner.name for runner in self._runners if runner.obstacle}
 
     @contextmanager
     def installed(self, optimizers: Sequence[Optimizer] = ()) -> Iterator[None]:
@@ -97,6 +101,8 @@ class Blocks:
     @contextmanager
     def step(self, kind: StepKind) -> Iterator[None]:
         loss = None if kind == "prediction" else self._loss
+        for runner in self._runners:
+            runner.begin_step()
         self.in_step = True
         try:
             with loss.step(training=kind == "training") if loss else nullcontext():
@@ -129,7 +135,7 @@ class Blocks:
 
     def review_first_training_step(self, world_size: int) -> None:
         if self.advice and (message := self.advice.message(self._state_bytes(world_size))):
-            self._notices.say("advice", message)
+            self.notices.say("advice", message)
         self.advice = None
         wants_blocks = self.engine or self.options.recompute in ("selective", "layer")
         if wants_blocks and not any(runner.calls for runner in self._runners):
@@ -140,7 +146,7 @@ class Blocks:
             )
             if self.options.strict and self.engine:
                 raise EngineError(f"strict=True, but {message}")
-            self._notices.say("no blocks", message)
+            self.notices.say("no blocks", message)
 
     def _state_bytes(self, world_size: int) -> int:
         """Weights, gradients and two moments on this rank, by the ZeRO paper's formula."""
@@ -171,4 +177,4 @@ def _build_engine(options: Options, device: torch.device, notices: Notices) -> "
 
         profile_dir = os.environ.get("MEMOPT_ORT_PROFILE_DIR")
         backend = OnnxRuntimeBackend(device, options.cache_folder, notices, Path(profile_dir) if profile_dir else None)
-    return Engine(options.engine, backend, notices, strict=options.strict)
+    return Engine(options.engine, backend, notices, strict=options.strict, is_chosen=options.engine_is_chosen)

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
+
+from lightning_memopt.engine.conditions import RandomState
 
 
 class CacheNeeded(Exception):
@@ -38,8 +39,7 @@ class CacheDeferral:
         if self._slot is None or not _can_defer(cache, self._slot):
             return with_real_cache(args, kwargs)
         deferred = _Deferred(cache, self._slot)
-        devices = {value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value.is_cuda}
-        random_state = torch.get_rng_state(), {device: torch.cuda.get_rng_state(device) for device in devices}
+        random_state = RandomState()
         try:
             output = call(
                 tuple(deferred.stand_in if value is cache else value for value in args),
@@ -50,9 +50,7 @@ class CacheDeferral:
             deferred.commit()
         except CacheNeeded:
             self._slot = None
-            torch.set_rng_state(random_state[0])
-            for device, state in random_state[1].items():
-                torch.cuda.set_rng_state(state, device)
+            random_state.restore()
             return with_real_cache(args, kwargs)
         return output
 

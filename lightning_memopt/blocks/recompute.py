@@ -1,170 +1,133 @@
 """Runs a block again in the backward pass instead of keeping its activations."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from lightning_memopt._compat.torch import (
-    OpOverload,
-    TorchDispatchMode,
-    checkpoint,
-    fused_attention_operators,
-    named_argument,
-    tensors_in,
-    written_arguments,
-)
-from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
+from lightning_memopt._compat.torch import after_backward, is_graph_retained, running_backward, tensors_in, version_of
 from lightning_memopt.blocks.forward import Forward
+from lightning_memopt.blocks.replay import OTHER_VALUES, Call, Mismatch
 from lightning_memopt.blocks.saved import count_as_saved
 from lightning_memopt.blocks.snapshot import Snapshot
-
-aten = torch.ops.aten
+from lightning_memopt.errors import RecomputeError
 
 HOST = "layer, inputs on the host"  # a mode that only a budget chooses
 
-# `bmm` is left out on purpose: its result is the attention matrix, the largest activation of all.
-COSTLY = {aten.mm.default, aten.addmm.default, aten.convolution.default, *fused_attention_operators()}
+_PROOFS = 3  # calls in which a budget's choice is replayed at once, while the activations can still be kept
 
 
-def recompute(
-    forward: Forward,
-    block: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    keep_costly: bool = False,
-    on_host: bool = False,
-    forward_context: Callable[[], AbstractContextManager[Any]] = nullcontext,
-) -> Any:
-    """Returns `forward(*args, **kwargs)` of `block`, keeping only the arguments for the backward pass.
+class Recompute:
+    """Recomputes one block. If a budget chose that and it cannot be done, the activations are kept instead."""
 
-    With `keep_costly` the results of matrix products, convolutions and attention are kept too. With `on_host` the
-    activations among the arguments wait in host memory. `forward_context` is one that the caller is in, and that
-    the replay must be in too.
-    """
-    # Only `checkpoint` may refer to a tensor that moves, or it would stay on the device as well.
-    arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    moved = {key: value for key, value in arguments.items() if on_host and _is_activation(value)}
-    staying = {key: None if key in moved else value for key, value in arguments.items()}
-    keys, count = list(moved), len(args)
-    snapshot = Snapshot(block, (tuple(staying.values()),))
-    kept = _CostlyResults() if keep_costly else None
+    def __init__(self, name: str, block: nn.Module, *, is_planned: bool) -> None:
+        self.obstacle: str | None = None
+        self._name, self._block, self._is_planned = name, block, is_planned
+        self._calls = 0
+        self._written: dict[int, Tensor] = {}  # the weights and large tensors that the forward writes to
+        self._finished: weakref.WeakSet[_Dropped] = weakref.WeakSet()
 
-    def call(*tensors: Tensor) -> Any:
-        values = staying | dict(zip(keys, tensors, strict=False))
-        return forward(*[values.pop(position) for position in range(count)], **values)
+    def __call__(
+        self,
+        forward: Forward,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        keep_costly: bool = False,
+        on_host: bool = False,
+        is_compiled: bool = False,
+        context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> Any:
+        """Returns `forward(*args, **kwargs)`, keeping only the arguments for the backward pass.
 
-    def contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
-        return kept or nullcontext(), _Replay(snapshot, kept, forward_context)
+        With `keep_costly` the results of matrix products, convolutions and attention are kept too. With `on_host` the
+        activations among the arguments wait in host memory. The caller is within `context`, and so is the replay.
+        """
+        weights = [weight for weight in self._block.parameters() if id(weight) not in self._written]
+        # A write through `.data` shows only in the values, which are too costly to compare each time.
+        suspects = [] if self._calls or is_compiled else weights
+        snapshot = Snapshot(self._block, args, kwargs, written=[*self._written.values(), *suspects])
+        if snapshot.obstacle:
+            self.refuse(snapshot.obstacle)
+            return forward(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
+        versions = {id(tensor): version_of(tensor) for tensor in (*inputs, *weights)}
+        call = Call(forward, self._block, snapshot, context)
+        try:
+            # A compiled graph applies the effects of its hooks after its last saved tensor, where a replay has ended.
+            output = call.run(args, kwargs, keep_costly=keep_costly, watch_hooks=not is_compiled)
+            self._calls += 1
+            self._written |= {id(weight): weight for weight in snapshot.forget_constants(suspects)}
+            written = [weight for weight in weights if version_of(weight) != versions[id(weight)]]
+            missed = [each for each in (*written, *snapshot.written_beyond()) if id(each) not in self._written]
+            if any(version_of(tensor) != versions[id(tensor)] for tensor in inputs):
+                self.refuse("it overwrites one of its inputs")
+            elif missed:  # this call keeps its activations, and the next one copies these too
+                self._written |= {id(tensor): tensor for tensor in missed if tensor.grad_fn is None}
+            else:
+                self._drop(call, args, kwargs, on_host)
+            return output
+        finally:
+            call.keep()
 
-    # `checkpoint` finds the random generators from its tensor arguments, and checks that nobody writes to them.
-    # It must stop early: the replay of a captured block has no results to go on with.
-    with set_checkpoint_early_stop(True), _saving_on_host(moved.values()) if moved else nullcontext():
-        tensors = (*moved.values(), *tensors_in(list(staying.values())))
-        output = checkpoint(call, tensors, contexts)
-    snapshot.forget_constant_buffers()
-    count_as_saved(kept.tensors() if kept else ())
-    return output
+    def begin_step(self) -> None:
+        """A logged result holds on to its call, and through that call's snapshot to the one before, and so on."""
+        for dropped in self._finished:
+            dropped.call = None
+        self._finished.clear()
 
+    def refuse(self, reason: str) -> None:
+        if not self._is_planned:
+            raise self.error(reason)
+        self.obstacle = reason
 
-def _is_activation(value: Any) -> bool:
-    """A copy of any other would have other strides, and with them another compiled graph."""
-    return type(value) is Tensor and value.requires_grad and value.layout == torch.strided and value.is_contiguous()
+    def error(self, reason: str) -> RecomputeError:
+        budget = (
+            "" if self._is_planned else "leave `recompute` unset and give a `memory_budget`, which plans around it; "
+        )
+        return RecomputeError(
+            f"Block {self._name} cannot be recomputed, as {reason}, so its gradients would be wrong. Make its forward "
+            "depend only on its arguments, its attributes and seeded random generators; or leave it out of `layers`; "
+            f'or {budget}{"or " * bool(budget)}set recompute="off".'
+        )
 
-
-def _saving_on_host(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
-    chosen = set(map(id, tensors))
-
-    def pack(tensor: Tensor) -> Any:
-        if id(tensor) not in chosen:
-            return partial(unpack_checked, pack_checked(tensor))
-        stored = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)
-        return partial(stored.to, tensor.device, non_blocking=True)
-
-    return saving_with(pack, lambda restore: restore())
-
-
-@contextmanager
-def _keeping_autocast(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """`checkpoint` has restored the block's own autocast state, which may differ from the one that `context` sets."""
-    devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
-    states = {device: (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) for device in devices}
-    with context(), ExitStack() as stack:
-        for device, state in states.items():
-            if state != (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)):
-                stack.enter_context(torch.autocast(device, *state))
-        yield
-
-
-class _Replay(AbstractContextManager[None]):
-    """Entered once per backward pass, of which `retain_graph` allows several."""
-
-    def __init__(self, snapshot: Snapshot, kept: "_CostlyResults | None", context: Callable[[], Any]) -> None:
-        self._snapshot, self._kept, self._context = snapshot, kept, context
-
-    @contextmanager
-    def _replaying(self) -> Iterator[None]:
-        # A replay stops at the last saved tensor. What it left unused would be out of place in the next one.
-        kept, self._kept = self._kept, None
-        with _keeping_autocast(self._context), self._snapshot.rewound(), kept.reusing() if kept else nullcontext():
-            yield
-
-    def __enter__(self) -> None:
-        self._active = self._replaying()
-        self._active.__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._active.__exit__(*exception)
+    def _drop(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], on_host: bool) -> None:
+        call.prepare(args, kwargs, on_host=on_host)
+        if self._is_planned and self._calls <= _PROOFS:
+            costly, call.costly = call.costly, None
+            try:
+                call.replay()
+            except Mismatch as mismatch:
+                return self.refuse(str(mismatch))
+            call.costly = costly
+        call.drop(_Dropped(call, self.error, self._finished))
+        count_as_saved(call.costly.tensors() if call.costly else ())
 
 
-class _CostlyResults(TorchDispatchMode):
-    """Records costly results in the forward and hands them back in the replay.
+class _Dropped:
+    """Brings back the activations of one call, once for each backward pass, of which `retain_graph` allows several."""
 
-    PyTorch's selective checkpointing raises when a kept result is written to, as `ReLU(inplace=True)` does, and on a
-    second backward. Here such a result is computed again.
-    """
+    def __init__(self, call: Call, error: Callable[[str], RecomputeError], finished: weakref.WeakSet[Any]) -> None:
+        self.call: Call | None = call
+        self._error, self._finished = error, finished
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._results: dict[OpOverload, deque[list[Any]]] = defaultdict(deque)
-        self._by_storage: dict[int, list[Any]] = {}
-        self._recording = True
+    def __call__(self) -> None:
+        if self.call is None:
+            raise self._error("a backward pass needs it again in a later step, without `retain_graph=True`")
+        is_in_backward = running_backward() is not None
+        try:
+            tensors, verdict = self.call.replay(may_wait=is_in_backward)
+        except Mismatch as mismatch:
+            raise self._error(str(mismatch)) from mismatch.__cause__
+        if is_in_backward and not verdict.is_cpu:  # to read it now would stall the GPU at each block
+            after_backward(partial(self._read, verdict))
+        if is_in_backward and not is_graph_retained():
+            self._finished.add(self)
+        self.call.refill(tensors)
 
-    def tensors(self) -> Iterator[Tensor]:
-        for entries in self._results.values():
-            yield from tensors_in(list(entries))
-
-    def reusing(self) -> "_CostlyResults":
-        self._recording = False
-        self._by_storage.clear()
-        return self
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # Skipping an operator that draws random numbers would shift the masks after it.
-        if operator not in COSTLY or named_argument(operator, "dropout_p", args, kwargs):
-            for tensor in written_arguments(operator, args, kwargs):
-                self._by_storage.pop(_storage_id(tensor), []).clear()
-            return operator(*args, **kwargs)
-        if not self._recording:
-            entry = self._results[operator].popleft() if self._results[operator] else []
-            return entry.pop() if entry else operator(*args, **kwargs)
-        result = operator(*args, **kwargs)
-        entry = [tuple(map(_alias, result)) if isinstance(result, tuple) else _alias(result)]
-        self._results[operator].append(entry)
-        self._by_storage.update({_storage_id(tensor): entry for tensor in tensors_in(result)})
-        return result
-
-
-def _alias(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) else value
-
-
-def _storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    def _read(self, verdict: Tensor) -> None:
+        if verdict:
+            raise self._error(OTHER_VALUES)

@@ -1,16 +1,20 @@
 """Runs one block's forward inside its wrappers."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from lightning_memopt._compat.torch import UnderCompiler
+from lightning_memopt._compat.torch import UnderCompiler, is_within_forward_ad, is_within_function_transform
+from lightning_memopt.blocks.captured import CapturedBlock
 from lightning_memopt.blocks.checkpointing import without_own_checkpointing
 from lightning_memopt.blocks.forward import Forward, WhenCompiled, cache_deferral
-from lightning_memopt.blocks.recompute import HOST, recompute
+from lightning_memopt.blocks.overwrites import watching_overwrites
+from lightning_memopt.blocks.recompute import HOST, Recompute
+from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.report import LayerReport
 
 if TYPE_CHECKING:
@@ -21,7 +25,7 @@ Kwargs = dict[str, Any]
 
 
 class Runner:
-    """Wraps a forward, from the outside in: gathered weights, the key-value cache set aside, recompute, the engine."""
+    """Wraps a forward, from the outside in: gathered weights, the key-value cache set aside, the engine, recompute."""
 
     def __init__(self, name: str, block: nn.Module, blocks: "Blocks") -> None:
         self.name, self.block = name, block
@@ -29,7 +33,9 @@ class Runner:
         self._is_under_compile = False
         self._blocks = blocks
         self.mode = blocks.options.recompute or "off"
-        self._captured = blocks.engine.block(name, block) if blocks.engine else None
+        self._captured = CapturedBlock(name, block, blocks.engine) if blocks.engine else None
+        self._recompute = Recompute(name, block, is_planned=blocks.options.recompute is None)
+        self._is_in_first_step, self._has_trained, self._refuses_hooks = True, False, False
         is_untouched = not self._captured and self.mode == "off" and not blocks.options.memory_budget
         self._deferral = None if is_untouched else cache_deferral(block)
         self._is_untouched = is_untouched
@@ -39,6 +45,21 @@ class Runner:
         if self._is_untouched and not self._blocks.gathering:
             return "bypass"
         return "stop" if self._captured else "resume"
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a budget must plan without recomputing this block, if it must."""
+        return self._recompute.obstacle
+
+    @property
+    def _mode(self) -> str:
+        return "off" if self.obstacle else self.mode
+
+    def begin_step(self) -> None:
+        self._is_in_first_step = not self._has_trained
+        self._recompute.begin_step()
+        if self._captured:
+            self._captured.begin_step()
 
     def run(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         with self._gathered():
@@ -72,41 +93,74 @@ class Runner:
         return forward(*args, **kwargs)
 
     def _compute(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        mode = "layer" if self.mode == HOST else self.mode
+        mode = "layer" if self._mode == HOST else self._mode
         mode = mode if torch.is_grad_enabled() else "off"  # so that all blocks share one graph for evaluation
-        call = self._captured.prepare(forward, mode) if self._captured else forward
-        if not torch.is_grad_enabled():
+        compute = partial(self._with_hooks, forward, args, kwargs, mode)
+        if self._captured:
+            return self._captured.run(forward, args, kwargs, mode, compute)
+        return compute(forward)
+
+    def _with_hooks(self, forward: Forward, args: Args, kwargs: Kwargs, mode: str, call: Forward) -> Any:
+        """Calls `call`, which is `forward` or its compiled form, under whichever saved-tensor hooks are due."""
+        if not torch.is_grad_enabled() or is_within_function_transform() or is_within_forward_ad():
             return call(*args, **kwargs)
+        if self._refuses_hooks:
+            if mode != "off":
+                self._recompute.refuse("it uses `torch.func`, which allows no saved-tensor hooks")
+            return call(*args, **kwargs)
+        is_first = self._is_in_first_step and call is forward and not self._is_untouched
+        if not (is_first or (self._blocks.advice and call is forward)):
+            return self._with_recompute(forward, args, kwargs, mode, call)
+        start = Snapshot(self.block, args, kwargs)
+        try:
+            with watching_overwrites(self.name, self.block, self._blocks.notices.say) if is_first else nullcontext():
+                return self._with_recompute(forward, args, kwargs, mode, call)
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):
+                raise
+        start.restore()
+        self._refuses_hooks = True
+        return self._with_hooks(forward, args, kwargs, mode, call)
+
+    def _with_recompute(self, forward: Forward, args: Args, kwargs: Kwargs, mode: str, call: Forward) -> Any:
+        self._has_trained = True
         if advice := self._blocks.advice:
             bound = (partial(function, *args, **kwargs) for function in (call, forward))
-            return advice.measure(self.block, (args, kwargs), *bound)
+            return advice.measure(self.block, args, kwargs, *bound)
         if not self._blocks.options.replaces_checkpointing:
             return call(*args, **kwargs)
 
         def call_on_trimmed_heap(*args: Any, **kwargs: Any) -> Any:
             self._blocks.limit_heap()
-            with self._gathered():  # again, for a replay
-                return call(*args, **kwargs)
+            return call(*args, **kwargs)
 
         with without_own_checkpointing(self.block):
-            if mode == "off" or (mode == "selective" and self._captured):  # the graph was partitioned that way
+            if mode == "off" or (mode == "selective" and call is not forward):  # the graph was partitioned that way
                 return call_on_trimmed_heap(*args, **kwargs)
-            return recompute(
+            return self._recompute(
                 call_on_trimmed_heap,
-                self.block,
                 args,
                 kwargs,
                 keep_costly=mode == "selective",
                 on_host=self.mode == HOST,
-                forward_context=self._blocks.forward_context if self._blocks.in_step else nullcontext,
+                is_compiled=call is not forward or isinstance(forward, UnderCompiler),
+                context=partial(self._replaying, self._blocks.in_step),
             )
 
+    @contextmanager
+    def _replaying(self, in_step: bool) -> Iterator[None]:
+        with self._blocks.forward_context() if in_step else nullcontext(), self._gathered():
+            yield
+
     def _fallback(self) -> str | None:
+        reasons = [f"not recomputed, as {self.obstacle}"] if self.obstacle else []
         if self._captured:
-            return "; ".join(self._captured.fallbacks) or None
-        if self._is_under_compile and self.mode == "selective":
-            return 'all of it, as your `torch.compile` does not compile under recompute="selective"'
-        return self._blocks.options.engine_fallback
+            reasons += self._captured.fallbacks
+        elif self._is_under_compile and self.mode == "selective":
+            reasons.append('all of it, as your `torch.compile` does not compile under recompute="selective"')
+        elif self._blocks.options.engine_fallback:
+            reasons.append(self._blocks.options.engine_fallback)
+        return "; ".join(reasons) or None
 
     def report(self) -> LayerReport:
         options, graphs = self._blocks.options, self._captured.graphs if self._captured else []
@@ -116,7 +170,7 @@ class Runner:
             engine=options.engine if on_engine else "torch",
             ort_operator_share=_share([(graph.operators_on_runtime, graph.operators) for graph in graphs]),
             ort_flop_share=_share([(graph.flops_on_runtime, graph.flops) for graph in graphs]),
-            recompute=self.mode,
+            recompute=self._mode,
             fallback=self._fallback(),
             calls=self.calls,
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memopt._compat.torch import active_saved_tensor_hooks
+from lightning_memopt._compat.torch import active_saved_tensor_hooks, storage_id
 from lightning_memopt._saved_tensors import is_within_checkpoint, pack_checked, unpack_checked
 
 
@@ -16,7 +16,7 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
 
     def __init__(self, ignored: Iterable[Tensor]) -> None:
         self.total = 0
-        self._seen = {tensor.untyped_storage().data_ptr() for tensor in ignored if tensor.layout == torch.strided}
+        self._seen = {0, *map(storage_id, ignored)}
         # Only the innermost hooks run, and those around us, such as the model's own checkpointing, must not miss any.
         self._pack: Callable[[Tensor], Any]
         self._pack, unpack = active_saved_tensor_hooks() or (pack_checked, unpack_checked)
@@ -24,9 +24,9 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         super().__init__(torch.compiler.disable(self._count), unpack)  # as in `saving_with`
 
     def add(self, tensor: Tensor) -> None:
-        if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
-            self._seen.add(storage.data_ptr())
-            self.total += storage.nbytes()
+        if (storage := storage_id(tensor)) not in self._seen:
+            self._seen.add(storage)
+            self.total += tensor.untyped_storage().nbytes()
 
     def _count(self, tensor: Tensor) -> Any:
         self.add(tensor)

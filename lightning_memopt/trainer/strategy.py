@@ -282,8 +282,6 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        if "double backward" in str(exception) and self._options.engine != "torch":
-            exception.add_note('Captured graphs have no second derivative. Set MemOptStrategy(engine="torch").')
         self._ranks_in_step = self.world_size == 1
         if self._ranks and isinstance(exception, Exception):
             cause = self._ranks.report_failure(exception)

@@ -1,6 +1,7 @@
 """Recompute changes what is kept, and nothing else."""
 
 import weakref
+from functools import partial
 from unittest import mock
 
 import lightning as L
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.blocks.recompute import recompute as recomputed
+from lightning_memopt.blocks.recompute import Recompute
 from lightning_memopt.planner.setting import HOST, Plan
 from tests.support.models import WIDTH, ConvNet, Residual, Stack, Task, bart, gpt2, images, llama, tokens
 from tests.support.training import fit, fit_like_plain, plain
@@ -181,7 +182,7 @@ def test_it_takes_over_from_the_models_own_checkpointing():
 
     run = fit_like_plain(build, MemOptStrategy(engine="torch", recompute="layer"))
     assert run.notices == [] and run.model.net.transformer.h[0].gradient_checkpointing
-    assert len(run.model.net.calls) == 2 * 4
+    assert len(run.model.net.calls) == 4
 
 
 class Sparse(Stack):
@@ -249,7 +250,7 @@ def test_each_mode_keeps_less(engine, kind):
     )
     assert selective < 0.7 * off
     assert layer < off / 8
-    assert layer < 1.5 * 2 * (8 * 32 * WIDTH * 4)  # each block's output, and a copy of the random state
+    assert layer < 2 * 2 * (8 * 32 * WIDTH * 4)  # each block's output, and copies of the random state
 
 
 def test_inputs_on_the_host_leave_no_copy_on_the_device():
@@ -263,9 +264,12 @@ def test_inputs_on_the_host_leave_no_copy_on_the_device():
         output.square().sum().backward()
         return is_freed, [leaf.grad, *(weight.grad for weight in block.parameters())]
 
+    def recomputed(block, x, on_host):
+        return Recompute("block", block, is_planned=False)(block, (), {"x": x}, on_host=on_host)
+
     _, expected = gradients(lambda block, x: block(x))
     for on_host in (False, True):
-        is_freed, actual = gradients(lambda block, x: recomputed(block, block, (), {"x": x}, on_host=on_host))  # noqa: B023
+        is_freed, actual = gradients(partial(recomputed, on_host=on_host))
         assert is_freed == on_host
         torch.testing.assert_close(actual, expected)
 

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_memopt import MemOptError, MemOptStrategy
-from lightning_memopt.engine import capture
+from lightning_memopt.blocks import captured
 from tests.support.models import WIDTH, Residual, Stack, Task, tokens
 from tests.support.training import fit, fit_like_plain
 
 
 def ort(**settings):
-    return MemOptStrategy(**{"recompute": "off"} | settings)
+    return MemOptStrategy(**{"engine": "ort", "recompute": "off"} | settings)
 
 
 @torch.library.custom_op("memopt_tests::opaque", mutates_args=())
@@ -187,7 +187,7 @@ def test_a_block_that_recompiles_for_ever_goes_to_pytorch(monkeypatch):
             self.calls += 1
             return x + self.calls * self.norm(x)
 
-    monkeypatch.setattr(capture, "_COMPILATIONS_PER_BLOCK", 1)
+    monkeypatch.setattr(captured, "_COMPILATIONS_PER_BLOCK", 1)
     run = fit_like_plain(lambda: Stack([Counting()]), ort(recompute="layer", layers=Counting))
     assert run.report.layers[0].engine == "torch" and "compiled 2 times" in run.report.layers[0].fallback
 
@@ -195,15 +195,3 @@ def test_a_block_that_recompiles_for_ever_goes_to_pytorch(monkeypatch):
 def test_a_fault_in_the_block_surfaces_as_itself():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         fit(one_of_four(lambda x: x[..., 1:]), ort())
-
-
-def test_double_backward_names_the_engine_that_can():
-    class Penalized(Task):
-        def loss(self, batch):
-            hidden = self.net.embed(batch["input_ids"])
-            [slope] = torch.autograd.grad(self.net.body(hidden).square().sum(), hidden, create_graph=True)
-            return slope.square().mean()
-
-    with pytest.raises(RuntimeError, match='engine="torch"'):
-        fit(lambda: Penalized(Stack()), ort())
-    fit_like_plain(lambda: Penalized(Stack()), ort(engine="torch", recompute="layer"))

@@ -1,0 +1,219 @@
+"""One call of a block whose activations are dropped, and the replay that brings them back and is checked."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memopt._compat.torch import active_saved_tensor_hooks, base_of, storage_id, tensors_in, version_of
+from lightning_memopt._notices import summary
+from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
+from lightning_memopt.blocks.fingerprint import Fingerprint, differ, fingerprints
+from lightning_memopt.blocks.forward import Forward
+from lightning_memopt.blocks.hooks import Hooks
+from lightning_memopt.blocks.selective import CostlyResults
+from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.engine.capture import Unchecked
+from lightning_memopt.errors import MemOptError
+
+OTHER_VALUES = "its second run gave other values than its first"
+
+
+class Mismatch(Exception):
+    """Says how a replay failed to repeat the first run."""
+
+
+class _Complete(BaseException):
+    """Ends a replay at its last saved tensor. That of a captured block has no results to go on with."""
+
+
+class Saved:
+    """What autograd holds in place of a tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor  # during the first run, and from a replay until it is used
+        self.version = version_of(tensor)
+        self.restore: Callable[[], Tensor] | None = None  # if it is kept
+        self.replay: Callable[[], None] | None = None  # if it is dropped
+
+    def keep(self) -> None:
+        assert self.tensor is not None
+        if version_of(self.tensor) == self.version:
+            self.restore = kept(self.tensor)
+        else:  # autograd's error, should anything need it
+            self.restore = partial(unpack_checked, (self.tensor.detach(), self.version))
+        self.tensor = None
+
+    def unpack(self) -> Tensor:
+        if self.restore:
+            return self.restore()
+        if not self.replay:  # the block takes a gradient in its own forward
+            assert self.tensor is not None
+            return unpack_checked((self.tensor.detach(), self.version))
+        if self.tensor is None:
+            self.replay()
+        tensor, self.tensor = self.tensor, None
+        assert tensor is not None
+        return tensor
+
+
+def kept(tensor: Tensor) -> Callable[[], Tensor]:
+    """Saves a tensor as autograd would here, with whichever hooks are active."""
+    pack, unpack = active_saved_tensor_hooks() or (pack_checked, unpack_checked)
+    with torch.no_grad():
+        return partial(unpack, pack(tensor))
+
+
+class Call:
+    """Runs a block, holding what it saves until the caller either keeps or drops that."""
+
+    def __init__(
+        self, forward: Forward, block: nn.Module, snapshot: Snapshot, context: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        self.costly: CostlyResults | None = None
+        self._forward, self._snapshot, self._context = forward, snapshot, context
+        self._saved: list[weakref.ref[Saved]] = []
+        self._hooks = Hooks(block, self._saved.__len__)
+        self._expected: dict[int, Fingerprint] = {}  # by position among the saved tensors
+        self._arguments: dict[Any, Any] = {}
+        self._inputs: list[tuple[list[Any], Callable[[], Tensor], bool]] = []  # keys, value, whether it is trained
+        self._nested: list[tuple[Tensor, int]] = []
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, keep_costly: bool, watch_hooks: bool) -> Any:
+        self.costly = CostlyResults() if keep_costly else None
+        saved = self._saved
+
+        def pack(tensor: Tensor) -> Saved:
+            saved.append(weakref.ref(held := Saved(tensor)))
+            return held
+
+        with ExitStack() as stack:
+            stack.enter_context(saving_with(pack, Saved.unpack))
+            if self.costly:
+                stack.enter_context(self.costly)
+            if watch_hooks:
+                stack.enter_context(self._hooks.watched())
+            return self._forward(*args, **kwargs)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_host: bool) -> None:
+        """Keeps what a replay starts from, and takes the fingerprints that it must match."""
+        self._arguments = dict(enumerate(args)) | kwargs
+        inputs = {id(value): value for value in self._arguments.values() if type(value) is Tensor}
+        for tensor in inputs.values():
+            keys = [key for key, value in self._arguments.items() if value is tensor]
+            if not tensor.is_inference():
+                restore = _on_host(tensor) if on_host and _is_activation(tensor) else kept(tensor)
+                self._inputs.append((keys, restore, tensor.requires_grad))
+                self._arguments.update(dict.fromkeys(keys))
+        self._nested = [(tensor, version_of(tensor)) for tensor in tensors_in(list(self._arguments.values()))]
+
+        dropped = {}
+        for position, held in self._held():
+            assert held.tensor is not None
+            # A buffer stays autograd's to check, and to read as it is by then.
+            is_state = storage_id(held.tensor) in self._snapshot.storages
+            if is_state or position in self._hooks.saved_by_observers or version_of(held.tensor) != held.version:
+                held.keep()
+            else:
+                dropped[position] = held.tensor
+        with_values = [not isinstance(base_of(tensor), nn.Parameter) for tensor in dropped.values()]
+        self._expected = dict(zip(dropped, fingerprints([*dropped.values()], with_values=with_values), strict=True))
+
+    def keep(self) -> None:
+        for _, held in self._held():
+            held.keep()
+
+    def drop(self, replay: Callable[[], None]) -> None:
+        for _, held in self._held():
+            held.tensor, held.replay = None, replay
+
+    def refill(self, tensors: dict[int, Tensor]) -> None:
+        for position, tensor in tensors.items():
+            if held := self._saved[position]():
+                held.tensor = tensor
+
+    def replay(self, *, may_wait: bool = False) -> tuple[dict[int, Tensor], Tensor]:
+        """Returns the dropped tensors. Raises if they differ; with `may_wait`, a GPU's verdict is returned unread."""
+        if not self._expected:
+            return {}, torch.tensor(False, device="cpu")
+        if self._hooks.has_observers:
+            with suppress(Mismatch):  # else the forward reads what a hook has stored
+                return self._replay(observers=False, may_wait=False)
+        return self._replay(observers=True, may_wait=may_wait)
+
+    def _replay(self, *, observers: bool, may_wait: bool) -> tuple[dict[int, Tensor], Tensor]:
+        skipped = set() if observers else self._hooks.saved_by_observers
+        positions = (position for position in range(len(self._saved)) if position not in skipped)
+        last, tensors = max(self._expected), {}
+
+        def pack(tensor: Tensor) -> Tensor:
+            position, tensor = next(positions, last), tensor.detach()
+            if position in self._expected:
+                tensors[position] = tensor
+            if position == last:
+                raise _Complete
+            return tensor
+
+        # A replay stops at the last saved tensor. What it left unused would be out of place in the next one.
+        costly, self.costly = self.costly, None
+        args, kwargs = self._restored_arguments()
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(self._context())
+                stack.enter_context(self._snapshot.rewound())
+                stack.enter_context(torch.enable_grad())
+                stack.enter_context(saving_with(pack, lambda tensor: tensor))
+                if not observers:
+                    stack.enter_context(self._hooks.without_observers())
+                if costly:
+                    stack.enter_context(costly.reusing())
+                self._forward(*args, **kwargs)
+        except _Complete:
+            found, expected = dict(tensors), [*self._expected.values()]
+        except (MemOptError, torch.OutOfMemoryError):
+            raise
+        except Unchecked:
+            raise Mismatch("its second run took another path than its first") from None
+        except Exception as error:
+            raise Mismatch(f"its second run raised {summary(error)}") from error
+        else:
+            raise Mismatch("its second run took another path than its first")
+        finally:
+            tensors.clear()  # the replay's own graph may outlive it, and holds `pack`
+        verdict = differ(
+            expected, fingerprints([*found.values()], with_values=[bool(each.numbers) for each in expected])
+        )
+        if (verdict.is_cpu or not may_wait) and verdict:
+            raise Mismatch(OTHER_VALUES)
+        return found, verdict
+
+    def _restored_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        values = dict(self._arguments)
+        try:
+            for tensor, version in self._nested:
+                unpack_checked((tensor, version))
+            for keys, restore, is_trained in self._inputs:
+                values.update(dict.fromkeys(keys, restore().detach().requires_grad_(is_trained)))
+        except RuntimeError as error:
+            if "inplace operation" not in str(error):
+                raise
+            raise Mismatch("one of its inputs was overwritten by an in-place operation") from None
+        return [values.pop(key) for key in list(values) if isinstance(key, int)], values
+
+    def _held(self) -> list[tuple[int, Saved]]:
+        alive = ((position, reference()) for position, reference in enumerate(self._saved))
+        return [(position, held) for position, held in alive if held and held.tensor is not None]
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """A copy of any other would have other strides, and with them another compiled graph."""
+    return tensor.requires_grad and tensor.layout == torch.strided and tensor.is_contiguous()
+
+
+def _on_host(tensor: Tensor) -> Callable[[], Tensor]:
+    stored = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor.detach(), non_blocking=True)
+    return partial(stored.to, tensor.device, non_blocking=True)

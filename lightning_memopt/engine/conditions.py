@@ -1,0 +1,71 @@
+"""The global state that a computation depends on, so that it can run again as it ran before."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_DEVICES = ("cpu", "cuda")
+
+
+class RandomState:
+    """The global random streams of PyTorch, Python and NumPy, as they were when this object was made."""
+
+    def __init__(self) -> None:
+        self._host = torch.get_rng_state()
+        self._device = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._python = random.getstate()
+        self._numpy = np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._host)
+        if self._device is not None:
+            torch.cuda.set_rng_state(self._device)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def by_name(self) -> dict[str, Any]:
+        streams = {"PyTorch's": self._host, "CUDA's": self._device, "Python's": self._python, "NumPy's": self._numpy}
+        return {f"{owner} random stream": state for owner, state in streams.items()}
+
+
+class Conditions:
+    """The random streams, autocast, and the default dtype and device, as they were when this object was made."""
+
+    def __init__(self) -> None:
+        self.random = RandomState()
+        self._autocast = {device: _autocast(device) for device in _DEVICES}
+        self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(RandomState().restore)
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            self.random.restore()
+            torch.set_default_dtype(self._dtype)
+            if self._device != torch.get_default_device():
+                stack.enter_context(self._device)
+            for device, state in self._autocast.items():
+                if state != _autocast(device):
+                    stack.enter_context(torch.autocast(device, *state))
+            yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, _DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def is_autocasting() -> bool:
+    return any(map(torch.is_autocast_enabled, _DEVICES))
+
+
+def _autocast(device: str) -> tuple[torch.dtype, bool, bool]:
+    return torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), torch.is_autocast_cache_enabled()
