@@ -52,7 +52,7 @@ class _Runner(ABC):
         if (numbers := self._numbers(sizes)) is None:
             return self._in_pytorch(*arguments)
         ports = self._lowered.inputs.items()
-        inputs = {port.name: _stored(arguments[position], port).contiguous() for position, port in ports}
+        inputs = {port.name: _fitted(arguments[position], port) for position, port in ports}
         return self._run(inputs, numbers, sizes)
 
     @abstractmethod
@@ -127,6 +127,11 @@ class BindingRunner(_Runner):
 
 def _stored(tensor: Tensor, port: Port) -> Tensor:
     return tensor.permute(port.order) if port.order else tensor
+
+
+def _fitted(tensor: Tensor, port: Port) -> Tensor:
+    """Dynamo traces a draw from Python's `random` in the default dtype, and passes it in float64."""
+    return _stored(tensor if tensor.dtype == port.dtype else tensor.to(port.dtype), port).contiguous()
 
 
 def _address(tensor: Tensor) -> tuple[Any, ...]:

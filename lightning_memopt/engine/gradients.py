@@ -19,6 +19,8 @@ from lightning_memopt._notices import summary
 from lightning_memopt.engine.conditions import Conditions
 from lightning_memopt.errors import MemOptError
 
+_SMALL = 1 << 12
+
 # The backward of each only moves values about, so a zero stays a zero.
 _MOVES = (
     *("Alias", "Cat", "Clone", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Split", "Squeeze"),
@@ -70,7 +72,7 @@ class Differentiable:
         call = _Call(self, listener, Conditions(), list(arguments))
         versions = {position: version_of(tensor) for position, tensor in tensors.items()}
         for position, tensor in tensors.items():
-            if position in self._written:
+            if position in self._written or _may_change(tensor):
                 call.arguments[position] = tensor.clone()
             elif not tensor.is_inference():
                 call.arguments[position] = None
@@ -101,6 +103,11 @@ class Differentiable:
             return False
         reached = set().union(*(self._reached[position] for position in used))
         return all(self._reached[position] <= reached for position in absent - self.unused)
+
+
+def _may_change(tensor: Tensor) -> bool:
+    """A buffer may be written before the backward pass, and a small one costs nothing to copy."""
+    return type(tensor) is Tensor and not tensor.requires_grad and tensor.numel() <= _SMALL
 
 
 def _reached(examples: Iterable[Any]) -> list[set[int]]:

@@ -27,6 +27,11 @@ from lightning_memopt.engine.replay import either, without_results
 from lightning_memopt.engine.runtime import Runtime
 from lightning_memopt.engine.threads import alone_when_small
 
+aten = torch.ops.aten
+
+# A kernel may give other strides than the trace foresaw, as batch norm does, and a view of that would fail.
+_IN_PYTORCH = IN_BANDS | dict.fromkeys((aten.view.default, aten._unsafe_view.default), torch.reshape)
+
 
 class OnnxRuntimeBackend:
     def __init__(self, device: torch.device, cache_dir: Path, notices: Notices, profile_dir: Path | None) -> None:
@@ -74,6 +79,6 @@ class OnnxRuntimeBackend:
         steps = schedule(graph, {node for node, obstacle in obstacles.items() if obstacle is None})
         assembled = assemble(steps, lambda region: compile_region(region, self._runtime))
         for node in assembled.nodes:
-            node.target = IN_BANDS.get(node.target, node.target)
+            node.target = _IN_PYTORCH.get(node.target, node.target)
         run = boxed(root, assembled)
         return alone_when_small(run, graph) if self._runtime.device.type == "cpu" else run

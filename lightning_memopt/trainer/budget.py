@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt._native import return_freed_memory
-from lightning_memopt._notices import Notices
+from lightning_memopt._notices import Notices, listed
 from lightning_memopt.device.footprint import peak_in_use, resident_bytes, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
@@ -51,6 +51,7 @@ class Budgeting:
         self._sharding = Sharding(options.zero.stage, options.zero.offload)
         self._planned: list[Shapes] = []
         self._compiled: set[str] = set()
+        self._kept: set[str] = set()  # the blocks that cannot be recomputed
         self._peeked: dict[Shapes, Profile] = {}
         self._earlier_peak = self._planned_at = 0
         self._heap_ceiling = self.budget
@@ -113,13 +114,17 @@ class Budgeting:
     # During the run
 
     def before_step(
-        self, batch: Any, optimizers: Iterable[Optimizer], suspended: Callable[[], AbstractContextManager[Any]]
+        self,
+        batch: Any,
+        optimizers: Iterable[Optimizer],
+        suspended: Callable[[], AbstractContextManager[Any]],
+        not_replayable: set[str],
     ) -> Plan | None:
         """A new plan if one is due. Within `suspended` the model runs as it would without the strategy."""
         shapes, peak = _shapes(batch), peak_in_use(self._device)
         is_new, excess = self._ranks.world.highest(
             [
-                not any(_is_within(shapes, planned) for planned in self._planned),
+                not any(_is_within(shapes, planned) for planned in self._planned) or bool(not_replayable - self._kept),
                 peak if self.search and peak > self._earlier_peak else 0,
             ]
         )
@@ -133,6 +138,7 @@ class Budgeting:
             return None
         if not self._planned:  # a resumed run has its state already
             self._predicted_already += resident_bytes(tensors_in([each.state for each in optimizers]), self._device)
+        self._kept = self._kept.union(*self._ranks.gather(not_replayable))
         self._planned.append(shapes)
         self._planned_at = self._trainer.global_step
         with suspended():
@@ -160,6 +166,9 @@ class Budgeting:
         if (plan := search.fastest(self.budget)) is None:
             is_open = len(planning.open_shardings(self._options, self._setting)) > 1
             note = "ZeRO was chosen before this batch was seen. Try a higher `zero_stage`." if is_open else ""
+            note += f" {listed(sorted(self._kept))} cannot be recomputed: `strategy.report()` says why." * bool(
+                self._kept
+            )
             raise self._refusal(profile, batch, search.choices, note)
         self._heap_ceiling = min(self._heap_ceiling, self.budget - search.heap_headroom - _SPARE)
         # A batch can be larger in one dimension only, and need less than an earlier one.
@@ -186,6 +195,7 @@ class Budgeting:
         modes = planning.open_modes(self._options, self._setting, self._dry_run.blocks)
         if plan := self.plan:
             modes = {name: own[own.index(plan.recompute[name]) :] for name, own in modes.items()}
+        modes |= dict.fromkeys(self._kept, ("off",))
         room = min(self._ranks.gather(room_on(torch.device("cpu"), self._processes)))
         return Choices(modes, shardings, plan.loss_rows if plan else None, room)
 

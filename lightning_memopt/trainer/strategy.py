@@ -332,7 +332,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         step = partial(super().training_step, *args, **kwargs)
         if self._budgeting:
             stepped = self._zero.zero.stepped_optimizers if self._zero else self.optimizers
-            if plan := self._budgeting.before_step(args[0], stepped, self._suspended):
+            if plan := self._budgeting.before_step(args[0], stepped, self._suspended, self._blocks.not_replayable):
                 self._blocks.follow(plan)
             self._blocks.limit_heap.ceiling = self._budgeting.heap_ceiling
         with self._step("training"):

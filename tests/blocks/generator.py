@@ -286,7 +286,9 @@ class Model(L.LightningModule):
         return loss
 
     def on_before_optimizer_step(self, optimizer):
-        self.record.append({name: weight.grad.clone() for name, weight in self.named_parameters() if weight.grad is not None})
+        self.record.append(
+            {name: weight.grad.clone() for name, weight in self.named_parameters() if weight.grad is not None}
+        )
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01, weight_decay=0.1)
