@@ -1,5 +1,6 @@
 """PyTorch's private APIs, and the public ones that differ between its releases."""
 
+import copy
 import importlib
 import inspect
 import threading
@@ -89,6 +90,9 @@ _CAPTURE = (
     "torch._dynamo.exc:TorchDynamoException",
     "torch._guards:TracingContext",
     "torch.utils.checkpoint:_StopRecomputationError",
+    "torch:_C._autograd._saved_tensors_hooks_enable",
+    "torch:_C._autograd._saved_tensors_hooks_is_enabled",
+    "torch:_C._set_grad_enabled",
 )
 
 ONNX_RUNTIME = Feature(
@@ -376,9 +380,36 @@ def captured(backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
             for module, settings in _CAPTURE_SETTINGS.items():
                 stack.enter_context(_configured(module, **settings))
             stack.enter_context(_configured("torch._dynamo.config", suppress_errors=not whole))
+            stack.enter_context(_keeping_hooks_allowed())
             return compiled(*arguments)
 
     return run
+
+
+@contextmanager
+def _keeping_hooks_allowed() -> Iterator[None]:
+    """A capture that fails at `torch.func.grad` leaves saved-tensor hooks disabled for the whole process."""
+    were_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    try:
+        yield
+    finally:
+        if were_allowed:
+            torch._C._autograd._saved_tensors_hooks_enable()
+
+
+def eager_copy(module: fx.GraphModule) -> fx.GraphModule:
+    """Returns a copy of Dynamo's graph in which the backward of a custom autograd function has a derivative."""
+    duplicate = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, child in list(duplicate.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(duplicate, name, eager_copy(child))
+    for node in duplicate.graph.nodes:
+        if getattr(node.target, "__name__", None) == "autograd_function_apply":
+            backward: Any = duplicate.get_submodule(node.args[1].target)
+            for switch in backward.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+                backward.graph.erase_node(switch)
+            backward.recompile()
+    return duplicate
 
 
 _module = cache(importlib.import_module)

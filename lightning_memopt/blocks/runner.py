@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_memopt._compat.torch import UnderCompiler, is_within_forward_ad, is_within_function_transform
+from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt.blocks.captured import CapturedBlock
 from lightning_memopt.blocks.checkpointing import without_own_checkpointing
 from lightning_memopt.blocks.forward import Forward, WhenCompiled, cache_deferral
@@ -135,7 +136,8 @@ class Runner:
             return call(*args, **kwargs)
 
         with without_own_checkpointing(self.block):
-            if mode == "off" or (mode == "selective" and call is not forward):  # the graph was partitioned that way
+            is_partitioned = mode == "selective" and call is not forward
+            if mode == "off" or is_partitioned or is_within_checkpoint():  # the model's own decides what is kept
                 return call_on_trimmed_heap(*args, **kwargs)
             return self._recompute(
                 call_on_trimmed_heap,

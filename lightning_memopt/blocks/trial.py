@@ -74,7 +74,7 @@ class Trial:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(snapshot.rewound())
-            stack.enter_context(saving_with(pack_checked, unpack_checked))
+            stack.enter_context(saving_with(self._watch.pack if is_eager else pack_checked, unpack_checked))
             snapshot.replace(self._substitute)
             before = snapshot.contents()
             known = {id(value) for each in before for value in (each.values() if isinstance(each, dict) else each)}
@@ -152,12 +152,19 @@ class _Watch(TorchDispatchMode):
 
     def __init__(self, rewound: set[int]) -> None:
         super().__init__()
-        self._writable = rewound | {0}
+        self._rewound, self._writable = rewound, rewound | {0}
+        self._overwritten: set[int] = set()
         self._group: tuple[int, torch.device] | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def pack(self, tensor: Tensor) -> Any:
+        """The next call would overwrite such a buffer under eager PyTorch's backward, but not under a graph's."""
+        if storage_id(tensor) in self._overwritten:
+            raise _Refused("autograd saves a buffer that each call overwrites")
+        return pack_checked(tensor)
 
     def agreed(self, objection: str | None) -> str | None:
         """The ranks of a tensor-parallel group try a block together, so all must come to one verdict."""
@@ -179,6 +186,7 @@ class _Watch(TorchDispatchMode):
             written = written_arguments(operator, args, kwargs)
             if any(storage_id(tensor) not in self._writable for tensor in written):
                 raise _Refused("it overwrites an input, a weight or a large tensor that is not a buffer")
+            self._overwritten |= self._rewound.intersection(map(storage_id, written))
         result = operator(*args, **kwargs)
         if not getattr(operator, "is_view", False) or operator is torch.ops.aten.lift_fresh.default:
             self._writable.update(map(storage_id, tensors_in(result)))

@@ -5,7 +5,6 @@ two more autograd nodes. The one after the graph sees which results have a gradi
 inputs, and if need be differentiates Dynamo's graph eagerly, in place of the compiled backward.
 """
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx
 
-from lightning_memopt._compat.torch import intercept_compiled_backward, storage_id, version_of
+from lightning_memopt._compat.torch import eager_copy, intercept_compiled_backward, storage_id, version_of
 from lightning_memopt._notices import summary
 from lightning_memopt.engine.conditions import Conditions
 from lightning_memopt.errors import MemOptError
@@ -51,7 +50,7 @@ class Differentiable:
 
     def __init__(self, module: fx.GraphModule, unused: frozenset[int]) -> None:
         self.code, self.unused = module.code, unused
-        self.eager = fx.GraphModule(module, copy.deepcopy(module.graph)).forward
+        self.eager = eager_copy(module).forward
         self._written: list[int] = []  # inputs, such as batch statistics. The first call, a trial, finds them
         output = module.graph.output_node()
         results: Any = output.args[0]
