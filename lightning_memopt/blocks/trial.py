@@ -119,12 +119,11 @@ class Trial:
     def _substitute(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return _mapped(self._substitute, value)
-        if not isinstance(value, Tensor) or not value.requires_grad:
+        # A subclass may be a sharded weight of another block, which is not to be read.
+        if type(value) not in (Tensor, nn.Parameter) or not value.requires_grad:
             return value
         if id(value) not in self._sources:
-            alias = value.data
-            if isinstance(value, nn.Parameter):
-                alias = nn.Parameter(alias) if type(value) is nn.Parameter else alias.as_subclass(type(value)).detach()
+            alias = nn.Parameter(value.data) if isinstance(value, nn.Parameter) else value.data
             vars(alias).update(vars(value))
             self._sources[id(value)] = self._names.get(id(value), "an input"), alias.requires_grad_()
         return self._sources[id(value)][1]
