@@ -1,6 +1,7 @@
 """Decides for each call of a block whether the engine may run it, and keeps track of where it really ran."""
 
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.blocks.trial import Trial, rows_for_trial
+from lightning_memopt.blocks.variables import LIBRARIES, package_of
 from lightning_memopt.engine.capture import Engine, NotCompiled, Trace, Unchecked, Variant
 from lightning_memopt.engine.conditions import RandomState
 from lightning_memopt.engine.coverage import Coverage
@@ -145,7 +147,8 @@ class CapturedBlock:
             raise _Declined(f"it raised {summary(error)}")
         cause = first_line(error)[:200] or type(error).__name__
         # The code between pieces can do anything, such as write to a file, and a trial would repeat that.
-        has_hooks = any(forward_hook_tables(list(self._block.modules())[1:]))
+        hooks = (hook for table in forward_hook_tables(list(self._block.modules())[1:]) for hook in table.values())
+        has_hooks = any(not isinstance(hook, FunctionType) or package_of(hook) not in LIBRARIES for hook in hooks)
         if not self._engine.is_chosen or has_hooks or is_within_checkpoint():
             raise _Declined(f"it has a graph break ({cause})")
         self._graph_break = cause

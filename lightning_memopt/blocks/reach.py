@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextvars
 import functools
 import io
 import queue
@@ -57,6 +58,8 @@ class Reach:
         for name, value in arguments.items():
             if not isinstance(value, Tensor):
                 self._walk(f"argument {name}", value, _DEPTH)
+        for variable, value in contextvars.copy_context().items():  # where Hugging Face's hooks collect
+            self._walk(variable.name, value, _DEPTH)
         while self._others:  # such as the LightningModule, of which only the parts that the code names are followed
             module = self._others.pop()
             members = vars(module) | dict(module.named_children())

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_memopt._compat.torch import active_saved_tensor_hooks, base_of, storage_id, tensors_in, version_of
 from lightning_memopt._notices import summary
 from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
+from lightning_memopt.blocks.aliases import Likeness
 from lightning_memopt.blocks.fingerprint import Fingerprint, differ, fingerprints
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.hooks import Hooks
@@ -80,7 +81,7 @@ class Call:
         self._hooks = Hooks(block, self._saved.__len__)
         self._expected: dict[int, Fingerprint] = {}  # by position among the saved tensors
         self._arguments: dict[Any, Any] = {}
-        self._inputs: list[tuple[list[Any], Callable[[], Tensor], bool]] = []  # keys, value, whether it is trained
+        self._inputs: list[tuple[list[Any], Callable[[], Tensor], Likeness]] = []  # each with its keys
         self._nested: list[tuple[Tensor, int]] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, keep_costly: bool, watch_hooks: bool) -> Any:
@@ -107,7 +108,7 @@ class Call:
             keys = [key for key, value in self._arguments.items() if value is tensor]
             if not tensor.is_inference():
                 restore = _on_host(tensor) if on_host and _is_activation(tensor) else kept(tensor)
-                self._inputs.append((keys, restore, tensor.requires_grad))
+                self._inputs.append((keys, restore, Likeness.of(tensor)))
                 self._arguments.update(dict.fromkeys(keys))
         self._nested = [(tensor, version_of(tensor)) for tensor in tensors_in(list(self._arguments.values()))]
 
@@ -196,8 +197,8 @@ class Call:
         try:
             for tensor, version in self._nested:
                 unpack_checked((tensor, version))
-            for keys, restore, is_trained in self._inputs:
-                values.update(dict.fromkeys(keys, restore().detach().requires_grad_(is_trained)))
+            for keys, restore, likeness in self._inputs:
+                values.update(dict.fromkeys(keys, likeness.alias(restore())))
         except RuntimeError as error:
             if "inplace operation" not in str(error):
                 raise
@@ -211,7 +212,8 @@ class Call:
 
 def _is_activation(tensor: Tensor) -> bool:
     """A copy of any other would have other strides, and with them another compiled graph."""
-    return tensor.requires_grad and tensor.layout == torch.strided and tensor.is_contiguous()
+    is_dense = tensor.layout == torch.strided and tensor.is_contiguous()
+    return tensor.requires_grad and is_dense and base_of(tensor).nbytes == tensor.nbytes
 
 
 def _on_host(tensor: Tensor) -> Callable[[], Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_memopt._compat.torch import OpOverload, TorchDispatchMode, storage_id, tensors_in, written_arguments
 from lightning_memopt._notices import summary
 from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
+from lightning_memopt.blocks.aliases import Likeness
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.outcome import Outcome, leaves
 from lightning_memopt.blocks.snapshot import Snapshot
@@ -112,7 +113,7 @@ class Trial:
         if self._rows and type(value) is Tensor and value.ndim:
             self._batch_size = self._batch_size or len(value)
             if len(value) == self._batch_size:
-                shorter = value.data[: self._rows].data.requires_grad_(value.requires_grad)
+                shorter = Likeness.of(value).alias(value.data[: self._rows])
                 value = self._shortened.setdefault(id(value), shorter)
         return self._substitute(value)
 
@@ -123,9 +124,11 @@ class Trial:
         if type(value) not in (Tensor, nn.Parameter) or not value.requires_grad:
             return value
         if id(value) not in self._sources:
-            alias = nn.Parameter(value.data) if isinstance(value, nn.Parameter) else value.data
+            alias = (
+                nn.Parameter(value.data) if isinstance(value, nn.Parameter) else Likeness.of(value).alias(value.data)
+            )
             vars(alias).update(vars(value))
-            self._sources[id(value)] = self._names.get(id(value), "an input"), alias.requires_grad_()
+            self._sources[id(value)] = self._names.get(id(value), "an input"), alias
         return self._sources[id(value)][1]
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 FRAMEWORKS = sys.stdlib_module_names | {
     *("deepspeed", "lightning", "lightning_fabric", "lightning_memopt", "numpy", "pandas", "pytorch_lightning", "torch")
 }
-_LIBRARIES = FRAMEWORKS | {"einops", "scipy", "transformers"}  # their globals do not change in a forward
+LIBRARIES = FRAMEWORKS | {"einops", "scipy", "transformers"}  # their globals do not change in a forward
 _CALL_DEPTH = 3
 
 
@@ -61,13 +61,13 @@ class _Scan:
             return
         self._seen.add(id(value))
         if isinstance(value, type):
-            for base in (base for base in value.__mro__ if package_of(base) not in _LIBRARIES):
+            for base in (base for base in value.__mro__ if package_of(base) not in LIBRARIES):
                 for name in list(vars(base)):
                     if name == "__call__" or not name.startswith(("__", "_abc_")):
                         self._variable(f"{base.__name__}.{name}", Variable(base, name), depth)
         elif isinstance(value, FunctionType):
             self._follow(vars(value).get("__wrapped__"), depth)
-            if package_of(value) not in _LIBRARIES:
+            if package_of(value) not in LIBRARIES:
                 self._function(value, depth)
 
     def _function(self, function: FunctionType, depth: int) -> None:
@@ -77,7 +77,7 @@ class _Scan:
             for name in sorted(used & scope.keys()):
                 if not isinstance(module := scope[name], ModuleType):
                     self._variable(name, Variable(scope, name), depth - 1)
-                elif module.__name__.partition(".")[0] not in _LIBRARIES and id(vars(module)) not in map(id, scopes):
+                elif module.__name__.partition(".")[0] not in LIBRARIES and id(vars(module)) not in map(id, scopes):
                     scopes.append(vars(module))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._variable(name, Variable(cell, "cell_contents"), depth - 1)

@@ -11,6 +11,8 @@ def test_recompute(seed):
     assert report.layers[0].fallback is None
 
 
-@pytest.mark.parametrize(("seed", "engine", "recompute"), [(24, "auto", "off"), (13, "auto", "selective"), (8, "ort", "layer")])
+@pytest.mark.parametrize(
+    ("seed", "engine", "recompute"), [(24, "auto", "off"), (13, "auto", "selective"), (8, "ort", "layer")]
+)
 def test_the_engine(seed, engine, recompute):
     assert compare(seed, engine=engine, recompute=recompute).layers[0].engine == "ort"

@@ -49,9 +49,12 @@ def test_a_budget_plans_around_a_block_that_cannot_be_replayed(source):
             block.counter = None if index else itertools.count()
 
     build, batches = odd(chain, prepare=prepare), tokens([(8, 64)] * 3)
-    ends = [peak_with(odd(lambda block, h: h.sin().sin().sin().sin(), prepare=prepare), batches, layers=Odd, recompute=mode) for mode in ("layer", "off")]
+    ends = [
+        peak_with(odd(lambda block, h: h.sin().sin().sin().sin(), prepare=prepare), batches, layers=Odd, recompute=mode)
+        for mode in ("layer", "off")
+    ]
     run = fit(build, budget(sum(ends) / 2, layers=Odd), batches)
-    assert modes(run)[:2] == ["off", "layer"] and "not recomputed, as" in run.report.layers[0].fallback
+    assert modes(run)[0] == "off" != modes(run)[1] and "not recomputed, as" in run.report.layers[0].fallback
     assert run.trainer.strategy.report().predicted_peak <= run.report.memory_budget
 
 

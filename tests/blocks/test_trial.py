@@ -73,7 +73,11 @@ def test_a_second_derivative_that_starts_in_a_later_step():
         def loss(self, batch):
             hidden = self.net.embed(batch["input_ids"])
             loss = self.net.body(hidden).square().mean()
-            return loss + sum(each.square().sum() for each in torch.autograd.grad(loss, hidden, create_graph=True)) if self.global_step else loss
+            return (
+                loss + sum(each.square().sum() for each in torch.autograd.grad(loss, hidden, create_graph=True))
+                if self.global_step
+                else loss
+            )
 
     build = odd(lambda block, h: Cube.apply(h.tanh()), Penalized)
     assert all("second derivative" in reason for reason in reasons(build, recompute="layer"))

@@ -45,7 +45,8 @@ def test_the_runtimes_profile_shows_every_linear_layer_in_both_directions(build,
     events = [event for path in tmp_path.glob("*.json") for event in json.loads(path.read_text())]
     kernels = Counter(event["args"]["op_name"] for event in events if event["name"].endswith("_kernel_time"))
     # One product forward, and two backward: for the input and for the weight.
-    assert kernels["Gemm"] + kernels["FusedGemm"] == blocks * linear_layers * (3 * len(training) + len(validation))
+    calls = blocks * (3 * len(training) + len(validation)) + 3 + 1  # with a trial of each graph
+    assert kernels["Gemm"] + kernels["FusedGemm"] == calls * linear_layers
     assert run.model.net.config.use_cache
     assert run.report.compilations == 2  # training and evaluation
 

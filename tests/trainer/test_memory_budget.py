@@ -32,7 +32,7 @@ LONG = ((8, 64),) * 3
 def tensors_only():
     """A tiny model's tensors would vanish beside the process, so the budget counts only them."""
     patch = pytest.MonkeyPatch()
-    patch.setitem(prediction._OVERHEADS, "cpu", prediction._Overheads(0, 0, 0, 0, 0, (0, 0)))
+    patch.setitem(prediction._OVERHEADS, "cpu", prediction._Overheads(0, 0, 0, 0, (0, 0)))
     patch.setattr(prediction, "_WANDERING", 0)
     patch.setattr(budgeting.Budgeting, "_process_bytes", lambda self, cautious: 0)
     patch.setattr(budgeting, "peak_in_use", lambda device: 0)
