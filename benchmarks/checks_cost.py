@@ -24,6 +24,7 @@ from benchmarks import models, step
 from benchmarks.harness import WARM_UP_STEPS, LanguageModel, bare_trainer, join_ranks, print_table
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.blocks import captured, replay
+from lightning_memopt.blocks.fingerprint import Fingerprint
 from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.blocks.trial import Trial
 from lightning_memopt.engine import gradients
@@ -86,7 +87,7 @@ class Clock(L.Callback):
         for name, owner, attributes in (
             ("rewinding", Snapshot, ["__init__", "forget_constants"]),
             ("rewinding", captured, ["RandomState", "_obstacle"]),
-            ("fingerprints", replay, ["differ", "fingerprints"]),
+            ("fingerprints", Fingerprint, ["__init__", "differs_from"]),
             ("fingerprints", replay.Call, ["prepare"]),
             ("gradients", gradients._Call, ["begin_backward"]),
             ("trial", Trial, ["objection"]),

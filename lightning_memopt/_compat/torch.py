@@ -174,6 +174,7 @@ Boxed = Callable[[list[Any]], Any]  # empties its argument list, so that a saved
 _UNUSED_TAG = 1 << 30
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 FORWARD_HOOK_FIELDS = ("_forward_hooks", "_forward_pre_hooks")
+HOOK_OPTION_FIELDS = ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
 
 
 # Tensors and modules

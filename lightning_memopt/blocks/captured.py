@@ -119,7 +119,7 @@ class CapturedBlock:
             if not objection and (variant.whole or checked):
                 trace = Trace(self, checked)
                 # Before a whole graph, Dynamo only draws Python's random numbers.
-                start = RandomState() if variant.whole else Snapshot(self._block, args, kwargs)
+                start = RandomState(with_numpy=False) if variant.whole else Snapshot(self._block, args, kwargs)
                 try:
                     output = compute(self._engine.prepare(forward, variant, trace))
                 except Unchecked:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import active_saved_tensor_hooks, running_backward, storage_id
 from lightning_memopt._saved_tensors import is_within_checkpoint, pack_checked, saving_with, unpack_checked
-from lightning_memopt.blocks.fingerprint import differ, fingerprints
+from lightning_memopt.blocks.fingerprint import Fingerprint
 
 
 def watching_overwrites(name: str, block: nn.Module, say: Callable[[str, str], None]) -> AbstractContextManager[None]:
@@ -26,13 +26,13 @@ def watching_overwrites(name: str, block: nn.Module, say: Callable[[str, str], N
 
     def pack(tensor: Tensor) -> Any:
         label = labels.get(storage_id(tensor))
-        return outer_pack(tensor), label, label and fingerprints([tensor])
+        return outer_pack(tensor), label, label and Fingerprint([tensor])
 
     def unpack(packed: Any) -> Tensor:
         inner, label, expected = packed
         tensor = outer_unpack(inner)
         # Batch norm saves its running statistics, and in training does not read them.
-        if label and "BatchNorm" not in (running_backward() or "") and differ(expected, fingerprints([tensor])):
+        if label and "BatchNorm" not in (running_backward() or "") and expected.differs_from(Fingerprint([tensor])):
             say(
                 "overwritten",
                 f"`{label}` of block {name} was overwritten after autograd had saved it, in a way that autograd cannot "

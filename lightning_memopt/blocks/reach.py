@@ -16,7 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import MODULE_FIELDS, buffer_table, forward_hook_tables, weight_table
+from lightning_memopt._compat.torch import (
+    HOOK_OPTION_FIELDS,
+    MODULE_FIELDS,
+    buffer_table,
+    forward_hook_tables,
+    weight_table,
+)
 from lightning_memopt.blocks.variables import FRAMEWORKS, Variable, package_of, read, used_by
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
@@ -78,6 +84,8 @@ class Reach:
         if buffers := buffer_table(module):
             self.buffers.update(map(id, buffers.values()))
             self._container(label, buffers, _DEPTH)
+        for table in filter(None, map(vars(module).get, HOOK_OPTION_FIELDS)):
+            self.places[id(table)] = label, table
         # `torch.func.functional_call` puts other tensors there for the time of a call.
         weights = weight_table(module)
         if weights and (self._with_weights or any(type(weight) is Tensor for weight in weights.values())):

@@ -13,7 +13,7 @@ from lightning_memopt._compat.torch import active_saved_tensor_hooks, base_of, s
 from lightning_memopt._notices import summary
 from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
 from lightning_memopt.blocks.aliases import Likeness
-from lightning_memopt.blocks.fingerprint import Fingerprint, differ, fingerprints
+from lightning_memopt.blocks.fingerprint import Fingerprint
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.hooks import Hooks
 from lightning_memopt.blocks.selective import CostlyResults
@@ -77,9 +77,12 @@ class Call:
     ) -> None:
         self.costly: CostlyResults | None = None
         self._forward, self._snapshot, self._context = forward, snapshot, context
+        self._trained = [(weight, weight.requires_grad) for weight in block.parameters() if weight.is_leaf]
         self._saved: list[weakref.ref[Saved]] = []
         self._hooks = Hooks(block, self._saved.__len__)
-        self._expected: dict[int, Fingerprint] = {}  # by position among the saved tensors
+        self._dropped: set[int] = set()  # by position among the saved tensors
+        self._weights: set[int] = set()  # by position among the dropped ones
+        self._expected: Fingerprint
         self._arguments: dict[Any, Any] = {}
         self._inputs: list[tuple[list[Any], Callable[[], Tensor], Likeness]] = []  # each with its keys
         self._nested: list[tuple[Tensor, int]] = []
@@ -121,8 +124,9 @@ class Call:
                 held.keep()
             else:
                 dropped[position] = held.tensor
-        with_values = [not isinstance(base_of(tensor), nn.Parameter) for tensor in dropped.values()]
-        self._expected = dict(zip(dropped, fingerprints([*dropped.values()], with_values=with_values), strict=True))
+        tensors, self._dropped = list(dropped.values()), set(dropped)
+        self._weights = {index for index, tensor in enumerate(tensors) if isinstance(base_of(tensor), nn.Parameter)}
+        self._expected = Fingerprint(tensors, unread=self._weights)
 
     def keep(self) -> None:
         for _, held in self._held():
@@ -139,7 +143,7 @@ class Call:
 
     def replay(self, *, may_wait: bool = False) -> tuple[dict[int, Tensor], Tensor]:
         """Returns the dropped tensors. Raises if they differ; with `may_wait`, a GPU's verdict is returned unread."""
-        if not self._expected:
+        if not self._dropped:
             return {}, torch.tensor(False, device="cpu")
         if self._hooks.has_observers:
             with suppress(Mismatch):  # else the forward reads what a hook has stored
@@ -149,11 +153,11 @@ class Call:
     def _replay(self, *, observers: bool, may_wait: bool) -> tuple[dict[int, Tensor], Tensor]:
         skipped = set() if observers else self._hooks.saved_by_observers
         positions = (position for position in range(len(self._saved)) if position not in skipped)
-        last, tensors = max(self._expected), {}
+        last, tensors = max(self._dropped), {}
 
         def pack(tensor: Tensor) -> Tensor:
             position, tensor = next(positions, last), tensor.detach()
-            if position in self._expected:
+            if position in self._dropped:
                 tensors[position] = tensor
             if position == last:
                 raise _Complete
@@ -167,6 +171,9 @@ class Call:
                 stack.enter_context(self._context())
                 stack.enter_context(self._snapshot.rewound())
                 stack.enter_context(torch.enable_grad())
+                for weight, was_trained in self._trained:  # a GAN may freeze a network for one forward
+                    if weight.requires_grad != was_trained:
+                        stack.callback(weight.requires_grad_(was_trained).requires_grad_, not was_trained)
                 stack.enter_context(saving_with(pack, lambda tensor: tensor))
                 if not observers:
                     stack.enter_context(self._hooks.without_observers())
@@ -174,7 +181,7 @@ class Call:
                     stack.enter_context(costly.reusing())
                 self._forward(*args, **kwargs)
         except _Complete:
-            found, expected = dict(tensors), [*self._expected.values()]
+            found = dict(tensors)
         except (MemOptError, torch.OutOfMemoryError):
             raise
         except Unchecked:
@@ -185,9 +192,7 @@ class Call:
             raise Mismatch("its second run took another path than its first")
         finally:
             tensors.clear()  # the replay's own graph may outlive it, and holds `pack`
-        verdict = differ(
-            expected, fingerprints([*found.values()], with_values=[bool(each.numbers) for each in expected])
-        )
+        verdict = self._expected.differs_from(Fingerprint(list(found.values()), unread=self._weights))
         if (verdict.is_cpu or not may_wait) and verdict:
             raise Mismatch(OTHER_VALUES)
         return found, verdict

@@ -7,25 +7,36 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _DEVICES = ("cpu", "cuda")
+_ATTENTION = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
 
 class RandomState:
-    """The global random streams of PyTorch, Python and NumPy, as they were when this object was made."""
+    """The global random streams of PyTorch, Python and NumPy, as they were when this object was made.
 
-    def __init__(self) -> None:
+    NumPy's takes the longest to read, and a captured graph never draws from it.
+    """
+
+    def __init__(self, *, with_numpy: bool = True) -> None:
         self._host = torch.get_rng_state()
         self._device = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         self._python = random.getstate()
-        self._numpy = np.random.get_state(legacy=False)
+        self._numpy = np.random.get_state(legacy=False) if with_numpy else None
 
     def restore(self) -> None:
         torch.set_rng_state(self._host)
         if self._device is not None:
             torch.cuda.set_rng_state(self._device)
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if self._numpy is not None:
+            np.random.set_state(self._numpy)
 
     def by_name(self) -> dict[str, Any]:
         streams = {"PyTorch's": self._host, "CUDA's": self._device, "Python's": self._python, "NumPy's": self._numpy}
@@ -33,10 +44,11 @@ class RandomState:
 
 
 class Conditions:
-    """The random streams, autocast, and the default dtype and device, as they were when this object was made."""
+    """Holds the random streams, autocast, the default dtype and device, and the kernels that attention may use."""
 
-    def __init__(self) -> None:
-        self.random = RandomState()
+    def __init__(self, *, with_numpy: bool = True) -> None:
+        self.random = RandomState(with_numpy=with_numpy)
+        self._attention = _attention_kernels()
         self._autocast = {device: _autocast(device) for device in _DEVICES}
         self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
 
@@ -49,6 +61,8 @@ class Conditions:
             torch.set_default_dtype(self._dtype)
             if self._device != torch.get_default_device():
                 stack.enter_context(self._device)
+            if self._attention != _attention_kernels():
+                stack.enter_context(sdpa_kernel(self._attention))
             for device, state in self._autocast.items():
                 if state != _autocast(device):
                     stack.enter_context(torch.autocast(device, *state))
@@ -65,6 +79,10 @@ def without_autocast() -> Iterator[None]:
 
 def is_autocasting() -> bool:
     return any(map(torch.is_autocast_enabled, _DEVICES))
+
+
+def _attention_kernels() -> list[SDPBackend]:
+    return [kernel for kernel, is_enabled in _ATTENTION.items() if is_enabled()]
 
 
 def _autocast(device: str) -> tuple[torch.dtype, bool, bool]:

@@ -68,7 +68,7 @@ class Differentiable:
             return compiled(*arguments)
         if any(tensors[position].requires_grad for position in self._written):
             return self.eager(*arguments)
-        call = _Call(self, listener, Conditions(), list(arguments))
+        call = _Call(self, listener, Conditions(with_numpy=False), list(arguments))
         versions = {position: version_of(tensor) for position, tensor in tensors.items()}
         for position, tensor in tensors.items():
             if position in self._written or _may_change(tensor):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
-from lightning_memopt.blocks.fingerprint import differ, fingerprints
+from lightning_memopt.blocks.fingerprint import Fingerprint
 from tests.blocks.odd import Odd, odd
 from tests.support.models import Task, tokens
 from tests.support.training import fit, fit_like_plain
@@ -103,6 +103,6 @@ def test_a_fingerprint_shows_one_changed_token_or_two_swapped_ones(layout):
     changed, swapped = values.clone(), values.clone()
     changed[5, 300] *= 0.5
     swapped[0, [1, 2]] = values[0, [2, 1]]
-    expected = fingerprints([layout(values)])
-    verdicts = [bool(differ(expected, fingerprints([layout(each)]))) for each in (values.clone(), changed, swapped)]
+    expected = Fingerprint([layout(values)])
+    verdicts = [bool(expected.differs_from(Fingerprint([layout(each)]))) for each in (values.clone(), changed, swapped)]
     assert verdicts == [False, True, True]
