@@ -419,7 +419,7 @@ def captured(backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
 @contextmanager
 def _keeping_hooks_allowed() -> Iterator[None]:
     """A capture that fails at `torch.func.grad` leaves saved-tensor hooks disabled for the whole process."""
-    were_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    were_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ import queue
 import random
 import threading
 from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -113,11 +113,11 @@ class Reach:
             self._each(label, (value.func, *value.args, *value.keywords.values()), depth)
         elif isinstance(value, type | FunctionType):
             self._code(value)
-        elif is_open(type(value)):
+        elif is_open(value.__class__):
             self._object(value, depth)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators.append(label)
-        elif type(value) is type(len):  # such as `features.append`
+        elif isinstance(value, BuiltinMethodType):  # such as `features.append`
             self._walk(label, value.__self__, depth)
 
     def _each(self, label: str, values: Iterable[Any], depth: int) -> None:
@@ -138,7 +138,7 @@ class Reach:
         self._code(type(value))
         if isinstance(members := getattr(value, "__dict__", None), dict):
             self._container(type(value).__name__, members, depth)
-        for name in _slots(type(value)):
+        for name in _slots(value.__class__):
             self._variable(f"{type(value).__name__}.{name}", Variable(value, name), depth)
 
     def _code(self, owner: type | FunctionType) -> None:
@@ -158,13 +158,13 @@ class Reach:
 
 
 @functools.lru_cache(1024)
-def is_open(kind: type) -> bool:
+def is_open(kind: Any) -> bool:
     """Whether the attributes of such an object count as a block's state."""
     is_users = any(package_of(base) not in FRAMEWORKS for base in kind.__mro__)
     return not issubclass(kind, ModuleType | type) and (is_users or issubclass(kind, _RECORDS))
 
 
 @functools.lru_cache(1024)
-def _slots(kind: type) -> list[str]:
+def _slots(kind: Any) -> list[str]:
     members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return [name for name, member in members if type(member).__name__ == "member_descriptor"]

@@ -69,9 +69,10 @@ class Recompute:
                 self._written |= {id(tensor): tensor for tensor in missed if tensor.grad_fn is None}
             else:
                 self._drop(call, args, kwargs, on_host)
+            call.keep()
             return output
         finally:
-            call.keep()
+            call.keep(with_hooks=False)  # after an error, which may have come from those hooks
 
     def begin_step(self) -> None:
         """A logged result holds on to its call, and through that call's snapshot to the one before, and so on."""

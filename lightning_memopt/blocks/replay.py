@@ -41,11 +41,11 @@ class Saved:
         self.restore: Callable[[], Tensor] | None = None  # if it is kept
         self.replay: Callable[[], None] | None = None  # if it is dropped
 
-    def keep(self) -> None:
+    def keep(self, *, with_hooks: bool = True) -> None:
         assert self.tensor is not None
-        if version_of(self.tensor) == self.version:
+        if with_hooks and version_of(self.tensor) == self.version:
             self.restore = kept(self.tensor)
-        else:  # autograd's error, should anything need it
+        else:  # if it was overwritten, this gives autograd's error
             self.restore = partial(unpack_checked, (self.tensor.detach(), self.version))
         self.tensor = None
 
@@ -128,9 +128,9 @@ class Call:
         self._weights = {index for index, tensor in enumerate(tensors) if isinstance(base_of(tensor), nn.Parameter)}
         self._expected = Fingerprint(tensors, unread=self._weights)
 
-    def keep(self) -> None:
+    def keep(self, *, with_hooks: bool = True) -> None:
         for _, held in self._held():
-            held.keep()
+            held.keep(with_hooks=with_hooks)
 
     def drop(self, replay: Callable[[], None]) -> None:
         for _, held in self._held():

@@ -141,7 +141,7 @@ class _Copy:
         self.label, self.tensor = label, tensor
         with unobserved():
             self._data = tensor.data
-            span = tensor.storage_offset() * tensor.element_size(), (_extent(tensor),)
+            span: Any = tensor.storage_offset() * tensor.element_size(), (_extent(tensor),)
             self._bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), *span)
             self._values = self._bytes.clone()
 
@@ -204,8 +204,8 @@ def _refill(place: Any, contents: Any) -> None:
             base.__delitem__(place, key)
         for key, value in contents.items():
             base.__setitem__(place, key, value)
-            if base is OrderedDict:
-                base.move_to_end(place, key)
+            if isinstance(place, OrderedDict):
+                place.move_to_end(key)
     else:
         place.clear()
         (place.update if isinstance(place, set) else place.extend)(contents)

@@ -45,7 +45,7 @@ class Trial:
         self._names = {id(weight): f"`{name}`" for name, weight in block.named_parameters()}
         self._sources: dict[int, tuple[str, Tensor]] = {}  # what gradients are taken for, by the original's id
         self._shortened: dict[int, Tensor] = {}
-        self._rows, self._batch_size = rows, None
+        self._rows, self._batch_size = rows, 0
         self._args = tuple(self._argument(value) for value in args)
         self._kwargs = {name: self._argument(value) for name, value in kwargs.items()}
         self._watch = _Watch(self._snapshot.storages)

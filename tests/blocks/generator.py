@@ -200,7 +200,8 @@ STEPS = {
     "skipped": lambda block, h: h if random.random() < 0.5 else block.other(h),
 }
 # These leave a block whole for Dynamo, so that an engine's own code gets most of the trials.
-PLAIN = [*STEPS][:21] + ["moving average", "dropout", "attention dropout", "noise", "reversal", "cube", "exponential"]
+PLAIN = [*STEPS][:21]
+PLAIN += ["moving average", "dropout", "attention dropout", "noise", "reversal", "cube", "exponential"]
 
 SECOND_RESULTS = {
     "none": lambda block, h, y: None,

@@ -39,9 +39,8 @@ def test_a_replay_that_starts_to_differ_in_a_later_step_is_an_error_that_names_t
 @pytest.mark.parametrize("source", ["entropy", "iterator"])
 def test_a_budget_plans_around_a_block_that_cannot_be_replayed(source):
     def chain(block, h):
-        if block.counter:
-            h = h + (next(block.counter) if source == "iterator" else int.from_bytes(os.urandom(3)) / 2**24)
-        return h.sin().sin().sin().sin()
+        shift = block.counter and (next(block.counter) if source == "iterator" else int.from_bytes(os.urandom(2)) / 1e4)
+        return (h + (shift or 0)).sin().sin().sin().sin()
 
     def prepare(model):
         model.net.blocks.extend(Odd(chain) for _ in range(4))
