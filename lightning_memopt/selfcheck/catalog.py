@@ -49,7 +49,8 @@ def checks_for(device: str) -> list[Check]:
 def _equality(device: str, engine: str, obstacle: str | None) -> Iterator[Check]:
     cases = [("gpt2", mode, "32-true") for mode in _MODES]
     if engine != "inductor" or device == "cuda":  # on a CPU each would compile for most of a minute
-        cases += [("resnet", "layer", "32-true"), *(("gpt2", "layer", each) for each in _PRECISIONS[device])]
+        cases += [(model, "layer", "32-true") for model in ("resnet", "unusual")]
+        cases += [("gpt2", "layer", each) for each in _PRECISIONS[device]]
     for model, mode, precision in cases:
         arguments = {"model": model, "engine": engine, "recompute": mode, "precision": precision}
         lacks_bf16 = device == "cuda" and "bf16" in precision and not torch.cuda.is_bf16_supported()

@@ -1,9 +1,10 @@
 """Builds the models that the checks train from a config, and trains them all in one way."""
 
 import gc
+import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import lightning as L
@@ -35,6 +36,22 @@ def gpt2(*, dropout: float = 0.1) -> Workload:
     sizes = {"vocab_size": 8192, "n_positions": 48, "n_embd": 32, "n_layer": 2, "n_head": 2}
     config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **rates)
     return Workload("GPT-2", lambda: transformers.GPT2LMHeadModel(config), _tokens(8192, 48), 4)
+
+
+def unusual() -> Workload:
+    """Returns a GPT-2 whose blocks draw from Python's random stream, and keep a result that must get no gradient."""
+
+    def hook(module: Any, inputs: Any, output: Tensor) -> Tensor:
+        module.logged = (0 * output).sqrt().sum()
+        return output * random.uniform(0.5, 1.5)
+
+    def build() -> nn.Module:
+        net: Any = gpt2().build()
+        for block in net.transformer.h:
+            block.mlp.register_forward_hook(hook)
+        return net
+
+    return replace(gpt2(), build=build)
 
 
 def resnet() -> Workload:
