@@ -109,7 +109,7 @@ def test_a_replay_leaves_out_the_last_linear_layer(tmp_path, monkeypatch):
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
     blocks = len(fit(Stack, MemOptStrategy(recompute="layer"), tokens()[:1]).report.layers)
-    assert counts["Gemm"] + counts["FusedGemm"] == blocks * (2 + 1 + 4)
+    assert counts["Gemm"] + counts["FusedGemm"] == blocks * (2 + 1 + 4) + 2 + 4  # and the trial
 
 
 def test_a_replay_is_right_when_the_user_turns_early_stopping_off():
