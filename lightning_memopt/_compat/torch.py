@@ -433,17 +433,24 @@ def _keeping_hooks_allowed() -> Iterator[None]:
 
 
 def eager_copy(module: fx.GraphModule) -> fx.GraphModule:
-    """Returns a copy of Dynamo's graph in which the backward of a custom autograd function has a derivative."""
+    """Returns a copy of Dynamo's graph that has eager PyTorch's gradients.
+
+    As traced, a checkpoint would draw new random numbers in its replay, and the backward of a custom autograd
+    function would have no derivative.
+    """
     duplicate = fx.GraphModule(module, copy.deepcopy(module.graph))
     for name, child in list(duplicate.named_children()):
         if isinstance(child, fx.GraphModule):
             setattr(duplicate, name, eager_copy(child))
     for node in duplicate.graph.nodes:
-        if getattr(node.target, "__name__", None) == "autograd_function_apply":
+        if (name := getattr(node.target, "__name__", "")) == "tag_activation_checkpoint":
+            node.op, node.target, node.args, node.kwargs = "call_module", node.args[0].target, node.args[1:], {}
+        elif name == "autograd_function_apply":
             backward: Any = duplicate.get_submodule(node.args[1].target)
             for switch in backward.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
                 backward.graph.erase_node(switch)
             backward.recompile()
+    duplicate.recompile()
     return duplicate
 
 

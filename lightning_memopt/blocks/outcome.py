@@ -90,7 +90,9 @@ def leaves(label: str, value: Any, known: set[int], depth: int = _DEPTH) -> Iter
         yield label, (type(value).__name__, len(value))
         for item in value:
             yield from leaves(label, item, known, depth - 1)
-    elif hasattr(value, "__dict__") and (is_open(value.__class__) or isinstance(value, torch.distributions.Distribution)):
+    elif hasattr(value, "__dict__") and (
+        is_open(value.__class__) or isinstance(value, torch.distributions.Distribution)
+    ):
         yield label, type(value)
         yield from leaves(label, vars(value), known, depth - 1)
     else:

@@ -17,7 +17,7 @@ from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.outcome import Outcome, leaves
 from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.engine.conditions import without_autocast
-from lightning_memopt.engine.gradients import upstream
+from lightning_memopt.engine.gradients import is_compiled_as_unused, upstream
 
 _ENOUGH_BYTES = 1 << 18  # of the first input. Of a larger batch the leading rows will do
 _TENSOR_PARALLEL = "memopt_c10d"
@@ -48,6 +48,7 @@ class Trial:
         self._rows, self._batch_size = rows, 0
         self._args = tuple(self._argument(value) for value in args)
         self._kwargs = {name: self._argument(value) for name, value in kwargs.items()}
+        self._unused: set[int] = set()  # the results that get no gradient, by position
         self._watch = _Watch(self._snapshot.storages)
         self.inner_result: str | None = None  # that leaves the block, though another one is computed from it
 
@@ -62,7 +63,8 @@ class Trial:
         except Exception as error:
             return f"it could not be compared with eager PyTorch ({summary(error)})"
         try:
-            differing = self._run(compiled, is_eager=False).difference_from(expected)
+            actual = self._run(compiled, is_eager=False)
+            differing = actual.difference_from(self._run(eager, is_eager=True) if self._unused else expected)
             objection = failure() or (differing and f"{differing} differs from eager PyTorch's")
         except Exception as error:
             objection = f"it raised {summary(error)}"
@@ -92,8 +94,10 @@ class Trial:
                     results.setdefault(id(value), (label, value))
             if is_eager:
                 self.inner_result = _inner_result(list(results.values()))
+            trained = {position: value for position, (_, value) in enumerate(found) if id(value) in results}
+            self._unused |= {position for position, value in trained.items() if is_compiled_as_unused(value)}
             with self._watch if is_eager else nullcontext():
-                gradients = self._gradients([value for _, value in found if id(value) in results])
+                gradients = self._gradients([value for key, value in trained.items() if key not in self._unused])
             for (label, _), gradient in zip(self._sources.values(), gradients, strict=True):
                 outcome.add_gradient(label, gradient)
             outcome.random_states = snapshot.random_states()

@@ -45,6 +45,12 @@ def upstream(node: Any) -> set[Any]:
     return found
 
 
+def is_compiled_as_unused(result: Tensor) -> bool:
+    """Returns whether a gradient for this result of a graph would bypass the compiled backward."""
+    call = getattr(result.grad_fn, "call", None)
+    return isinstance(call, _Call) and call.results[result.output_nr] in call.graph.unused
+
+
 class Differentiable:
     """One graph from Dynamo. Build it before compiling the graph, in which it detaches the `unused` results."""
 

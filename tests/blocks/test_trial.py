@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.engine import execution, rules
@@ -63,7 +64,7 @@ def test_a_later_failure_of_the_runtime_leaves_the_step_right(monkeypatch, direc
 def test_an_unused_result_gets_no_gradient_and_the_block_stays_on_the_engine():
     def logging(block, h):
         block.logged = (h * 0).sqrt().sum()  # a gradient of zero would give NaN
-        return h.tanh()
+        return checkpoint(lambda y: torch.dropout(y.tanh(), 0.5, True), h, use_reentrant=False)
 
     assert reasons(odd(logging)) == [None, None]
 
