@@ -22,7 +22,7 @@ from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.parallel.state import load_state
-from lightning_memopt.trainer import resuming
+from lightning_memopt.trainer import resuming, verifying
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
@@ -87,6 +87,9 @@ class ResumeFromShardsMixin(CallbackBase):
         model, strategy = trainer.lightning_module, trainer.strategy
         takes_optimizer = self._takes_optimizer and trainer.state.fn == "fit"
         state = self._open(optimizer=takes_optimizer)
+        if isinstance(strategy, StrategyMixin):  # under the others each rank reads, and so verifies, whole tensors
+            of_weights = (checksum for weight in state.weights.values() for checksum in weight.checksums())
+            verifying.verify_together(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
         state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state, model), self._rename)
         frozen = lightning_format.own_section(state.trainer).get("frozen", {})
         if not takes_optimizer:

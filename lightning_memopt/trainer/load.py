@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._notices import listed
-from lightning_memopt.checkpoint import detection
+from lightning_memopt.checkpoint import arrays, detection, verification
 from lightning_memopt.checkpoint.files import reading, starts_with
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
@@ -20,7 +20,7 @@ from lightning_memopt.errors import MissingCheckpointError
 from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.shared_reading import ReadTogether
 from lightning_memopt.parallel.state import parameter_names
-from lightning_memopt.trainer import resuming
+from lightning_memopt.trainer import resuming, verifying
 from lightning_memopt.trainer.run import Run
 from lightning_memopt.trainer.saving import has_default_io, local_path
 
@@ -29,9 +29,16 @@ def checkpoint(run: Run, url: Any, weights_only: bool | None, is_trusted: Callab
     """Pickled objects are built only under `weights_only=False`, or from a file that this strategy has written."""
     if run.ranks.tensor.size == 1:  # else the layers must be split first
         run.plan()  # under ZeRO a rank loads only its shard
-    path = local_path(url)
-    if path is None or not has_default_io(run.trainer):
-        return lightning.load_with_plugin(run.trainer.strategy.checkpoint_io, url, weights_only)
+    with verifying.naming_a_whole_one(url, run.trainer, run.ranks):
+        if (path := local_path(url)) and has_default_io(run.trainer):
+            return _from_path(run, url, path, weights_only, is_trusted)
+        verifying.verify_for_plugin(url, run.ranks)
+    return lightning.load_with_plugin(run.trainer.strategy.checkpoint_io, url, weights_only)
+
+
+def _from_path(
+    run: Run, url: Any, path: Path, weights_only: bool | None, is_trusted: Callable[[Path], bool]
+) -> dict[str, Any]:
     with run.ranks.failing_together():
         try:
             with reading(path):
@@ -40,14 +47,19 @@ def checkpoint(run: Run, url: Any, weights_only: bool | None, is_trusted: Callab
             raise MissingCheckpointError(f"Checkpoint file not found: {url}. {path} does not exist.") from None
         if weights_only is None and is_trusted(location):  # as for the tuners, and for "best"
             weights_only = False
-        if reader is lightning_format.read and starts_with(location, ZIP_MAGIC):
-            with reading(location):
+        is_archive = reader is lightning_format.read and starts_with(location, ZIP_MAGIC)
+        state = None if is_archive else detection.open_checkpoint(location)
+        checksums = state._checksums if state else verification.checksums_of_file(location)
+    verifying.verify_together(checksums, run.ranks)
+    with run.ranks.failing_together():
+        if is_archive:
+            with reading(location), arrays.allowed():
                 # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
                 load = partial(torch.load, location, "cpu", weights_only=weights_only)
                 if "loops" in (checkpoint := load(mmap=True)):
                     # A rank under ZeRO copies out its shard. Any other optimizer would keep the mapping.
                     return checkpoint if run.session.is_sharded else load()
-        state = detection.open_checkpoint(location)
+        state = state or detection.open_checkpoint(location)
         if weights_only is False:
             state._unpickle_unknown_objects()
     for key, classes in state.unknown_objects.items():

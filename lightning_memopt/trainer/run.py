@@ -14,6 +14,7 @@ from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._notices import Notices
 from lightning_memopt._scoped import attributes
+from lightning_memopt.checkpoint import folders
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.data.base import StepKind
@@ -25,6 +26,7 @@ from lightning_memopt.trainer import hooks, optimizer_step, preemption, sampling
 from lightning_memopt.trainer.checkpoint_broadcast import same_checkpoint
 from lightning_memopt.trainer.data_position import Progress
 from lightning_memopt.trainer.planning import training_of
+from lightning_memopt.trainer.saving import folders_of
 from lightning_memopt.trainer.tensor_parallel import TensorParallelLoop
 
 if TYPE_CHECKING:
@@ -80,6 +82,9 @@ class Run:
         precision = trainer.precision_plugin
         session.job.training = training_of(trainer)  # `setup` hooks may have changed it
         _require_replayable(trainer, session.options)
+        if self.is_fitting and self.ranks.rank == 0:
+            for folder in folders_of(trainer, *trainer.checkpoint_callbacks):
+                folders.remove_leftovers(folder)
         if self.ranks.tensor.size > 1:
             self._tensor = TensorParallelLoop(trainer, session, self.notices)
 
@@ -174,9 +179,10 @@ class Run:
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], lightnings_own: Callable[..., Any], **kwargs: Any
     ) -> Any:
-        if self._tensor:
-            closure = self._tensor.overflowing_together(optimizer, closure)
-        update = optimizer_step.LightningUpdate(self.trainer, optimizer, lightnings_own)
+        def as_usual(closure: Callable[[], Any]) -> Any:
+            return lightnings_own(self._tensor.overflowing_together(optimizer, closure) if self._tensor else closure)
+
+        update = optimizer_step.LightningUpdate(self.trainer, optimizer, as_usual)
         return self.session.backend.step(optimizer, closure, update, **kwargs)
 
 

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_memopt._atomic import partial_path
+from lightning_memopt._atomic import partial_path, writing_in
 from lightning_memopt._notices import listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint import folders
@@ -142,8 +142,11 @@ class Saver:
             raise CheckpointError(
                 f"Sharded checkpoints need a mounted folder, not {url}. Set sharded_checkpoints=False."
             )
-        if ranks.rank == 0:
-            folders.remove_partial(destination)
+        claim = ExitStack()
+        with ranks.writing(destination):
+            if ranks.rank == 0:
+                claim.enter_context(writing_in(destination.parent))
+                folders.remove_partial(destination)
         token = ranks.gather(uuid.uuid4().hex)[0]
         staged = partial_path(destination, token)
         try:
@@ -155,8 +158,9 @@ class Saver:
                 if ranks.rank == 0:
                     folders.publish(staged, destination)
         finally:
-            if ranks.rank == 0:
-                folders.remove_partial(destination)
+            with claim:
+                if ranks.rank == 0:
+                    folders.remove_partial(destination)
 
     def _leave_out_frozen(self, checkpoint: dict[str, Any]) -> None:
         session = self.run.session

@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from lightning_memopt.checkpoint import torch_reader, unpickling
+from lightning_memopt.checkpoint.checksums import crc32
 from lightning_memopt.checkpoint.files import checked_shape, inside, reading
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
 METADATA = ".metadata"
 REST = "meta.pt"
+MARK = b"memopt:"  # with the token of the save, it ends each of our files of chunks
 TENSOR_SECTIONS = ("state_dict", "optimizer_states", "current_model_state")  # of Lightning's dict
 
+_TOKEN_LENGTH = 32
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?:_(\d+))?")
 
 
@@ -36,6 +39,16 @@ class Index:
             (index.attributes["fqn"], index.attributes.get("offset")): place.attributes
             for index, place in metadata["storage_data"].items()
         }
+
+    def tokens(self) -> dict[str, str | None]:
+        """Returns, for each file of chunks, the token of our save that wrote it."""
+        found = {}
+        for name in sorted({place["relative_path"] for place in self.places.values()}):
+            with inside(self._folder, name).open("rb") as file:
+                file.seek(max(0, file.seek(0, io.SEEK_END) - len(MARK) - _TOKEN_LENGTH))
+                end = file.read()
+            found[name] = end.removeprefix(MARK).decode(errors="replace") if end.startswith(MARK) else None
+        return found
 
     def is_tensor(self, key: str) -> bool:
         return "chunks" in self.entries[key]
@@ -58,11 +71,13 @@ class Index:
 
 
 def read(folder: Path) -> LogicalState:
-    index = Index(folder)
     source = inside(folder, REST)
     rest = torch_reader.load(source) if source.exists() else {}
     if "token" in lightning.own_section(rest):
-        return _read_ours(index, rest, source)
+        return _read_ours(folder, rest, source)
+    index = Index(folder)
+    if any(index.tokens().values()):
+        raise CheckpointError(f"its {REST} is missing, or is from another save.")
     tree: dict[Any, Any] = {}
     for key in index.entries:
         value = index.tensor(key) if index.is_tensor(key) else index.load(key)
@@ -79,9 +94,14 @@ def read(folder: Path) -> LogicalState:
     return LogicalState.of("PyTorch DCP", weights, trainer, source, optimizers=optimizers, topology=topology)
 
 
-def _read_ours(index: Index, rest: dict[str, Any], source: Path) -> LogicalState:
+def _read_ours(folder: Path, rest: dict[str, Any], source: Path) -> LogicalState:
     section = dict(lightning.own_section(rest))
-    prefix, topology = f"{section.pop('token')}:", section.pop("topology")
+    token, topology = section.pop("token"), section.pop("topology")
+    if crc32((metadata := inside(folder, METADATA)).read_bytes()) != section.pop("metadata_crc32"):
+        raise DamagedCheckpointError(f"{metadata} is damaged, or is from another save than {REST}.")
+    index, prefix = Index(folder), f"{token}:"
+    if foreign := [name for name, own in index.tokens().items() if own != token]:
+        raise DamagedCheckpointError(f"{folder / foreign[0]} is damaged, truncated or from another save.")
     tensors = {key: index.tensor(key) for key in index.entries}
 
     def resolved(value: Any) -> Any:

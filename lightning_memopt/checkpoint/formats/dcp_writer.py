@@ -4,6 +4,7 @@ DCP gets the tensors of the model and of the optimizers, under dotted keys such 
 the dict goes into `meta.pt`, with a reference in the place of each of those tensors.
 """
 
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,8 +18,9 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from lightning_memopt._scoped import ignoring
+from lightning_memopt.checkpoint.checksums import crc32
 from lightning_memopt.checkpoint.formats import lightning
-from lightning_memopt.checkpoint.formats.dcp import REST, TENSOR_SECTIONS
+from lightning_memopt.checkpoint.formats.dcp import MARK, METADATA, REST, TENSOR_SECTIONS
 from lightning_memopt.errors import CheckpointError
 
 
@@ -60,9 +62,9 @@ def write(
 
     rest = {key: referenced(value, key) if key in TENSOR_SECTIONS else value for key, value in checkpoint.items()}
     lightning.note(rest, token=token, topology=dict(topology))
-    writer = _Writer(folder, rest)
+    writer = _Writer(folder, rest, token)
     try:
-        with ignoring("torch.distributed is (disabled|unavailable)"):
+        with ignoring("torch.distributed is (disabled|unavailable)"), lightning.computing_checksums():
             dcp.save({}, storage_writer=writer, planner=_Planner(tensors), process_group=group, no_dist=world_size == 1)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
@@ -101,14 +103,28 @@ class _Planner(dcp.DefaultSavePlanner):
 
 
 class _Writer(dcp.FileSystemWriter):
-    def __init__(self, folder: Path, rest: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, rest: dict[str, Any], token: str) -> None:
         super().__init__(folder)
-        self._folder, self._rest = folder, rest
+        self._folder, self._rest, self._token = folder, rest, token
+
+    def storage_meta(self) -> None:
+        """Leaves out DCP's note of the folder, which is only a hidden one for staging."""
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """Ends each file with the save's token. DCP reads by offsets, and never gets there."""
+        written = super().write_data(plan, planner)
+        for name in {result.storage_data.relative_path for result in written.wait()}:
+            with (self._folder / name).open("ab") as file:
+                file.write(MARK + self._token.encode())
+                file.flush()
+                os.fsync(file.fileno())
+        return written
 
     def finish(self, metadata: Any, results: Any) -> None:
         """Runs on rank 0, once every rank has written."""
         names = {result.storage_data.relative_path for own in results for result in own}
         if unseen := [name for name in sorted(names) if not (self._folder / name).exists()]:
             raise CheckpointError(f"it cannot see {unseen[0]}: sharded checkpoints need a folder that all ranks share.")
-        lightning.write(self._rest, str(self._folder / REST))
         super().finish(replace(metadata, planner_data={}), results)
+        lightning.note(self._rest, metadata_crc32=crc32((self._folder / METADATA).read_bytes()))
+        lightning.write(self._rest, str(self._folder / REST))

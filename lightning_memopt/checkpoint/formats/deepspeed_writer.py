@@ -13,12 +13,13 @@ from torch import Tensor
 
 from lightning_memopt._atomic import atomic_write
 from lightning_memopt.checkpoint import torch_writer
+from lightning_memopt.checkpoint.checksums import crc32_of_json
 from lightning_memopt.checkpoint.files import inside, read_json
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.formats.deepspeed_model import model_file
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.splits import Split
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
 MANIFEST = "memopt.json"
 
@@ -30,6 +31,11 @@ class FlatPartition:
     spans: dict[str, tuple[int, int]]  # this rank's part of each parameter: its offset here, and its length
     master: Tensor
     state: dict[str, Any]
+
+    def segmented(self, value: Any) -> Any:
+        """Marks where the parameters lie in the master or a moment, so that damage is traced to one of them."""
+        edges = [edge for start, length in self.spans.values() for edge in (start, start + length)]
+        return torch_writer.Segmented(value, edges) if isinstance(value, Tensor) and value.ndim == 1 else value
 
 
 @dataclass(frozen=True)
@@ -80,14 +86,18 @@ def write_manifest(folder: Path, shard: RankShard, sizes: Mapping[str, int]) -> 
         splits = {name: {"dim": split.dim, "parts": split.parts} for name, split in shard.splits.items()}
         manifest |= {"tensor_parallel": shard.tensor_size, "splits": splits}
     with atomic_write(folder / MANIFEST) as file:
-        file.write(json.dumps(manifest, indent=1).encode())
+        file.write(json.dumps(manifest | {"crc32": crc32_of_json(manifest)}, indent=1).encode())
 
 
 def read_manifest(folder: Path) -> Manifest:
     """Raises unless every file that it lists is there."""
     if not (path := inside(folder, MANIFEST)).exists():
         return Manifest()
-    manifest = lightning.own_section({lightning.KEY: read_json(path)})
+    manifest = read_json(path)
+    recorded = manifest.pop("crc32", None)  # since version 3
+    if recorded is not None and recorded != crc32_of_json(manifest):
+        raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
+    lightning.own_section({lightning.KEY: manifest})
     for name, size in manifest["files"].items():
         if not (path := inside(folder, name)).exists():
             rank = name.split("_")[3] if name.startswith("zero_") else 0
@@ -107,7 +117,11 @@ def _optimizer_file(shard: RankShard, *, with_state: bool) -> dict[str, Any]:
     trained = {name for partition in partitions for name in partition.shapes}
     groups = [group for group in shard.groups if not trained.isdisjoint(group["params"])]
     inner = {
-        "state": {index: partition.state for index, partition in enumerate(partitions) if with_state},
+        "state": {
+            index: {key: partition.segmented(value) for key, value in partition.state.items()}
+            for index, partition in enumerate(partitions)
+            if with_state
+        },
         "param_groups": [
             {**group, "params": [index for index, partition in enumerate(partitions) if partition.group == number]}
             for number, group in enumerate(groups)
@@ -115,15 +129,15 @@ def _optimizer_file(shard: RankShard, *, with_state: bool) -> dict[str, Any]:
     }
     zero: dict[str, Any] = {"zero_stage": shard.stage}
     if shard.stage == 3:
-        masters = [partition.master for partition in partitions]
+        masters = [partition.segmented(partition.master) for partition in partitions]
         zero |= {"partition_count": shard.world_size, "fp32_flat_groups": masters, "optimizer_state_dict": inner}
     else:
-        masters = [part.master[: sum(length for _, length in part.spans.values())] for part in partitions]
+        masters = [part.segmented(part.master[: sum(size for _, size in part.spans.values())]) for part in partitions]
         zero |= {
             "partition_count": [shard.world_size] * len(partitions),
             "single_partition_of_fp32_groups": masters,
             "group_paddings": [
-                len(part.master) - len(master) for part, master in zip(partitions, masters, strict=True)
+                len(part.master) - master.numel for part, master in zip(partitions, masters, strict=True)
             ],
             "base_optimizer_state": inner,
             "param_slice_mappings": [
