@@ -119,6 +119,12 @@ class Snapshot:
         yield from ((copy.label, copy.tensor) for copy in self.copies)
         yield from ((label, array) for label, array, _ in self._arrays)
 
+    def used_python_generator(self) -> str | None:
+        """Names a `random.Random` of the block's that has been drawn from since."""
+        pairs = zip(self._generators, self._states, strict=True)
+        used = (label for (label, each), state in pairs if isinstance(each, random.Random) and each.getstate() != state)
+        return next(used, None)
+
     def random_states(self) -> dict[str, Any]:
         own = {f"the random stream of `{label}`": _state_of(generator) for label, generator in self._generators}
         return RandomState().by_name() | own

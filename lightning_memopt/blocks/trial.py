@@ -84,6 +84,8 @@ class Trial:
             known |= set(map(id, (*self._args, *self._kwargs.values())))
             with self._watch if is_eager else nullcontext():
                 output = forward(*self._args, **self._kwargs)
+            if is_eager and (generator := snapshot.used_python_generator()):
+                raise _Refused(f"it draws from `{generator}`, whose state Dynamo would take for a constant")
             found = list(leaves("the result", output, known))
             for label, value in snapshot.changes(before):
                 found += [(f"`{path}`", leaf) for path, leaf in leaves(label, value, known)]

@@ -1,5 +1,7 @@
 """The engine runs a block only if it gives what eager PyTorch gives."""
 
+import random
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -95,6 +97,15 @@ def test_a_trial_fires_no_hook_of_a_weight_and_its_side_effects_are_undone():
 
     run = fit(odd(tanh, prepare=prepare), MemOptStrategy(layers=["net.blocks.0"], strict=True), tokens()[:1])
     assert run.model.events == ["gradient", "accumulated"] and run.model.was_called
+
+
+def test_a_python_generator_of_the_blocks_own_keeps_moving():
+    def prepare(model):
+        for block in model.net.blocks:
+            block.generator = random.Random(0)
+
+    build = odd(lambda block, h: h * block.generator.uniform(0.5, 1.5), prepare=prepare)
+    assert all("Odd.generator" in reason for reason in reasons(build))
 
 
 def test_a_tensor_subclass_runs_eagerly():
