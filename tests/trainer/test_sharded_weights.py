@@ -59,14 +59,14 @@ class Touching(Task):
             optimizer.state.clear()
 
 
-@SHARDED
+@pytest.mark.parametrize("kind", [*STRATEGIES, "deepspeed, stage 2"])
 def test_reading_writing_and_pickling_weights_and_state_on_all_ranks(ranks, kind):
     def run(strategy):
         model = fit(Touching, strategy, BATCHES).model
         return model.seen, model.state_dict()
 
     expected = run("auto")
-    for outcome in ranks.run(2, lambda: run(STRATEGIES[kind]())):
+    for outcome in ranks.run(2, lambda: run(STRATEGIES.get(kind, lambda: zero(2))())):
         torch.testing.assert_close(outcome, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -81,7 +81,8 @@ ALONE = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "cases"), [("torch", ALONE), ("deepspeed", ["read", "forward"]), ("tensor parallel", ["pickle"])]
+    ("kind", "cases"),
+    [("torch", ALONE), ("deepspeed", ["read", "forward"]), ("tensor parallel", ["pickle", "forward"])],
 )
 def test_one_rank_alone_gets_an_error_at_once_and_can_go_on(ranks, kind, cases):
     class Lonely(Task):
@@ -89,7 +90,7 @@ def test_one_rank_alone_gets_an_error_at_once_and_can_go_on(ranks, kind, cases):
             for case in cases:
                 if self.global_rank == 0:
                     start = time.monotonic()
-                    with pytest.raises(MemOptError, match="gathered_weights|is_global_zero"):
+                    with pytest.raises(MemOptError, match=r"gathered_weights|is_global_zero"):
                         ALONE[case](self)
                     assert time.monotonic() - start < 60  # the time-out is far longer
                 torch.distributed.barrier()
