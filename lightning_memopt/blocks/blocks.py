@@ -47,12 +47,16 @@ class Blocks:
         self.in_step = self.is_suspended = False
         trim_arena = self.engine.backend.trim if self.engine else None
         self.limit_heap = HeapLimiter(is_active=device.type == "cpu", last_resort=trim_arena)
-        self._model, self._notices = model, notices
+        self._model, self.notices = model, notices
         self._runners = [Runner(name, block, self) for name, block in blocks.items()]
 
     @property
     def modules(self) -> list[nn.Module]:
         return [runner.block for runner in self._runners]
+
+    @property
+    def not_replayable(self) -> set[str]:
+        return {runner.name for runner in self._runners if runner.obstacle}
 
     @contextmanager
     def installed(self, gathering: Callable[[nn.Module], AbstractContextManager[None]] | None) -> Iterator[None]:
@@ -72,6 +76,8 @@ class Blocks:
             self.engine.backend.close()
 
     def step(self) -> AbstractContextManager[None]:
+        for runner in self._runners:
+            runner.begin_step()
         return attributes(self, in_step=True)
 
     def follow(self, modes: Mapping[str, str]) -> None:
@@ -90,7 +96,7 @@ class Blocks:
 
     def review_first_training_step(self, state_bytes: int) -> None:
         if self.advice and (message := self.advice.message(state_bytes)):
-            self._notices.say("advice", message)
+            self.notices.say("advice", message)
         self.advice = None
         wants_blocks = self.engine or self.options.recompute in ("selective", "layer")
         if wants_blocks and not any(runner.calls for runner in self._runners):
@@ -101,7 +107,7 @@ class Blocks:
             )
             if self.options.strict and self.engine:
                 raise EngineError(f"strict=True, but {message}")
-            self._notices.say("no blocks", message)
+            self.notices.say("no blocks", message)
 
     def reports(self) -> tuple[LayerReport, ...]:
         return tuple(runner.report() for runner in self._runners)
@@ -125,4 +131,4 @@ def _build_engine(options: "Options", device: torch.device, notices: Notices) ->
 
         profile_dir = os.environ.get("MEMOPT_ORT_PROFILE_DIR")
         backend = OnnxRuntimeBackend(device, options.cache_folder, notices, Path(profile_dir) if profile_dir else None)
-    return Engine(options.engine, backend, notices, strict=options.strict)
+    return Engine(options.engine, backend, notices, strict=options.strict, is_chosen=options.engine_is_chosen)

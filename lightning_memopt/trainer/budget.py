@@ -9,7 +9,7 @@ import torch
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt._native import return_freed_memory
-from lightning_memopt._notices import Notices
+from lightning_memopt._notices import Notices, listed
 from lightning_memopt.device.footprint import peak_in_use, resident_bytes, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.parallel.data.settings import ZeroSettings
@@ -48,6 +48,7 @@ class Budgeting:
         self._sharding = planning.as_set(options)
         self._planned: list[Shapes] = []
         self._compiled: set[str] = set()
+        self._kept: set[str] = set()  # the blocks that cannot be recomputed
         self._peeked: dict[Shapes, Profile] = {}
         self._earlier_peak = self._planned_at = 0
         self._heap_ceiling = self.budget
@@ -113,9 +114,10 @@ class Budgeting:
     def before_step(self, batch: Any) -> Plan | None:
         """Returns a new plan if one is due."""
         shapes, peak = _shapes(batch), peak_in_use(self._device)
+        kept = self._session.blocks.not_replayable
         is_new, excess = self._ranks.world.highest(
             [
-                not any(_is_within(shapes, planned) for planned in self._planned),
+                not any(_is_within(shapes, planned) for planned in self._planned) or bool(kept - self._kept),
                 peak if self.search and peak > self._earlier_peak else 0,
             ]
         )
@@ -131,6 +133,7 @@ class Budgeting:
             with self._session.job.splits.seals.lifted(state=True):
                 state = tensors_in([list(each.state.values()) for each in self._trainer.optimizers])
                 self._predicted_already += resident_bytes(map(local_of, state), self._device)
+        self._kept = self._kept.union(*self._ranks.gather(kept))
         self._planned.append(shapes)
         self._planned_at = self._trainer.global_step
         with self._session.suspended():
@@ -158,6 +161,8 @@ class Budgeting:
         if (plan := search.fastest(self.budget)) is None:
             is_open = len(planning.open_shardings(self._options, self._setting)) > 1
             note = "ZeRO was chosen before this batch was seen. Try a higher `zero_stage`." if is_open else ""
+            if self._kept:
+                note = f"{listed(sorted(self._kept))} cannot be recomputed; `strategy.report()` says why. {note}"
             raise self._refusal(profile, batch, search.choices, note)
         self._heap_ceiling = min(self._heap_ceiling, self.budget - search.heap_headroom - _SPARE)
         # A batch can be larger in one dimension only, and need less than an earlier one.
@@ -184,6 +189,7 @@ class Budgeting:
         modes = planning.open_modes(self._options, self._setting, self._dry_run.blocks)
         if plan := self.plan:
             modes = {name: own[own.index(plan.recompute[name]) :] for name, own in modes.items()}
+        modes |= dict.fromkeys(self._kept, ("off",))
         room = min(self._ranks.gather(room_on(torch.device("cpu"), self._processes)))
         return Choices(modes, shardings, plan.loss_rows if plan else None, room)
 

@@ -177,8 +177,6 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        if "double backward" in str(exception) and self._options.engine != "torch":
-            exception.add_note('Captured graphs have no second derivative. Set MemOptStrategy(engine="torch").')
         if self._current:
             self._current.fail(exception)
 
