@@ -604,6 +604,15 @@ def start_fsdp_reduction(module: Any) -> None:
     module._get_fsdp_state()._fsdp_param_group.post_backward()
 
 
+def take_memory(tensor: Tensor) -> Tensor:
+    """Returns the values in a storage of their own. Where PyTorch allows, they move there without a copy."""
+    taken = tensor.new_empty(0)
+    if not (swap := getattr(taken.untyped_storage(), "_swap_data_ptr_", None)):
+        return tensor.clone()
+    swap(tensor.untyped_storage())
+    return taken.set_(taken.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def finish_fsdp_reductions(root: Any) -> None:
     root._get_fsdp_state()._root_post_backward_final_callback()
 

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from lightning_memopt._compat.torch import FSDP, finish_fsdp_reductions, initialize_fsdp, start_fsdp_reduction
+from lightning_memopt._compat.torch import (
+    FSDP,
+    finish_fsdp_reductions,
+    initialize_fsdp,
+    start_fsdp_reduction,
+    take_memory,
+)
 from lightning_memopt.parallel.data.base import Job
 from lightning_memopt.parallel.data.torch import gloo
 from lightning_memopt.parallel.data.torch.buckets import Tensors
@@ -97,7 +103,7 @@ class ShardedBucket:
         with torch.inference_mode(False), torch.no_grad():
             self._pending, _ = None, self._pending.wait()
             self._unsharded = dict(zip(self.weights, self._holder.parameters(), strict=True))
-            kept = {weight: (keep or self._copy)(weight, full.detach()) for weight, full in self._unsharded.items()}
+            kept = {weight: (keep or self._take)(weight, full.detach()) for weight, full in self._unsharded.items()}
             self._holder.reshard()
         return kept
 
@@ -105,7 +111,9 @@ class ShardedBucket:
         if self._pending:
             self.gather(lambda _, full: full)
 
-    def _copy(self, weight: nn.Parameter, full: Tensor) -> Tensor:
+    def _take(self, weight: nn.Parameter, full: Tensor) -> Tensor:
+        if full.stride() == self._strides[weight]:
+            return take_memory(full)
         return full.new_empty_strided(full.shape, self._strides[weight]).copy_(full)
 
     # For weights that stay full on every rank
