@@ -131,13 +131,16 @@ class Session:
         """Comes before each batch, since hooks may unfreeze weights, add some, or replace an optimizer."""
         for weight in self.job.model.parameters() if self.is_sharded or self.tensor else ():
             self.job.require_values(weight)
-        with self.job.splits.seals.lifted(state=bool(self.tensor)):
-            if outgrown := self.backend.follow(optimizers):
+        seals = self.job.splits.seals
+        with seals.lifted():
+            outgrown = self.backend.follow(optimizers)
+        self.optimizers = seals.optimizers = optimizers
+        if outgrown:
+            with seals.lifted(state=True):
                 self._wrappers.close()
                 self._use_backend(optimizers, outgrown)
                 self.backend.shard(self.blocks.modules, optimizers)
                 self._wrap()
-            self.optimizers = self.job.splits.seals.optimizers = optimizers
 
     def _use_backend(self, optimizers: Sequence[Optimizer] | None, outgrown: str | None = None) -> None:
         if not self.is_sharded:

@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +27,12 @@ class Barrier:
     """
 
     def __init__(
-        self, store: dist.Store, size: int, groups: Sequence[Any], timeout: timedelta, has_failed: Callable[[], bool]
+        self,
+        store: dist.Store,
+        size: int,
+        groups: Mapping[str, Any],
+        timeout: timedelta,
+        has_failed: Callable[[], bool],
     ) -> None:
         self._has_failed = has_failed
         self.is_watched = False
@@ -57,10 +62,14 @@ class Barrier:
         if not self._store.check(["waiting"]):
             return
         token, key, passed, theirs = json.loads(self._store.get("waiting"))
-        is_ahead = any(own > other for own, other in zip(collectives_issued(self._groups), theirs, strict=True))
+        is_ahead = any(count > theirs.get(group, count) for group, count in self._counts().items())
         own_key = self._key
         if (own_key != key if own_key else is_ahead) and self._passed == passed:
             self._store.set(f"absent/{token}", "")
+
+    def _counts(self) -> dict[str, int]:
+        """Returns them by the name of the group, since only ranks that share one can be compared in it."""
+        return dict(zip(self._groups, collectives_issued(list(self._groups.values())), strict=True))
 
     def _all_arrive(self, key: str, message: str) -> bool:
         def have_arrived() -> bool:
@@ -69,7 +78,7 @@ class Barrier:
         if wait_until(have_arrived, _SECONDS_UNTIL_ASKING):
             return True
         token = uuid.uuid4().hex
-        question = json.dumps([token, key, self._passed, collectives_issued(self._groups)])
+        question = json.dumps([token, key, self._passed, self._counts()])
 
         def is_decided() -> bool:
             self._store.set("waiting", question)

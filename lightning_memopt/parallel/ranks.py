@@ -46,11 +46,12 @@ class Ranks:
         if size > 1:
             SEVERAL_DEVICES.require()
             self._store = dist.PrefixStore(f"memopt/{self.gather(uuid.uuid4().hex)[0]}", default_store())
-            mesh = (self.world, self.data, self.tensor)
-            groups = [
-                dist.group.WORLD,
-                *filter(None, (one for each in mesh for one in (each.process_group, each.host_group))),
-            ]
+            groups = {
+                f"{each.members} {kind}": group or dist.group.WORLD
+                for each in (self.world, self.data, self.tensor)
+                if each.size > 1
+                for kind, group in (("device", each.process_group), ("host", each.host_group))
+            }
             self._barriers = {
                 each.members: Barrier(
                     dist.PrefixStore(str(each.members), self._store), each.size, groups, timeout, self._has_failed

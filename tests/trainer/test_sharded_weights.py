@@ -101,6 +101,20 @@ def test_one_rank_alone_gets_an_error_at_once_and_can_go_on(ranks, kind, cases):
     ranks.run(2, check)
 
 
+def test_a_rank_that_is_only_late_is_waited_for(ranks):
+    class Late(Task):
+        def on_train_epoch_end(self):
+            for _ in range(3 * (self.global_rank > 1)):  # so one tensor-parallel group has begun more collectives
+                self.net.blocks[0](torch.ones(1, 2, 16, device=self.device))
+            time.sleep(2.5 * (self.global_rank > 1))
+            self.norm = self.net.blocks[0].qkv.weight.norm().item()
+
+    def run(strategy):
+        return fit(lambda: Late(attending()), strategy, BATCHES, gradient_clip_val=0.1).model.norm
+
+    assert ranks.run(4, lambda: run(planned(1, zero_backend="torch"))) == pytest.approx([run("auto")] * 4, rel=1e-5)
+
+
 class Exporting(Task):
     """Holds its network among its hyper-parameters, and exports from rank 0 alone."""
 
