@@ -129,7 +129,7 @@ def test_each_optional_dependency_is_needed_only_by_its_feature():
         """
     )
     assert result.returncode == 0, result.stderr
-    assert "ZeRO and offload needs deepspeed: `pip install deepspeed`.\n" in result.stdout
+    assert "DeepSpeed is not installed (`pip install deepspeed`)." in result.stdout
     assert 'engine="ort" needs onnx: `pip install onnx`.\n' in result.stdout
     assert [line for line in result.stderr.splitlines() if line.startswith("memopt: ")] == [
         "memopt: Reading ORTTrainer's HDF5 files needs h5py: `pip install h5py`.",

@@ -28,7 +28,7 @@ def fit(build, strategy):
 
 
 def test_the_lstm_has_a_graph_break_at_which_our_hooks_are_not_compiled():
-    strategy = MemOptStrategy()
+    strategy = MemOptStrategy(engine="ort")
     assert_same_weights(fit(lstm, strategy), fit(lstm, "auto"))
     model, graphs, ids = lstm().model, [], tokens()[0]["input_ids"]
     torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(ids, model.init_hidden(len(ids)))

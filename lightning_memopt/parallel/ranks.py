@@ -47,8 +47,8 @@ class Ranks:
             SEVERAL_DEVICES.require()
             self._store = dist.PrefixStore(f"memopt/{self.gather(uuid.uuid4().hex)[0]}", default_store())
             groups = {
-                f"{each.members} {kind}": group or dist.group.WORLD
-                for each in (self.world, self.data, self.tensor)
+                f"{role} {each.members} {kind}": group or dist.group.WORLD
+                for role, each in (("world", self.world), ("data", self.data), ("tensor", self.tensor))
                 if each.size > 1
                 for kind, group in (("device", each.process_group), ("host", each.host_group))
             }

@@ -80,4 +80,4 @@ def test_from_a_bare_checkout(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "3 passed, 0 failed, 2 skipped" in result.stdout and "deepspeed is not installed" in result.stdout
+    assert "4 passed, 0 failed, 2 skipped" in result.stdout and "deepspeed is not installed" in result.stdout

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memopt import MemOptError
+from lightning_memopt.parallel.sharded_tensor import local_of
 from tests.support.models import (
     VOCABULARY,
     WIDTH,
@@ -119,7 +120,7 @@ class Masks(Task):
         self.split, self.replicated = [], []
 
     def on_after_backward(self):
-        self.split += [block.up.bias.grad != 0 for block in self.net.blocks]
+        self.split += [local_of(block.up.bias.grad) != 0 for block in self.net.blocks]
         self.replicated += [block.down.bias.grad != 0 for block in self.net.blocks]
         torch.rand(self.global_rank)  # as a callback that only some ranks run
 

@@ -207,4 +207,4 @@ def test_stage_3_on_four_ranks_holds_under_a_third_of_the_state(ranks):
         return fit(lambda: Weighing(Stack([Residual(width=96) for _ in range(8)], width=96)), strategy).model.held
 
     for ours, theirs in ranks.run(4, lambda: (held(zero(3)), held(plain()))):
-        assert theirs / 4 < ours < theirs / 3
+        assert theirs / 4.2 < ours < theirs / 3

@@ -49,4 +49,5 @@ class MuonWithAdamW(Task):
     def configure_optimizers(self):
         matrices = [weight for weight in self.net.blocks.parameters() if weight.ndim == 2]
         rest = [weight for weight in self.parameters() if weight not in set(matrices)]
-        return torch.optim.Muon(matrices, 0.01), torch.optim.AdamW(rest, 0.01, eps=1e-3)
+        # Muon's 16 bits would magnify the rounding in which fused Adam differs.
+        return torch.optim.Muon(matrices, 0.01), torch.optim.AdamW(rest, 0.01, eps=1e-3, foreach=False)

@@ -152,7 +152,16 @@ class Renormalizing(Residual):
         return super().forward(x)
 
 
+class Reusing(Residual):
+    """Gives a weight new memory and an activation the old, as the allocator may by chance."""
+
+    def forward(self, x):
+        old, self.norm.weight.data = self.norm.weight.data, self.norm.weight.data.clone()
+        return super().forward(x) * old.fill_(2)
+
+
 STEPS = {
+    "memory of a weight reused": (lambda: Stack([Reusing(), Reusing()]), {}),
     "gan": (Gan, {}),
     "gradient penalty": (partial(Gan, penalty=True), {}),
     "adversarial": (lambda: Adversarial(Stack()), {}),

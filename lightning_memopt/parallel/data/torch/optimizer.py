@@ -203,6 +203,8 @@ class ShardedOptimizer:
             for index, entries in theirs.items() if rank != self._group.rank else ():
                 weight = stepped[index]
                 states[weight] = mapped(entries, partial(self._mirrored, weight))
+        # Each rank has made its own entries first, and a loop over them must meet the same ones on all.
+        states.update({weight: states.pop(weight) for weight in state.weights_of(self._optimizer) if weight in states})
 
     def _rewrapped(self, weight: nn.Parameter, value: Any) -> Any:
         is_by_rows = weight in self._by_rows

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import active_saved_tensor_hooks
+from lightning_memopt._compat.torch import active_saved_tensor_hooks, storage_id
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._saved_tensors import saving_with
 from lightning_memopt._scoped import attributes
@@ -152,8 +152,10 @@ class ShardedWeights:
     # For tensors that autograd saves
 
     def viewed_by(self, tensor: Tensor) -> nn.Parameter | None:
-        weight = self._by_address.get(tensor.untyped_storage().data_ptr())
-        return weight if weight is not None and weight.dtype == tensor.dtype else None
+        weight = self._by_address.get(address := storage_id(tensor))
+        # After `weight.data = ...` the old address is free, and an activation may get it.
+        is_viewed = weight is not None and weight.dtype == tensor.dtype and storage_id(weight) == address
+        return weight if is_viewed else None
 
     def fetch(self, weight: nn.Parameter) -> Tensor:
         unit = self.shards[weight].unit
