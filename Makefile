@@ -8,11 +8,12 @@ OLDEST_LIGHTNING := lightning==2.4.0 pytorch-lightning==2.4.0
 # The sets of `test-versions`. What a set does not name is the newest release.
 VERSIONS_oldest := torch==2.10.0 $(OLDEST_LIGHTNING)
 VERSIONS_newest :=
-# Two tests at a time, on a thread each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
-QUICK := -m "not slow"
-# These packages never call Lightning, as import-linter checks.
-WITHOUT_LIGHTNING := blocks checkpoint engine loss parallel planner
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+PAIRS := --numprocesses 2
+QUICK := $(PAIRS) -m "not slow and not ranks"
+# The tests of what differs between Lightning's releases, or uses its private APIs.
+BY_LIGHTNING := test_compat.py trainer/test_one_device.py trainer/test_out_of_memory.py trainer/test_preemption.py \
+	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py
 
 .PHONY: install demo test test-quick test-gpu test-versions test-old-lightning test-training-runtime operators lint format
 
@@ -32,8 +33,9 @@ $(OLD_LIGHTNING): | install
 demo: install
 	$(BIN)/memopt train recipe=demo
 
+# Two at a time, except those with ranks of their own: gloo takes several times as long when it shares its cores.
 test: install
-	$(PYTEST)
+	$(PYTEST) $(PAIRS) -m "not ranks"; first=$$?; $(PYTEST) -m ranks && exit $$first
 
 test-quick: install
 	$(PYTEST) $(QUICK)
@@ -47,11 +49,11 @@ test-versions: test-versions-oldest test-versions-newest
 test-versions-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[cpu,recipes,dev]" $(VERSIONS_$*)
-	$(subst $(BIN),.venv-$*/bin,$(PYTEST)) $(QUICK)
+	$(subst $(BIN),.venv-$*/bin,$(PYTEST)) -m "not slow"
 
 test-old-lightning: $(OLD_LIGHTNING)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import lightning; assert lightning.__version__ == '2.4.0'"
-	PYTHONPATH=$(abspath $<) $(PYTEST) $(QUICK) $(WITHOUT_LIGHTNING:%=--ignore=tests/%)
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m "not slow" $(BY_LIGHTNING:%=tests/%)
 
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"

@@ -1,82 +1,133 @@
-"""`memory_budget` at five budgets for each model: the peak, its prediction, and the speed beside hand-set options.
+"""Whether `memory_budget` holds on twelve kinds of model, at four budgets each. Nothing is timed.
 
 python -m benchmarks.budget
-python -m benchmarks.budget --models Llama --steps 3
+python -m benchmarks.budget --families U-Net Chat --ranks 2
 """
 
 import argparse
+import logging
 import multiprocessing
+import random
 import re
+import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.harness import MIB, Result, Variant, bare_trainer, compare, import_late, join_ranks, print_table
-from benchmarks.models import MODELS
+from benchmarks.families import FAMILIES
+from benchmarks.harness import MIB, bare_trainer, free_port, join_ranks, memory, print_table
 from lightning_memopt import MemOptError, MemOptStrategy
 
-HAND_SET: dict[str, dict[str, Any]] = {mode: {"recompute": mode} for mode in ("layer", "selective", "off")}
-HAND_SET["off, whole logits"] = {"recompute": "off", "chunked_loss": False}
-SHARES = (0, 0.25, 0.5, 0.8, 1.2)  # of the smallest budget, added to it
+SHARES = (0, 0.25, 0.55, 1)  # of the way from the smallest budget to plain Lightning's peak
 
 
-def build(model: str, options: dict[str, Any]) -> tuple[Any, MemOptStrategy]:
-    return MODELS[model][0](), MemOptStrategy(**options)
+class Batches(Dataset):
+    """Makes each batch when it is asked for. The largest comes a third of the way in, unless it is to come first."""
+
+    def __init__(self, family: str, count: int, seed: int, largest_at: int) -> None:
+        self._family, self._seed = FAMILIES[family], seed
+        sizes = random.Random(seed)
+        self._sizes = [(sizes.uniform(0.5, 1), sizes.uniform(0.5, 1)) for _ in range(count)]
+        self._sizes[largest_at] = (1, 1)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __getitem__(self, index: int) -> Any:
+        rows, share = self._sizes[index]
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(1000 * self._seed + index)
+            return self._family.batch(round(rows * self._family.rows), share)
 
 
-def smallest_budget(model: str, accelerator: str) -> int:
-    """In MiB, as the error of a fresh process names it."""
-    join_ranks(0, 1, 0)
-    import_late()
-    module, strategy = build(model, {"memory_budget": "1MiB"})
-    batches = [torch.zeros(MODELS[model][1], dtype=torch.int64)]
-    try:
-        bare_trainer(strategy=strategy, accelerator=accelerator, devices=1).fit(module, DataLoader(batches, None))
-    except MemOptError as error:
-        return int(re.findall(r'"(\d+)MiB"', str(error))[0])
-    raise AssertionError("nothing fits in 1 MiB")
+@dataclass
+class Outcome:
+    peak: int = 0  # MiB, from the start of the process
+    moves: Any = None  # of all weights and buffers
+    report: Any = None
+    refusal: str | None = None
 
 
-def row(budget: int, result: Result, hand_set: dict[str, Result]) -> list[str]:
-    peak, report = result.lifetime_peak, result.report
-    modes = Counter(layer.recompute for layer in report.layers)
-    fitting = [mode for mode, other in hand_set.items() if other.lifetime_peak <= budget * MIB]
-    speeds = {mode: result.speed_against(hand_set[mode]) for mode in fitting}
-    best = min(speeds, key=speeds.__getitem__, default=None)
-    return [
-        f"{budget:,}",
-        ", ".join(f"{count} {mode}" for mode, count in modes.items()),
-        f"{peak // MIB:,}" + (" (over)" if peak > budget * MIB else ""),
-        f"{report.predicted_peak // MIB:,} ({report.predicted_peak / peak - 1:+.0%})",
-        f"{speeds[best]:.2f}x `{best}`"
-        if best
-        else f"none fits; {result.speed_against(hand_set['layer']):.2f}x `layer`",
-    ]
+def train(family: str, budget: int | None, steps: int, ranks: int, port: int, rank: int) -> Outcome:
+    """A budget of 1 MiB asks for the smallest, with the largest batch."""
+    join_ranks(rank, ranks, port)
+    torch.set_num_threads(1)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    torch.manual_seed(0)
+    model = FAMILIES[family]().train()
+    start = torch.cat(
+        [tensor.flatten().float() for tensor in model.state_dict().values() if tensor.is_floating_point()]
+    )
+    settings = {"find_unused_parameters": True} if ranks > 1 and family == "GAN" else {}
+    plain = DDPStrategy(**settings) if ranks > 1 else "auto"
+    strategy = MemOptStrategy(memory_budget=f"{budget}MiB", **settings) if budget else plain
+    data = Batches(family, steps, rank, 0 if budget == 1 else steps // 3), Batches(family, 2, 100 + rank, 0)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        options = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(folder)], "val_check_interval": 0.5}
+        trainer = bare_trainer(strategy=strategy, accelerator="cpu", devices=ranks, max_epochs=1, **options)
+        try:
+            trainer.fit(model, *(DataLoader(each, batch_size=None) for each in data))
+        except MemOptError as error:
+            return Outcome(memory("VmHWM") // MIB, refusal=str(error))
+    peak = -(-memory("VmHWM") // MIB)
+    end = torch.cat([tensor.flatten().float() for tensor in model.state_dict().values() if tensor.is_floating_point()])
+    return Outcome(peak, (end - start).numpy(), strategy.report() if budget else None)
+
+
+def in_new_processes(family: str, budget: int | None, steps: int, ranks: int) -> Outcome:
+    with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
+        outcomes = pool.map(partial(train, family, budget, steps, ranks, free_port()), range(ranks))
+        return max(outcomes, key=lambda outcome: outcome.peak)
+
+
+def row(family: str, steps: int, ranks: int, shares: list[float], verbose: bool) -> list[str]:
+    run = partial(in_new_processes, family, steps=steps, ranks=ranks)
+    plain, refusal = run(None), run(1).refusal
+    smallest = int(re.findall(r'fits is memory_budget="(\d+)MiB', str(refusal))[0])
+    cells, differences, details = [], [0.0], [f"{family}: plain {plain.peak}. {refusal}"]
+    for budget in (round(smallest + share * max(plain.peak - smallest, 0)) for share in shares):
+        outcome = run(budget)
+        cells.append(
+            f"{outcome.peak:,} of {budget:,}"
+            + " (over)" * (outcome.peak > budget)
+            + " (refused)" * bool(outcome.refusal)
+        )
+        if report := outcome.report:
+            differences.append(
+                float(torch.dist(*map(torch.tensor, (outcome.moves, plain.moves))) / torch.tensor(plain.moves).norm())
+            )
+            modes = Counter(f"{layer.engine} {layer.recompute}" for layer in report.layers)
+            details.append(
+                f"{cells[-1]}: predicted {report.predicted_peak // MIB}, {dict(modes)} {differences[-1]:.0e}"
+            )
+            details += [*report.budget_notes, *report.budget_excesses]
+        else:
+            details.append(f"{cells[-1]}: {outcome.refusal}")
+    if verbose:
+        print(*details, sep="\n  ", flush=True)
+    return [family, f"{plain.peak:,}", *cells, f"{max(differences):.0e}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--steps", type=int, default=9)
-    parser.add_argument("--accelerator", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--shares", type=float, nargs="+", default=list(SHARES))
+    parser.add_argument("--verbose", action="store_true", help="print each refusal and plan")
     arguments = parser.parse_args()
-    for model in arguments.models:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            smallest = pool.apply(smallest_budget, (model, arguments.accelerator))
-        budgets = [round(smallest * (1 + share)) for share in SHARES]
-        options = HAND_SET | {str(budget): {"memory_budget": f"{budget}MiB"} for budget in budgets}
-        variants = {name: Variant(partial(build, model, own), MODELS[model][1]) for name, own in options.items()}
-        results = compare(variants, arguments.steps, arguments.accelerator)
-        hand_set = {mode: results[mode] for mode in HAND_SET}
-        heading = [f"{model}: budget", "Blocks", "Peak", "Predicted", "Speed against the best that fits"]
-        print_table([heading, *(row(budget, results[str(budget)], hand_set) for budget in budgets)])
-        for mode, result in hand_set.items():
-            speed = result.speed_against(hand_set["off"])
-            print(f"{mode}: {result.lifetime_peak // MIB:,} MiB, {speed:.2f}x, loss {result.loss:.6f}")
-        print("Losses under a budget:", *(f"{results[str(budget)].loss:.6f}" for budget in budgets), "\n", flush=True)
+    one = partial(row, steps=arguments.steps, ranks=arguments.ranks, shares=arguments.shares, verbose=arguments.verbose)
+    with ThreadPoolExecutor(max(1, multiprocessing.cpu_count() // arguments.ranks)) as pool:
+        rows = list(pool.map(one, arguments.families))
+    budgets = [f"+{share:.0%}" if share else "Smallest" for share in arguments.shares]
+    print_table([["", "Plain Lightning", *budgets, "Weights differ by"], *rows])
 
 
 if __name__ == "__main__":

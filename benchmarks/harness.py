@@ -46,7 +46,7 @@ class Variant:
     """`build` returns the model, and its strategy or a `BareDeepSpeed`. It must be picklable."""
 
     build: Callable[[], tuple[L.LightningModule, Any]]
-    batch_shape: tuple[int, int]
+    batches: tuple[int, int] | Callable[[int], list[Any]]  # the shape of one of tokens, or what makes that many
     ranks: int = 1
     steps_per_turn: int = 1  # short steps need a run of them to show their steady pace
 
@@ -244,7 +244,8 @@ def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int,
     model, strategy = variant.build()
     generator = torch.Generator().manual_seed(rank)
     count = (WARM_UP_STEPS + steps) * variant.steps_per_turn
-    batches = list(torch.randint(1000, (count, *variant.batch_shape), generator=generator))
+    shape = variant.batches
+    batches = shape(count) if callable(shape) else list(torch.randint(1000, (count, *shape), generator=generator))
     turns = _TakeTurns(line, variant.steps_per_turn)
     if isinstance(strategy, BareDeepSpeed):
         strategy.fit(model, batches, turns, variant.ranks)

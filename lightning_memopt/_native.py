@@ -5,7 +5,7 @@ import functools
 import mmap
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from torch import Tensor
 
 _OMP_PAUSE_SOFT = 1
 _NEW_PAGES = 1 << 13  # 32 MiB
-_NEW_PAGES_AT_CEILING = 1 << 10
+_M_MMAP_THRESHOLD = -3
 _SLACK = 1 << 25
-_MADV_HUGEPAGE = 14
+_MADV_HUGEPAGE, _MADV_PAGEOUT = 14, 21
 _HUGE_PAGE = 1 << 21
 _ALWAYS_MAPPED = 1 << 25  # glibc maps a block of this size anew each time
 
@@ -54,27 +54,30 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def page_out(address: int, size: int) -> None:
+    """Gives up the pages of a mapped file that have only been read."""
+    if advise := _function("madvise"):
+        start = address - address % mmap.PAGESIZE
+        advise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_PAGEOUT)
+
+
+def keep_no_freed_tensors() -> None:
+    """From now on glibc maps each tensor of 1 MiB or more by itself, so that a limit on addresses sees it freed."""
+    if configure := _function("mallopt"):
+        configure(_M_MMAP_THRESHOLD, 1 << 20)
+
+
 class HeapLimiter:
-    """Returns freed memory whenever the process has touched enough new pages. A heap that only reuses is left alone.
+    """Returns freed memory whenever the process has touched enough new pages. A heap that only reuses is left alone."""
 
-    With a `ceiling` it waits until resident memory is above that, and then acts on fewer pages. If that was not
-    enough, it calls `last_resort`.
-    """
-
-    def __init__(self, *, is_active: bool, last_resort: Callable[[], None] | None) -> None:
-        self.is_active = is_active and _function("malloc_trim") is not None
-        self.ceiling: int | None = None
-        self._last_resort = last_resort
+    def __init__(self, *, is_active: bool) -> None:
+        self._is_active = is_active and _function("malloc_trim") is not None
         self._faults = 0
 
-    def __call__(self, *_: Any) -> None:
-        new_pages = _NEW_PAGES if self.ceiling is None else _NEW_PAGES_AT_CEILING
-        is_due = self.is_active and (faults := _page_faults()) > self._faults + new_pages
-        if is_due and (self.ceiling is None or _resident_bytes() > self.ceiling):
+    def __call__(self) -> None:
+        if self._is_active and (faults := _page_faults()) > self._faults + _NEW_PAGES:
             return_freed_memory()
             self._faults = faults
-            if self.ceiling and self._last_resort and _resident_bytes() > self.ceiling:
-                self._last_resort()
 
 
 class HeapSlack:

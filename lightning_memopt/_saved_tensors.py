@@ -15,6 +15,12 @@ def is_within_checkpoint() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
+def outer_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
+    """Returns what would save a tensor here. Only the innermost hooks run, so they pass on what is not theirs."""
+    hooks = active_saved_tensor_hooks()
+    return hooks if hooks and not is_within_checkpoint() else (pack_checked, unpack_checked)
+
+
 def saving_with(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> AbstractContextManager[None]:
     """Around a graph break Dynamo would otherwise compile `pack`, once for each tensor."""
     return torch.autograd.graph.saved_tensors_hooks(torch.compiler.disable(pack), unpack)

@@ -34,6 +34,11 @@ class Report:
     loss_rows: int | None = None  # tokens in a piece of the loss, if the plan lowered them
     zero_backend: str | None = None  # None without ZeRO
     zero_backend_reason: str | None = None
+    measured_peak: int | None = None  # under a budget, since the process started
+    offloaded_activations: int = 0  # the most bytes that a step has moved off the device
+    retried_steps: int = 0  # after a failed allocation
+    budget_excesses: tuple[str, ...] = ()  # where the budget was passed
+    budget_notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
@@ -57,7 +62,11 @@ class Report:
             lines.append(f"ZeRO backend: {self.zero_backend} ({self.zero_backend_reason}).")
         if self.memory_budget:
             predicted = size(self.predicted_peak) if self.predicted_peak else "not known"
-            lines.append(f"Memory budget: {size(self.memory_budget)}. Predicted peak: {predicted}.")
+            line = f"Memory budget: {size(self.memory_budget)}. Predicted peak: {predicted}."
+            line += f" Measured: {size(self.measured_peak)}." if self.measured_peak else ""
+            line += f" Activations offloaded: {size(count)}." if (count := self.offloaded_activations) else ""
+            line += f" Steps run again after a failed allocation: {self.retried_steps}." * bool(self.retried_steps)
+            lines += [line, *self.budget_notes, *self.budget_excesses]
         return "\n".join(lines)
 
 

@@ -1,6 +1,6 @@
 """Prepares a model for one run, and carries it through the steps. It knows no Trainer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
 from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.device.footprint import free_memory, in_use
-from lightning_memopt.loss.chunked_loss import ChunkedLoss
+from lightning_memopt.loss.chunked_loss import ChunkedLoss, heads_of
 from lightning_memopt.options import Options
 from lightning_memopt.parallel import meta
 from lightning_memopt.parallel.data import selection
@@ -156,6 +155,10 @@ class Session:
     def _wrap(self) -> None:
         enter, gathering = self._wrappers.enter_context, self.backend.gathering
         enter(self.blocks.installed(self.tensor.gathering(gathering) if self.tensor else gathering))
+        options = self.options
+        is_open = not (options.memory_budget or options.layers or self.tensor or self.settings.shards_weights)
+        if options.replaces_checkpointing and is_open and self.job.training.is_fitting:
+            self.blocks.look_beside(heads_of(self.job.model) if options.chunked_loss else ())
         if fallback := self.options.chunked_loss_fallback:
             self.job.notices.say(fallback, f"The loss is not chunked, as {fallback}.")
         if self.options.chunked_loss:
@@ -194,7 +197,7 @@ class Session:
 
         def wrapped() -> Any:
             with self.blocks.step(), loss.step(training=kind == "training") if loss else nullcontext():
-                return step()
+                return self.blocks.revising(step) if kind == "training" else step()
 
         with self._stepping():
             return self.backend.forward(wrapped, kind, accumulating=accumulating)
@@ -213,14 +216,18 @@ class Session:
         if self._loss:
             self._loss.compute_kept_gradients()
         # The engine keeps its memory for the next step, unless the update's temporaries would come on top.
-        if self.is_sharded or not all(map(is_fusable, self.optimizers)):
-            if self.job.device.type == "cpu" or self.budget:  # trimming a GPU's arena waits for the GPU
-                self.blocks.trim()
-            if self.budget:
-                return_freed_memory()
+        has_temporaries = self.is_sharded or not all(map(is_fusable, self.optimizers))
+        if has_temporaries and (self.job.device.type == "cpu" or self.budget):  # trimming a GPU's arena waits for it
+            self.blocks.trim()
 
-    def use_plan(self, plan: Plan) -> None:
-        self.blocks.follow(plan.recompute)
+    def trim(self) -> None:
+        """Returns the memory that the engine keeps for the next step. Another thread may call it."""
+        if self.is_prepared:
+            self.blocks.trim()
+
+    def use_plan(self, blocks: Mapping[str, nn.Module], plan: Plan, *, on_engine: bool) -> None:
+        self.blocks.use(blocks, plan.recompute)
+        self.blocks.uses_engine = on_engine
         if self._loss:
             self._loss.limit_pieces(plan.loss_rows)
 

@@ -16,6 +16,13 @@ def pytest_configure():
         compute_in_float32()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.ranks)
+
+
 def pytest_runtest_setup(item):
     other = {"cpu": "cuda", "cuda": "cpu"}[DEVICE]
     if item.get_closest_marker(other):

@@ -1,8 +1,9 @@
 # @package _global_
 # distilgpt2 on two CPU processes, with everything on.
+default_recompute: layer  # a memory budget chooses instead
 strategy:
   strict: true
-  recompute: layer
+  recompute: ${default_recompute}
   zero_stage: 2
   offload: optimizer
 trainer:

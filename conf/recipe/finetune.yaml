@@ -1,4 +1,5 @@
 # @package _global_
 # Fine-tunes a causal language model on text.
+default_recompute: layer  # a memory budget chooses instead
 strategy:
-  recompute: layer
+  recompute: ${default_recompute}

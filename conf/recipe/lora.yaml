@@ -8,5 +8,6 @@ model:
   alpha: 16
   dropout: 0.0
   target_modules: all-linear  # or names, such as [q_proj, v_proj]
+default_recompute: layer  # a memory budget chooses instead
 strategy:
-  recompute: layer
+  recompute: ${default_recompute}

@@ -4,8 +4,9 @@ defaults:
   - override /model: megatron
   - override /data: corpus
 
+default_recompute: layer  # a memory budget chooses instead
 strategy:
-  recompute: layer
+  recompute: ${default_recompute}
   zero_stage: 1
 callbacks:
   megatron:

@@ -7,5 +7,6 @@ data:
   tokenizer: openai-community/gpt2
   sequence_length: 512
   batch_size: 8
+default_recompute: selective  # a memory budget chooses instead
 strategy:
-  recompute: selective
+  recompute: ${default_recompute}

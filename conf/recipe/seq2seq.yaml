@@ -4,8 +4,9 @@ defaults:
   - override /model: bart
   - override /data: pairs
 
+default_recompute: layer  # a memory budget chooses instead
 strategy:
-  recompute: layer
+  recompute: ${default_recompute}
   tensor_parallel: 2
   zero_stage: 1
 trainer:

@@ -4,7 +4,8 @@ defaults:
   - override /model: vit
   - override /data: images
 
+default_recompute: layer  # a memory budget chooses instead
 strategy:
-  recompute: layer
+  recompute: ${default_recompute}
 trainer:
   max_epochs: 3

@@ -4,11 +4,13 @@ Lightning has two import names, `lightning.pytorch` and `pytorch_lightning`, wit
 strategy and the callbacks import neither: they are mixins, and find the rest with `package_of`.
 """
 
+import copy
 import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -63,7 +65,15 @@ CHECKPOINT_BROADCAST = Feature(
     "Sending a checkpoint to the nodes that lack it",
     _below("trainer._checkpoint_connector", "_restore_modules_and_callbacks", "resume_end"),
 )
-PLANNER = Feature("`memory_budget`", ("pl.core.optimizer._configure_optimizers", "trainer.fit_loop._data_source"))
+PLANNER = Feature(
+    "`memory_budget`",
+    (
+        *_below("trainer.fit_loop", "_data_source", "epoch_loop.val_loop._data_source"),
+        *_below("trainer.fit_loop.epoch_loop", "automatic_optimization._make_closure"),
+        "pl.core.optimizer._configure_optimizers",
+        "trainer._results",
+    ),
+)
 ZERO = Feature("ZeRO", ("trainer.precision_plugin._after_closure",))
 AGGREGATION = Feature(
     "AggregateCheckpoint",
@@ -440,6 +450,39 @@ def as_if_on_cpu(model: LightningModule) -> AbstractContextManager[None]:
 def new_training_loader(trainer: Trainer) -> Any:
     """What `train_dataloader` returns, or what was passed to `fit`, before the Trainer adds its sampler."""
     return trainer.fit_loop._data_source.dataloader()
+
+
+def new_validation_loader(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+
+
+def validation_indices(model: LightningModule, loaders: int, index: int) -> tuple[int, ...]:
+    """Returns what `validation_step` is given after the first batch of one of its loaders."""
+    takes = package_of(model).utilities.signature_utils.is_param_in_hook_signature
+    return (0,) * takes(model.validation_step, "batch_idx", min_args=2) + (index,) * (loaders > 1)
+
+
+def around_closures(trainer: Trainer, run: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Under automatic optimization, `run(closure)` calls what does a batch's forward, `zero_grad` and backward."""
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    make = loop._make_closure
+
+    def make_closure(*args: Any, **kwargs: Any) -> Any:
+        closure: Any = make(*args, **kwargs)
+        closure.closure = partial(run, copy.copy(closure).closure)  # its own method would make a cycle with the batch
+        return closure
+
+    return attributes(loop, _make_closure=make_closure)
+
+
+def state_of_step(trainer: Trainer) -> list[Any]:
+    """Returns the containers in which Lightning notes what a step has logged and done."""
+    epoch = trainer.fit_loop.epoch_loop
+    counters = (
+        epoch.automatic_optimization.optim_progress.optimizer.zero_grad,
+        epoch.manual_optimization.optim_step_progress,
+    )
+    return [trainer._results, *(vars(each) for counter in counters for each in (counter.total, counter.current))]
 
 
 def ddp_arguments(strategy: object) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import logging
 import threading
 import types
 import warnings
@@ -19,6 +20,7 @@ import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 
 from lightning_memopt._compat import Feature, private
+from lightning_memopt._scoped import attributes
 from lightning_memopt.errors import MemOptWarning
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ else:
     TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 rebuild_tensor = private("torch._utils:_rebuild_tensor_v3")
 _tree_leaves = private("torch.utils._pytree:tree_leaves")
+_tree_flatten = private("torch.utils._pytree:tree_flatten")
 
 __all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "rebuild_tensor"]
 
@@ -75,6 +78,7 @@ _SECOND_RUN = (
     "torch:_C._DisableTorchDispatch",
     "torch:_C._are_functorch_transforms_active",
     "torch:_C._autograd._get_current_graph_task_keep_graph",
+    "torch:_C._autograd.SavedTensor.data",
     "torch:_C._current_autograd_node",
     "torch:autograd.Variable._execution_engine",
     "torch:autograd._unsafe_preserve_version_counter",
@@ -129,6 +133,8 @@ PLANNER = Feature(
         "torch._subclasses.fake_tensor:DynamicOutputShapeException",
         "torch._subclasses.fake_tensor:FakeTensor",
         "torch._subclasses.fake_tensor:FakeTensorMode",
+        "torch.utils._pytree:tree_flatten",
+        "torch:_C._storage_Use_Count",
         "torch:autograd._get_sequence_nr",
     ),
 )
@@ -224,6 +230,25 @@ def as_ordinary_tensors() -> AbstractContextManager[Any]:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in _tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def flattened(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Returns the leaves of nested containers, and a function that puts others in their places."""
+    leaves, structure = _tree_flatten(tree)
+    return leaves, structure.unflatten
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """Returns how many tensors lie in a storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def saved_by_node(node: Any) -> list[Any]:
+    """Returns the tensors that an autograd node has saved, or what hooks gave it instead, without unpacking any."""
+    with suppress(RuntimeError):  # a backward pass has freed them
+        entries = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+        return [saved.data for saved in _tree_leaves(entries)]
+    return []
 
 
 def version_of(tensor: Tensor) -> int:
@@ -323,9 +348,9 @@ def written_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[st
 
 
 def named_argument(operator: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The value of an argument however it was passed, or None."""
-    names = (argument.name for argument in operator._schema.arguments)
-    return dict(zip(names, args, strict=False), **kwargs).get(name)
+    """The value of an argument however it was passed, or its default, or None."""
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return (defaults | dict(zip(defaults, args, strict=False), **kwargs)).get(name)
 
 
 def is_mutating(operator: OpOverload) -> bool:
@@ -361,6 +386,11 @@ def fake_tensor_mode() -> AbstractContextManager[Any]:
     # An extension would read address 0.
     with _configured("torch._functorch.config", fake_tensor_allow_unsafe_data_ptr_access=False):
         return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def without_fake_tracebacks() -> AbstractContextManager[None]:
+    """A fake tensor logs a traceback for each error, also for one that its caller expects."""
+    return attributes(logging.getLogger("torch._subclasses.fake_tensor"), disabled=True)
 
 
 def needs_values_errors() -> tuple[type[Exception], ...]:
@@ -646,6 +676,10 @@ def _device_groups() -> list[Any]:
 def device_collectives_issued() -> list[int]:
     """Returns how many collectives this rank has begun on each of its process groups, but for gloo's."""
     return collectives_issued(_device_groups())
+
+
+def all_collectives_issued() -> list[int]:
+    return collectives_issued(list(_process_groups()))
 
 
 def collectives_issued(groups: Sequence[Any]) -> list[int]:

@@ -1,13 +1,13 @@
 """Puts the engine and recompute on a model's blocks."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import RECOMPUTE
@@ -16,7 +16,10 @@ from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.advice import RecomputeAdvice
 from lightning_memopt.blocks.forward import routed
+from lightning_memopt.blocks.parts import segmented, with_those_beside
+from lightning_memopt.blocks.revision import Revision, Usage
 from lightning_memopt.blocks.runner import Runner
+from lightning_memopt.blocks.saved import bytes_kept_for
 from lightning_memopt.errors import EngineError
 from lightning_memopt.report import LayerReport
 
@@ -45,45 +48,100 @@ class Blocks:
         is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
         self.advice = RecomputeAdvice() if is_open else None
         self.in_step = self.is_suspended = False
-        trim_arena = self.engine.backend.trim if self.engine else None
-        self.limit_heap = HeapLimiter(is_active=device.type == "cpu", last_resort=trim_arena)
+        self.uses_engine = True
+        # Is called before each block, with whether it could keep less than planned. Returns whether it must.
+        self.is_short_of_memory: Callable[[str, bool], bool] | None = None
+        self.limit_heap = HeapLimiter(is_active=device.type == "cpu" and not options.memory_budget)
         self._model, self.notices = model, notices
-        self._runners = [Runner(name, block, self) for name, block in blocks.items()]
+        self.repeated = dict(blocks)
+        self._every = {block: Runner(name, block, self) for name, block in blocks.items()}
+        self.runners = list(self._every.values())  # those in use
+        self._added_routes = ExitStack()
+        self._revision: Revision | None = None
+        self._next: Mapping[str, nn.Module] | None = None
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [runner.block for runner in self._runners]
+        """Are the blocks that a backend shards by."""
+        return list(self.repeated.values())
 
     @property
-    def not_replayable(self) -> set[str]:
-        return {runner.name for runner in self._runners if runner.obstacle}
+    def every_runner(self) -> Iterable[Runner]:
+        return self._every.values()
 
     @contextmanager
     def installed(self, gathering: Callable[[nn.Module], AbstractContextManager[None]] | None) -> Iterator[None]:
         """`gathering` gives the context in which a block has its weights."""
         self.gathering = gathering
         with ExitStack() as stack:
-            for runner in self._runners:
+            for runner in map(self._every.__getitem__, self.modules):
                 stack.enter_context(routed(runner.block, runner.run, when_compiled=runner.when_compiled))
-            if self.limit_heap.is_active and self.options.memory_budget:
-                # These hooks fire all through the backward pass.
-                for weight in filter(lambda weight: weight.requires_grad, self._model.parameters()):
-                    stack.enter_context(weight.register_post_accumulate_grad_hook(self.limit_heap))
+            stack.enter_context(self._added_routes)
+            self._route_added()
             yield
+
+    def look_beside(self, heads: Collection[nn.Module]) -> None:
+        """Recomputes the modules beside the blocks too, and lets the first steps show which of them are worth it."""
+        is_chosen = bool(self.engine and self.engine.is_chosen)
+        self._revision = Revision(self.repeated, is_layer=self.options.recompute == "layer", may_split=not is_chosen)
+        self.use(with_those_beside(self._model, self.repeated, heads))
+
+    def use(self, blocks: Mapping[str, nn.Module], modes: Mapping[str, str] | None = None) -> None:
+        """Makes these the blocks. Those that are not among the repeated ones are added for their memory."""
+        earlier = self.runners
+        for name, block in blocks.items():
+            if block not in self._every:
+                self._every[block] = Runner(name, block, self, is_added=True)
+        self.runners = [self._every[block] for block in blocks.values()]
+        for runner in self.runners:
+            runner.mode = (modes or {}).get(runner.name, runner.mode)
+        if self.runners != earlier:
+            for runner in self._every.values():
+                runner.is_active = runner in self.runners
+            self._route_added()
+
+    def _route_added(self) -> None:
+        self._added_routes.close()
+        self._added_routes.enter_context(segmented({runner.name: runner.block for runner in self.runners}))
+        for runner in (runner for runner in self.runners if runner.is_added):
+            self._added_routes.enter_context(routed(runner.block, runner.run, when_compiled=runner.when_compiled))
 
     def close(self) -> None:
         if self.engine:
             self.engine.backend.close()
 
     def step(self) -> AbstractContextManager[None]:
-        for runner in self._runners:
+        if self._next is not None:  # until now a replay could need the blocks as they were
+            self.use(self._next)
+            self._next = None
+        for runner in self.runners:
             runner.begin_step()
         return attributes(self, in_step=True)
 
-    def follow(self, modes: Mapping[str, str]) -> None:
-        for runner in self._runners:
-            runner.mode = modes.get(runner.name, runner.mode)
-        self.trim()  # the free chunks have the sizes of other batches
+    @contextmanager
+    def counting(self) -> Iterator[dict[str, Usage]]:
+        """Yields what each block's recompute drops within this context."""
+        with ExitStack() as stack:
+            usage = {runner.name: Usage() for runner in self.runners}
+            for runner in self.runners:
+                stack.enter_context(attributes(runner.recompute, usage=usage[runner.name]))
+            yield usage
+        for runner in self.runners:
+            usage[runner.name].slices = 1 if runner.slicing.obstacle else runner.slicing.slices
+
+    def revising(self, step: Callable[[], Any]) -> Any:
+        """Runs a training step's forward pass, and chooses the next one's blocks by it."""
+        if not (revision := self._revision):
+            return step()
+        with self.counting() as usage:
+            output = step()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        kept = bytes_kept_for(loss) if isinstance(loss, Tensor) else 0
+        self._next = revision.after_step({runner.name: runner.block for runner in self.runners}, usage, kept)
+        if revision.message:
+            self.notices.say("saves little", revision.message)
+        self._revision = None if revision.is_done else revision
+        return output
 
     def trim(self) -> None:
         """Returns the memory that the engine keeps for the next step."""
@@ -99,8 +157,10 @@ class Blocks:
             self.notices.say("advice", message)
         self.advice = None
         wants_blocks = self.engine or self.options.recompute in ("selective", "layer")
-        if wants_blocks and not any(runner.calls for runner in self._runners):
-            names = listed(runner.name for runner in self._runners) or "the model has none"
+        if wants_blocks and not any(
+            runner.calls for runner in [*self._reported, *map(self._every.__getitem__, self.modules)]
+        ):
+            names = listed(self.repeated) or "the model has none"
             message = (
                 f"`training_step` called none of the blocks ({names}), so it ran in plain PyTorch without recompute. "
                 "Set `layers` to modules that it calls."
@@ -110,7 +170,14 @@ class Blocks:
             self.notices.say("no blocks", message)
 
     def reports(self) -> tuple[LayerReport, ...]:
-        return tuple(runner.report() for runner in self._runners)
+        return tuple(runner.report() for runner in self._reported)
+
+    @property
+    def _reported(self) -> list[Runner]:
+        staying = [
+            runner for runner in self.runners if not runner.is_added or self._next is None or runner.name in self._next
+        ]
+        return [runner for runner in staying if not runner.is_added or runner.recompute.has_dropped]
 
     def counts(self) -> tuple[int, int, int]:
         """Returns the numbers of compilations, of exported graphs and of graphs from the cache."""

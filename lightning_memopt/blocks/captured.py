@@ -21,6 +21,7 @@ from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.blocks.trial import Trial, rows_for_trial
 from lightning_memopt.blocks.variables import LIBRARIES, package_of
+from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.capture import Engine, NotCompiled, Trace, Unchecked, Variant
 from lightning_memopt.engine.conditions import RandomState
 from lightning_memopt.engine.coverage import Coverage
@@ -125,7 +126,7 @@ class CapturedBlock:
                 except Unchecked:
                     start.restore()
                 except Exception as error:
-                    if is_end_of_replay(error) or isinstance(error, RecomputeError | torch.OutOfMemoryError):
+                    if is_end_of_replay(error) or isinstance(error, RecomputeError) or failed_allocation(error):
                         raise
                     start.restore()
                     self._allow_pieces(error)

@@ -28,7 +28,7 @@ def find_blocks(model: nn.Module, selectors: Sequence[Selector] | None = None) -
 
 
 def _selected(model: nn.Module, selectors: Sequence[Selector]) -> list[Named]:
-    candidates = [(name, module) for name, module in model.named_modules() if name and _has_forward(module)]
+    candidates = [(name, module) for name, module in model.named_modules() if name and has_forward(module)]
     for selector in selectors:
         if not any(_matches(selector, *candidate) for candidate in candidates):
             raise ConfigurationError(
@@ -43,10 +43,10 @@ def _matches(selector: Selector, name: str, module: nn.Module) -> bool:
 
 
 def _repeated(parent: nn.Module, prefix: str) -> Iterator[Named]:
-    children = _children_with_weights(parent, prefix)
+    children = children_with_weights(parent, prefix)
     kinds = Counter(type(child) for _, child in children if _is_composite(child))
     in_container = isinstance(parent, _CONTAINERS)
-    is_stack = in_container and kinds.total() > 1 and (not _has_forward(parent) or max(kinds.values()) > 1)
+    is_stack = in_container and kinds.total() > 1 and (not has_forward(parent) or max(kinds.values()) > 1)
     for name, child in children:
         has_twin = kinds[type(child)] > 1 and not isinstance(child, _CONTAINERS)
         if _is_declared_block(child) or (in_container and has_twin):
@@ -59,14 +59,14 @@ def _repeated(parent: nn.Module, prefix: str) -> Iterator[Named]:
 
 def _whole(parent: nn.Module, prefix: str) -> Iterator[Named]:
     """The networks that a LightningModule holds: a training step may call them without its `forward`."""
-    for name, child in _children_with_weights(parent, prefix):
-        if _has_forward(child):
+    for name, child in children_with_weights(parent, prefix):
+        if has_forward(child):
             yield name, child
         else:
             yield from _whole(child, f"{name}.")
 
 
-def _children_with_weights(parent: nn.Module, prefix: str) -> list[Named]:
+def children_with_weights(parent: nn.Module, prefix: str) -> list[Named]:
     return [
         (prefix + name, child)
         for name, child in parent.named_children()
@@ -76,12 +76,12 @@ def _children_with_weights(parent: nn.Module, prefix: str) -> list[Named]:
     ]
 
 
-def _has_forward(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
     return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def _is_composite(module: nn.Module) -> bool:
-    return _has_forward(module) and bool(_children_with_weights(module, ""))
+    return has_forward(module) and bool(children_with_weights(module, ""))
 
 
 def _is_declared_block(module: nn.Module) -> bool:

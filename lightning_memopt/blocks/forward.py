@@ -1,8 +1,9 @@
 """Routes a block's forward through a runner, leaving the module tree, its names and its hooks alone."""
 
+import importlib
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -29,11 +30,22 @@ def routed(block: nn.Module, runner: Runner, *, when_compiled: WhenCompiled = "s
 
 def cache_deferral(block: nn.Module) -> "CacheDeferral | None":
     """None unless the model can have a Hugging Face key-value cache."""
-    if "transformers.cache_utils" not in sys.modules:
-        return None
-    from lightning_memopt.blocks.kv_cache import CacheDeferral
+    return caches.CacheDeferral(block) if (caches := _caches()) else None
 
-    return CacheDeferral(block)
+
+def fresh_stand_in(argument: Any) -> Any:
+    """Returns the argument, unless it stands in for a key-value cache: each slice of a batch needs one of its own."""
+    return caches.fresh(argument) if (caches := _caches()) else argument
+
+
+def join_stand_ins(argument: Any, of_slices: Sequence[Any]) -> None:
+    if of_slices[0] is not argument and not isinstance(argument, torch.Tensor):
+        _caches().join(argument, of_slices)
+
+
+def _caches() -> Any:
+    is_possible = "transformers.cache_utils" in sys.modules
+    return importlib.import_module("lightning_memopt.blocks.kv_cache") if is_possible else None
 
 
 class _RoutedForward:

@@ -8,10 +8,11 @@ Import this module only if `transformers` is in use.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
@@ -93,13 +94,7 @@ class _Deferred:
     stand_in: Cache = field(init=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.cache, EncoderDecoderCache):
-            self.stand_in = copy.copy(self.cache)
-            self.stand_in.self_attention_cache = _Recorder()
-            self.stand_in.cross_attention_cache = _Recorder()
-            self.stand_in.is_updated = _NothingCached()
-        else:
-            self.stand_in = _Recorder()
+        self.stand_in = _stand_in_for(self.cache)
 
     def commit(self) -> None:
         pairs = list(zip(_parts(self.cache), _parts(self.stand_in), strict=True))
@@ -110,6 +105,28 @@ class _Deferred:
                 real.update(*recorder.writes.pop())
                 if real is getattr(self.cache, "cross_attention_cache", None):
                     self.cache.is_updated[self.slot] = True
+
+
+def fresh(argument: Any) -> Any:
+    is_stand_in = isinstance(argument, Cache) and type(_parts(argument)[0]) is _Recorder
+    return _stand_in_for(argument) if is_stand_in else argument
+
+
+def join(stand_in: Cache, of_slices: Sequence[Cache]) -> None:
+    """Gives a stand-in what those of the batch's slices have recorded."""
+    for whole, *parts in zip(_parts(stand_in), *map(_parts, of_slices), strict=True):
+        if parts[0].writes:
+            keys, values, slots = zip(*(part.writes.pop() for part in parts), strict=True)
+            whole.update(torch.cat(keys), torch.cat(values), slots[0])
+
+
+def _stand_in_for(cache: Cache) -> Cache:
+    if not isinstance(cache, EncoderDecoderCache):
+        return _Recorder()
+    stand_in = copy.copy(cache)
+    stand_in.self_attention_cache, stand_in.cross_attention_cache = _Recorder(), _Recorder()
+    stand_in.is_updated = _NothingCached()
+    return stand_in
 
 
 def _can_defer(cache: Cache, slot: int) -> bool:

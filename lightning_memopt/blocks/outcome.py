@@ -58,7 +58,7 @@ class Outcome:
     def difference_from(self, eager: "Outcome") -> str | None:
         """Names the first thing that differs by more than rounding."""
         for label, state in eager.random_states.items():
-            if not _is_equal(self.random_states[label], state):
+            if not is_equal(self.random_states[label], state):
                 return label
         dtypes = {value.values.dtype for _, value in eager.values if isinstance(value, _Sample)}
         is_coarse = is_autocasting() or dtypes & {torch.float16, torch.bfloat16} or _uses_tf32(eager)
@@ -109,7 +109,7 @@ def _is_close(actual: Any, expected: Any, tolerance: float, least: float) -> boo
     if isinstance(actual, float) and isinstance(expected, float):
         return math.isclose(actual, expected, rel_tol=tolerance, abs_tol=1e-7) or repr(actual) == repr(expected)
     if not (isinstance(actual, _Sample) and isinstance(expected, _Sample)):
-        return actual is expected or (type(actual) is type(expected) and _is_equal(actual, expected))
+        return actual is expected or (type(actual) is type(expected) and is_equal(actual, expected))
     one, other = actual.values, expected.values
     if actual.kind != expected.kind:
         return False
@@ -122,13 +122,13 @@ def _is_close(actual: Any, expected: Any, tolerance: float, least: float) -> boo
     return _root_mean_square(one.double() - other.double()) <= tolerance * max(_root_mean_square(other), least)
 
 
-def _is_equal(one: Any, other: Any) -> bool:
+def is_equal(one: Any, other: Any) -> bool:
     if isinstance(one, Tensor | np.ndarray):
         return np.array_equal(one, other)
     if isinstance(one, dict):
-        return one.keys() == other.keys() and all(_is_equal(one[key], other[key]) for key in one)
+        return one.keys() == other.keys() and all(is_equal(one[key], other[key]) for key in one)
     if isinstance(one, tuple):
-        return len(one) == len(other) and all(map(_is_equal, one, other))
+        return len(one) == len(other) and all(map(is_equal, one, other))
     return bool(one == other)
 
 

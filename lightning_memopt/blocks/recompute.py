@@ -8,14 +8,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import after_backward, is_graph_retained, running_backward, tensors_in, version_of
+from lightning_memopt._compat.torch import (
+    after_backward,
+    all_collectives_issued,
+    is_graph_retained,
+    running_backward,
+    tensors_in,
+    version_of,
+)
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.replay import OTHER_VALUES, Call, Mismatch
+from lightning_memopt.blocks.revision import Usage
 from lightning_memopt.blocks.saved import count_as_saved
 from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.errors import RecomputeError
-
-HOST = "layer, inputs on the host"  # a mode that only a budget chooses
 
 _PROOFS = 3  # calls in which a budget's choice is replayed at once, while the activations can still be kept
 
@@ -23,8 +29,11 @@ _PROOFS = 3  # calls in which a budget's choice is replayed at once, while the a
 class Recompute:
     """Recomputes one block. If a budget chose that and it cannot be done, the activations are kept instead."""
 
-    def __init__(self, name: str, block: nn.Module, *, is_planned: bool) -> None:
+    def __init__(self, name: str, block: nn.Module, *, is_planned: bool, least_bytes: int = 0) -> None:
         self.obstacle: str | None = None
+        self.has_dropped = False
+        self.usage: Usage | None = None  # is added to while someone wants it
+        self._least_bytes = least_bytes  # a call that saves less keeps it
         self._name, self._block, self._is_planned = name, block, is_planned
         self._calls = 0
         self._written: dict[int, Tensor] = {}  # the weights and large tensors that the forward writes to
@@ -37,15 +46,17 @@ class Recompute:
         kwargs: dict[str, Any],
         *,
         keep_costly: bool = False,
-        on_host: bool = False,
         is_compiled: bool = False,
+        is_optional: bool = False,
         context: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> Any:
         """Returns `forward(*args, **kwargs)`, keeping only the arguments for the backward pass.
 
-        With `keep_costly` the results of matrix products, convolutions and attention are kept too. With `on_host` the
-        activations among the arguments wait in host memory. The caller is within `context`, and so is the replay.
+        With `keep_costly` the results of matrix products, convolutions and attention are kept too. The caller is
+        within `context`, and so is the replay. A call that `is_optional` may be recomputed on this rank alone, in
+        code that was not written with that in mind.
         """
+        collectives = all_collectives_issued() if is_optional else []
         weights = [weight for weight in self._block.parameters() if id(weight) not in self._written]
         # A write through `.data` shows only in the values, which are too costly to compare each time.
         suspects = [] if self._calls or is_compiled else weights
@@ -65,10 +76,13 @@ class Recompute:
             missed = [each for each in (*written, *snapshot.written_beyond()) if id(each) not in self._written]
             if any(version_of(tensor) != versions[id(tensor)] for tensor in inputs):
                 self.refuse("it overwrites one of its inputs")
+            elif collectives and collectives != all_collectives_issued():
+                self.refuse("it communicates with other ranks")
             elif missed:  # this call keeps its activations, and the next one copies these too
                 self._written |= {id(tensor): tensor for tensor in missed if tensor.grad_fn is None}
-            else:
-                self._drop(call, args, kwargs, on_host)
+            elif not self._is_too_small(call, inputs):
+                call.prepare(args, kwargs, copy_inputs=is_optional)
+                self._drop(call)
             call.keep()
             return output
         finally:
@@ -95,8 +109,18 @@ class Recompute:
             f'or {budget}{"or " * bool(budget)}set recompute="off".'
         )
 
-    def _drop(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], on_host: bool) -> None:
-        call.prepare(args, kwargs, on_host=on_host)
+    def _on_mismatch(self, reason: str) -> RecomputeError:
+        if self._is_planned:  # for a budget, which may be able to run the step again
+            self.obstacle = reason
+        return self.error(reason)
+
+    def _is_too_small(self, call: Call, inputs: list[Tensor]) -> bool:
+        count = call.droppable_bytes(inputs) if self.usage or self._least_bytes else 0
+        if self.usage and count >= self._least_bytes:
+            self.usage.add(count)
+        return count < self._least_bytes
+
+    def _drop(self, call: Call) -> None:
         if self._is_planned and self._calls <= _PROOFS:
             costly, call.costly = call.costly, None
             try:
@@ -104,7 +128,8 @@ class Recompute:
             except Mismatch as mismatch:
                 return self.refuse(str(mismatch))
             call.costly = costly
-        call.drop(_Dropped(call, self.error, self._finished))
+        self.has_dropped = True
+        call.drop(_Dropped(call, self._on_mismatch, self._finished))
         count_as_saved(call.costly.tensors() if call.costly else ())
 
 

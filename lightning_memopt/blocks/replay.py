@@ -18,6 +18,7 @@ from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.hooks import Hooks
 from lightning_memopt.blocks.selective import CostlyResults
 from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.capture import Unchecked
 from lightning_memopt.errors import MemOptError
 
@@ -103,15 +104,27 @@ class Call:
                 stack.enter_context(self._hooks.watched())
             return self._forward(*args, **kwargs)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, on_host: bool) -> None:
-        """Keeps what a replay starts from, and takes the fingerprints that it must match."""
+    def droppable_bytes(self, inputs: list[Tensor]) -> int:
+        """Returns what the run has saved, besides inputs, weights and buffers."""
+        saved = [held.tensor for _, held in self._held() if type(held.tensor) is Tensor]
+        own = {storage_id(each): each for each in saved if not isinstance(base_of(each), nn.Parameter)}
+        others = {0, *self._snapshot.storages, *map(storage_id, inputs)}
+        return sum(tensor.untyped_storage().nbytes() for key, tensor in own.items() if key not in others)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, copy_inputs: bool) -> None:
+        """Keeps what a replay starts from, and takes the fingerprints that it must match.
+
+        The caller may go on to overwrite an input that the block has not saved itself. `copy_inputs` allows for that.
+        """
+        saved = {storage_id(held.tensor) for _, held in self._held() if held.tensor is not None} if copy_inputs else ()
         self._arguments = dict(enumerate(args)) | kwargs
         inputs = {id(value): value for value in self._arguments.values() if type(value) is Tensor}
         for tensor in inputs.values():
             keys = [key for key, value in self._arguments.items() if value is tensor]
             if not tensor.is_inference():
-                restore = _on_host(tensor) if on_host and _is_activation(tensor) else kept(tensor)
-                self._inputs.append((keys, restore, Likeness.of(tensor)))
+                is_exposed = copy_inputs and tensor.requires_grad and storage_id(tensor) not in saved
+                own = tensor.detach().clone().requires_grad_() if is_exposed else tensor
+                self._inputs.append((keys, kept(own), Likeness.of(own)))
                 self._arguments.update(dict.fromkeys(keys))
         self._nested = [(tensor, version_of(tensor)) for tensor in tensors_in(list(self._arguments.values()))]
 
@@ -182,11 +195,11 @@ class Call:
                 self._forward(*args, **kwargs)
         except _Complete:
             found = dict(tensors)
-        except (MemOptError, torch.OutOfMemoryError):
-            raise
         except Unchecked:
             raise Mismatch("its second run took another path than its first") from None
         except Exception as error:
+            if isinstance(error, MemOptError) or failed_allocation(error):
+                raise
             raise Mismatch(f"its second run raised {summary(error)}") from error
         else:
             raise Mismatch("its second run took another path than its first")
@@ -213,14 +226,3 @@ class Call:
     def _held(self) -> list[tuple[int, Saved]]:
         alive = ((position, reference()) for position, reference in enumerate(self._saved))
         return [(position, held) for position, held in alive if held and held.tensor is not None]
-
-
-def _is_activation(tensor: Tensor) -> bool:
-    """A copy of any other would have other strides, and with them another compiled graph."""
-    is_dense = tensor.layout == torch.strided and tensor.is_contiguous()
-    return tensor.requires_grad and is_dense and base_of(tensor).nbytes == tensor.nbytes
-
-
-def _on_host(tensor: Tensor) -> Callable[[], Tensor]:
-    stored = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor.detach(), non_blocking=True)
-    return partial(stored.to, tensor.device, non_blocking=True)

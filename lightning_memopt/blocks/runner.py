@@ -14,7 +14,9 @@ from lightning_memopt.blocks.captured import CapturedBlock
 from lightning_memopt.blocks.checkpointing import without_own_checkpointing
 from lightning_memopt.blocks.forward import Forward, WhenCompiled, cache_deferral
 from lightning_memopt.blocks.overwrites import watching_overwrites
-from lightning_memopt.blocks.recompute import HOST, Recompute
+from lightning_memopt.blocks.recompute import Recompute
+from lightning_memopt.blocks.revision import WORTH_A_REPLAY
+from lightning_memopt.blocks.slicing import SLICED, Compute, Slicing
 from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.report import LayerReport
 
@@ -24,33 +26,43 @@ if TYPE_CHECKING:
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_TIGHTENED = "layer, for this call"
+
 
 class Runner:
-    """Wraps a forward, from the outside in: gathered weights, the key-value cache set aside, the engine, recompute."""
+    """Wraps a forward. From the outside in: gathered weights, the key-value cache, slices, the engine, recompute."""
 
-    def __init__(self, name: str, block: nn.Module, blocks: "Blocks") -> None:
-        self.name, self.block = name, block
+    def __init__(self, name: str, block: nn.Module, blocks: "Blocks", *, is_added: bool = False) -> None:
+        """A block that `is_added` for its memory runs eagerly, and keeps its activations if it cannot be replayed."""
+        options = blocks.options
+        self.name, self.block, self.is_added = name, block, is_added
         self.calls = 0
+        self.is_active = True  # else its parts are the blocks
         self._is_under_compile = False
         self._blocks = blocks
-        self.mode = blocks.options.recompute or "off"
-        self._captured = CapturedBlock(name, block, blocks.engine) if blocks.engine else None
-        self._recompute = Recompute(name, block, is_planned=blocks.options.recompute is None)
+        self.mode = options.recompute or "off"
+        self._on_engine = CapturedBlock(name, block, blocks.engine) if blocks.engine and not is_added else None
+        least_bytes = WORTH_A_REPLAY * (is_added and not options.memory_budget)
+        self.recompute = Recompute(name, block, is_planned=is_added or not options.recompute, least_bytes=least_bytes)
+        self.slicing = Slicing(block)
         self._is_in_first_step, self._has_trained, self._refuses_hooks = True, False, False
-        is_untouched = not self._captured and self.mode == "off" and not blocks.options.memory_budget
-        self._deferral = None if is_untouched else cache_deferral(block)
-        self._is_untouched = is_untouched
+        self._is_untouched = not self._on_engine and self.mode == "off" and not options.memory_budget
+        self._deferral = None if self._is_untouched else cache_deferral(block)
+
+    @property
+    def _captured(self) -> CapturedBlock | None:
+        return self._on_engine if self._blocks.uses_engine else None
 
     @property
     def when_compiled(self) -> WhenCompiled:
         if self._is_untouched and not self._blocks.gathering:
             return "bypass"
-        return "stop" if self._captured else "resume"
+        return "stop" if self._on_engine else "resume"
 
     @property
     def obstacle(self) -> str | None:
         """Why a budget must plan without recomputing this block, if it must."""
-        return self._recompute.obstacle
+        return self.recompute.obstacle
 
     @property
     def _mode(self) -> str:
@@ -58,9 +70,9 @@ class Runner:
 
     def begin_step(self) -> None:
         self._is_in_first_step = not self._has_trained
-        self._recompute.begin_step()
-        if self._captured:
-            self._captured.begin_step()
+        self.recompute.begin_step()
+        if self._on_engine:
+            self._on_engine.begin_step()
 
     def run(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         with self._gathered():
@@ -74,30 +86,37 @@ class Runner:
         # checkpointing, which must take the path that its forward took.
         if self._blocks.is_suspended or not (self._blocks.in_step or torch.is_grad_enabled()):
             return forward(*args, **kwargs)
+        if not self.is_active:
+            with without_own_checkpointing(self.block):
+                return forward(*args, **kwargs)
         self.calls += 1
         self._is_under_compile |= isinstance(forward, UnderCompiler)
-        compute = partial(self._compute, forward)
+        mode = self._mode_for_call()
+        compute = whole = partial(self._compute, forward, mode)
+        if mode in SLICED and not (is_within_checkpoint() or is_within_function_transform()):
+            compute = partial(self.slicing, forward, whole, most_slices=SLICED[mode])
         if self._deferral is None:
-            output = compute(args, kwargs)
-        else:
-            output = self._deferral(compute, partial(self._with_real_cache, forward), args, kwargs)
-        if self._blocks.options.memory_budget:
-            self._blocks.limit_heap()
-        return output
+            return compute(args, kwargs)
+        return self._deferral(compute, partial(self._with_real_cache, forward, whole), args, kwargs)
 
-    def _with_real_cache(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _mode_for_call(self) -> str:
+        keeps_more = self._mode in ("off", "selective") and torch.is_grad_enabled() and not is_within_checkpoint()
+        is_short = self._blocks.is_short_of_memory
+        return _TIGHTENED if is_short and is_short(self.name, keeps_more and not self.obstacle) else self._mode
+
+    def _with_real_cache(self, forward: Forward, compute: Compute, args: Args, kwargs: Kwargs) -> Any:
         if torch.is_grad_enabled():
-            return self._compute(forward, args, kwargs)
+            return compute(args, kwargs)
         # Each block would need a graph of its own, for a token at a time.
         if self._captured:
             self._captured.fall_back("decoding from a key-value cache")
         return forward(*args, **kwargs)
 
-    def _compute(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        mode = "layer" if self._mode == HOST else self._mode
+    def _compute(self, forward: Forward, mode: str, args: Args, kwargs: Kwargs) -> Any:
+        mode = "layer" if mode in SLICED else mode
         mode = mode if torch.is_grad_enabled() else "off"  # so that all blocks share one graph for evaluation
         compute = partial(self._with_hooks, forward, args, kwargs, mode)
-        if self._captured:
+        if self._captured and mode != _TIGHTENED:  # a new graph would take memory to compile
             return self._captured.run(forward, args, kwargs, mode, compute)
         return compute(forward)
 
@@ -107,7 +126,7 @@ class Runner:
             return call(*args, **kwargs)
         if self._refuses_hooks:
             if mode != "off":
-                self._recompute.refuse("it uses `torch.func`, which allows no saved-tensor hooks")
+                self.recompute.refuse("it uses `torch.func`, which allows no saved-tensor hooks")
             return call(*args, **kwargs)
         is_first = self._is_in_first_step and call is forward and not self._is_untouched
         if not (is_first or (self._blocks.advice and call is forward)):
@@ -139,12 +158,12 @@ class Runner:
             is_partitioned = mode == "selective" and call is not forward
             if mode == "off" or is_partitioned or is_within_checkpoint():  # the model's own decides what is kept
                 return call_on_trimmed_heap(*args, **kwargs)
-            return self._recompute(
+            return self.recompute(
                 call_on_trimmed_heap,
                 args,
                 kwargs,
                 keep_costly=mode == "selective",
-                on_host=self.mode == HOST,
+                is_optional=self.is_added or mode == _TIGHTENED,
                 is_compiled=call is not forward or isinstance(forward, UnderCompiler),
                 context=partial(self._replaying, self._blocks.in_step),
             )
@@ -156,8 +175,14 @@ class Runner:
 
     def _fallback(self) -> str | None:
         reasons = [f"not recomputed, as {self.obstacle}"] if self.obstacle else []
+        if self.slicing.obstacle:
+            reasons.append(f"not sliced, as {self.slicing.obstacle}")
         if self._captured:
             reasons += self._captured.fallbacks
+        elif self._blocks.engine and self.is_added:
+            reasons.append("all of it, as it is a block only for its memory")
+        elif self._blocks.engine:
+            reasons.append("all of it, as that is faster within `memory_budget`, or all that fits")
         elif self._is_under_compile and self.mode == "selective":
             reasons.append('all of it, as your `torch.compile` does not compile under recompute="selective"')
         elif self._blocks.options.engine_fallback:
@@ -172,7 +197,7 @@ class Runner:
             engine=options.engine if on_engine else "torch",
             ort_operator_share=_share([(graph.operators_on_runtime, graph.operators) for graph in graphs]),
             ort_flop_share=_share([(graph.flops_on_runtime, graph.flops) for graph in graphs]),
-            recompute=self._mode,
+            recompute="layer" if self.slicing.obstacle and self._mode in SLICED else self._mode,
             fallback=self._fallback(),
             calls=self.calls,
         )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import keeping_versions, storage_id, unobserved, version_of
+from lightning_memopt.blocks.outcome import is_equal
 from lightning_memopt.blocks.reach import Reach
 from lightning_memopt.blocks.variables import Variable, read, write
 from lightning_memopt.engine.conditions import Conditions, RandomState
@@ -31,6 +32,7 @@ class Snapshot:
         *,
         written: Iterable[Tensor] = (),
         with_weights: bool = False,
+        with_tensors: bool = True,
     ) -> None:
         self._conditions = Conditions()
         reach = Reach(block, dict(enumerate(args)) | kwargs, with_weights=with_weights)
@@ -46,7 +48,7 @@ class Snapshot:
         self._known = {id(copy.tensor) for copy in self.copies}
         self._uncopied: list[tuple[Tensor, int]] = []
         self._arrays = []
-        for label, tensor in reach.tensors:
+        for label, tensor in reach.tensors if with_tensors else ():
             if isinstance(tensor, np.ndarray):
                 if tensor.flags.writeable and tensor.nbytes <= _LARGE:
                     self._arrays.append((label, tensor, tensor.copy()))
@@ -119,6 +121,16 @@ class Snapshot:
         yield from ((copy.label, copy.tensor) for copy in self.copies)
         yield from ((label, array) for label, array, _ in self._arrays)
 
+    def first_change(self) -> str | None:
+        """Names something that is no longer as it was, if anything is."""
+        places = zip(self._places, self._contents, strict=True)
+        labels = [label for (label, place), before in places if not _is_same(_contents_of(place), before)]
+        labels += [copy.label for copy in self.copies if copy.has_changed()]
+        labels += [label for label, array, values in self._arrays if array.tobytes() != values.tobytes()]
+        before = self._conditions.random.by_name() | self._by_label(self._states)
+        streams = (name for name, state in self.random_states().items() if not is_equal(state, before[name]))
+        return f"`{labels[0]}`" if labels else next(streams, None)
+
     def used_python_generator(self) -> str | None:
         """Names a `random.Random` of the block's that has been drawn from since."""
         pairs = zip(self._generators, self._states, strict=True)
@@ -126,8 +138,11 @@ class Snapshot:
         return next(used, None)
 
     def random_states(self) -> dict[str, Any]:
-        own = {f"the random stream of `{label}`": _state_of(generator) for label, generator in self._generators}
-        return RandomState().by_name() | own
+        return RandomState().by_name() | self._by_label([_state_of(generator) for _, generator in self._generators])
+
+    def _by_label(self, states: list[Any]) -> dict[str, Any]:
+        labels = [f"the random stream of `{label}`" for label, _ in self._generators]
+        return dict(zip(labels, states, strict=True))
 
     def _set(self, contents: list[Any], states: list[Any], copies: list["_Copy"], arrays: list[Any]) -> None:
         for (_, place), own in zip(self._places, contents, strict=True):

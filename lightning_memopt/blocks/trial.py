@@ -16,6 +16,7 @@ from lightning_memopt.blocks.aliases import Likeness
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.outcome import Outcome, leaves
 from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.conditions import without_autocast
 from lightning_memopt.engine.gradients import is_compiled_as_unused, upstream
 
@@ -61,12 +62,16 @@ class Trial:
         except _Refused as refusal:
             return str(refusal)
         except Exception as error:
+            if failed_allocation(error):
+                raise
             return f"it could not be compared with eager PyTorch ({summary(error)})"
         try:
             actual = self._run(compiled, is_eager=False)
             differing = actual.difference_from(self._run(eager, is_eager=True) if self._unused else expected)
             objection = failure() or (differing and f"{differing} differs from eager PyTorch's")
         except Exception as error:
+            if failed_allocation(error):
+                raise
             objection = f"it raised {summary(error)}"
         return self._watch.agreed(objection)
 

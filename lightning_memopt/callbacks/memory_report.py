@@ -15,6 +15,7 @@ from lightning_memopt.callbacks.report.findings import Findings, gather
 from lightning_memopt.callbacks.report.pace import over_ranks
 from lightning_memopt.callbacks.report.page import render
 from lightning_memopt.callbacks.report.watch import Watch
+from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
 from lightning_memopt.trainer.saving import local_path
 
@@ -111,7 +112,7 @@ class MemoryReportMixin(CallbackBase):
         if watch is None:
             return
         try:
-            if cause := out_of_memory.failed_allocation(exception):
+            if cause := failed_allocation(exception):
                 self._explain(watch, exception, cause)
                 return
             watch.close()

@@ -33,6 +33,7 @@ _SETTINGS: dict[str, Any] = {
     "ckpt_path": str | None,
     "export_dir": str | None,
     "save_every_minutes": float | None,
+    "default_recompute": str | None,
 }
 _HYDRAS = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
 

@@ -33,8 +33,16 @@ def compose(overrides: list[str]) -> DictConfig:
             config = _compose(sources.config_name, [*search_path, *overrides])
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
             raise ConfigurationError(_explain(error, sources.config_name, [*search_path, *overrides])) from error
-    check(config)
+    complete(config)
     return config
+
+
+def complete(config: DictConfig) -> None:
+    """Checks the config, and lets a memory budget choose in place of a recipe's default recompute."""
+    check(config)
+    is_default = leaves(OmegaConf.to_container(config)).get("strategy.recompute") == "${default_recompute}"
+    if is_default and config.strategy.get("memory_budget") is not None:
+        config.strategy.recompute = None
 
 
 def build(node: DictConfig, **extra: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import lightning as L
@@ -21,6 +21,9 @@ from lightning_memopt.planner.search import Choices, Search
 from lightning_memopt.planner.setting import Plan, Setting
 from lightning_memopt.trainer import planning
 from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
+from lightning_memopt.trainer.planner import Choice, Given, Planner
+from lightning_memopt.trainer.refusal import nothing_fits
+from lightning_memopt.trainer.sharding_choice import choose_sharding
 
 _HELP = """usage: memopt plan [KEY=VALUE ...]
 
@@ -28,6 +31,7 @@ Predicts a recipe's peak memory on each device. With `strategy.memory_budget` it
 It takes the overrides of `memopt train`, and the hardware need not be here:
 
   memopt plan recipe=pretrain model=llama_7b trainer.accelerator=cuda trainer.devices=8 strategy.memory_budget=22GiB"""
+_ALTERNATIVES = 3
 _DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "auto": "cuda" if torch.cuda.is_available() else "cpu"}
 
 
@@ -55,11 +59,11 @@ def plan(config: DictConfig) -> str:
     split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
     with split if options.tensor_parallel > 1 else nullcontext():
         dry_run = DryRun(model, options.layers, setting)
-        search, chosen = _choose(dry_run, batch, trainer, options, setting, devices)
+        sections = _sections(dry_run, batch, trainer, options, devices, OmegaConf.to_object(config.strategy))
     parameters = sum(weight.numel() for weight in model.parameters())
     shape = " x ".join(map(str, batch_tensors(batch)[0].shape))
     heading = f"{parameters:,} parameters, {trainer.precision}, on {ranks} x {device}, with a batch of {shape} on each."
-    return "\n\n".join([heading, *_sections(search, chosen, options, OmegaConf.to_object(config.strategy))])
+    return "\n\n".join([heading, *sections])
 
 
 def _hardware(trainer: DictConfig) -> tuple[str, int]:
@@ -87,56 +91,92 @@ def _without_weights(config: DictConfig, trainer: L.Trainer) -> tuple[L.Lightnin
     return model, owner.example_batch()
 
 
-def _choose(
-    dry_run: DryRun, batch: Any, trainer: L.Trainer, options: Options, setting: Setting, devices: int
-) -> tuple[Search, Plan]:
-    def search_for(choices: Choices, parts: int) -> Search:
-        predictor = first if parts == 1 else replace(first, profile=dry_run.profile(batch, parts))
-        return Search(
-            [replace(predictor, setting=replace(setting, accumulation=setting.accumulation * parts))], choices
-        )
-
-    profile = dry_run.profile(batch)
-    # This process has imported what a training process would.
-    held = planning.process_bytes(torch.device("cpu"), options.engine) if setting.device == "cpu" else 0
-    first = Predictor(profile, dry_run.state, setting, planning.as_baseline(held))
+def _sections(
+    dry_run: DryRun, batch: Any, trainer: L.Trainer, options: Options, devices: int, written: Any
+) -> list[str]:
+    setting = dry_run.setting
     if (asked := options.memory_budget) is None:
+        predictor = Predictor(dry_run.profile(batch), dry_run.state, setting, _process(setting)[0])
         modes = dict.fromkeys(dry_run.blocks, options.recompute or "off")
-        return search_for(Choices({}), 1), Plan(modes, planning.as_set(options), None, first.useful_heap_room)
+        as_set = Plan(modes, planning.as_set(options), None, predictor.useful_heap_room)
+        return [*_described(Search([predictor], Choices({})), as_set), _call(as_set, options, written)]
     if asked.is_share and setting.device == "cuda" and not torch.cuda.is_available():
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
-    budget = asked.bytes_on(torch.device(setting.device, 0), devices)
-    open_modes = planning.open_modes(options, setting, dry_run.blocks)
+    budget, planner = asked.bytes_on(torch.device(setting.device, 0), devices), Planner(dry_run, options)
+    given = Given(planning.open_shardings(options, setting), cache(partial(_process, setting)), setting.accumulation)
     here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
-    search, chosen, note = planning.choose_sharding(
-        planning.open_shardings(options, setting),
-        lambda shardings: search_for(Choices(open_modes, shardings), 1),
-        budget,
-        planning.obstacles(dry_run, profile, trainer, options, here),
-    )
-    if chosen is None:
-        in_parts = partial(search_for, search.choices)
-        raise planning.nothing_fits(options, budget, in_parts(1), batch_size_of(batch), in_parts, note)
-    return search, chosen
+    choose = partial(planner.choose, [batch], limit=budget)
+    choice, given, note = choose_sharding(choose, given, budget, planner, trainer, here)
+    batch_size = batch_size_of(batch)
+    if choice.peak > budget:
 
+        def fits(rows: int) -> bool:
+            return (
+                choose(replace(given, accumulation=given.accumulation * batch_size // rows), rows=rows).peak <= budget
+            )
 
-def _sections(search: Search, chosen: Plan, options: Options, written: Any) -> list[str]:
-    peak, [predictor] = search.footprint(chosen), search.predictors
-    rows = [*vars(peak).items(), ("peak", peak.total)]
-    rows += (
-        [("in host memory", held)]
-        if (held := predictor.host_bytes(chosen)) and predictor.setting.device != "cpu"
-        else []
-    )
-    sections = [
-        f"Plan: {planning.described(chosen)}.",
-        "\n".join(f"  {kind:<15}{size(count):>10}" for kind, count in rows),
+        raise nothing_fits(planner, budget, choice, choice.peak, batch_size, fits, note)
+    largest = _largest_batch(planner, batch, given, budget, choice)
+    return [
+        *_described(choice.search, choice.plan),
+        *_alternatives(choice, budget),
+        f"The largest batch that fits is {largest} on each device.",
+        _call(choice.plan, options, written),
     ]
-    if options.memory_budget and options.recompute:
-        sections[0] += " The config fixes the recompute; `strategy.recompute=null` leaves it to the budget."
+
+
+def _process(setting: Setting) -> tuple[int, int]:
+    """This process has imported what a training process would."""
+    held = planning.process_bytes(torch.device("cpu"), setting.engine) if setting.device == "cpu" else 0
+    return planning.as_baseline(held), 0
+
+
+def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choice: Choice) -> int:
+    """Each trace takes seconds. But the lowest peak grows almost in a line with the batch, so few are needed."""
+    fitting = batch_size_of(batch), choice.search.peak(choice.search.smallest())
+    failing: tuple[int, int] | None = None
+    activations = choice.search.footprint(choice.search.smallest()).activations
+    rows = fitting[0] + (budget - fitting[1]) * fitting[0] // max(activations, 1) + 1
+    while not failing or failing[0] > fitting[0] + 1:
+        found = planner.choose([batch], given, budget, rows)
+        peak = found.search.peak(found.search.smallest())
+        given = replace(given, layout=found.layout)
+        fitting, failing = ((rows, peak), failing) if peak <= budget else (fitting, (rows, peak))
+        if failing:
+            guess = fitting[0] + (budget - fitting[1]) * (failing[0] - fitting[0]) // (failing[1] - fitting[1])
+            rows = min(max(guess, fitting[0] + 1), failing[0] - 1)
+        else:
+            rows *= 2
+    return fitting[0]
+
+
+def _described(search: Search, plan: Plan) -> list[str]:
+    peak, [predictor] = search.footprint(plan), search.predictors
+    rows = [*vars(peak).items(), ("peak", peak.total)]
+    if (held := predictor.host_bytes(plan)) and predictor.setting.device != "cpu":
+        rows.append(("in host memory", held))
+    table = [f"  {kind:<15}{size(count):>10}" for kind, count in rows]
+    return [f"Plan: {planning.described(plan)}.", "\n".join(["On each device, at the moment of the peak:", *table])]
+
+
+def _alternatives(choice: Choice, budget: int) -> list[str]:
+    """Lists the best plan of each other kind: with another sharding, other modes, or with or without offload."""
+    search, best = choice.search, dict[Any, Plan]()
+    for plan in (choice.plan, *search.all_that_fit(budget)):
+        best.setdefault((plan.sharding, frozenset(plan.recompute.values()), bool(plan.offloaded)), plan)
+    lines = [
+        f"  {choice.seconds / search.seconds(plan):.2f}x  {planning.described(plan)}"
+        for plan in list(best.values())[1 : 1 + _ALTERNATIVES]
+    ]
+    return (
+        ["\n".join(["The next-best plans that fit, with their predicted speed against it:", *lines])] if lines else []
+    )
+
+
+def _call(plan: Plan, options: Options, written: Any) -> str:
     defaults = MemOptStrategy.__init__.__kwdefaults__ or {}
     arguments = {name: value for name, value in written.items() if name in defaults and value != defaults[name]}
-    arguments |= {"zero_stage": chosen.sharding.stage or None, "offload": chosen.sharding.offload}
-    if chosen.sharding.stage and not options.zero.stage:  # a stage that is set by hand would choose differently
-        arguments["zero_backend"] = chosen.sharding.backend
-    return [*sections, f"strategy = {planning.as_python(arguments)}"]
+    arguments |= {"zero_stage": plan.sharding.stage or None, "offload": plan.sharding.offload}
+    if plan.sharding.stage and not options.zero.stage:  # a stage that is set by hand would choose differently
+        arguments["zero_backend"] = plan.sharding.backend
+    return f"strategy = {planning.as_python(arguments)}"

@@ -16,8 +16,7 @@ from omegaconf import DictConfig
 
 from lightning_memopt._scoped import attributes
 from lightning_memopt.cli import launching, output, sweeps
-from lightning_memopt.cli.checking import check
-from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, compose, import_from, split_sources
+from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, complete, compose, import_from, split_sources
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.errors import ConfigurationError
 
@@ -70,7 +69,7 @@ def train(config: DictConfig) -> None:
     """Runs one job, or carries it on."""
     import_from(Path.cwd())
     with output.calm():
-        check(config)
+        complete(config)
         folder = RunFolder(config)
         trainer = build_trainer(config, folder)
         with folder.locked(trainer):

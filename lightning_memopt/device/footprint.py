@@ -11,6 +11,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+MIB = 1 << 20
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _STATUS = Path("/proc/self/status")

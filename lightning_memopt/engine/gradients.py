@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from lightning_memopt._compat.torch import eager_copy, intercept_compiled_backward, storage_id, version_of
 from lightning_memopt._notices import summary
+from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.conditions import Conditions
 from lightning_memopt.errors import MemOptError
 
@@ -155,9 +156,9 @@ class _Call:
             return None
         try:
             return backward()
-        except (MemOptError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, MemOptError) or failed_allocation(error):
+                raise
             self.is_eager = True
             self.listener.on_failure(f"its backward raised {summary(error)}")
             return None

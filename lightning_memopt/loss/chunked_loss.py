@@ -94,6 +94,10 @@ class ChunkedLoss:
         return applied, "; ".join(reasons) or unused
 
 
+def heads_of(model: nn.Module) -> list[nn.Linear]:
+    return list(_vocabulary_projections(model).values())
+
+
 def _vocabulary_projections(model: nn.Module) -> dict[str, nn.Linear]:
     """Returns the linear layers with as many outputs as an embedding has rows, or more than any MLP has."""
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}

@@ -87,6 +87,10 @@ class Deferred(TensorWithoutData):
         """Returns the meaning of `operator(self, *args)`, laid out as `result`, or None if that needs the values."""
         raise NotImplementedError
 
+    def reduced(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Returns the result of `operator(self, *args)` if that is small and needs no more than a chunk at a time."""
+        return None
+
     def can_follow(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if operator is aten._to_copy.default:
             stays = kwargs.get("device", self.device) == self.device and not kwargs.get("pin_memory")
@@ -118,6 +122,9 @@ class Deferred(TensorWithoutData):
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves that to us
             return result
         if isinstance(args[0], Deferred) and (result := args[0]._derive(operator, args[1:], kwargs)) is not None:
+            return result
+        is_waiting = isinstance(args[0], Deferred) and not args[0].family.is_computed
+        if is_waiting and (result := args[0].reduced(operator, args[1:], kwargs)) is not None:
             return result
         for tensor in tensors_in((args, kwargs)):
             if isinstance(tensor, Deferred):

@@ -13,13 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_memopt._compat.torch import FakeTensor, OpOverload, version_of
+from lightning_memopt._compat.torch import FakeTensor, OpOverload, named_argument, tensors_in, version_of
 from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.loss.cross_entropy import CrossEntropy, Projection
 from lightning_memopt.loss.deferred import RESHAPES, VIEWS, Deferred, Family, factor_of
 
 aten = torch.ops.aten
+
+_CHOOSING = {aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.topk.default}
 
 
 class Listener(Protocol):
@@ -108,6 +110,37 @@ class Logits(Deferred):
                 return replace(rows, index=rows.index[..., 0].reshape(*result.shape[:-1], 1).expand(result.shape))
             return replace(rows, offset=args[0].flatten() + (0 if rows.offset is None else rows.offset))
         return rows
+
+    def reduced(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Computes the likeliest classes, as for an accuracy, a chunk of rows at a time."""
+        rows, dim = self.meaning, named_argument(operator, "dim", [self, *args], kwargs)
+        if (
+            operator not in _CHOOSING
+            or dim is None
+            or dim % self.ndim != rows.class_dim
+            or self.ndim < 2
+            or not self.numel()
+        ):
+            return None
+        hidden, weight, bias = rows.unchanged()
+        index, results = rows.index.select(dim, 0), []
+        for chunk in index.flatten().split(rows.source.listener.chunk_rows(weight)):
+            with _without_autocast(self):
+                logits = F.linear(hidden[chunk], weight, bias).to(self.dtype)
+            logits = logits if rows.scale == 1 else logits.mul_(rows.scale)
+            logits = logits if rows.offset is None else logits.add_(rows.offset)
+            # With the classes where the operator looks for them.
+            logits = logits.view(len(chunk), *[1] * (self.ndim - 2), -1).movedim(-1, dim)
+            results.append(tensors_in(operator(logits, *args, **kwargs)))
+
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            if parts[0].ndim < self.ndim:
+                return torch.cat([part.flatten() for part in parts]).view(index.shape)
+            flat = torch.cat([part.movedim(dim, -1).flatten(0, -2) for part in parts])
+            return flat.view(*index.shape, -1).movedim(-1, dim).contiguous()
+
+        outputs = tuple(map(joined, zip(*results, strict=True)))
+        return outputs if len(outputs) > 1 else outputs[0]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.blocks.tightening import Entry
+from lightning_memopt.device.footprint import MIB, Footprint
 from lightning_memopt.parallel.data.cost import ShardingCost
 from lightning_memopt.parallel.data.selection import cost_of
 from lightning_memopt.planner.profile import ARENA, HEAP, Curve, Profile
-from lightning_memopt.planner.setting import HOST, Plan, Setting, Sharding
+from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from lightning_memopt.planner.state import ModelState
-
-MIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,21 @@ class _Overheads:
     graph: int  # each compiled block
     gaps: float  # between the tensors that come and go
     turnover: tuple[float, float]  # of what a block allocates in the arena and on the heap, which is not all reused
+    kernels: int = 0  # the machine code that oneDNN generates for each shape, until its cache is full
+    arena_gaps: float = 0  # which batches of other sizes open in the runtime's arena, where nothing can be returned
+    growth: int = 0  # that a process may still see after its first steps
 
 
 _OVERHEADS = {
-    "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 0.08, (0.25, 0.25)),
+    "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 0.08, (0.25, 0.25), 48 * MIB, 0.2, 8 * MIB),
     "cuda": _Overheads(80 * MIB, 0, 0, 0.03, (0, 0)),
 }
 
 # ONNX Runtime's memory on a GPU is not PyTorch's. Each session has library handles, and all share one arena.
 _RUNTIME_ON_CUDA = _Overheads(80 * MIB, 0, 240 * MIB, 0.03, (0, 0.25))
 
+_KERNEL = 4 * MIB  # for all the shapes that one operator comes to see
+_UNFORESEEN = 0.05
 _WANDERING = 0.5  # of a block's turnover, for each block up to this many:
 _BLOCKS_UNTIL_REUSE = 8
 
@@ -48,11 +53,15 @@ class Predictor:
     setting: Setting
     baseline: int
     compiled: Collection[str] = ()  # the modes of earlier plans
+    held: int = 0  # what it has come to hold by now, with the overheads of its steps so far
 
     def peak(self, plan: Plan) -> Footprint:
         step = Step(self, plan.sharding, plan.loss_rows)
         during = step.footprint(self.kept(plan), plan.recompute.values())
-        return max(replace(during, other=during.other + plan.heap_room), step.between, key=lambda peak: peak.total)
+        if plan.offloaded:
+            least = step.footprint(self.kept(plan, pinned=True), plan.recompute.values(), pinned=True)
+            during = max(least, replace(during, activations=during.activations - plan.offloaded), key=_total)
+        return max(replace(during, other=during.other + plan.heap_room), step.between, key=_total)
 
     @property
     def useful_heap_room(self) -> int:
@@ -61,27 +70,43 @@ class Predictor:
         share = _WANDERING * (1 if self.setting.has_arena else 0.25)  # eager code has more sizes, which fill the gaps
         return int(share * blocks * self.profile.turnover[HEAP]) if self.setting.device == "cpu" else 0
 
-    @property
-    def heap_headroom(self) -> int:
-        """What the process can gain between two chances to return freed memory."""
-        return max(3 * self.profile.turnover[HEAP] // 2, self.profile.heap_rise)
+    def kept(self, plan: Plan, *, pinned: bool = False) -> Curve:
+        costs = [costs[plan.recompute[name]] for name, costs in self.profile.blocks.items()]
+        return sum((cost.pinned if pinned else cost.curve for cost in costs), np.zeros_like(self.profile.gradients))
 
-    def kept(self, plan: Plan) -> Curve:
-        curves = [costs[plan.recompute[name]].curve for name, costs in self.profile.blocks.items()]
-        return sum(curves, np.zeros_like(self.profile.gradients))
+    def least_activations(self, plan: Plan) -> int:
+        return int((self.profile.step[plan.loss_rows].pinned + self.kept(plan, pinned=True)).sum(0).max())
+
+    def needs(self, plan: Plan) -> tuple[int, dict[str, Entry]]:
+        """Returns how far memory must rise from the step's start, and what to expect at each block."""
+        profile, gradients = self.profile, Step(self, plan.sharding, plan.loss_rows).gradients
+        if plan.offloaded:
+            return self.least_activations(plan), {}
+        frugal = {name: mode if mode in SLICED else "layer" for name, mode in plan.recompute.items()}
+        curve = (profile.step[plan.loss_rows].curve + self.kept(replace(plan, recompute=frugal)) + gradients).sum(0)
+        from_start, from_blocks = int(curve.max() - gradients[:, 0].sum()), {}
+        for name, entry in sorted(profile.entries.items(), key=lambda item: item[1]):
+            costs = profile.blocks[name]
+            curve = curve + (costs[plan.recompute[name]].curve - costs[frugal[name]].curve).sum(0)
+            from_blocks[name] = Entry(int(curve[entry]), int(curve[entry:].max() - curve[entry]))
+        return from_start, from_blocks
 
     def seconds(self, plan: Plan) -> float:
         """Of a micro-batch, with its share of the update."""
         rates, seconds = self.setting.rates, cost_of(plan.sharding, self.state, self.setting).seconds()
         seconds += sum(costs[plan.recompute[name]].seconds for name, costs in self.profile.blocks.items())
         seconds += max(self.useful_heap_room - plan.heap_room, 0) / rates.faulted_bytes
+        seconds += plan.offloaded / rates.offloaded_bytes
         return seconds + self.profile.step[plan.loss_rows].seconds
 
     def host_bytes(self, plan: Plan) -> int:
         """What a GPU's rank keeps in host memory."""
-        blocks = self.profile.blocks
-        inputs = sum(blocks[name]["layer"].kept for name in blocks if plan.recompute[name] == HOST)
-        return inputs + cost_of(plan.sharding, self.state, self.setting).host_bytes()
+        activations = plan.offloaded if self.setting.device == "cuda" else 0
+        return activations + cost_of(plan.sharding, self.state, self.setting).host_bytes()
+
+
+def _total(footprint: Footprint) -> int:
+    return footprint.total
 
 
 @dataclass(frozen=True)
@@ -92,17 +117,18 @@ class Step:
     sharding: Sharding
     loss_rows: int | None
 
-    def footprint(self, kept: Curve, modes: Iterable[str]) -> Footprint:
+    def footprint(self, kept: Curve, modes: Iterable[str], *, pinned: bool = False) -> Footprint:
         """`kept` is the sum of the blocks' curves."""
-        resting, gradients = self._resting, self._gradients
-        activations = self.predictor.profile.step[self.loss_rows].curve + kept
+        resting, gradients = self._resting, self.gradients
+        step = self.predictor.profile.step[self.loss_rows]
+        activations = (step.pinned if pinned else step.curve) + kept
         peaks = (ARENA, HEAP), (activations + gradients).argmax(1)
         return Footprint(
             resting.weights,
             resting.gradients + int(gradients[peaks].sum()),
             resting.optimizer,
             int(activations[peaks].sum()),
-            resting.other + self._graphs(modes) + self._gaps((activations + gradients)[peaks].sum()),
+            resting.other + self._process(modes) + self._gaps(activations[peaks].sum(), gradients[peaks].sum()),
         )
 
     @cached_property
@@ -115,11 +141,11 @@ class Step:
             resting.optimizer + added.optimizer,
             other=resting.other
             + added.other
-            + self._graphs(["off"])
-            + self._gaps(added.other + self.predictor.state.trainable),
+            + self._process(["off"])
+            + self._gaps(added.other, self.predictor.state.trainable),
         )
         at_the_ends = replace(resting, weights=self._cost.weights_at_the_ends(), other=update.other)
-        return max(update, at_the_ends, key=lambda footprint: footprint.total)
+        return max(update, at_the_ends, key=_total)
 
     @cached_property
     def _cost(self) -> ShardingCost:
@@ -133,14 +159,10 @@ class Step:
     @cached_property
     def _resting(self) -> Footprint:
         """Is what is there throughout."""
-        overheads, resting = self._overheads, self._cost.resting()
-        process = (
-            self.predictor.baseline + overheads.first_step + self.predictor.setting.is_captured * overheads.capture
-        )
-        return replace(resting, other=resting.other + process)
+        return self._cost.resting()
 
     @cached_property
-    def _gradients(self) -> Curve:
+    def gradients(self) -> Curve:
         """Is the curve of the full gradients."""
         profile = self.predictor.profile
         arrived, final = profile.gradients, profile.gradients[:, -1:]
@@ -150,12 +172,22 @@ class Step:
             return np.broadcast_to(final, arrived.shape)
         return np.where(profile.is_forward, final if self._cost.keeps_last_gradients else 0, arrived)
 
-    def _gaps(self, changing_bytes: int) -> int:
-        overheads = self._overheads
-        return int(overheads.gaps * changing_bytes + np.dot(overheads.turnover, self.predictor.profile.turnover))
+    def _gaps(self, temporaries: int, gradients: int) -> int:
+        overheads, setting = self._overheads, self.predictor.setting
+        if setting.is_enforced and not setting.is_captured:  # what is freed is returned, if need be
+            return int(min(overheads.gaps, _UNFORESEEN) * temporaries)
+        share = overheads.gaps + overheads.arena_gaps * (setting.is_enforced and setting.has_arena)
+        return int(share * (temporaries + gradients) + np.dot(overheads.turnover, self.predictor.profile.turnover))
 
-    def _graphs(self, modes: Iterable[str]) -> int:
-        predictor = self.predictor
-        compiled = {"layer" if mode == HOST else mode for mode in (*modes, *predictor.compiled)}
-        count = len(compiled) * predictor.profile.graphs * predictor.setting.is_captured
-        return count * self._overheads.graph
+    def _process(self, modes: Iterable[str]) -> int:
+        """Returns what the process holds besides the model, once it has run steps in these modes."""
+        predictor, overheads = self.predictor, self._overheads
+        setting, profile = predictor.setting, predictor.profile
+        lasting = overheads.first_step + setting.is_enforced * min(
+            overheads.kernels, _KERNEL * profile.generated_kernels
+        )
+        earlier, graph = {*predictor.compiled}, overheads.graph * profile.graphs * setting.is_captured
+        new = graph * len({"layer" if mode in SLICED else mode for mode in modes} - earlier)
+        capture = overheads.capture * setting.is_captured
+        predicted = predictor.baseline + lasting + capture + graph * len(earlier)
+        return max(predicted, predictor.held + overheads.growth + capture * (not earlier)) + new

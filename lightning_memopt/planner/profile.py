@@ -10,17 +10,21 @@ import numpy as np
 import torch
 
 from lightning_memopt._compat.torch import OpOverload
+from lightning_memopt.blocks.cuts import slices_of
+from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
 from lightning_memopt.loss.cross_entropy import SMALLEST_ROWS, piece_rows
 from lightning_memopt.planner.recomputing import recomputation, saved_by
-from lightning_memopt.planner.recording import Buffer, Call
-from lightning_memopt.planner.setting import HOST, MODES, Setting
+from lightning_memopt.planner.recording import Buffer, Call, Saved
+from lightning_memopt.planner.setting import MODES, Setting
 from lightning_memopt.planner.trace import Trace
+from lightning_memopt.planner.workspace import is_generated
 
 # Bytes at each moment, in two rows. ONNX Runtime's arena stays as large as it ever was, so the two peaks add up.
 Curve = np.ndarray
 ARENA, HEAP = 0, 1
 
+_OPERATORS_PER_REPLAY = 50  # what its snapshot and its checks cost
 _ONCE_PER_CHUNK = torch.ops.aten.scatter_add_.default  # the chunked loss calls it once for each chunk
 
 
@@ -37,7 +41,8 @@ class _Span(NamedTuple):
 class Cost:
     curve: Curve
     seconds: float
-    kept: int = 0  # by a block, from its forward to its backward
+    kept: int  # by a block, from its forward to its backward
+    pinned: Curve  # what is left of the curve when all that autograd saves is offloaded
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,19 @@ class Profile:
     blocks: Mapping[str, Mapping[str, Cost]] = field(default_factory=dict)  # by name and mode
     graphs: int = 1  # how many different ones the blocks need
     turnover: tuple[int, int] = (0, 0)  # the most that one block allocates, forward and backward, in each row
-    heap_rise: int = 0  # the most that the heap gains outside the blocks, as for the loss
     trained: frozenset[str] | None = None  # the weights that got a gradient
+    entries: Mapping[str, int] = field(default_factory=dict)  # the moment before each block's last call
+    working: Mapping[str, int] = field(default_factory=dict)  # the most that one call of each block holds at once
+    unsliced: Mapping[str, str] = field(default_factory=dict)  # the blocks that cannot be sliced, with the reasons
+    generated_kernels: int = 0  # how many of its operators need machine code for their shapes
+    written: frozenset[str] = frozenset()  # the weights that the step itself writes to
+    writes_batch: bool = False
 
     @classmethod
     def of_state_alone(cls, activations: int, gradients: int) -> "Profile":
         """Returns a profile with a single moment, for a step that could not be traced."""
-        return cls({None: Cost(np.array([[0], [activations]]), 0.0)}, np.array([[0], [gradients]]), np.zeros(1, bool))
+        curve = np.array([[0], [activations]])
+        return cls({None: Cost(curve, 0.0, 0, curve)}, np.array([[0], [gradients]]), np.zeros(1, bool))
 
 
 def profile_of(trace: Trace, setting: Setting, batch_bytes: int) -> Profile:
@@ -75,13 +86,16 @@ class _Reduction:
         self._backward_start = trace.backward_start or self._end
         self._seconds = np.array([setting.seconds(step.flops, step.moved_bytes) for step in trace.operations])
         self._calls: dict[str, list[Call]] = defaultdict(list)
-        self._held_until: dict[Buffer, int] = {}  # a block keeps its inputs
-        self._holders: dict[Buffer, int] = defaultdict(int)
+        self._held_until: dict[Buffer, int] = {}  # a block keeps its inputs, and autograd what is saved outside
+        self._saved: dict[Call | None, list[Saved]] = defaultdict(list)
         for call in trace.calls:
             self._calls[call.block].append(call)
             for buffer in call.inputs if call.backward else ():
                 self._held_until[buffer] = max(self._held_until.get(buffer, 0), call.backward[-1] + 1)
-                self._holders[buffer] += 1
+        for saved in trace.saved:
+            self._saved[saved.call].append(saved)
+        for saved in self._saved[None]:
+            self._held_until[saved.buffer] = max(self._held_until.get(saved.buffer, 0), saved.released or self._end)
         self._add_gradients_in_place()
 
     def _add_gradients_in_place(self) -> None:
@@ -95,24 +109,50 @@ class _Reduction:
         handed_over, arrived = self._gradients()
         gradients = self._curve(arrived)
         step = {rows: self._step(rows, handed_over) for rows in self._loss_rows()}
-        moments = self._moments([row for cost in step.values() for row in (*cost.curve, *(cost.curve + gradients))])
+        read = step[None].pinned + self._curve(self._reads(self._trace.saved))
+        curves = [read, *(cost.curve for cost in step.values())]
+        moments = self._moments([row for curve in curves for row in (*curve, *(curve + gradients))])
+        calls = {name: [call for call in own if call.forward] for name, own in self._calls.items()}
+        calls = {name: own for name, own in calls.items() if own}
+        blocks = {name: {mode: self._cost(own, mode, moments) for mode in MODES} for name, own in calls.items()}
+        unsliced = {name: cut for name, cut in self._trace.cuts.items() if isinstance(cut, str)}
+        idle = [name for name in blocks if not _gains(step[None].curve[:, moments], blocks[name])]
         return Profile(
-            step={rows: Cost(cost.curve[:, moments], cost.seconds) for rows, cost in step.items()},
+            step={
+                rows: Cost(cost.curve[:, moments], cost.seconds, 0, cost.pinned[:, moments])
+                for rows, cost in step.items()
+            },
             gradients=gradients[:, moments],
             is_forward=moments < self._backward_start,
-            blocks={
-                name: {mode: self._cost(calls, mode, moments) for mode in MODES} for name, calls in self._calls.items()
-            },
+            blocks=blocks,
             graphs=len({tuple(buffer.shape for buffer in call.saved) for call in self._trace.calls}),
             turnover=(self._turnover(ARENA), self._turnover(HEAP)),
-            heap_rise=self._rise((step[None].curve + gradients)[HEAP]),
             trained=frozenset(gradient.weight for gradient in self._trace.gradients),
+            entries={name: max(int(moments.searchsorted(own[-1].forward[0])) - 1, 0) for name, own in calls.items()},
+            working={name: max(map(self._working, own)) for name, own in calls.items()},
+            unsliced=dict.fromkeys(idle, "its results take as much as slices would save") | unsliced
+            if self._setting.may_slice
+            else {},
+            generated_kernels=sum(is_generated(step.operator) for step in self._operations),
         )
 
-    def _span(self, buffer: Buffer) -> _Span:
+    def _own_span(self, buffer: Buffer) -> _Span:
+        """Returns for how long the code itself holds a buffer."""
         step = self._operations[buffer.born]
         row = ARENA if step.call and self._setting.has_arena and _is_lowered(step.operator) else HEAP
-        return _Span(buffer.size, buffer.born, max(buffer.died or self._end, self._held_until.get(buffer, 0)), row)
+        return _Span(buffer.size, buffer.born, buffer.died or self._end, row)
+
+    def _span(self, buffer: Buffer) -> _Span:
+        span = self._own_span(buffer)
+        return span._replace(stop=max(span.stop, self._held_until.get(buffer, 0)))
+
+    def _reads(self, saved: Iterable[Saved]) -> list[_Span]:
+        """Returns when offloaded buffers are back on the device."""
+        spans = {(each.buffer, each.read): each.released or self._end for each in saved if each.read}
+        return [_Span(buffer.size, read, released) for (buffer, read), released in spans.items() if read]
+
+    def _workspaces(self, numbers: Iterable[int]) -> list[_Span]:
+        return [_Span(size, number, number + 1) for number in numbers if (size := self._operations[number].workspace)]
 
     def _curve(self, spans: Iterable[_Span]) -> Curve:
         changes = np.zeros((2, self._end + 1), np.int64)
@@ -144,10 +184,6 @@ class _Reduction:
                     totals[step.call] += step.moved_bytes - sum(buffer.size for buffer in step.makes)
         return max(totals.values(), default=0)
 
-    def _rise(self, heap: np.ndarray) -> int:
-        outside = [segment for segment in self._segments() if not self._operations[segment.start].call]
-        return max((int(heap[segment].max() - heap[max(segment.start - 1, 0)]) for segment in outside), default=0)
-
     def _segments(self) -> Iterator[slice]:
         """Yields the runs of operators that belong to one direction of one block, or lie between blocks."""
         start = 0
@@ -174,11 +210,13 @@ class _Reduction:
         return choices
 
     def _step(self, rows: int | None, gradients: list[_Span]) -> Cost:
-        spans = [_Span(self._batch_bytes, 0, self._end), *gradients]
+        spans = [_Span(self._batch_bytes, 0, self._end), *gradients, *self._workspaces(range(len(self._operations)))]
+        held = []
         defaults = {vocabulary: piece_rows(vocabulary, width) for vocabulary, width in self._trace.heads}
         for step in self._operations:
             for buffer in step.makes:
-                spans.append(span := self._span(buffer))
+                spans.append(span := self._own_span(buffer))
+                held.append(span._replace(start=span.stop, stop=self._held_until.get(buffer, 0)))
                 default = defaults.get(buffer.shape[1], 0) if len(buffer.shape) == 2 and not step.call else 0
                 if default and 1 < buffer.shape[0] <= default:  # a chunk of logits
                     spans[-1] = span._replace(size=span.size // buffer.shape[0] * min(rows or default, default))
@@ -188,25 +226,84 @@ class _Reduction:
             vocabulary, width = max(self._trace.heads)
             further = chunks * (defaults[vocabulary] / rows - 1)
             seconds += max(further, 0) * self._setting.seconds(0, 3 * 4 * vocabulary * width)
-        return Cost(self._curve(spans), seconds)
+        own = self._curve(spans)
+        return Cost(own + self._curve(held), seconds, 0, own + self._curve(self._reads(self._saved[None])))
 
     # The blocks
 
     def _cost(self, calls: Sequence[Call], mode: str, moments: np.ndarray) -> Cost:
         spans: list[_Span] = []
+        pinned: list[_Span] = []
         seconds, kept = 0.0, 0
-        for call in (call for call in calls if call.forward and call.backward):
-            buffers, repeated = recomputation(mode, call, self._operations, self._setting)
+        for call in calls:
+            share, slicing, overhead = self._slicing(call, mode)
+            spans, pinned, seconds = spans + slicing, pinned + slicing, seconds + overhead
+            if not call.backward:
+                waiting = self._saved[call] if mode in ("off", "selective") else ()  # for a backward that never comes
+                spans += [
+                    _Span(each.buffer.size, self._span(each.buffer).stop, each.released or self._end)
+                    for each in {each.buffer: each for each in waiting}.values()
+                ]
+                continue
+            buffers, repeated = recomputation(
+                "layer" if mode in SLICED else mode, call, self._operations, self._setting
+            )
             start, stop = call.backward[0], call.backward[-1] + 1
-            spans += [span._replace(start=span.stop, stop=start) for span in map(self._span, buffers)]
-            spans += [span._replace(start=start, stop=stop) for span in map(self._span, {*saved_by(call), *buffers})]
+            waiting_spans = [span._replace(start=span.stop, stop=start) for span in map(self._span, buffers)]
+            needed = map(self._span, {*saved_by(call), *buffers})
+            working = [_Span(int(share * span.size), start, stop, span.row) for span in needed]
+            spans += waiting_spans + working
+            if mode == "off" and not self._setting.is_captured:  # eager operators read what they saved one by one
+                pinned += self._reads(self._saved[call])
+            else:
+                pinned += working + [_Span(buffer.size, start, stop) for buffer in call.inputs]
+                pinned += waiting_spans if mode == "selective" and not self._setting.is_captured else []
             seconds += float(self._seconds[repeated].sum())
-            inputs = [buffer for buffer in call.inputs if self._holders[buffer] == 1]
-            if mode == HOST:
-                spans += [_Span(-buffer.size, buffer.died or start, start) for buffer in inputs]
-                seconds += 2 * sum(buffer.size for buffer in inputs) / self._setting.rates.host_bytes
-            kept += sum(buffer.size for buffer in (*buffers, *(() if mode == HOST else inputs)))
-        curve = np.zeros((2, len(moments)), np.int64)
-        for size, start, stop, row in spans:
-            curve[row, (start <= moments) & (moments < stop)] += size
-        return Cost(curve, seconds, kept)
+            kept += sum(buffer.size for buffer in (*buffers, *call.inputs))
+        return Cost(_at(moments, spans), seconds, kept, _at(moments, pinned))
+
+    def _slicing(self, call: Call, mode: str) -> tuple[float, list[_Span], float]:
+        """Returns the share of a call that one slice is, what slicing does to the curve, and the time that it adds."""
+        if mode not in SLICED:
+            return 1, [], 0
+        rows = self._trace.cuts.get(call.block)
+        count = slices_of(rows, SLICED[mode]) if isinstance(rows, int) else 1
+        share = -(-rows // count) / rows if isinstance(rows, int) else 1
+        spans, joined = [], 0
+        for numbers in filter(None, (call.forward, call.backward)) if count > 1 else ():
+            start, stop = numbers[0], numbers[-1] + 1
+            made = [self._own_span(buffer) for number in numbers for buffer in self._operations[number].makes]
+            inner = [span for span in made if span.stop <= stop] + self._workspaces(numbers)
+            spans += [span._replace(size=-int((1 - share) * span.size)) for span in inner]
+            for span in (span for span in made if span.stop > stop):  # the slices' results, and those joined
+                spans += [_Span(span.size, start, stop), _Span(span.size, start, span.start)]
+                joined += span.size
+            read = {buffer for number in numbers for buffer in self._operations[number].reads if buffer.born < start}
+            spans += [span._replace(start=span.stop, stop=stop) for span in map(self._span, read)]
+        weights = sum(each.size for each in self._trace.gradients if each.weight.startswith(f"{call.block}."))
+        if call.backward and count > 1:  # each slice's gradients are added to those so far
+            spans.append(_Span(weights, call.backward[0], call.backward[-1] + 1))
+        operators = SLICED[mode] * (2 * len(call.forward) + len(call.backward) + _OPERATORS_PER_REPLAY)
+        return (
+            share,
+            spans,
+            self._setting.seconds(0, 2 * joined + 5 * count * weights) + operators / self._setting.rates.operators,
+        )
+
+    def _working(self, call: Call) -> int:
+        made = [self._own_span(buffer) for number in call.forward for buffer in self._operations[number].makes]
+        forward = self._curve(made + self._workspaces(call.forward)).sum(0)[call.forward].max()
+        return max(int(forward), sum(buffer.size for buffer in saved_by(call)))
+
+
+def _gains(step: Curve, costs: Mapping[str, Cost]) -> bool:
+    """Returns whether the finest slices lower the peak while a block runs."""
+    whole, sliced = ((step + costs[mode].curve).sum(0) for mode in ("layer", MODES[-1]))
+    return bool(sliced[sliced != whole].max(initial=0) < whole[sliced != whole].max(initial=0))
+
+
+def _at(moments: np.ndarray, spans: Iterable[_Span]) -> Curve:
+    curve = np.zeros((2, len(moments)), np.int64)
+    for size, start, stop, row in spans:
+        curve[row, (start <= moments) & (moments < stop)] += size
+    return curve

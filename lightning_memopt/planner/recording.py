@@ -19,10 +19,13 @@ from lightning_memopt._compat.torch import (
 )
 from lightning_memopt.engine.coverage import flops
 from lightning_memopt.planner.fake_tensors import LARGEST_REAL, FakeTensors
+from lightning_memopt.planner.workspace import true_size, workspace
 
 aten = torch.ops.aten
 
 _META = torch.device("meta")
+_MOST_OPERATIONS = 20_000
+_LARGEST_RUN = 1 << 28  # bytes of operands, for an operator that has to run on real tensors
 
 
 @dataclass(eq=False)
@@ -48,6 +51,16 @@ class Call:
     backward: list[int] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class Saved:
+    """Records a buffer that autograd has saved, with the operator numbers at which it is read and let go."""
+
+    buffer: Buffer
+    call: Call | None
+    read: int | None = None
+    released: int | None = None
+
+
 @dataclass(frozen=True)
 class Operation:
     operator: OpOverload
@@ -56,18 +69,24 @@ class Operation:
     flops: int
     moved_bytes: int
     call: Call | None
+    workspace: int = 0
+
+
+class NeedsValues(BaseException):
+    """Ends a trace that may guess no value. No `except Exception` of the user's swallows it."""
 
 
 class Recorder(TorchDispatchMode):
     """Records each operator. Small results of real tensors are computed, and all others are fake tensors."""
 
-    def __init__(self, fakes: FakeTensors, *, guess: bool) -> None:
+    def __init__(self, fakes: FakeTensors, *, guess: bool, guesses_numbers: bool = True) -> None:
         """Starts an empty record. `guess` is the answer when the step branches on a fake tensor."""
         super().__init__()
         self.operations: list[Operation] = []
         self.calls: list[Call] = []
         self.running: Call | None = None
-        self._fakes, self._guess = fakes.fakes, guess
+        self.written: set[int] = set()  # the storages, by `id`, that were there before and have been written
+        self._fakes, self._guess, self._guesses_numbers = fakes.fakes, guess, guesses_numbers
         self._writable = {id(tensor.untyped_storage()) for tensor in fakes.made}
         self._buffers: dict[int, Buffer] = {}
         self._is_paused = False
@@ -93,6 +112,11 @@ class Recorder(TorchDispatchMode):
         if kwargs.get("device") == _META or any(tensor.is_meta for tensor in tensors_in(args)):
             return operator(*args, **kwargs)
         inputs, written = tensors_in((args, kwargs)), written_arguments(operator, args, kwargs)
+        if not self._guesses_numbers and len(self.operations) > _MOST_OPERATIONS:  # such as a loop that generates
+            raise NeedsValues
+        self.written |= self._writable.intersection(
+            id(each.untyped_storage()) for each in written if _has_storage(each)
+        )
         result = self._run(operator, args, kwargs, inputs, written)
         self._record(operator, args, kwargs, result, inputs, written)
         return result
@@ -110,12 +134,18 @@ class Recorder(TorchDispatchMode):
                 result = operator(*args, **kwargs)
         except needs_values_errors():
             return self._with_guessed_values(operator, args, kwargs)
+        except RuntimeError:  # it has no kernel for fake tensors, or one that asks for more than the real one
+            if written or operator.namespace != "aten" or sum(tensor.nbytes for tensor in inputs) > _LARGEST_RUN:
+                raise
+            return self._on_zeros(operator, args, kwargs)
         is_small = all(tensor.numel() <= LARGEST_REAL for tensor in tensors_in(result))
         return operator(*args, **kwargs) if may_compute and is_small else result
 
     def _with_guessed_values(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Runs an operator that needs values on guessed ones. A fake mask selects all, which takes the most memory."""
         is_branch = torch.Tag.dynamic_output_shape not in operator.tags
+        if is_branch and not self._guesses_numbers and tensors_in(args)[0].dtype != torch.bool:
+            raise NeedsValues
 
         def guessed(value: Any) -> Any:
             if not isinstance(value, FakeTensor):
@@ -127,14 +157,36 @@ class Recorder(TorchDispatchMode):
             positions = [part for index in args[1] for part in _as_positions(guessed(index))]
             return operator(args[0], positions)
         args, kwargs = fx.node.map_aggregate((args, kwargs), guessed)
-        return operator(*args, **kwargs)
+        return self._without_floats(operator(*args, **kwargs))
+
+    def _on_zeros(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        def real(value: Any) -> Any:
+            if not isinstance(value, FakeTensor):
+                return value
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu").zero_()
+
+        args, kwargs = fx.node.map_aggregate((args, kwargs), real)
+        return self._without_floats(operator(*args, **kwargs))
+
+    def _without_floats(self, result: Any) -> Any:
+        """Makes fake tensors of the floats that were computed from guesses."""
+
+        def fake(value: Any) -> Any:
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            return self.unrecorded(value.shape, value.stride(), value.dtype) if is_float else value
+
+        return tuple(map(fake, result)) if isinstance(result, tuple) else fake(result)
 
     def _record(
         self, operator: Any, args: Any, kwargs: Any, result: Any, inputs: list[Tensor], written: list[Tensor]
     ) -> None:
         number, results = len(self.operations), [tensor for tensor in tensors_in(result) if _has_storage(tensor)]
         known = {id(tensor.untyped_storage()) for tensor in inputs if _has_storage(tensor)}
-        makes = [] if operator.is_view or written else [self._new_buffer(tensor, known, number) for tensor in results]
+        makes = (
+            []
+            if operator.is_view or written
+            else [self._new_buffer(tensor, known, true_size(operator, args, tensor)) for tensor in results]
+        )
         if not any(makes) and not written:
             return
         if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name():
@@ -145,13 +197,15 @@ class Recorder(TorchDispatchMode):
             (call.forward if self.running else call.backward).append(number)
         moved = sum(tensor.numel() * tensor.element_size() for tensor in (*inputs, *results))
         work = flops(operator, args, kwargs, result)
-        self.operations.append(Operation(operator, self.buffers_of(inputs), [*filter(None, makes)], work, moved, call))
+        scratch = workspace(operator, args, [tensor for tensor in inputs if _has_storage(tensor)], results)
+        reads = self.buffers_of(inputs)
+        self.operations.append(Operation(operator, reads, [*filter(None, makes)], work, moved, call, scratch))
 
-    def _new_buffer(self, tensor: Tensor, known: set[int], number: int) -> Buffer | None:
+    def _new_buffer(self, tensor: Tensor, known: set[int], size: int) -> Buffer | None:
         storage = tensor.untyped_storage()
         if id(storage) in known or id(storage) in self._buffers:
             return None
-        buffer = self._buffers[id(storage)] = Buffer(storage.nbytes(), tuple(tensor.shape), number)
+        buffer = self._buffers[id(storage)] = Buffer(size, tuple(tensor.shape), len(self.operations))
         weakref.finalize(storage, self._record_free, id(storage))
         return buffer
 

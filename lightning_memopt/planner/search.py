@@ -7,9 +7,10 @@ from itertools import product
 
 import numpy as np
 
+from lightning_memopt.blocks.tightening import Entry
 from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.planner.prediction import Predictor, Step
-from lightning_memopt.planner.setting import UNSHARDED, Plan, Sharding
+from lightning_memopt.planner.setting import MODES, UNSHARDED, Plan, Sharding
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Choices:
     shardings: Sequence[Sharding] = (UNSHARDED,)
     most_loss_rows: int | None = None
     host_room: float = math.inf
+    may_offload: bool = False
+    least_offloaded: int = 0
 
     def frugal_modes(self) -> dict[str, str]:
         return {name: modes[-1] for name, modes in self.modes.items()}
@@ -47,31 +50,39 @@ class Search:
     def seconds(self, plan: Plan) -> float:
         return max(predictor.seconds(_as_known_to(predictor, plan)) for predictor in self.predictors)
 
-    @property
-    def heap_headroom(self) -> int:
-        return max(predictor.heap_headroom for predictor in self.predictors)
+    def needs(self, plan: Plan) -> tuple[int, dict[str, Entry]]:
+        """Returns `Predictor.needs` of the largest batch."""
+        largest = max(self.predictors, key=lambda predictor: predictor.peak(_as_known_to(predictor, plan)).total)
+        return largest.needs(_as_known_to(largest, plan))
 
-    def budget_for(self, plan: Plan) -> int:
-        return self.peak(plan) + self._margin(plan)
-
-    def _margin(self, plan: Plan) -> int:
-        """Returns the extra bytes that room for the heap costs, since the heap is trimmed well before the budget."""
-        return self.heap_headroom // 2 if plan.heap_room else 0
+    def least_activations(self, plan: Plan) -> int:
+        """Returns what they take when all that autograd saves is offloaded."""
+        return max(each.least_activations(_as_known_to(each, plan)) for each in self.predictors)
 
     def fastest(self, budget: float) -> Plan | None:
         best: Plan | None = None
         for start in sorted(self._without_recompute(), key=self.seconds):
             if best and self.seconds(start) >= self.seconds(best):
                 break
-            plan = self._recomputing(start, budget)
-            if plan and self._fits_host(plan) and (not best or self.seconds(plan) < self.seconds(best)):
+            plan = min(self._recomputing(start, budget), key=self.seconds, default=None)
+            if plan and (not best or self.seconds(plan) < self.seconds(best)):
                 best = plan
         return best
+
+    def all_that_fit(self, budget: float) -> list[Plan]:
+        """Returns the best plan of each kind, the fastest first."""
+        starts = self._without_recompute()
+        return sorted((plan for start in starts for plan in self._recomputing(start, budget)), key=self.seconds)
 
     def smallest(self) -> Plan:
         """Returns the plan with the lowest peak. `fastest` finds one for any budget from there up."""
         plans = [plan for start in self._without_recompute() for plan in self._uniform(start)]
+        plans += [self._offloading(plan, 0) for plan in plans if self.choices.may_offload]
         return min([plan for plan in plans if self._fits_host(plan)] or plans, key=self.peak)
+
+    def spares_nothing(self, plan: Plan) -> bool:
+        """Returns whether no larger budget would give a faster plan."""
+        return self.seconds(plan) <= min(map(self.seconds, self._without_recompute()))
 
     def _without_recompute(self) -> Iterator[Plan]:
         most = self.choices.most_loss_rows
@@ -85,7 +96,7 @@ class Search:
     def _uniform(self, start: Plan) -> Iterator[Plan]:
         """Yields a plan for each mode, given to all blocks that may have it. These need the fewest compilations."""
         for mode in dict.fromkeys(mode for modes in self.choices.modes.values() for mode in modes):
-            modes = {name: mode for name in self._traced if mode in self.choices.modes[name]}
+            modes = {name: _nearest(mode, self.choices.modes[name]) for name in self._traced}
             yield Plan(self.choices.frugal_modes() | modes, start.sharding, start.loss_rows)
         if not self.choices.modes:
             yield replace(start, heap_room=0)
@@ -93,16 +104,26 @@ class Search:
     def _fits_host(self, plan: Plan) -> bool:
         return all(predictor.host_bytes(plan) <= self.choices.host_room for predictor in self.predictors)
 
-    def _recomputing(self, start: Plan, budget: float) -> Plan | None:
+    def _recomputing(self, start: Plan, budget: float) -> list[Plan]:
         """Starts from each uniform plan that fits, and spends what is left of the budget on speed."""
         plans = []
-        for_heap = budget - self._margin(start)
         for plan in self._uniform(start):
-            if (peak := self.peak(plan)) <= for_heap - start.heap_room:
-                plans.append(self._sped_up(replace(plan, heap_room=start.heap_room), for_heap))
-            elif peak <= budget:
-                plans.append(replace(plan, heap_room=int(max(for_heap - peak, 0))))
-        return min(plans, key=self.seconds, default=None)
+            if (peak := self.peak(plan)) <= budget - start.heap_room:
+                plans.append(self._sped_up(replace(plan, heap_room=start.heap_room), budget))
+                continue
+            if peak <= budget:
+                plans.append(replace(plan, heap_room=int(budget - peak)))
+            if self.choices.may_offload:
+                moving = self._offloading(plan, budget - start.heap_room)
+                if (room := budget - self.peak(moving)) >= 0:
+                    plans.append(replace(moving, heap_room=int(min(room, start.heap_room))))
+        least = self.choices.least_offloaded
+        return [replace(plan, offloaded=max(plan.offloaded, least)) for plan in plans if self._fits_host(plan)]
+
+    def _offloading(self, plan: Plan, budget: float) -> Plan:
+        """Offloads what is above the budget, or all that can be."""
+        whole = self.peak(plan)
+        return replace(plan, offloaded=max(int(whole - max(budget, self.peak(replace(plan, offloaded=whole)))), 0))
 
     def _sped_up(self, plan: Plan, budget: float) -> Plan:
         """Makes the change that saves the most time for its memory, for as long as one fits."""
@@ -143,6 +164,11 @@ class Search:
         if order(new) >= order(old) or saved < 0:
             return None
         return float(f"{saved / max(costs[new].kept - costs[old].kept, 1):.6g}")  # equal blocks must tie
+
+
+def _nearest(mode: str, allowed: Sequence[str]) -> str:
+    """Returns the first of the allowed modes that keeps no more, or else the last."""
+    return next((each for each in allowed if MODES.index(each) >= MODES.index(mode)), allowed[-1])
 
 
 def _difference(predictor: Predictor, name: str, old: str, new: str) -> np.ndarray | int:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_memopt.blocks.recompute import HOST
+from lightning_memopt.blocks.slicing import SLICED
 
-MODES = ("off", "selective", "layer", HOST)  # each keeps less than the one before
+MODES = ("off", "selective", "layer", *SLICED)  # each keeps less than the one before
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,12 @@ class Rates:
     host_bytes: float  # to and from host memory
     disk_bytes: float
     faulted_bytes: float
+    offloaded_bytes: float  # of activations, there and back, in what the computation does not hide
 
 
 _RATES = {
-    "cpu": Rates(1.5e11, 1.5e11, 1.2e10, 5e4, 1e9, 1.2e10, 5e8, 5e8),
-    "cuda": Rates(2e13, 1.5e14, 1e12, 1e5, 2e10, 1.2e10, 2e9, math.inf),
+    "cpu": Rates(1.5e11, 1.5e11, 1.2e10, 5e4, 1e9, 1.2e10, 5e8, 5e8, 3e9),
+    "cuda": Rates(2e13, 1.5e14, 1e12, 1e5, 2e10, 1.2e10, 2e9, math.inf, 8e9),
 }
 
 
@@ -45,10 +46,18 @@ class Setting:
     is_plain: bool = False  # the step runs under another strategy, which neither fuses Adam nor sets caches aside
     ddp_buckets: bool = True  # DDP keeps a second copy of the gradients, unless they are views of its buckets
     disk: bool = False  # whether offload goes there
+    is_training: bool = True  # else the step is one of validation, test or prediction
+    may_slice: bool = False
+    is_enforced: bool = False  # the prediction is for a budget, so it must err on the high side
 
     @property
     def rates(self) -> Rates:
         return _RATES[self.device]
+
+    @property
+    def has_tier(self) -> bool:
+        """Whether there is memory below the device's for activations."""
+        return self.is_training and (self.disk or self.device == "cuda")
 
     @property
     def is_captured(self) -> bool:
@@ -90,3 +99,4 @@ class Plan:
     sharding: Sharding = UNSHARDED
     loss_rows: int | None = None  # of logits in a piece of the chunked loss, if fewer than by default
     heap_room: int = 0  # for freed memory on a CPU. What does not fit is returned, and must be faulted in again
+    offloaded: int = 0  # bytes of the activations, which wait in the tier below

@@ -1,25 +1,28 @@
 """Traces one training step on fake tensors: every operator, and what each block saves for the backward pass."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import FakeTensor, next_autograd_node, tensors_in
+from lightning_memopt._compat.torch import FakeTensor, flattened, next_autograd_node, tensors_in
 from lightning_memopt._notices import Notices
-from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt.blocks.checkpointing import without_own_checkpointing
+from lightning_memopt.blocks.cuts import NOT_ORDINARY, NoCut, find_cut, is_ordinary
 from lightning_memopt.blocks.forward import Forward, cache_deferral, routed
+from lightning_memopt.blocks.parts import segmented
+from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.engine.fusion import spells_out_gelu
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.kernels import Kernels
-from lightning_memopt.planner.recording import Call, Operation, Recorder
+from lightning_memopt.planner.recording import Call, NeedsValues, Operation, Recorder, Saved
 from lightning_memopt.planner.setting import Setting
 
 Backward = Callable[[Tensor], None]
@@ -34,28 +37,36 @@ class Gradient:
 
 @dataclass
 class Trace:
-    """Holds a traced step. Blocks save nothing in it, so their results live as long as under `recompute="layer"`."""
+    """Holds a traced step. Autograd keeps nothing in it, so a buffer lives only for as long as the code holds it."""
 
     operations: list[Operation]
     calls: list[Call]
+    saved: list[Saved] = field(default_factory=list)
     gradients: list[Gradient] = field(default_factory=list)
     backward_start: int | None = None
     heads: list[tuple[int, ...]] = field(default_factory=list)  # the shapes of the weights whose loss was chunked
+    cuts: dict[str, int | str] = field(default_factory=dict)  # a block's rows, or why they cannot be sliced
+    written: set[int] = field(default_factory=set)  # the storages of weights and of the batch, by `id`
 
 
 def trace_step(
     model: nn.Module,
     blocks: Mapping[str, nn.Module],
+    repeated: Collection[nn.Module],
     step: Callable[[Backward], Tensor | None],
     fakes: FakeTensors,
     setting: Setting,
     *,
     guess: bool,
 ) -> Trace:
-    """Traces `step`, which returns the loss or runs the backward pass with its argument. Call it within `fakes`."""
-    recorder = Recorder(fakes, guess=guess)
-    trace = Trace(recorder.operations, recorder.calls)
-    loss = ChunkedLoss(model, blocks.values(), Notices()) if setting.chunked_loss else None
+    """Traces `step`, which returns the loss or runs the backward pass with its argument. Call it within `fakes`.
+
+    A step of evaluation is traced up to where it first needs a number, so that it writes no made-up result anywhere.
+    """
+    recorder = Recorder(fakes, guess=guess, guesses_numbers=setting.is_training)
+    trace = Trace(recorder.operations, recorder.calls, written=recorder.written)
+    loss = ChunkedLoss(model, repeated, Notices()) if setting.chunked_loss else None
+    examples: dict[str, Callable[[], int | str]] = {}
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
     def take_gradient(name: str, weight: Tensor) -> None:
@@ -70,23 +81,100 @@ def trace_step(
     with ExitStack() as stack:
         for name, weight in trained.items():
             weight.register_post_accumulate_grad_hook(partial(take_gradient, name))
+        for block in {*repeated, *blocks.values()} if setting.replaces_checkpointing else ():
+            stack.enter_context(without_own_checkpointing(block))
+        stack.enter_context(segmented(blocks))
         for name, block in blocks.items():
-            if setting.replaces_checkpointing:
-                stack.enter_context(without_own_checkpointing(block))
+            if setting.may_slice:
+                stack.enter_context(routed(block, partial(_noting_example, examples, name, block, fakes)))
             stack.enter_context(routed(block, partial(_run_block, recorder, setting, name)))
             if deferral := None if setting.is_plain else cache_deferral(block):
                 stack.enter_context(routed(block, partial(_with_cache_aside, deferral)))
             for module in filter(spells_out_gelu, block.modules()) if setting.engine == "ort" else ():
                 stack.enter_context(routed(module, lambda _, args, kwargs: F.gelu(*args, *kwargs.values())))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.set_grad_enabled(setting.is_training))
+        stack.enter_context(_dropping(recorder, trace.saved))
         stack.enter_context(recorder)
-        with Kernels(setting, in_block=False), _precision(setting), _chunking(loss):
+        stack.enter_context(nullcontext() if setting.is_training else suppress(NeedsValues, Exception))
+        with _kernels(setting, in_block=False), _precision(setting), _chunking(loss):
             output = step(backward)
-        if output is not None:
+        if output is not None and setting.is_training:
             backward(output)
+    with torch.compiler.set_stance("force_eager"), _precision(setting):
+        trace.cuts = {name: examine() for name, examine in examples.items()}
     trace.heads = loss.chunked_shapes() if loss else []
     return trace
+
+
+class _Dropped:
+    def __init__(self, tensor: Tensor, records: list[Saved]) -> None:
+        self.layout, self.records = (tensor.shape, tensor.stride(), tensor.dtype), records
+
+
+def _dropping(recorder: Recorder, saved: list[Saved]) -> AbstractContextManager[None]:
+    """Records what autograd saves, and lets go of it. A checkpoint of the model's own decides for itself."""
+
+    def release(records: list[Saved]) -> None:
+        for record in records:
+            record.released = len(recorder.operations)
+
+    def pack(tensor: Tensor) -> Any:
+        buffers, call = recorder.buffers_of([tensor]), recorder.running
+        if call:
+            call.saved.update(dict.fromkeys(buffers))
+        is_float = type(tensor) is Tensor and tensor.is_floating_point()
+        if not (isinstance(tensor, FakeTensor) or is_float) or tensor.layout != torch.strided:
+            return tensor  # such as an index, whose values the backward pass may need
+        saved.extend(records := [Saved(buffer, call) for buffer in buffers])
+        weakref.finalize(dropped := _Dropped(tensor, records), release, records)
+        return dropped
+
+    def unpack(packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        for record in packed.records:
+            record.read = record.read or len(recorder.operations)
+        return recorder.unrecorded(*packed.layout)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def _noting_example(
+    examples: dict[str, Any], name: str, block: nn.Module, fakes: FakeTensors, forward: Forward, args: Any, kwargs: Any
+) -> Any:
+    """Keeps the shapes of a block's first call. To hold the tensors would make them seem to live longer."""
+
+    def examine() -> int | str:
+        if not are_ordinary:
+            return NOT_ORDINARY
+        with fakes.fakes:
+            own = [
+                torch.empty(each.shape, dtype=each.dtype) if isinstance(each, _Like) else each for each in likenesses
+            ]
+        try:
+            return find_cut(block, forward, rebuild(own), fakes.fakes, max(SLICED.values())).size
+        except NoCut as reason:
+            return str(reason)
+
+    if name not in examples:
+        leaves, rebuild = flattened((args, kwargs))
+        are_ordinary = all(map(is_ordinary, tensors_in(leaves)))
+        likenesses = [_Like(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves]
+        examples[name] = examine
+        del leaves
+    return forward(*args, **kwargs)
+
+
+class _Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _kernels(setting: Setting, *, in_block: bool) -> AbstractContextManager[Any]:
+    """Any such mode would also keep PyTorch's attention layers off the path that they take in evaluation."""
+    is_needed = setting.is_training or setting.is_captured or setting.device != "cpu"
+    return Kernels(setting, in_block=in_block) if is_needed else nullcontext()
 
 
 def _with_cache_aside(deferral: Any, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,22 +191,9 @@ def _run_block(
         return forward(*args, **kwargs)
     call = recorder.running = Call(name, recorder.buffers_of(tensors_in((args, kwargs))))
     recorder.calls.append(call)
-
-    def pack(tensor: Tensor) -> Any:
-        call.saved.update(dict.fromkeys(recorder.buffers_of([tensor])))
-        if isinstance(tensor, FakeTensor) or tensor.is_floating_point():
-            return tensor.shape, tensor.stride(), tensor.dtype
-        return tensor  # an index, whose values the backward pass may need
-
-    def unpack(packed: Any) -> Tensor:
-        return packed if isinstance(packed, Tensor) else recorder.unrecorded(*packed)
-
     first_node = next_autograd_node()
     try:
-        with ExitStack() as stack:
-            stack.enter_context(Kernels(setting, in_block=True))
-            if not is_within_checkpoint():  # the model's own, which then decides what is kept
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
+        with _kernels(setting, in_block=True):
             return forward(*args, **kwargs)
     finally:
         recorder.running, call.nodes = None, range(first_node, next_autograd_node())

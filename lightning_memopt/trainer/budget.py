@@ -1,243 +1,333 @@
-"""Keeps one `fit` within `memory_budget`: chooses ZeRO before set-up, and recompute whenever a larger batch comes."""
+"""Plans the steps of one run for `memory_budget`, from what the process holds. `enforcement.py` carries that out."""
 
-import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
+from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
-from lightning_memopt._native import return_freed_memory
-from lightning_memopt._notices import Notices, listed
-from lightning_memopt.device.footprint import peak_in_use, resident_bytes, size
+from lightning_memopt._notices import listed
+from lightning_memopt._scoped import attributes
+from lightning_memopt.blocks.revision import Usage
+from lightning_memopt.device.footprint import MIB, resident_bytes, size
 from lightning_memopt.errors import PlanningError
+from lightning_memopt.parallel.data.selection import cost_of
 from lightning_memopt.parallel.data.settings import ZeroSettings
 from lightning_memopt.parallel.sharded_tensor import local_of
 from lightning_memopt.planner.budget import room_on
-from lightning_memopt.planner.prediction import MIB, Predictor
 from lightning_memopt.planner.profile import Profile
-from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import Plan, Sharding
-from lightning_memopt.report import Report
+from lightning_memopt.planner.setting import MODES, UNSHARDED
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import first_batch, planning
-from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
+from lightning_memopt.trainer.dry_run import DryRun, batch_size_of
+from lightning_memopt.trainer.planner import Choice, Given, Planner, shapes_of
+from lightning_memopt.trainer.refusal import nothing_fits
+from lightning_memopt.trainer.replanning import Replanner
+from lightning_memopt.trainer.sharding_choice import choose_sharding
 
-_STILL_TO_COME = 48 * MIB  # between set-up and the first batch: loaders, loggers, the sanity check
-_JITTER = 6 * MIB  # of resident memory, between two runs of one program
-_SPARE = 32 * MIB  # the runtime's arena grows by this much at a time
+TRAINING = "training_step"
+
+_STILL_TO_COME = 48 * MIB  # between set-up and the first batch: loaders, loggers, callbacks
+_JITTER = 16 * MIB  # of resident memory, between two runs of one program
 _UNTRACED_SHARE = 0.25  # of the budget, set aside for activations that could not be traced
-
-Shapes = tuple[torch.Size, ...]
+_KEPT, _UNSLICED = MODES[:1], MODES[:3]
+_NO_HOOKS = "saved tensor hooks"  # in the error of `torch.func`
 
 
 class Budgeting:
-    """Build it, and call each method, on every rank."""
+    """Build it, and call its methods for set-up and training, on every rank. Ranks plan evaluation by themselves."""
 
-    def __init__(self, trainer: Trainer, session: Session, notices: Notices) -> None:
-        self._session, options, ranks = session, session.options, session.job.ranks
+    def __init__(self, trainer: Trainer, session: Session) -> None:
+        options, job = session.options, session.job
         assert options.memory_budget
-        self._trainer, self._options, self._setting = trainer, options, planning.setting_for(trainer, options)
-        self._device, self._ranks, self._notices = trainer.strategy.root_device, ranks, notices
-        self._processes = ranks.size // trainer.num_nodes
-        self.budget = min(ranks.gather(options.memory_budget.bytes_on(self._device, self._processes)))
-        self._asked = options.memory_budget.described(self.budget)
-        self.plan: Plan | None = None
-        self.search: Search | None = None  # that gave the plan
-        self._sharding = planning.as_set(options)
-        self._planned: list[Shapes] = []
-        self._compiled: set[str] = set()
-        self._kept: set[str] = set()  # the blocks that cannot be recomputed
-        self._peeked: dict[Shapes, Profile] = {}
-        self._earlier_peak = self._planned_at = 0
-        self._heap_ceiling = self.budget
-        with ranks.failing_together():
-            self._dry_run = DryRun(trainer.lightning_module, options.layers, self._setting)
-        self._baseline = 0
-        model = session.job.model
-        self._predicted_already = resident_bytes(
-            [*model.parameters(), *model.buffers(), *session.backend.held()[0]], self._device
-        )
-        if self._dry_run.state.update.is_guess:
-            notices.say("optimizer", "The optimizer could not be probed, so `memory_budget` takes it for Adam.")
+        self._trainer, self._session, self._options = trainer, session, options
+        self._device, self._ranks, self._is_fitting = job.device, job.ranks, job.training.is_fitting
+        self._processes = job.ranks.size // trainer.num_nodes
+        self.budget = min(job.ranks.gather(options.memory_budget.bytes_on(self._device, self._processes)))
+        self.asked = options.memory_budget.described(self.budget)
+        self.may_offload = True
+        self.notes: list[str] = []
+        self._host_room = min(job.ranks.gather(room_on(torch.device("cpu"), self._processes)))
+        self._sharding = planning.as_set(options) if self._is_fitting or options.zero.shards_weights else UNSHARDED
+        self._fixed: dict[str, Sequence[str]] = {}
+        self._compiled: frozenset[str] = frozenset()
+        self._baseline: int | None = None
+        self._for_backend = 0  # what set-up has added besides state, such as DDP's buckets. Its cost has that
+        self._trained = self._trained_now()
+        self._modes = self._modes_now()  # in training
+        with job.ranks.failing_together():
+            self._dry_run = self._new_dry_run()
+        self.replanners: dict[str, Replanner] = {}
+        if self._is_fitting and self._dry_run.state.update.is_guess:
+            job.notices.say("optimizer", "The optimizer could not be probed, so `memory_budget` takes it for Adam.")
         if self.budget > (room := room_on(self._device, self._processes)):
-            notices.say("above capacity", f"{self._asked} is more than the {size(room)} that each process has here.")
+            job.notices.say("above capacity", f"{self.asked} is more than the {size(room)} that each process has here.")
+
+    def replanner(self, step: str) -> Replanner:
+        if step not in self.replanners:
+            self.replanners[step] = Replanner(Planner(self._dry_run, self._options, step), self.budget)
+        return self.replanners[step]
+
+    @property
+    def training_choice(self) -> Choice | None:
+        """Is None until the training step's memory is known."""
+        replanner = self.replanner(TRAINING)
+        return None if replanner.is_measuring else replanner.choice
 
     # Before set-up
 
     def choose_zero(self) -> ZeroSettings:
-        zero, sharding = self._options.zero, self._choose_sharding()
-        self._sharding, path = sharding, zero.offload_path if sharding.offload else None
+        zero = self._options.zero
+        if not self._is_fitting:
+            return zero
+        if len(shardings := planning.open_shardings(self._options, self._dry_run.setting)) > 1:
+            process = partial(self._process_before_set_up, _STILL_TO_COME * (self._device.type == "cpu"))
+            self._choose_sharding(replace(self._given(TRAINING), shardings=shardings, process=process))
+        sharding = self._sharding
         backend = zero.backend if zero.stage else sharding.backend  # what was set by hand chooses as it always does
+        path = zero.offload_path if sharding.offload else None
         return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path, backend=backend)
 
-    def _choose_sharding(self) -> Sharding:
-        shardings = planning.open_shardings(self._options, self._setting)
-        if len(shardings) == 1:
-            return self._sharding
-        batch, profile, failure = None, None, None
+    def _choose_sharding(self, given: Given) -> None:
+        planner, batch, failure = self.replanner(TRAINING).planner, None, None
         try:
-            profile = self._dry_run.profile(batch := first_batch.peek(self._trainer))
-            self._peeked[_shapes(batch)] = profile
+            batch = first_batch.peek(self._trainer)
         except PlanningError as error:
             failure = str(error)
-        if failure := self._first_of_any_rank(failure):
-            self._notices.say(
-                "no first batch",
+        among = partial(choose_sharding, limit=self.budget, planner=planner, trainer=self._trainer, device=self._device)
+        try:
+            if failure := next(filter(None, given.gather(failure)), None):
+                raise PlanningError(failure)
+            choice, given, note = among(partial(planner.choose, [batch], limit=self.budget), given)
+        except PlanningError as error:
+            self._note(
                 f"`memory_budget` chose the ZeRO stage and offload with {_UNTRACED_SHARE:.0%} of the budget set aside "
-                f"for activations, as {failure}. Set `zero_stage` if that is too little.",
+                f"for activations, as {error}. Set `zero_stage` if that is too little."
             )
-            profile = Profile.of_state_alone(int(self.budget * _UNTRACED_SHARE), self._dry_run.state.trainable)
-        assert profile
-        own = planning.obstacles(self._dry_run, profile, self._trainer, self._options, self._device)
-        search, plan, note = planning.choose_sharding(
-            shardings,
-            lambda open_ones: self._search(profile, batch, self._choices(open_ones)),
-            self.budget,
-            lambda sharding: self._first_of_any_rank(own(sharding)),
-        )
-        if plan is None and not failure:
-            raise self._refusal(profile, batch, search.choices, note)
-        return (plan or search.smallest()).sharding
+            choice, *_ = among(partial(self._for_state_alone, planner), given)
+        else:
+            # Only the first batch shows exactly what fits. But set-up itself must, or nobody might hear of it.
+            state = replace(choice.search.footprint(choice.plan), activations=0, other=0).total
+            if choice.peak > self.budget and state + self._process_before_set_up(0)[0] > self.budget:
+                raise self._refusal(planner, [batch], given, choice, note)
+            self.notes += [note] * bool(note and choice.peak > self.budget)
+        self._sharding = choice.plan.sharding
+
+    def _for_state_alone(self, planner: Planner, given: Given) -> Choice:
+        profile = Profile.of_state_alone(int(self.budget * _UNTRACED_SHARE), self._dry_run.state.trainable)
+        search = planner.search(planner.first_layout, profile, (), given)
+        return Choice(planner.first_layout, search, search.fastest(self.budget) or search.smallest())
 
     def begin_setting_up(self) -> None:
-        """What the process gains until the end of that, such as DDP's buckets, is part of the prediction."""
-        self._predicted_already -= self._measure()
+        self._for_backend = -self._beyond_state()
 
     def end_setting_up(self) -> None:
-        self._predicted_already += self._measure()
+        self._for_backend += self._beyond_state()
         self._sharding = self._sharding._replace(backend=self._session.backend.name)
 
     # During the run
 
-    def before_step(self, batch: Any) -> Plan | None:
-        """Returns a new plan if one is due."""
-        shapes, peak = _shapes(batch), peak_in_use(self._device)
-        kept = self._session.blocks.not_replayable
-        is_new, excess = self._ranks.world.highest(
-            [
-                not any(_is_within(shapes, planned) for planned in self._planned) or bool(kept - self._kept),
-                peak if self.search and peak > self._earlier_peak else 0,
-            ]
-        )
-        if excess:
-            self._notices.say(
-                "over budget",
-                f"Memory peaked at {size(excess)}, above {self._asked}. The plan covers training steps, but not what "
-                "callbacks, a growing data set or a larger validation batch take. Lower the budget by the difference.",
-            )
-        if not is_new:
+    def plan(self, step: str, arguments: Sequence[Any]) -> Choice | None:
+        """Returns a new choice for a step with these arguments, if one is due. Raises if a new batch cannot fit."""
+        replanner, shapes = self.replanner(step), shapes_of(arguments[0])
+        self._note_obstacles()
+        trained = self._trained_now() if step == TRAINING else self._trained
+        has_grown = not trained <= self._trained if replanner.choice else trained != self._trained
+        flags = [replanner.is_due(shapes) or has_grown, replanner.is_new(shapes), has_grown]
+        is_due, is_new, has_grown = map(bool, self._ranks.world.highest(flags) if step == TRAINING else flags)
+        if not is_due:
             return None
-        if not self._planned:  # a resumed run has its state already
-            with self._session.job.splits.seals.lifted(state=True):
-                state = tensors_in([list(each.state.values()) for each in self._trainer.optimizers])
-                self._predicted_already += resident_bytes(map(local_of, state), self._device)
-        self._kept = self._kept.union(*self._ranks.gather(kept))
-        self._planned.append(shapes)
-        self._planned_at = self._trainer.global_step
         with self._session.suspended():
-            self.plan = self._plan_for(batch)
-        self._compiled |= set(self.plan.recompute.values())
-        return_freed_memory()
-        self._earlier_peak = self._earlier_peak or max(peak_in_use(self._device), self.budget)
-        return self.plan
+            if step == TRAINING:
+                self._agree(replanner)
+                self._modes = self._modes_now()
+            if has_grown:
+                self._trained = trained | self._trained if replanner.choice else trained
+                self._dry_run = self._new_dry_run()
+                for kind, each in self.replanners.items():
+                    each.start_over(Planner(self._dry_run, self._options, kind))
+            is_first, was_traced, is_new = replanner.choice is None, not replanner.untraced, is_new or has_grown
+            choice = replanner.plan(arguments, given := self._given(step), is_new=is_new)
+            if replanner.untraced and was_traced:
+                self._note(f"`memory_budget` plans from a measured step, as {replanner.untraced}.")
+                self.may_offload &= _NO_HOOKS not in replanner.untraced
+                choice = replanner.plan(arguments, self._given(step), is_new=True)
+            if is_new and not replanner.is_measuring:
+                self._require_fitting(replanner.planner, arguments, given, choice, with_others=is_first)
+        return self._noted(choice)
 
-    def _plan_for(self, batch: Any) -> Plan:
-        choices, profile, failure = self._choices([self._sharding]), None, None
-        try:
-            profile = self._peeked.pop(_shapes(batch), None) or self._dry_run.profile(batch)
-        except PlanningError as error:
-            failure = str(error)
-        if failure := self._first_of_any_rank(failure):
-            self._notices.say(
-                "not traced",
-                f"Every block now has the most frugal recompute, but {self._asked} is not assured: {failure}.",
-            )
-            self.search = None
-            return Plan(choices.frugal_modes(), self._sharding, choices.most_loss_rows)
-        assert profile
-        search = self._search(profile, batch, choices)
-        if (plan := search.fastest(self.budget)) is None:
-            is_open = len(planning.open_shardings(self._options, self._setting)) > 1
-            note = "ZeRO was chosen before this batch was seen. Try a higher `zero_stage`." if is_open else ""
-            if self._kept:
-                note = f"{listed(sorted(self._kept))} cannot be recomputed; `strategy.report()` says why. {note}"
-            raise self._refusal(profile, batch, search.choices, note)
-        self._heap_ceiling = min(self._heap_ceiling, self.budget - search.heap_headroom - _SPARE)
-        # A batch can be larger in one dimension only, and need less than an earlier one.
-        self.search = max(search, self.search or search, key=lambda each: each.peak(plan))
-        return plan
+    def _note_obstacles(self) -> None:
+        """Has plans do without the modes that blocks have turned out not to allow."""
+        runners = self._session.blocks.every_runner
+        found = {each.name: _UNSLICED for each in runners if each.slicing.obstacle}
+        if self._fix(found | {each.name: _KEPT for each in runners if each.obstacle}):
+            for replanner in self.replanners.values():
+                replanner.review(surely=True)
 
-    @property
-    def heap_ceiling(self) -> int:
-        """No freed memory is kept before a plan's first update: the arena and the optimizer have yet to grow."""
-        if not (self.search and self.plan) or self._trainer.global_step == self._planned_at:
-            return 0
-        return self._heap_ceiling
+    def _fix(self, found: Mapping[str, Sequence[str]]) -> bool:
+        fewer = {name: modes for name, modes in found.items() if len(modes) < len(self._fixed.get(name, MODES))}
+        self._fixed |= fewer
+        return bool(fewer)
 
-    def added_to(self, report: Report) -> Report:
-        if not (self.search and self.plan):
-            return replace(report, memory_budget=self.budget)
-        peak, rows = self.search.peak(self.plan), self.plan.loss_rows
-        return replace(report, memory_budget=self.budget, predicted_peak=peak, loss_rows=rows)
+    def _agree(self, replanner: Replanner) -> None:
+        """Ranks search together, so each must know what any has run into."""
+        for fixed, compiled, may_offload in self._ranks.gather((self._fixed, self._compiled, self.may_offload)):
+            self._fix(fixed)
+            self._compiled, self.may_offload = self._compiled | compiled, self.may_offload and may_offload
+        replanner.agree(self._ranks.gather)
 
-    # Searching
+    def learn(self, arguments: Sequence[Any], rise: int, offloaded: int, usage: Mapping[str, Usage]) -> Choice:
+        """Returns the choice that follows from a measured training step. Raises if none fits."""
+        self._note_obstacles()
+        self._agree(replanner := self.replanner(TRAINING))
+        given = self._given(TRAINING)
+        choice = replanner.learn(rise, offloaded, usage, shapes_of(arguments[0]), given)
+        with self._session.suspended():
+            self._require_fitting(replanner.planner, arguments, given, choice, with_others=len(replanner.admitted) == 1)
+        return self._noted(choice)
 
-    def _choices(self, shardings: list[Sharding]) -> Choices:
-        """A later plan only ever keeps less, so that it still fits the earlier batches."""
-        modes = planning.open_modes(self._options, self._setting, self._dry_run.blocks)
-        if plan := self.plan:
-            modes = {name: own[own.index(plan.recompute[name]) :] for name, own in modes.items()}
-        modes |= dict.fromkeys(self._kept, ("off",))
-        room = min(self._ranks.gather(room_on(torch.device("cpu"), self._processes)))
-        return Choices(modes, shardings, plan.loss_rows if plan else None, room)
+    def _noted(self, choice: Choice) -> Choice:
+        if choice.layout.engine != "torch":
+            self._compiled |= {min(mode, "layer", key=MODES.index) for mode in choice.plan.recompute.values()}
+        return choice
 
-    def _search(self, profile: Profile, batch: Any, choices: Choices, parts: int | None = None) -> Search:
-        """`parts` is for advice: into how many the batch is cut."""
-        if self.plan is None:  # later, what steps leave behind would count twice
-            self._baseline = planning.as_baseline(max(self._ranks.gather(self._process_bytes(cautious=bool(parts)))))
-        setting = replace(self._setting, accumulation=self._trainer.accumulate_grad_batches * (parts or 1))
-        own = Predictor(profile, self._dry_run.state, setting, self._baseline, frozenset(self._compiled))
-        is_needed = _is_among_largest(self._ranks.rank, self._ranks.gather(_shapes(batch)))
-        return Search([*filter(None, self._ranks.gather(own if is_needed else None))], choices)
+    def _given(self, step: str) -> Given:
+        given = Given(
+            [self._sharding],
+            self._process,
+            self._trainer.accumulate_grad_batches,
+            self._host_room,
+            self.may_offload,
+            fixed=self._fixed,
+            compiled=self._compiled,
+        )
+        if step == TRAINING:
+            return replace(given, gather=self._ranks.gather, rank=self._ranks.rank)
+        # What an engine compiles for evaluation would be there throughout training too.
+        training = self.replanner(TRAINING).choice
+        if (
+            self._is_fitting
+            and not self._options.engine_is_chosen
+            and not (training and training.layout.engine != "torch")
+        ):
+            return replace(given, layout=self.replanner(step).planner.eager_layout)
+        return given
 
-    def _refusal(self, whole: Profile, batch: Any, choices: Choices, note: str) -> PlanningError:
-        def in_parts(parts: int) -> Search | None:
+    def _trained_now(self) -> set[int]:
+        return {id(weight) for weight in self._session.job.model.parameters() if weight.requires_grad}
+
+    def _modes_now(self) -> dict[nn.Module, bool]:
+        return {module: module.training for module in self._session.job.model.modules()}
+
+    def _new_dry_run(self) -> DryRun:
+        setting = planning.setting_for(self._trainer, self._options)
+        setting = replace(setting, is_training=self._is_fitting)
+        blocks = self._session.blocks.repeated if self._session.is_prepared else None
+        return DryRun(self._trainer.lightning_module, self._options.layers, setting, blocks)
+
+    def _note(self, line: str) -> None:
+        self.notes.append(line)
+        lightning.package_of(self._trainer).utilities.rank_zero_info(line)
+
+    # Refusing
+
+    def _require_fitting(
+        self, planner: Planner, arguments: Sequence[Any], given: Given, choice: Choice, *, with_others: bool
+    ) -> None:
+        if choice.peak > self.budget:
+            notes = [note for note in self.notes if note.startswith("Some ZeRO")]
+            if kept := sorted(name for name, modes in self._fixed.items() if modes == _KEPT):
+                notes.append(f"{listed(kept)} cannot be recomputed; `strategy.report()` says why.")
+            if self._trainer.global_step and len(planning.open_shardings(self._options, planner.setting)) > 1:
+                notes.append("ZeRO was chosen before this batch was seen. Try a higher `zero_stage`.")
+            raise self._refusal(planner, arguments, given, choice, " ".join(notes))
+        # Without a sanity check, a validation that does not fit would otherwise show only after an epoch.
+        if with_others and planner.step == TRAINING and not self._trainer.num_sanity_val_steps:
+            with self._ranks.failing_together():
+                for other in self._others(planner, given, self.budget):
+                    if other[2].peak > self.budget:
+                        raise self._worded(*other, given.alone(), "")
+
+    def _refusal(
+        self, planner: Planner, arguments: Sequence[Any], given: Given, choice: Choice, note: str
+    ) -> PlanningError:
+        """Names the budget for the whole run, whichever kind of step needs the most."""
+        given = replace(given, layout=None, earlier=None)
+        other = max(self._others(planner, given, 0), key=lambda other: other[2].peak, default=None)
+        if all(given.gather(bool(other and other[2].peak > choice.peak))) and other:
+            return self._worded(*other, given.alone(), "")
+        return self._worded(planner, arguments, choice, given, note, max(given.gather(other[2].peak if other else 0)))
+
+    def _others(self, planner: Planner, given: Given, limit: int) -> list[tuple[Planner, Sequence[Any], Choice]]:
+        """Plans, on this rank alone, for the first batches of the other kind of step in `fit`."""
+        step = "validation_step" if planner.step == TRAINING else TRAINING
+        found: list[tuple[Planner, Sequence[Any], Choice]] = []
+        other = self.replanner(step).planner
+        alone = replace(self._given(step), process=given.process, shardings=given.shardings).alone()
+        with suppress(PlanningError), self._in_mode_of(step):
+            for arguments in first_batch.first_arguments(self._trainer, step) if self._is_fitting else ():
+                found.append((other, arguments, other.choose(arguments, alone, limit)))
+        return found
+
+    @contextmanager
+    def _in_mode_of(self, step: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, is_training in self._modes.items():
+                stack.enter_context(attributes(module, training=is_training and step == TRAINING))
+            yield
+
+    def _worded(
+        self, planner: Planner, arguments: Sequence[Any], choice: Choice, given: Given, note: str, at_least: int = 0
+    ) -> PlanningError:
+        batch_size = max(given.gather(batch_size_of(arguments[0])))
+
+        def fits(rows: int) -> bool:
+            smaller = replace(given, accumulation=given.accumulation * batch_size // rows, layout=choice.layout)
             try:
-                profile = self._dry_run.profile(batch, parts)
+                with self._in_mode_of(planner.step):
+                    return planner.choose(arguments, smaller, self.budget, rows).peak <= self.budget
             except PlanningError:
-                profile = None
-            is_traced = all(self._ranks.gather(profile is not None))
-            return self._search(profile, batch, choices, parts) if profile and is_traced else None
+                return False
 
-        batch_size = max(self._ranks.gather(batch_size_of(batch)))
-        search = self._search(whole, batch, choices, parts=1)
-        return planning.nothing_fits(self._options, self.budget, search, batch_size, in_parts, note)
+        is_traced = not self.replanner(planner.step).untraced
+        jitter = _JITTER * (self._device.type == "cpu") * (1 if is_traced else 2)
+        needed = max(choice.peak, at_least) + jitter
+        return nothing_fits(planner, self.budget, choice, needed, batch_size, fits if is_traced else None, note)
 
-    def _first_of_any_rank(self, message: str | None) -> str | None:
-        return next(filter(None, self._ranks.gather(message)), None)
+    # Measuring
 
-    def _process_bytes(self, *, cautious: bool) -> int:
-        """Without the model. A `cautious` figure also holds for the next run."""
-        allowance = _STILL_TO_COME * (not self._planned) + _JITTER * cautious if self._device.type == "cpu" else 0
-        return self._measure() - self._predicted_already + allowance
+    def _process_before_set_up(self, allowance: int) -> tuple[int, int]:
+        return self._beyond_state() + allowance + self._for_undo(), 0
 
-    def _measure(self) -> int:
-        return planning.process_bytes(self._device, self._options.engine)
+    def _process(self) -> tuple[int, int]:
+        """Returns what the process held besides the model before its first step, and what it holds now."""
+        self._session.trim()
+        held = self._beyond_state() - self._for_backend + self._for_undo()
+        if self._baseline is None:
+            self._baseline = planning.as_baseline(held) if self._device.type == "cpu" else held
+        return self._baseline, held
 
+    def _for_undo(self) -> int:
+        """Returns the size of the copies from which a step can be taken back."""
+        return resident_bytes(self._session.job.model.buffers(), self._device) * (self._ranks.size == 1)
 
-def _shapes(batch: Any) -> Shapes:
-    return tuple(tensor.shape for tensor in batch_tensors(batch))
-
-
-def _is_among_largest(rank: int, everyone: list[Shapes]) -> bool:
-    """Of ranks with equal batches, the first counts."""
-    own = everyone[rank]
-    return everyone.index(own) == rank and not any(other != own and _is_within(own, other) for other in everyone)
-
-
-def _is_within(shapes: Shapes, planned: Shapes) -> bool:
-    return len(shapes) == len(planned) and all(
-        len(own) == len(other) and all(map(operator.le, own, other)) for own, other in zip(shapes, planned, strict=True)
-    )
+    def _beyond_state(self) -> int:
+        """Returns the memory in use, less the weights, gradients and optimizer state that a plan counts by itself."""
+        session, model = self._session, self._session.job.model
+        shards, gradients, moments = session.backend.held()
+        with session.job.splits.seals.lifted(state=True):
+            gradients = gradients + [weight.grad for weight in model.parameters() if weight.grad is not None]
+            moments = moments + tensors_in(
+                [list(getattr(each, "state", {}).values()) for each in self._trainer.optimizers]
+            )
+            weights = resident_bytes([*model.parameters(), *model.buffers(), *shards], self._device)
+            gradient_bytes, state = (resident_bytes(map(local_of, each), self._device) for each in (gradients, moments))
+        predicted = cost_of(self._sharding, self._dry_run.state, self._dry_run.setting).resting().optimizer
+        counted = weights + min(gradient_bytes, self._dry_run.state.trainable) + min(state, predicted)
+        return planning.process_bytes(self._device, self._options.engine) - counted

@@ -3,22 +3,26 @@
 import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import LightningModule, Trainer
-from lightning_memopt._notices import first_line
+from lightning_memopt._compat.torch import FakeTensor, without_fake_tracebacks
+from lightning_memopt._notices import summary
 from lightning_memopt.blocks.discovery import Selector, find_blocks
+from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.planner.fake_tensors import FakeTensors
-from lightning_memopt.planner.profile import Profile, profile_of
+from lightning_memopt.planner.profile import HEAP, Profile, profile_of
 from lightning_memopt.planner.setting import Setting
 from lightning_memopt.planner.state import ModelState, state_of
 from lightning_memopt.planner.trace import Backward, trace_step
@@ -30,15 +34,25 @@ _SILENCED = ("log", "log_dict", "print", "clip_gradients")
 class DryRun:
     """Runs a module's training step on fake tensors. It uses no collective, so a rank can do so by itself."""
 
-    def __init__(self, module: LightningModule, layers: Sequence[Selector] | None, setting: Setting) -> None:
-        self.module, self._setting = module, setting
-        self.blocks: dict[str, nn.Module] = find_blocks(module, layers)
+    def __init__(
+        self,
+        module: LightningModule,
+        layers: Sequence[Selector] | None,
+        setting: Setting,
+        blocks: Mapping[str, nn.Module] | None = None,
+    ) -> None:
+        """`blocks` are those of a model that has been set up already."""
+        self.module, self.setting = module, setting
+        self.blocks = find_blocks(module, layers) if blocks is None else blocks
+        self._optimizers: list[Optimizer] = []
+        self._schedulers = 0
         with self._staged():
-            try:
-                self._optimizers, self._schedulers = lightning.configured_optimizers(module)
-            except Exception:  # it needs real weights; or it is broken, which the Trainer will find
-                self._optimizers, self._schedulers = [], 0
-            self.state: ModelState = state_of(module, self.blocks, self._optimizers, setting)
+            # It may need real weights. Or it is broken, which the Trainer will find.
+            with suppress(Exception):
+                if setting.is_training:
+                    self._optimizers, self._schedulers = lightning.configured_optimizers(module)
+            state = state_of(module, self.blocks, self._optimizers, setting)
+        self.state: ModelState = state if setting.is_training else replace(state, trainable=0)
 
     @contextmanager
     def own_optimizers(self) -> Iterator[list[Optimizer]]:
@@ -46,37 +60,61 @@ class DryRun:
         with self._staged():
             yield lightning.configured_optimizers(self.module)[0]
 
-    def profile(self, batch: Any, parts: int = 1) -> Profile:
-        """Returns the memory profile of a step on `batch`, or on the first of `parts` equal micro-batches of it."""
-        failure = None
+    def profile(
+        self,
+        batch: Any,
+        *others: Any,
+        step: str = "training_step",
+        blocks: Mapping[str, nn.Module] | None = None,
+        setting: Setting | None = None,
+        rows: int | None = None,
+    ) -> Profile:
+        """Returns the memory profile of a step on `batch`, or on one like it of that many `rows`."""
+        failure, setting = None, setting or self.setting
+        run = partial(self._step, step, others)
         # The step may branch on its loss, or read logits that have no values to be put off.
-        for is_chunked in dict.fromkeys([self._setting.chunked_loss, False]):
+        for is_chunked in dict.fromkeys([setting.chunked_loss, False]):
             for guess in (False, True):
                 try:
-                    return self._profile(batch, parts, replace(self._setting, chunked_loss=is_chunked), guess)
+                    own = replace(setting, chunked_loss=is_chunked)
+                    return self._profile(run, batch, rows, self.blocks if blocks is None else blocks, own, guess)
                 except Exception as error:
                     failure = failure or error
         assert failure
-        cause = first_line(failure)[:200]
-        raise PlanningError(
-            f"`training_step` could not be traced on tensors without values ({type(failure).__name__}: {cause})"
-        ) from failure
+        raise PlanningError(f"`{step}` could not be traced on tensors without values ({summary(failure)})") from failure
 
-    def _profile(self, batch: Any, parts: int, setting: Setting, guess: bool) -> Profile:
+    def _profile(
+        self, run: Any, batch: Any, rows: int | None, blocks: Mapping[str, nn.Module], setting: Setting, guess: bool
+    ) -> Profile:
         with self._staged() as fakes:
             if (original := batch) is (batch := fakes.copy_of(batch)) and batch_tensors(original):
-                raise PlanningError("the batch cannot be copied")
-            _keep_first_rows(batch, parts)
-            batch_bytes = sum(tensor.nbytes for tensor in batch_tensors(batch))
-            trace = trace_step(
-                self.module, self.blocks, lambda backward: self._step(batch, backward), fakes, setting, guess=guess
-            )
-        if not trace.gradients:
-            raise PlanningError("no weight got a gradient")
-        return profile_of(trace, setting, batch_bytes)
+                if setting.is_training:
+                    raise PlanningError("the batch cannot be copied")
+                return Profile.of_state_alone(0, self.state.trainable)
+            _resize(batch, rows)
+            tensors, repeated = batch_tensors(batch), self.blocks.values()
+            trace = trace_step(self.module, blocks, repeated, partial(run, batch), fakes, setting, guess=guess)
+            named = self.module.named_parameters()
+            written = {name: weight.nbytes for name, weight in named if id(weight.untyped_storage()) in trace.written}
+            writes_batch = any(id(each.untyped_storage()) in trace.written for each in tensors)
+        if not trace.operations or (setting.is_training and not trace.gradients):
+            if setting.is_training:
+                raise PlanningError("no weight got a gradient")
+            return Profile.of_state_alone(0, self.state.trainable)
+        # What the step overwrites is copied, so that it can be taken back.
+        held = sum(tensor.nbytes for tensor in tensors) * (1 + writes_batch) + sum(written.values())
+        profile = replace(profile_of(trace, setting, held), written=frozenset(written), writes_batch=writes_batch)
+        if setting.is_training:
+            return profile
+        gradients = np.zeros_like(profile.gradients)
+        gradients[HEAP] = self.state.trainable  # those of the last training step
+        return replace(profile, gradients=gradients, is_forward=np.ones_like(profile.is_forward))
 
-    def _step(self, batch: Any, backward: Backward) -> Tensor | None:
+    def _step(self, name: str, others: Sequence[Any], batch: Any, backward: Backward) -> Tensor | None:
         module = self.module
+        if name != "training_step":
+            getattr(module, name)(batch, *others)
+            return None
         idle = [_Idle(optimizer) for optimizer in self._optimizers]
         schedulers = [SimpleNamespace(step=_nothing, get_last_lr=lambda: [0.0]) for _ in range(self._schedulers)]
         vars(module).update(
@@ -93,10 +131,13 @@ class DryRun:
 
     @contextmanager
     def _staged(self) -> Iterator[FakeTensors]:
-        module, fakes = self.module, FakeTensors(self._setting.dtype)
+        module, fakes = self.module, FakeTensors(self.setting.dtype)
         with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(Snapshot(module, (), {}, with_tensors=False).rewound())  # globals and closures
             stack.enter_context(keeping_random_state(module.trainer.strategy.root_device))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(without_fake_tracebacks())
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(fakes.within(module, {id(module.trainer): _quiet(module.trainer)}))
             stack.enter_context(lightning.as_if_on_cpu(module))
@@ -117,11 +158,14 @@ def batch_size_of(batch: Any) -> int:
     return next((len(tensor) for tensor in batch_tensors(batch) if tensor.ndim), 1)
 
 
-def _keep_first_rows(batch: Any, parts: int) -> None:
+def _resize(batch: Any, rows: int | None) -> None:
+    """Cuts the batch short, or repeats its rows."""
     size = batch_size_of(batch)
-    for tensor in batch_tensors(batch):
-        if tensor.shape[:1] == (size,):
-            tensor.resize_(-(-size // parts), *tensor.shape[1:])
+    for tensor in {id(each): each for each in batch_tensors(batch)}.values() if rows else ():
+        if rows and tensor.shape[:1] == (size,):
+            tensor.resize_(rows, *tensor.shape[1:])
+            if not isinstance(tensor, FakeTensor):
+                tensor.copy_(tensor[torch.arange(rows) % size])
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -31,6 +31,21 @@ def peek(trainer: Trainer) -> Any:
         return _first_of(loaders)
 
 
+def first_arguments(trainer: Trainer, step: str) -> list[tuple[Any, ...]]:
+    """Returns those of the training step, or those of the validation step for each of its loaders."""
+    if step == "training_step":
+        return [(peek(trainer),)]
+    if not trainer.enable_validation:
+        return []
+    owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
+    with keeping_random_state(trainer.strategy.root_device), _keeping_generators(owners):
+        loaders = trainer.val_dataloaders or lightning.new_validation_loader(trainer)
+        loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+        loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
+        indices = partial(lightning.validation_indices, trainer.lightning_module, len(loaders))
+        return [(_first_of(loader), *indices(index)) for index, loader in enumerate(loaders)]
+
+
 def _first_of(loader: Any) -> Any:
     if not isinstance(loader, DataLoader):
         raise PlanningError(f"the training data is a {type(loader).__name__}, not a DataLoader")

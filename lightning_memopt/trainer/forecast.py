@@ -42,9 +42,9 @@ def forecast(trainer: Trainer, batch: Any, *, baseline: int, out_of_memory: bool
         raise PlanningError(f"There is no prediction: {obstacle}.")
     room = 0 if out_of_memory else _ROOMY * room_on(strategy.root_device, trainer.num_devices)
     options = (ours._options if ours else Options()).usable_on(strategy.root_device.type)
-    if ours and (budgeting := ours._run.budgeting) and (search := budgeting.search) and (plan := budgeting.plan):
-        options = replace(options, stage_is_open=False)
-        modes = planning.open_modes(options, search.predictors[0].setting, plan.recompute)
+    if ours and (budgeting := ours._run.budgeting) and (choice := budgeting.training_choice):
+        search, plan = choice.search, choice.plan
+        modes = dict.fromkeys(plan.recompute, (options.recompute,) if options.recompute else MODES[:3])
         advice = _advice_on_budget(Search(search.predictors, Choices(modes, [plan.sharding])), plan, room)
         return Forecast(search.footprint(plan), _saved(search.predictors[0], plan), budgeting.budget, advice)
 
@@ -105,7 +105,7 @@ def _advice_on_budget(search: Search, plan: Plan, room: float) -> str:
         other = search.smallest()
         if search.peak(other) >= _WORTH_SAVING * peak.total:
             return _last_resort(peak)
-    budget = planning.as_budget(search.budget_for(other))
+    budget = planning.as_budget(search.peak(other))
     return f'Try memory_budget="{budget}": {_outcome(search, other, peak, seconds)}.'
 
 

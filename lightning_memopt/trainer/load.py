@@ -1,6 +1,8 @@
 """Loads a checkpoint of any format into a run, of which each rank reads only what it will hold."""
 
+import copy
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
+from lightning_memopt.device.paging import PagingOut
 from lightning_memopt.errors import MissingCheckpointError
 from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.shared_reading import ReadTogether
@@ -57,8 +60,7 @@ def _from_path(
                 # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
                 load = partial(torch.load, location, "cpu", weights_only=weights_only)
                 if "loops" in (checkpoint := load(mmap=True)):
-                    # A rank under ZeRO copies out its shard. Any other optimizer would keep the mapping.
-                    return checkpoint if run.session.is_sharded else load()
+                    return _mapped_or_read(run, checkpoint, load)
         state = state or detection.open_checkpoint(location)
         if weights_only is False:
             state._unpickle_unknown_objects()
@@ -72,6 +74,20 @@ def _from_path(
     ranks = state.topology.get("world_size")
     lightning_format.note(checkpoint, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
     return checkpoint
+
+
+def _mapped_or_read(run: Run, mapped: dict[str, Any], read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A rank under ZeRO copies out its shard. Any other optimizer would keep the mapping."""
+    if run.session.is_sharded:
+        return mapped
+    if not run.session.budget:
+        return read()
+    with PagingOut(mapped):  # the weights stay mapped, so as not to be in memory twice
+        return {key: value if key == "state_dict" else copy.deepcopy(value) for key, value in mapped.items()}
+
+
+def _paging_out(run: Run, saved: Any) -> AbstractContextManager[Any]:
+    return PagingOut(saved) if run.session.budget else nullcontext()
 
 
 def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
@@ -96,7 +112,8 @@ def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
                 | splits.cut_weights(model, saved),
                 False,
             )
-        model.load_state_dict(saved, strict=strict)
+        with _paging_out(run, saved):
+            model.load_state_dict(saved, strict=strict)
 
 
 def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
@@ -106,7 +123,7 @@ def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
     def load(optimizer: Optimizer, saved: OptimizerState) -> None:
         session.backend.load_optimizer(optimizer, splits.cut_moments(model, saved))
 
-    with splits.seals.lifted(state=True):
+    with splits.seals.lifted(state=True), _paging_out(run, checkpoint if session.is_sharded else None):
         if _loads_as_it_is(run, checkpoint):
             for optimizer, state in zip(run.trainer.optimizers, checkpoint["optimizer_states"], strict=False):
                 optimizer.load_state_dict(state)  # whatever form the optimizer gave its state

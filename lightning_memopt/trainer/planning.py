@@ -3,12 +3,9 @@
 import importlib
 import importlib.util
 import json
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,17 +13,12 @@ import torch
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._native import return_freed_memory
-from lightning_memopt._notices import listed
-from lightning_memopt.device.footprint import in_use, size
+from lightning_memopt.device.footprint import MIB, in_use, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.data import selection
 from lightning_memopt.parallel.data.settings import Training, ZeroSettings
-from lightning_memopt.planner.prediction import MIB
-from lightning_memopt.planner.profile import Profile
-from lightning_memopt.planner.search import Search
-from lightning_memopt.planner.setting import HOST, MODES, Plan, Setting, Sharding
-from lightning_memopt.trainer.dry_run import DryRun
+from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
 
 _BASELINE_STEP = 16 * MIB
 
@@ -77,11 +69,6 @@ def as_baseline(count: int) -> int:
     return _BASELINE_STEP * -(-count // _BASELINE_STEP)
 
 
-def open_modes(options: Options, setting: Setting, blocks: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    modes = MODES if options.recompute is None else (options.recompute,) + (HOST,) * (options.recompute == "layer")
-    return dict.fromkeys(blocks, tuple(mode for mode in modes if mode != HOST or setting.device == "cuda"))
-
-
 def as_set(options: Options) -> Sharding:
     """Returns the sharding that the options ask for without a budget's help."""
     return _sharding(options.zero, options.zero.stage, options.zero.offload)
@@ -106,47 +93,6 @@ def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
     return shardings
 
 
-def choose_sharding(
-    shardings: list[Sharding],
-    search_among: Callable[[list[Sharding]], Search],
-    budget: int,
-    why_not: Callable[[Sharding], str | None],
-) -> tuple[Search, Plan | None, str]:
-    """Returns the fastest plan with a sharding that would run, and why others were left out. The first is as set."""
-    search = search_among(shardings)
-    plan = search.fastest(budget)
-    if plan and plan.sharding == shardings[0]:
-        return search, plan, ""
-    reasons = {each: why_not(each) for each in shardings[1:]}
-    if not (reason := next(filter(None, reasons.values()), None)):
-        return search, plan, ""
-    search = search_among([each for each in shardings if not reasons.get(each)])
-    return search, search.fastest(budget), f"Some ZeRO settings were left out, as {reason}."
-
-
-def obstacles(
-    dry_run: DryRun, profile: Profile, trainer: Trainer, options: Options, device: torch.device
-) -> Callable[[Sharding], str | None]:
-    """Returns a function that says why a budget must not choose a sharding."""
-
-    @cache
-    def obstacle(backend: str, stepped_on: torch.device) -> str | None:
-        unused = listed(sorted(dry_run.state.optimized - profile.trained)) if profile.trained is not None else ""
-        if dry_run.state.update.is_guess:
-            return "the optimizer could not be probed (set `zero_stage` to use it anyway)"
-        with dry_run.own_optimizers() as optimizers:
-            return selection.why_not_planned(
-                backend, dry_run.module, training_of(trainer), optimizers, stepped_on, unused
-            )
-
-    def why_not(sharding: Sharding) -> str | None:
-        if options.zero.stage or not sharding.backend:  # the user has asked for ZeRO, and set-up will see to it
-            return None
-        return obstacle(sharding.backend, torch.device("cpu") if sharding.offload else device)
-
-    return why_not
-
-
 def described(plan: Plan) -> str:
     counts = Counter(plan.recompute.values())
     modes = ", ".join(f'"{mode}" for {counts[mode]}' for mode in MODES if counts[mode])
@@ -155,6 +101,7 @@ def described(plan: Plan) -> str:
         f"ZeRO stage {plan.sharding.stage}",
     ]
     parts += [f'offload "{plan.sharding.offload}"'] if plan.sharding.offload else []
+    parts += [f"{size(plan.offloaded)} of activations offloaded"] if plan.offloaded else []
     parts += [f"the loss in pieces of {plan.loss_rows} tokens"] if plan.loss_rows else []
     return "; ".join(parts)
 
@@ -168,38 +115,3 @@ def as_python(arguments: Mapping[str, Any]) -> str:
 def as_budget(count: int) -> str:
     """The shortest `memory_budget` that is no less."""
     return f"{-(-count * 10 // 2**30) / 10:g}GiB" if count > 10 * 2**30 else f"{-(-count // MIB)}MiB"
-
-
-def nothing_fits(
-    options: Options, budget: int, search: Search, batch_size: int, in_parts: Callable[[int], Search | None], note: str
-) -> PlanningError:
-    """`in_parts` gives the search for a batch that is cut into that many parts, and accumulated."""
-    assert options.memory_budget
-    plan, asked = search.smallest(), options.memory_budget.described(budget)
-    peak = search.footprint(plan)
-    lines = [
-        f'{asked} is too small. The smallest that fits is memory_budget="{as_budget(peak.total)}".',
-        f"That plan has {described(plan)}. At its peak: {peak}.",
-    ]
-
-    def fits(parts: int) -> bool:
-        smaller = in_parts(parts)
-        return smaller is not None and smaller.peak(smaller.smallest()) <= budget
-
-    divisors = [parts for parts in range(2, batch_size + 1) if batch_size % parts == 0]
-    if divisors and fits(divisors[-1]):
-        parts = divisors[bisect_left(divisors, True, hi=len(divisors) - 1, key=fits)]
-        accumulation = search.predictors[0].setting.accumulation * parts
-        lines.append(
-            f"A batch size of {batch_size // parts} with accumulate_grad_batches={accumulation} would fit, and makes "
-            "the same global batch."
-        )
-    else:
-        rest = size(replace(peak, activations=0).total)
-        lines.append(
-            f"No smaller batch would fit: {rest} is not activations. More devices, or an `offload_path` to a disk, "
-            "would take weights and optimizer state off this one."
-        )
-    if options.recompute in ("off", "selective"):
-        lines.append(f'recompute="{options.recompute}" is set. Leave it unset for the budget to choose.')
-    return PlanningError("\n".join([*lines, note]).strip())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,14 @@ from lightning_memopt.trainer.tensor_parallel import TensorParallelLoop
 
 if TYPE_CHECKING:
     from lightning_memopt.trainer.budget import Budgeting
+    from lightning_memopt.trainer.enforcement import Enforcement
+
+_KINDS: dict[str, StepKind] = {
+    "training_step": "training",
+    "validation_step": "evaluation",
+    "test_step": "evaluation",
+    "predict_step": "prediction",
+}
 
 
 class Run:
@@ -56,10 +65,11 @@ class Run:
         self.is_fitting = self.session.job.training.is_fitting
         self.progress = Progress(trainer, self.ranks, notices) if self.is_fitting else None
         self.budgeting: Budgeting | None = None
+        self.enforcement: Enforcement | None = None
         self.is_open, self.is_accumulating = True, False
         self._tensor: TensorParallelLoop | None = None
         self._are_ranks_in_step = self._is_first_training_step = True
-        self._resources, self._adaptations = ExitStack(), ExitStack()
+        self._resources, self._adaptations, self._watching = ExitStack(), ExitStack(), ExitStack()
         self._resources.enter_context(self.ranks.watching())
         self._resources.enter_context(same_checkpoint(trainer, self.ranks, scratch, notices))
 
@@ -68,12 +78,15 @@ class Run:
     def plan(self) -> ZeroSettings:
         """Lets a memory budget choose the ZeRO stage and offload, the first time that it is called."""
         session = self.session
-        if session.options.memory_budget and self.is_fitting and not self.budgeting:
+        if session.options.memory_budget and not self.budgeting:
             from lightning_memopt.trainer.budget import Budgeting
+            from lightning_memopt.trainer.enforcement import Enforcement
 
             lightning.require(lightning.PLANNER, self.trainer)
             session.materialize()
-            self.budgeting = Budgeting(self.trainer, session, self.notices)
+            self.budgeting = Budgeting(self.trainer, session)
+            self.enforcement = Enforcement(self.trainer, session, self.budgeting)
+            self._watching.enter_context(self.enforcement.running())
             session.budget, session.settings = self.budgeting.budget, self.budgeting.choose_zero()
         return session.settings
 
@@ -96,8 +109,9 @@ class Run:
             return trainer.optimizers if self.is_fitting else []
 
         session.prepare(self.plan, build_optimizers, precision.forward_context)
-        if self.budgeting:
+        if self.budgeting and self.enforcement:
             self.budgeting.end_setting_up()
+            enter(lightning.around_closures(trainer, self.enforcement.surviving))
         if self._tensor:
             enter(self._tensor.adapting())
         if session.is_sharded or self._tensor:
@@ -126,17 +140,21 @@ class Run:
                 lightning.abandon(self.trainer)
                 raise cause from None
 
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Names what the run does within this context, in case that passes a memory budget."""
+        return self.enforcement.phase(name) if self.enforcement else nullcontext()
+
     def close(self) -> None:
         self.is_open = False
         if self.progress:
             self.progress.end()
-        with self._resources:
+        with self._resources, self._watching:
             self._adaptations.close()
             self.session.close(in_step=self._are_ranks_in_step)
 
     def report(self) -> Report | None:
         report = self.session.report() if self.session.is_prepared else None
-        return self.budgeting.added_to(report) if report and self.budgeting else report
+        return self.enforcement.added_to(report) if report and self.enforcement else report
 
     # Data
 
@@ -155,21 +173,24 @@ class Run:
 
     # Steps
 
-    def training_step(self, step: Callable[[], Any], batch: Any) -> Any:
-        session = self.session
-        if self.budgeting:
-            if plan := self.budgeting.before_step(batch):
-                session.use_plan(plan)
-            session.blocks.limit_heap.ceiling = self.budgeting.heap_ceiling
-        output = self.step(step, "training")
-        if self._is_first_training_step:
+    def step(self, name: str, step: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+        """Runs the module's method of that name, which `step` calls with `arguments`."""
+        session, kind = self.session, _KINDS[name]
+
+        def run() -> Any:
+            with self._tensor.step() if self._tensor else nullcontext():
+                return session.run(step, kind, accumulating=self.is_accumulating)
+
+        if self.enforcement:
+            forward = partial(self.enforcement.forward, name, run, arguments)
+            is_in_closure = kind == "training" and not session.job.training.is_manual
+            output = forward() if is_in_closure else self.enforcement.surviving(forward)
+        else:
+            output = run()
+        if kind == "training" and self._is_first_training_step:
             self._is_first_training_step = False
             session.blocks.review_first_training_step(session.state_bytes())
         return output
-
-    def step(self, step: Callable[[], Any], kind: StepKind) -> Any:
-        with self._tensor.step() if self._tensor else nullcontext():
-            return self.session.run(step, kind, accumulating=self.is_accumulating)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -183,7 +204,8 @@ class Run:
             return lightnings_own(self._tensor.overflowing_together(optimizer, closure) if self._tensor else closure)
 
         update = optimizer_step.LightningUpdate(self.trainer, optimizer, as_usual)
-        return self.session.backend.step(optimizer, closure, update, **kwargs)
+        step = partial(self.session.backend.step, optimizer, closure, update, **kwargs)
+        return self.enforcement.updating(optimizer, closure, step) if self.enforcement else step()
 
 
 def _require_replayable(trainer: Trainer, options: Options) -> None:

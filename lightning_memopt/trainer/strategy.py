@@ -183,8 +183,9 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     def teardown(self) -> None:
         run, self._current = self._current, None
         if run:
-            self._report = run.report() or self._report
-            run.close()
+            with run.phase("while the run ended"):
+                self._report = run.report() or self._report
+                run.close()
         super().teardown()
 
     # Data
@@ -207,16 +208,16 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         self._run.session.follow(self.optimizers)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run.training_step(partial(super().training_step, *args, **kwargs), args[0])
+        return self._run.step("training_step", partial(super().training_step, *args, **kwargs), args)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run.step(partial(super().validation_step, *args, **kwargs), "evaluation")
+        return self._run.step("validation_step", partial(super().validation_step, *args, **kwargs), args)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run.step(partial(super().test_step, *args, **kwargs), "evaluation")
+        return self._run.step("test_step", partial(super().test_step, *args, **kwargs), args)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run.step(partial(super().predict_step, *args, **kwargs), "prediction")
+        return self._run.step("predict_step", partial(super().predict_step, *args, **kwargs), args)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -251,7 +252,8 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self._checkpoints.has_run:
-            self._checkpoints.save(checkpoint, filepath, storage_options)
+            with self._current.phase("while a checkpoint was saved") if self._current else nullcontext():
+                self._checkpoints.save(checkpoint, filepath, storage_options)
         else:  # the parent of spawned processes
             super().save_checkpoint(checkpoint, filepath, storage_options)
 

@@ -1,10 +1,8 @@
 """Recompute changes what is kept, and nothing else."""
 
 import weakref
-from functools import partial
 from unittest import mock
 
-import lightning as L
 import onnxruntime
 import pytest
 import torch
@@ -12,8 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.blocks.recompute import Recompute
-from lightning_memopt.planner.setting import HOST, Plan
 from tests.support.models import WIDTH, ConvNet, Residual, Stack, Task, bart, gpt2, images, llama, tokens
 from tests.support.training import fit, fit_like_plain, plain
 
@@ -251,37 +247,3 @@ def test_each_mode_keeps_less(engine, kind):
     assert selective < 0.7 * off
     assert layer < off / 8
     assert layer < 2 * 2 * (8 * 32 * WIDTH * 4)  # each block's output, and copies of the random state
-
-
-def test_inputs_on_the_host_leave_no_copy_on_the_device():
-    def gradients(call):
-        torch.manual_seed(0)
-        block, leaf = Residual(0.5), torch.randn(4, WIDTH, requires_grad=True)
-        output = call(block, hidden := leaf + 1)
-        original = weakref.ref(hidden.untyped_storage())
-        del hidden
-        is_freed = original() is None
-        output.square().sum().backward()
-        return is_freed, [leaf.grad, *(weight.grad for weight in block.parameters())]
-
-    def recomputed(block, x, on_host):
-        return Recompute("block", block, is_planned=False)(block, (), {"x": x}, on_host=on_host)
-
-    _, expected = gradients(lambda block, x: block(x))
-    for on_host in (False, True):
-        is_freed, actual = gradients(partial(recomputed, on_host=on_host))
-        assert is_freed == on_host
-        torch.testing.assert_close(actual, expected)
-
-
-@pytest.mark.parametrize("engine", ["torch", "ort"])
-def test_inputs_on_the_host_learn_the_same(engine):
-    class MoveInputs(L.Callback):
-        def on_train_start(self, trainer, model):
-            if isinstance(trainer.strategy, MemOptStrategy):  # a budget would choose this only on CUDA
-                trainer.strategy._run.session.use_plan(Plan({f"net.blocks.{index}": HOST for index in range(3)}))
-
-    strategy = MemOptStrategy(engine=engine, recompute="layer")
-    run = fit_like_plain(lambda: Stack([Residual(0.3) for _ in range(3)]), strategy, callbacks=[MoveInputs()])
-    assert {layer.recompute for layer in run.report.layers} == {HOST}
-    assert run.report.compilations <= 1

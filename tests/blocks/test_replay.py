@@ -36,6 +36,21 @@ def test_a_replay_that_starts_to_differ_in_a_later_step_is_an_error_that_names_t
 
 
 @pytest.mark.usefixtures("small")
+def test_under_a_budget_the_step_in_which_it_starts_runs_again():
+    def drifting(block, h):
+        shift = int.from_bytes(os.urandom(2)) / 1e4 * ("DRIFTS" in os.environ)
+        return (h + shift).sin().sin().sin().sin()
+
+    def prepare(model):
+        model.net.blocks.extend(Odd(lambda block, h: h.sin().sin().sin().sin()) for _ in range(6))
+        model.on_train_batch_end = lambda outputs, batch, index: index == 3 and os.environ.update(DRIFTS="1")
+
+    build, batches = odd(drifting, prepare=prepare), tokens([(8, 64)] * 5)
+    run = fit(build, budget(0.7 * peak_with(build, batches, layers=Odd), layers=Odd), batches)
+    assert len(run.model.losses) == 5 and "other values" in run.report.layers[0].fallback
+
+
+@pytest.mark.usefixtures("small")
 @pytest.mark.parametrize("source", ["entropy", "iterator"])
 def test_a_budget_plans_around_a_block_that_cannot_be_replayed(source):
     def chain(block, h):

@@ -348,7 +348,7 @@ class Greedy(Residual):
 
 class OuterProduct(Residual):
     def forward(self, x):
-        long = x.flatten().repeat(2**14)
+        long = x[0, :, 0].repeat(x.shape[1])
         return super().forward(x) + (long[:, None] * long[None]).tanh().sum()
 
 
@@ -379,7 +379,8 @@ def test_running_out_of_memory_later(allocator):
 
 
 def test_onnx_runtime_running_out_of_memory():
-    error, _ = failing(lambda: Stack([OuterProduct(), OuterProduct()]), MemOptStrategy(recompute="off"), Exception)
+    strategy, growing = MemOptStrategy(recompute="off"), tokens([(2, 4), (2, 3000)])  # the first is tried eagerly too
+    error, _ = failing(lambda: Stack([OuterProduct(), OuterProduct()]), strategy, Exception, batches=growing)
     assert "ONNXRuntimeError" in str(error)
     assert error.__notes__[0].startswith("Out of memory in the forward pass of net.blocks.0")
 

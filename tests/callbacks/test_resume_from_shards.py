@@ -1,5 +1,3 @@
-import os
-import sysconfig
 
 import pytest
 import safetensors.torch
@@ -163,10 +161,8 @@ def test_a_marked_embedding_gets_its_part_of_the_padded_vocabulary(ranks):
 
 
 @pytest.mark.slow
-def test_into_deepspeeds_cpu_adam(monkeypatch):
+def test_into_deepspeeds_cpu_adam():
     from deepspeed.ops.adam import DeepSpeedCPUAdam
-
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)  # for ninja
 
     def build():
         return Task(Stack(), lambda model: DeepSpeedCPUAdam(model.parameters()))

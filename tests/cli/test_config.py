@@ -149,3 +149,15 @@ def test_a_number_of_devices_that_the_launcher_did_not_start_is_refused(monkeypa
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(SystemExit, match="devices=4, but the job was launched with 2"):
         main(["train", *MINE, "trainer.devices=4"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], "layer"),
+        (["strategy.memory_budget=4GiB"], None),
+        (["strategy.memory_budget=4GiB", "strategy.recompute=layer"], "layer"),
+    ],
+)
+def test_a_budget_overrides_a_recipes_default_recompute_and_not_the_users(overrides, expected):
+    assert compose(["recipe=finetune_tiny", *overrides]).strategy.recompute == expected

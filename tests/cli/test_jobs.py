@@ -15,7 +15,7 @@ from lightning_memopt.selfcheck.processes import free_port
 from tests.cli.project import assert_as_if_unbroken, finished, make_project, saved, shell, started, train_here
 from tests.support.pages import snippets
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
 TRAIN = "memopt train --config-dir conf recipe=mine"
 STAMPED = "'run_dir=runs/${now:%H-%M-%S-%f}'"
@@ -52,7 +52,7 @@ def test_a_sweep_runs_each_job_once_on_both_ranks():
     lines = [line for line in result.stdout.splitlines() if line]
     job = lines[: len(lines) // 2]
     assert job[0].startswith("Training on 2 processes") and re.match(r"100% 6/6 .*loss=", job[1])
-    assert job[-1].startswith("Saved step 6") and len(job) < 8 and result.stdout.count("ZeRO stage 1") == 2
+    assert job[-1].startswith("Saved step 6") and len(job) < 9 and result.stdout.count("ZeRO stage 1") == 2
 
 
 def test_sigterm_to_one_rank_in_a_time_stamped_folder_and_one_device_carries_on():

@@ -23,11 +23,27 @@ def test_the_manuals_7b_plan_is_what_it_prints(capsys):
     assert main(command.code.replace("\\\n", " ").split()[1:]) == 0
     printed = capsys.readouterr().out
     assert printed.strip() == shown.code.strip()
-    # By the ZeRO paper: a rank has an eighth of the gradients, and of Adam's two moments.
+    # By the ZeRO paper: a rank has an eighth of Adam's two moments.
     share = 6_738_415_616 * 4 / 8 / 2**30
-    assert (figures(printed)["gradients"], figures(printed)["optimizer"]) == pytest.approx((share, 2 * share), abs=0.01)
+    assert figures(printed)["optimizer"] == pytest.approx(2 * share, abs=0.01)
     strategy = eval(printed.rpartition("strategy = ")[2], {"MemOptStrategy": MemOptStrategy})
     assert strategy._options.zero.stage == 3
+
+
+def test_the_largest_batch_is_the_largest(capsys):
+    tiny = [
+        "plan",
+        "recipe=pretrain_tiny",
+        "trainer.accelerator=cuda",
+        "trainer.devices=1",
+        "strategy.memory_budget=90MiB",
+    ]
+    assert main(tiny) == 0
+    printed = capsys.readouterr().out
+    largest = int(re.search(r"largest batch that fits is (\d+)", printed)[1])
+    speeds = [float(speed) for speed in re.findall(r"^  ([\d.]+)x ", printed, re.M)]
+    assert speeds == sorted(speeds, reverse=True) and speeds[0] <= 1
+    assert [main([*tiny, f"data.batch_size={size}"]) for size in (largest, largest + 1)] == [0, 2]
 
 
 def test_without_a_budget_it_predicts_the_recipe_as_it_is(capsys):

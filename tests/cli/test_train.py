@@ -4,7 +4,7 @@ import pytest
 
 from tests.cli.project import saved, shell
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
 
 def test_the_tiny_demo_learns_on_two_processes_and_resumes_on_one():

@@ -156,8 +156,25 @@ def written_after_a_copy(z, y):
     return flat(before.unsqueeze_(0), y) + flat(z, y) + view.sum() * 1e-4
 
 
+CHOICES = {
+    "argmax": lambda z: z[:, :-1].argmax(-1),
+    "classes first": lambda z: (z.permute(2, 0, 1) * -2).argmin(0, keepdim=True)[0],
+    "max": lambda z: sum(z.detach().max(2)),
+    "topk": lambda z: sum(z.detach().mT.topk(3, 1)).sum(1),
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_the_likeliest_classes_are_found_in_chunks(choice):
+    assert_chunked(lambda z, y: flat(z, y) + CHOICES[choice](z))
+
+
+def test_the_largest_logits_have_their_gradient():
+    compare(lambda z, y: flat(z, y) + z.topk(2).values.square().mean())
+
+
 READS = {
-    "accuracy": lambda z, y: flat(z, y) + z.argmax(-1).float().mean(),
+    "likeliest token": lambda z, y: flat(z, y) + z.argmax(1).float().mean(),
     "z-loss": lambda z, y: flat(z, y) + z.logsumexp(-1).square().mean(),
     "two losses": lambda z, y: flat(z, y) + flat(z, y.flip(0)),
     "soft cap": lambda z, y: flat((z / 3).tanh() * 3, y),

@@ -18,10 +18,11 @@ from lightning_memopt import MemOptStrategy
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.blocks.saved import SavedBytes
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.planner.setting import HOST, Plan, Setting, Sharding
+from lightning_memopt.planner.profile import profile_of
+from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from lightning_memopt.trainer import dry_run as dry_run_module
 from lightning_memopt.trainer.planning import setting_for
-from tests.support.models import VOCABULARY, ZOO, Stack, Task, gpt2, llama, tokens
+from tests.support.models import VOCABULARY, WIDTH, ZOO, Stack, Task, gpt2, llama, tokens
 from tests.support.planning import predictor_of, rehearsal_of
 from tests.support.training import fit, make_trainer
 
@@ -36,9 +37,17 @@ def allocated_at_most(run):
     return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bart", "vit"])
+class Recurrent(Stack):
+    def __init__(self):
+        super().__init__([torch.nn.LSTM(WIDTH, WIDTH, 2, batch_first=True)])
+
+    def body(self, x):
+        return self.blocks[0](x)[0]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bart", "vit", "lstm"])
 def test_the_peak_of_a_plain_step_is_the_allocators(name):
-    build, data = ZOO[name]
+    build, data = ZOO.get(name, (Recurrent, tokens))
     [batch] = data([(16, 32)]) if data is tokens else data(1, 128)
     model = Task(build().train())
     dry_run = rehearsal_of(model, PLAIN)
@@ -50,7 +59,9 @@ def test_the_peak_of_a_plain_step_is_the_allocators(name):
 
 def test_operations_are_those_that_pytorch_counts(monkeypatch):
     traces = []
-    monkeypatch.setattr(dry_run_module, "profile_of", lambda trace, *_: traces.append(trace))
+    monkeypatch.setattr(
+        dry_run_module, "profile_of", lambda trace, *rest: traces.append(trace) or profile_of(trace, *rest)
+    )
     model = Task(Stack())
     rehearsal_of(model, PLAIN).profile(BATCH)
     with FlopCounterMode(display=False) as counter:
@@ -78,7 +89,8 @@ def test_what_a_block_keeps_is_what_the_engine_saves(build, mode):
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_each_mode_trades_time_for_memory_on_a_gpu_that_is_not_here(build):
     predictor = predictor_of(build, BATCH, Setting("cuda", "ort", "bf16-mixed"))
-    plans = [Plan(dict.fromkeys(predictor.profile.blocks, mode)) for mode in ("off", "selective", "layer", HOST)]
+    plans = [Plan(dict.fromkeys(predictor.profile.blocks, mode)) for mode in ("off", "selective", "layer")]
+    plans.append(replace(plans[-1], offloaded=1 << 30))
     peaks, seconds = [predictor.peak(plan).total for plan in plans], [predictor.seconds(plan) for plan in plans]
     assert peaks == sorted(set(peaks), reverse=True)
     assert seconds == sorted(set(seconds))

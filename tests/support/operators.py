@@ -6,7 +6,11 @@ from pathlib import Path
 
 
 def keep_compiled_operators():
-    """In the user's real cache, whatever a test makes of `XDG_CACHE_HOME`."""
+    """In the user's real cache, whatever a test makes of `XDG_CACHE_HOME`, and always with one ninja.
+
+    Another release of ninja would not read this one's log, and would compile everything again.
+    """
+    os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path("~/.cache/torch_extensions").expanduser()))
 
 
@@ -21,6 +25,5 @@ def compile_operators():
 
 if __name__ == "__main__":
     keep_compiled_operators()
-    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja
     os.environ["DS_ACCELERATOR"] = "cpu"
     compile_operators()

@@ -1,7 +1,6 @@
-"""`memory_budget` in a real fit, against plain Lightning."""
+"""What `memory_budget` chooses in a real fit, against plain Lightning. `test_budget_holds.py` measures the peaks."""
 
 import re
-import warnings
 from functools import partial
 
 import lightning as L
@@ -12,11 +11,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.device import watch
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.parallel.data.deepspeed import cost as deepspeed_cost
 from lightning_memopt.parallel.data.torch import cost as torch_cost
 from lightning_memopt.planner import prediction
 from lightning_memopt.trainer import budget as budgeting
+from lightning_memopt.trainer import enforcement, planning
 from tests.support.models import Attending, Residual, Stack, Task, attending, gpt2, tokens
 from tests.support.optimizers import Lamb, Normalizing
 from tests.support.training import (
@@ -39,8 +40,13 @@ def tensors_only():
     for cost in (deepspeed_cost, torch_cost):
         patch.setattr(cost, "_IMPORT", 0)
     patch.setattr(prediction, "_WANDERING", 0)
-    patch.setattr(budgeting.Budgeting, "_process_bytes", lambda self, cautious: 0)
-    patch.setattr(budgeting, "peak_in_use", lambda device: 0)
+    patch.setattr(budgeting.Budgeting, "_beyond_state", lambda self: 0)
+    patch.setattr(planning, "_BASELINE_STEP", 1)
+    for name in ("_STILL_TO_COME", "_JITTER"):
+        patch.setattr(budgeting, name, 0)
+    patch.setattr(enforcement, "_NEAR_MISS", 0)
+    for name in ("in_use", "peak_in_use"):
+        patch.setattr(watch, name, lambda device: 0)
     return patch
 
 
@@ -118,7 +124,7 @@ def test_the_plan_replaces_the_models_own_checkpointing():
     net.gradient_checkpointing_enable()
     net.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     run = fit(net.train, budget("20GiB"), tokens()[:1])
-    assert (modes(run), len(calls)) == (["off"] * 2, 2)  # the trace and the step, and no replay
+    assert (modes(run), len(calls)) == (["off"] * 2, 1)  # no replay, and the trace is taken back
 
 
 def test_the_process_itself_counts():
@@ -126,7 +132,7 @@ def test_the_process_itself_counts():
         fit(Stack, budget("50MiB"))
 
 
-def test_a_step_that_cannot_be_traced_is_frugal_and_says_so():
+def test_a_step_that_cannot_be_traced_is_planned_from_a_measured_one():
     class Opaque(Task):
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
@@ -134,15 +140,75 @@ def test_a_step_that_cannot_be_traced_is_frugal_and_says_so():
             return loss
 
     run = fit_like_plain(lambda: Opaque(dropping()), budget("20GiB"))
-    assert modes(run) == ["layer"] * 4
-    assert any("is not assured" in notice and "a guessed value" in notice for notice in run.notices)
+    [note] = run.report.budget_notes
+    assert "plans from a measured step" in note and "a guessed value" in note
+    assert (modes(run), run.notices) == (["off"] * 4, []) and run.report.predicted_peak
 
 
-def test_going_over_the_budget_is_said(small, monkeypatch):
-    peaks = iter([0, 0, *[2 << 30] * 3])
-    monkeypatch.setattr(budgeting, "peak_in_use", lambda device: next(peaks))
-    [notice] = fit(Stack, budget("1GiB")).notices
-    assert "Memory peaked at 2.00 GiB, above memory_budget='1GiB'" in notice
+def test_a_step_with_torch_func_gets_no_saved_tensor_hooks():
+    class Penalized(Task):
+        def loss(self, batch):
+            return super().loss(batch) + torch.func.grad(lambda x: x.sin().sum())(self.net.head.bias).sum()
+
+    fit_like_plain(lambda: Penalized(Stack()), budget("20GiB", offload_path="disk", zero_stage=0))
+
+
+def ctc():
+    class Transcribing(Stack):
+        def forward(self, input_ids, labels):
+            scores = self.head(self.body(self.embed(input_ids))).log_softmax(-1).transpose(0, 1)
+            return nn.functional.ctc_loss(scores, labels[:, :3], [8] * len(labels), [3] * len(labels))
+
+    return Transcribing()
+
+
+def mixtral():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    return MixtralForCausalLM(MixtralConfig(vocab_size=64, num_hidden_layers=2, num_local_experts=4, **sizes))
+
+
+@pytest.mark.parametrize("build", [ctc, mixtral])
+def test_operators_without_a_fake_kernel_are_traced(build):
+    report = fit_like_plain(build, budget("20GiB")).report
+    assert report.predicted_peak and not report.budget_notes
+
+
+def test_unfreezing_brings_a_new_plan(small):
+    class Thawing(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net.requires_grad_(batch_idx > 1).head.requires_grad_()
+            if isinstance(self.trainer.strategy, MemOptStrategy) and batch_idx == 2:
+                self.while_frozen = {layer.recompute for layer in self.trainer.strategy.report().layers}
+
+    batches = tokens(LONG + LONG[:1])
+    run = fit_like_plain(lambda: Thawing(dropping()), budget(0.7 * peak_with(dropping, batches)), batches)
+    assert run.model.while_frozen == {"off"} != set(modes(run))
+
+
+def test_a_trace_of_evaluation_writes_no_made_up_result(tmp_path):
+    class Writing(Task):
+        def predict_step(self, batch, batch_idx):
+            line = f"{self.loss(batch).item()}\n"
+            with (tmp_path / type(self.trainer.strategy).__name__).open("a") as file:
+                file.write(line)
+
+    model = Writing(Stack())
+    for strategy in ("auto", budget("20GiB")):
+        make_trainer(strategy).predict(model, DataLoader(tokens(), batch_size=None))
+    assert len({path.read_text() for path in tmp_path.glob("*Strategy")}) == 1
+    assert strategy.report().predicted_peak
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 1])
+def test_a_validation_that_cannot_fit_is_refused_before_any_training(small, sanity_steps):
+    settings = {"validation": tokens([(256, 64)]), "num_sanity_val_steps": sanity_steps}
+    model = Task(dropping())
+    with pytest.raises(PlanningError, match="That is for `validation_step`") as caught:
+        fit(lambda: model, budget(peak_with(dropping, tokens())), **settings)
+    assert model.losses == []
+    fit_like_plain(dropping, budget(re.search(r'fits is memory_budget="(.*?)"', str(caught.value))[1]), **settings)
 
 
 def test_manual_optimization_with_two_optimizers(small):
@@ -254,6 +320,19 @@ def test_all_ranks_get_the_same_plan(ranks, stage):
     assert first[1] == []
 
 
+def test_a_correction_on_one_rank_reaches_all(ranks):
+    class Correcting(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if isinstance(trainer.strategy, MemOptStrategy) and (trainer.global_rank, trainer.global_step) == (1, 1):
+                trainer.strategy._run.budgeting.replanner("training_step").tighten(0.5)
+
+    def check():
+        return modes(fit_like_plain(dropping, budget("1GiB", zero_stage=3), tokens(LONG), callbacks=[Correcting()]))
+
+    first, second = ranks.run(2, on_ranks, check)
+    assert first == second and set(first) != {"off"}
+
+
 def refusal(build):
     with pytest.raises(PlanningError) as caught:
         fit(build, budget(0.2 * peak_with(wide, tokens())))
@@ -293,9 +372,8 @@ def from_a_stream():
             return self.batches
 
     model = Task(wide())
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        make_trainer(budget("1GiB")).fit(model, DataLoader(Stream(), batch_size=None))
-    return len(model.losses), [str(warning.message) for warning in caught]
+    make_trainer(strategy := budget("1GiB")).fit(model, DataLoader(Stream(), batch_size=None))
+    return len(model.losses), strategy.report().budget_notes
 
 
 def test_a_stream_is_not_read_ahead(ranks):

@@ -1,34 +1,10 @@
-"""Recognizes a failed allocation, and says what held the memory."""
-
-import errno
-import re
-
-import torch
+"""Says what held the memory when an allocation failed."""
 
 from lightning_memopt._notices import first_line
 from lightning_memopt.callbacks.report.findings import Failure
 from lightning_memopt.callbacks.report.timeline import peak_by_kind
 from lightning_memopt.callbacks.report.watch import Watch
 from lightning_memopt.device.footprint import capacity, size
-
-# PyTorch's CPU allocator, ONNX Runtime's arena, C++ and the CUDA libraries have no exception class for it.
-_MESSAGE = re.compile(
-    r"DefaultCPUAllocator: (can't allocate|not enough) memory|Failed to allocate memory for requested buffer"
-    r"|Available memory of \d+ is smaller than requested|bad_alloc|bad allocation"
-    r"|CUDA (error:|failure \d+:) out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
-)
-
-
-def failed_allocation(error: BaseException | None) -> BaseException | None:
-    """Returns `error` or one of its causes, if that is a failed allocation."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        is_its_class = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if is_its_class or getattr(error, "errno", None) == errno.ENOMEM or _MESSAGE.search(str(error)):
-            return error
-        seen.add(id(error))
-        error = error.__cause__
-    return None
 
 
 def examine(watch: Watch, error: BaseException) -> Failure:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import base_of
-from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
+from lightning_memopt._saved_tensors import outer_hooks, saving_with
 
 
 class WeightSource(Protocol):
@@ -26,6 +26,7 @@ class WeightSource(Protocol):
 @contextmanager
 def saving_weights_by_reference(source: WeightSource) -> Iterator[None]:
     """A linear layer saves a view of its weight or of autocast's copy. The backward pass makes those anew."""
+    pack_other, unpack_other = outer_hooks()
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
@@ -36,7 +37,7 @@ def saving_weights_by_reference(source: WeightSource) -> Iterator[None]:
             return lambda: (full := source.fetch(viewed)).as_strided(shape, strides, full.storage_offset() + offset)
         if (cast := _cast_weight(tensor, source)) is not None:
             return lambda: source.fetch(cast).to(dtype).as_strided(shape, strides, offset)
-        return partial(unpack_checked, pack_checked(tensor))
+        return partial(unpack_other, pack_other(tensor))
 
     # Autocast's cache would hold a copy of each weight until the end of the step. An autocast inherits this setting.
     was_caching = torch.is_autocast_cache_enabled()

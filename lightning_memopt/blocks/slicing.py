@@ -1,0 +1,118 @@
+"""Runs a block on slices of its batch or of its tokens, so that only one slice's activations exist at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memopt._compat.torch import fake_tensor_mode, flattened
+from lightning_memopt.blocks.cuts import NOT_ORDINARY, Cut, NoCut, find_cut, is_ordinary, slices_of
+from lightning_memopt.blocks.forward import Forward, fresh_stand_in, join_stand_ins
+from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.blocks.trial import Trial
+
+SLICED = {"layer, 4 slices": 4, "layer, 16 slices": 16}  # modes of recompute that only a budget chooses
+
+_ROWS_IN_TRIAL = 4
+
+Compute = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Slicing:
+    """Slices one block, once its operators and a trial on real values have shown that this changes nothing."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.obstacle: str | None = None
+        self.slices = 1  # of the latest call that was sliced
+        self._block = block
+        self._cuts: dict[Any, Cut] = {}
+
+    def __call__(self, forward: Forward, compute: Compute, args: Any, kwargs: Any, most_slices: int) -> Any:
+        """Returns `compute(args, kwargs)`. `forward` is the block's own, without any wrapper."""
+        if not self.obstacle:
+            start = Snapshot(self._block, (), {})
+            try:
+                if cut := self._cut_for(forward, args, kwargs, most_slices):
+                    self.slices = slices_of(cut.size, most_slices)
+                    return _joined(compute, (args, kwargs), cut, self.slices, partial(_require_unchanged, start))
+            except NoCut as reason:
+                start.restore()
+                self.obstacle = str(reason)
+        return compute(args, kwargs)
+
+    def _cut_for(self, forward: Forward, args: Any, kwargs: Any, most_slices: int) -> Cut | None:
+        leaves, rebuild = flattened((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if not all(map(is_ordinary, tensors)):
+            raise NoCut(NOT_ORDINARY)
+        if not any(slices_of(size, most_slices) > 1 for tensor in tensors[:1] for size in tensor.shape[:2]):
+            return None
+        key = (
+            tuple((leaf.ndim, leaf.dtype) if isinstance(leaf, Tensor) else type(leaf) for leaf in leaves),
+            tuple(module.training for module in self._block.modules()),
+            most_slices,
+        )
+        if (known := self._cuts.get(key)) is not None:
+            size, *others = {leaves[position].shape[known.dim] for position in known.arguments}
+            if others or slices_of(size, most_slices) == 1:
+                return None
+            if size <= known.size:
+                return replace(known, size=size)
+        cut = find_cut(self._block, forward, (args, kwargs), fake_tensor_mode(), most_slices)
+        if known is None or (known.dim, known.arguments) != (cut.dim, cut.arguments):
+            rows = min(_ROWS_IN_TRIAL, cut.size // slices_of(cut.size, most_slices))
+            few = [_first(leaf, cut.dim, rows) if at in cut.arguments else leaf for at, leaf in enumerate(leaves)]
+            self._try(forward, rebuild(few), replace(cut, size=rows))
+        self._cuts[key] = cut
+        return cut
+
+    def _try(self, forward: Forward, arguments: Any, cut: Cut) -> None:
+        def in_halves(*args: Any, **kwargs: Any) -> Any:
+            return _joined(lambda args, kwargs: forward(*args, **kwargs), (args, kwargs), cut, 2, lambda: None)
+
+        args, kwargs = arguments
+        if objection := Trial(self._block, args, kwargs, rows=None).objection(forward, in_halves, lambda: None):
+            raise NoCut(f"in a trial {objection}")
+
+
+def _first(tensor: Tensor, dim: int, rows: int) -> Tensor:
+    return tensor.detach().narrow(dim, 0, rows).clone().requires_grad_(tensor.requires_grad)
+
+
+def _require_unchanged(start: Snapshot) -> None:
+    """A block can begin to draw random numbers or to count long after it was examined."""
+    if changed := start.first_change():
+        raise NoCut(f"each call changes {changed}")
+
+
+def _joined(compute: Compute, arguments: Any, cut: Cut, count: int, after_first: Callable[[], None]) -> Any:
+    leaves, rebuild = flattened(arguments)
+    sizes = [cut.size // count + (index < cut.size % count) for index in range(count)]
+    split = {id(leaves[position]): leaves[position].split(sizes, cut.dim) for position in cut.arguments}
+    columns = [split.get(id(leaf)) or [fresh_stand_in(leaf) for _ in sizes] for leaf in leaves]
+    outputs = []
+    for index, own in enumerate(zip(*columns, strict=True)):
+        results, rebuild_output = flattened(compute(*rebuild(list(own))))
+        outputs.append(results)
+        if not index:
+            after_first()
+    for leaf, parts in zip(leaves, columns, strict=True):
+        join_stand_ins(leaf, parts)
+    layouts = iter(cut.results)
+    return rebuild_output(
+        [
+            _cat(parts, *next(layouts)) if isinstance(parts[0], Tensor) else parts[0]
+            for parts in zip(*outputs, strict=True)
+        ]
+    )
+
+
+def _cat(parts: tuple[Tensor, ...], dim: int, order: tuple[int, ...]) -> Tensor:
+    """Keeps the order in memory that the full result has, on which a later `view` or dropout mask depends."""
+    if list(order) == sorted(order):
+        return torch.cat(parts, dim)
+    joined = torch.cat([part.permute(order) for part in parts], order.index(dim))
+    return joined.permute([order.index(index) for index in range(len(order))])

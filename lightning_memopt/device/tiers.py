@@ -1,0 +1,156 @@
+"""The memory below a device's own: files for a CPU, and pinned host memory for CUDA."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+import torch
+from torch import Tensor
+
+from lightning_memopt.errors import ConfigurationError
+
+
+class Stored(Protocol):
+    """Holds bytes in a tier for as long as it lives."""
+
+    def prefetch(self) -> None:
+        """Starts to bring them back, and does not wait."""
+
+    def load(self) -> Tensor:
+        """Returns them on the device."""
+
+
+class Tier(Protocol):
+    prefetch_takes_memory: bool
+
+    def begin_step(self) -> None: ...
+
+    def store(self, data: Tensor) -> Stored:
+        """Takes a flat tensor of bytes, which the caller may drop at once."""
+
+    def close(self) -> None: ...
+
+
+def tier_below(device: torch.device, folder: Path | None) -> Tier | None:
+    if device.type == "cuda":
+        return PinnedMemory(device)
+    return Files(folder) if folder else None
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Returns whether the folder's file system keeps its files in RAM."""
+    mounts = [each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in ("tmpfs", "ramfs")
+
+
+class Files:
+    """Writes to files without names, which go with the process, and maps them to read.
+
+    The kernel writes back and reads ahead meanwhile. What it caches is not the process's, and gives way when memory is
+    short. Each step overwrites the last one's bytes, so a disk with enough cache sees few of them.
+    """
+
+    prefetch_takes_memory = False
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._files = [_File(folder)]
+        except OSError as error:
+            raise ConfigurationError(f"`offload_path` must be a folder that can be written: {error}") from error
+
+    def begin_step(self) -> None:
+        """A graph that the user keeps may still need its part of a file, and another file then takes over."""
+        self._files.sort(key=lambda file: bool(file.regions))
+        if self._files[0].regions:
+            self._files.insert(0, _File(self._folder))
+
+    def store(self, data: Tensor) -> Stored:
+        return self._files[0].append(data)
+
+    def close(self) -> None:
+        self._files.clear()
+
+
+class _File:
+    def __init__(self, folder: Path) -> None:
+        self.regions: weakref.WeakSet[_Region] = weakref.WeakSet()
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.descriptor = self._file.fileno()
+        self._end = 0
+
+    def append(self, data: Tensor) -> "_Region":
+        start = self._file.seek(self._end if self.regions else 0)
+        rest = data.numpy().data
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._end = start + len(data) + -len(data) % mmap.ALLOCATIONGRANULARITY
+        self.regions.add(region := _Region(self, start, len(data)))
+        return region
+
+
+class _Mapping(mmap.mmap):
+    region: "_Region"  # which must not be overwritten while it is mapped
+
+
+class _Region:
+    def __init__(self, file: _File, start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
+
+    def prefetch(self) -> None:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.descriptor, self._start, self._size, os.POSIX_FADV_WILLNEED)
+
+    def load(self) -> Tensor:
+        mapping = _Mapping(self._file.descriptor, self._size, access=mmap.ACCESS_COPY, offset=self._start)
+        mapping.region = self
+        return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+class PinnedMemory:
+    """Copies on a stream of its own, beside the computation."""
+
+    prefetch_takes_memory = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+
+    def begin_step(self) -> None:
+        pass
+
+    def store(self, data: Tensor) -> Stored:
+        return _Pinned(data, self._stream)
+
+    def close(self) -> None:
+        pass
+
+
+class _Pinned:
+    def __init__(self, data: Tensor, stream: torch.cuda.Stream) -> None:
+        self._device, self._stream = data.device, stream
+        self._host = torch.empty_like(data, device="cpu", pin_memory=True)
+        self._arriving: tuple[Tensor, torch.cuda.Event] | None = None
+        stream.wait_stream(torch.cuda.current_stream(data.device))
+        with torch.cuda.stream(stream):
+            self._host.copy_(data, non_blocking=True)
+        data.record_stream(stream)  # or the allocator would hand out its memory during the copy
+
+    def prefetch(self) -> None:
+        if self._arriving is None:
+            with torch.cuda.stream(self._stream):
+                self._arriving = self._host.to(self._device, non_blocking=True), self._stream.record_event()
+
+    def load(self) -> Tensor:
+        self.prefetch()
+        assert self._arriving
+        (data, arrival), self._arriving = self._arriving, None
+        computing = torch.cuda.current_stream(self._device)
+        computing.wait_event(arrival)
+        data.record_stream(computing)
+        return data

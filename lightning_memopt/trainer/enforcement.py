@@ -1,0 +1,266 @@
+"""Holds a run to `memory_budget` while its steps run, whatever their plans have missed."""
+
+import gc
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._native import keep_no_freed_tensors
+from lightning_memopt._notices import summary
+from lightning_memopt._scoped import attributes
+from lightning_memopt.blocks.offload import ActivationOffload
+from lightning_memopt.blocks.revision import Usage
+from lightning_memopt.blocks.tightening import Tightening
+from lightning_memopt.device.failures import failed_allocation
+from lightning_memopt.device.footprint import MIB, peak_in_use, size
+from lightning_memopt.device.tiers import is_in_memory, tier_below
+from lightning_memopt.device.watch import Excess, MemoryWatch
+from lightning_memopt.errors import MemOptWarning, RecomputeError
+from lightning_memopt.parallel.state import weights_of
+from lightning_memopt.report import Report
+from lightning_memopt.session import Session
+from lightning_memopt.trainer.budget import TRAINING, Budgeting
+from lightning_memopt.trainer.planner import Choice
+from lightning_memopt.trainer.undo import Undo
+
+_RETRIES = 3
+_FIRST_TIGHTENING = 0.5  # of the activations. The next goes to the tightest plan
+_NEAR_MISS = 4 * MIB
+_CORRECTION = 0.1  # of the activations
+_NOTABLY_HIGHER = 1.1
+
+
+class Enforcement:
+    def __init__(self, trainer: Trainer, session: Session, budgeting: Budgeting) -> None:
+        self._trainer, self._session, self._budgeting = trainer, session, budgeting
+        job, folder = session.job, session.options.zero.offload_path
+        self.watch = MemoryWatch(job.device, budgeting.budget, session.trim)
+        with job.ranks.failing_together():
+            tier = tier_below(job.device, folder) if job.training.is_fitting else None
+        if tier and job.device.type == "cpu" and folder and is_in_memory(folder):
+            job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
+        self._offload = tier and ActivationOffload(tier, self.watch, self._on_full_tier)
+        self._excesses: dict[Any, Excess] = {}
+        self._retries = 0
+        self._undo: Undo | None = None
+        self._updates_in_last_step: int | None = None
+        self._attempt = ExitStack()  # lasts from a step's forward pass to the end of its backward pass
+        self._kind = TRAINING
+        self._measured: Callable[[], None] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if (earlier := self.watch.enter("during set-up")) and self.watch.level() <= self.watch.budget:
+            self._say(earlier)
+        with self.watch.running():
+            try:
+                yield
+            finally:
+                if self._offload:
+                    self._offload.close()
+
+    # One attempt at a step
+
+    def forward(self, kind: str, step: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+        """Runs a step's forward pass under a plan for these arguments. Call it within `surviving`."""
+        session, watch, replanner = self._session, self.watch, self._budgeting.replanner(kind)
+        self._kind = kind
+        if replanner.choice and not watch.has_room(replanner.needs[0]):  # something has come to stay
+            replanner.review()
+        if self._budgeting.plan(kind, arguments):
+            session.blocks.trim()  # the engine's free chunks have the sizes of other batches
+            watch.settled()
+        choice = replanner.choice
+        assert choice
+        self.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._trainer.global_step}")
+        self._follow(choice)
+        if kind != TRAINING and (training := self._budgeting.replanner(TRAINING).choice):
+            self._attempt.callback(self._follow, training)
+        if self._undo is None and self._why_no_undo() is None:
+            profile = choice.search.predictors[0].profile
+            writes_batch = profile.writes_batch or replanner.is_measuring
+            self._undo = Undo(self._trainer, arguments[0], written=profile.written, writes_batch=writes_batch)
+        watch.fullest = 0
+        usage = self._attempt.enter_context(session.blocks.counting()) if replanner.is_measuring else None
+        if usage is not None:
+            self._measure(arguments, usage)
+        is_short = partial(self._is_short, Tightening(watch, replanner.needs[1]))
+        with attributes(session.blocks, is_short_of_memory=is_short), self._saving(kind, choice):
+            return step()
+
+    def _follow(self, choice: Choice) -> None:
+        self._session.use_plan(choice.layout.blocks, choice.plan, on_engine=choice.layout.engine != "torch")
+
+    def _saving(self, kind: str, choice: Choice) -> AbstractContextManager[None]:
+        if not (self._offload and self._is_offloading and kind == TRAINING):
+            return nullcontext()
+        headroom = choice.search.least_activations(choice.plan)
+        self._offload.planned, self._offload.headroom = choice.plan.offloaded, headroom
+        return self._offload.saving()
+
+    @property
+    def _is_offloading(self) -> bool:
+        return bool(self._offload and self._budgeting.may_offload)
+
+    def _is_short(self, tightening: Tightening, block: str, could_keep_less: bool) -> bool:
+        """Makes room for a block. Returns whether it must be recomputed, though the plan keeps its activations."""
+        replanner, session = self._budgeting.replanner(self._kind), self._session
+        if self._offload and self._is_offloading:
+            self._offload.make_room()
+            return False
+        # A replay that gathers weights would be this rank's alone.
+        is_open = could_keep_less and session.options.recompute is None and not session.has_sharded_weights
+        if not is_open or self._kind != TRAINING or not tightening.is_due(block):
+            return False
+        replanner.tightened.add(block)
+        replanner.review()
+        return True
+
+    def _measure(self, arguments: Sequence[Any], usage: Mapping[str, Usage]) -> None:
+        def learn() -> None:
+            rise = self.watch.fullest - self.watch.settled()
+            gradients = sum(weight.nbytes for weight in weights if weight.requires_grad) * (not had_gradients)
+            offloaded = self._offload.most_away if self._offload else 0
+            self._follow(self._budgeting.learn(arguments, max(rise, 0) + gradients, offloaded, usage))
+
+        weights = list(self._session.job.model.parameters())
+        had_gradients = self._trainer.global_step > 0 and self._session.settings.stage == 0
+        self._attempt.enter_context(self.watch.measuring())
+        self._measured = learn
+
+    # Running out of memory
+
+    def surviving(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a step's forward and backward pass. If an allocation or a replay fails, repeats them on a new plan."""
+        with ExitStack() as repeating:
+            repeating.callback(self._end_step)
+            for attempt in count():
+                try:
+                    with self._attempt:
+                        result = step(*args, **kwargs)
+                    break
+                except Exception as error:
+                    is_mismatch = isinstance(error, RecomputeError) and self._session.options.recompute is None
+                    if not (is_mismatch or failed_allocation(error)):
+                        raise
+                    if obstacle := self._why_no_retry(attempt):
+                        error.add_note(f"Under {self._budgeting.asked} the batch was not run again, as {obstacle}.")
+                        raise
+                    failure = None if is_mismatch else summary(error)
+                assert self._undo
+                repeating.enter_context(self._undo.taken_back())
+                gc.collect()  # the failed step's graph
+                if failure:
+                    self._tighten_after(attempt, failure)
+            self._correct()
+        return result
+
+    def updating(self, optimizer: Optimizer, closure: Callable[[], Any], step: Callable[[], Any]) -> Any:
+        """Makes an optimizer's step. Under manual optimization it lies within the training step."""
+        if not (undo := self._undo):
+            return step()
+        replanner = self._budgeting.replanner(TRAINING)
+        is_last = undo.updates + 1 == self._updates_in_last_step
+        needed = sum(weight.nbytes for weight in weights_of(optimizer))
+        is_planned = (
+            replanner.choice and not replanner.is_measuring and replanner.choice.peak + needed <= self.watch.budget
+        )
+        return undo.updating(optimizer, closure, step, may_copy=bool(is_planned) and not is_last)
+
+    def _why_no_undo(self) -> str | None:
+        if self._session.job.ranks.size > 1:
+            return "the other ranks had gone on with the step"
+        return "ZeRO had taken part of its gradients" if self._session.is_sharded else None
+
+    def _why_no_retry(self, attempt: int) -> str | None:
+        if attempt == _RETRIES:
+            return "it has failed under the tightest plan too. Less memory is free than the budget allows for"
+        return self._undo.obstacle() if self._undo else self._why_no_undo() or "it failed before the step began"
+
+    def _tighten_after(self, attempt: int, failure: str) -> None:
+        self._budgeting.replanner(self._kind).tighten(math.inf if attempt else _FIRST_TIGHTENING)
+        if self.watch.device.type == "cpu":
+            keep_no_freed_tensors()
+        self._retries += 1
+        self._session.job.notices.say(
+            "retry",
+            f"An allocation failed within {self._budgeting.asked}, at step {self._trainer.global_step} ({failure}). "
+            "The step was taken back, and runs again under a tighter plan.",
+        )
+
+    def _end_step(self) -> None:
+        if self._undo and self._kind == TRAINING:
+            self._updates_in_last_step = self._undo.updates
+        self._undo = self._measured = None
+
+    # Learning from a step
+
+    def _correct(self) -> None:
+        watch, replanner = self.watch, self._budgeting.replanner(self._kind)
+        excess = self.enter(f"between two steps, after step {self._trainer.global_step}")
+        if self._measured:
+            self._measured()
+        elif (shortfall := max(watch.fullest + _NEAR_MISS, excess.peak if excess else 0) - watch.budget) > 0:
+            replanner.tighten(_CORRECTION, at_least=shortfall)
+        elif self._offload and replanner.choice and self._kind == TRAINING:
+            replanner.offload_at_least(self._offload.most_away)
+
+    def _on_full_tier(self, error: OSError) -> None:
+        self._budgeting.may_offload = False
+        self._budgeting.replanner(TRAINING).review(surely=True)
+        self._session.job.notices.say(
+            "tier", f"Activations can no longer be written to `offload_path` ({error}). The budget goes on without it."
+        )
+
+    # Saying so
+
+    def enter(self, phase: str) -> Excess | None:
+        """Begins a phase of the run, and warns if the last one has passed the budget."""
+        if excess := self.watch.enter(phase):
+            self._say(excess)
+        return excess
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer = self.watch.phase
+        self.enter(name)
+        yield
+        self.enter(outer)
+
+    def _say(self, excess: Excess) -> None:
+        """Each rank speaks for itself, and of each cause once, unless it takes notably more."""
+        cause = re.sub(r"\d+", "", excess.code or excess.phase)
+        if cause not in self._excesses or excess.peak > _NOTABLY_HIGHER * self._excesses[cause].peak:
+            self._excesses[cause] = excess
+            warnings.warn(self._worded(excess), MemOptWarning, stacklevel=2)
+
+    def _worded(self, excess: Excess) -> str:
+        ranks = self._session.job.ranks
+        whose = f"The memory of rank {ranks.rank}" if ranks.size > 1 else "Memory"
+        code = f", while it ran {excess.code}" if excess.code else ""
+        return f"{whose} peaked at {size(excess.peak)}, above {self._budgeting.asked}, {excess.phase}{code}."
+
+    def added_to(self, report: Report) -> Report:
+        replanners = self._budgeting.replanners
+        planned = [each.choice for each in replanners.values() if each.choice and not each.is_measuring]
+        training = replanners[TRAINING].choice if TRAINING in replanners else None
+        return replace(
+            report,
+            memory_budget=self.watch.budget,
+            predicted_peak=max((choice.peak for choice in planned), default=None),
+            loss_rows=training.plan.loss_rows if training else None,
+            measured_peak=peak_in_use(self.watch.device),
+            offloaded_activations=self._offload.most_away if self._offload else 0,
+            retried_steps=self._retries,
+            budget_excesses=tuple(map(self._worded, self._excesses.values())),
+            budget_notes=tuple(self._budgeting.notes),
+        )

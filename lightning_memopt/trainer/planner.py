@@ -1,0 +1,204 @@
+"""Chooses a plan for a batch. It tries the usual blocks first, and finer ones and slices only if nothing fits them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import le
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_memopt.blocks.parts import split, with_those_beside
+from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.errors import PlanningError
+from lightning_memopt.loss.chunked_loss import heads_of
+from lightning_memopt.options import Options
+from lightning_memopt.planner.prediction import Predictor
+from lightning_memopt.planner.profile import Profile
+from lightning_memopt.planner.search import Choices, Search
+from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
+from lightning_memopt.trainer.dry_run import DryRun, batch_tensors
+
+Shapes = tuple[torch.Size, ...]
+Gather = Callable[[Any], list[Any]]
+
+_MOST_SPLITS = 3
+_WORTH_LEAVING = 0.9  # of the step time on the engine, or with state on a disk
+_WORTH_SPLITTING = 0.02  # of the peak
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Says which modules are the blocks, and how they may run."""
+
+    blocks: Mapping[str, nn.Module]
+    engine: str
+    may_slice: bool = False
+    splits: int = 0
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    search: Search
+    plan: Plan
+
+    @property
+    def peak(self) -> int:
+        return self.search.peak(self.plan)
+
+    @property
+    def seconds(self) -> float:
+        return self.search.seconds(self.plan)
+
+
+@dataclass(frozen=True)
+class Given:
+    """Holds what a plan must take as it is."""
+
+    shardings: Sequence[Sharding]
+    process: Callable[[], tuple[int, int]]  # returns a Predictor's `baseline` and `held`
+    accumulation: int = 1
+    host_room: float = math.inf
+    may_offload: bool = True
+    layout: Layout | None = None  # the first to try
+    earlier: Plan | None = None  # for that layout. A new plan keeps no more, so that it fits the earlier batches too
+    fixed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the modes that are left to some blocks
+    compiled: frozenset[str] = frozenset()
+    gather: Gather = lambda value: [value]  # if ranks plan together
+    rank: int = 0
+
+    def alone(self) -> "Given":
+        return replace(self, gather=lambda value: [value], rank=0)
+
+
+class Planner:
+    """Serves one kind of step, for a run and for `memopt plan` alike."""
+
+    def __init__(self, dry_run: DryRun, options: Options, step: str = "training_step") -> None:
+        self.dry_run, self.options, self.step = dry_run, options, step
+        self.setting = replace(dry_run.setting, is_training=step == "training_step", is_enforced=True)
+        self.first_layout = Layout(dry_run.blocks, options.engine)
+        self.eager_layout = Layout(dry_run.blocks, "torch")
+        self._keeps_engine = options.engine_is_chosen or options.engine == "torch"
+        self._profiles: dict[Any, Profile] = {}
+        self._traced: Any = None
+
+    def choose(self, arguments: Sequence[Any], given: Given, limit: float, rows: int | None = None) -> Choice:
+        """Returns the fastest choice whose peak is within `limit`, or else the smallest.
+
+        `arguments` are the step's. With `rows` the batch among them is taken to be of that size.
+        """
+        fitting: Choice | None = None
+        smallest: Choice | None = None
+        layout: Layout | None = given.layout or self.first_layout
+        while layout:
+            search = self.search(layout, self.profile(arguments, layout, given, rows), shapes_of(arguments[0]), given)
+            if plan := search.fastest(limit):
+                choice = Choice(layout, search, plan)
+                fitting = choice if not fitting or choice.seconds < _WORTH_LEAVING * fitting.seconds else fitting
+                if search.spares_nothing(plan) or not (plan.sharding.offload or self._can_leave_engine(layout)):
+                    break
+            elif fitting:
+                break
+            else:
+                choice = Choice(layout, search, search.smallest())
+                smallest = choice if not smallest or choice.peak < smallest.peak else smallest
+            layout = self._after(choice, given)
+        chosen = fitting or smallest
+        assert chosen
+        return chosen
+
+    def profile(self, arguments: Sequence[Any], layout: Layout, given: Given, rows: int | None = None) -> Profile:
+        """Raises on all ranks if one cannot trace its step."""
+        modes = [module.training for module in self.dry_run.module.modules()]
+        if self._traced != (traced := (shapes_of(arguments[0]), tuple(arguments[2:]), rows, modes)):
+            self._traced, self._profiles = traced, {}
+        key, failure = (tuple(layout.blocks), layout.engine, layout.may_slice), None
+        try:
+            if key not in self._profiles:
+                setting = self._setting_of(layout)
+                self._profiles[key] = self.dry_run.profile(
+                    *arguments, step=self.step, blocks=layout.blocks, setting=setting, rows=rows
+                )
+        except PlanningError as error:
+            failure = str(error)
+        if failure := next(filter(None, given.gather(failure)), None):
+            raise PlanningError(failure)
+        return self._profiles[key]
+
+    def search(self, layout: Layout, profile: Profile, shapes: Shapes, given: Given) -> Search:
+        setting = replace(self._setting_of(layout), accumulation=given.accumulation)
+        baseline, held = (max(figures) for figures in zip(*given.gather(given.process()), strict=True))
+        own = Predictor(profile, self.dry_run.state, setting, baseline, given.compiled, held)
+        # What was traced of a batch says nothing new if another rank's is as large. What was measured may.
+        sizes = given.gather(shapes)
+        is_needed = profile.trained is None or _is_among_largest(given.rank, sizes)
+        predictors = [*filter(None, given.gather(own if is_needed else None))]
+        unsliced = {name for predictor in predictors for name in predictor.profile.unsliced}
+        earlier = given.earlier if layout is given.layout else None
+        modes = {
+            name: self._modes(name, layout.may_slice and name not in unsliced, earlier, given) for name in layout.blocks
+        }
+        shardings = [each for each in given.shardings if each.stage < 3 or not layout.may_slice]
+        may_offload = setting.has_tier and given.may_offload
+        rows, offloaded = (earlier.loss_rows, earlier.offloaded * may_offload) if earlier else (None, 0)
+        return Search(predictors, Choices(modes, shardings, rows, given.host_room, may_offload, offloaded))
+
+    def frugal_layout(self, given: Given) -> Layout:
+        """Returns the layout for a step of which nothing is known."""
+        layout = self.first_layout if self._keeps_engine else self.eager_layout
+        return self._with_slices(layout, given) or layout
+
+    def _setting_of(self, layout: Layout) -> Setting:
+        return replace(self.setting, engine=layout.engine, may_slice=layout.may_slice)
+
+    def _modes(self, name: str, may_slice: bool, earlier: Plan | None, given: Given) -> tuple[str, ...]:
+        chosen = self.options.recompute
+        modes = ("off",) if not self.setting.is_training else (chosen,) if chosen else MODES[:3]
+        modes += tuple(SLICED) if may_slice and (not self.setting.is_training or "layer" in modes) else ()
+        modes = tuple(mode for mode in modes if mode in given.fixed.get(name, modes)) or ("off",)
+        least = MODES.index(earlier.recompute[name]) if earlier else 0
+        return tuple(mode for mode in modes if MODES.index(mode) >= least) or modes[-1:]
+
+    def _can_leave_engine(self, layout: Layout) -> bool:
+        return layout.engine != "torch" and not self._keeps_engine
+
+    def _after(self, choice: Choice, given: Given) -> Layout | None:
+        layout = choice.layout
+        if self._can_leave_engine(layout):  # compiling takes memory, and the runtime's arena returns little
+            return self.eager_layout
+        if not layout.may_slice:
+            return self._with_slices(layout, given)
+        working = choice.search.predictors[0].profile.working
+        if layout.engine != "torch" or self.options.layers or layout.splits == _MOST_SPLITS:
+            return None
+        least = max(max(working.values(), default=0) / 2, _WORTH_SPLITTING * choice.peak)
+        finer = split(layout.blocks, [name for name in layout.blocks if working.get(name, math.inf) >= least])
+        return replace(layout, blocks=finer, splits=layout.splits + 1) if finer.keys() != layout.blocks.keys() else None
+
+    def _with_slices(self, layout: Layout, given: Given) -> Layout | None:
+        """A block that gathers its weights or is split between ranks must run in step with theirs, and whole."""
+        if self.options.tensor_parallel > 1 or all(each.stage == 3 for each in given.shardings):
+            return None
+        model, blocks = self.dry_run.module, layout.blocks
+        if layout.engine == "torch" and not self.options.layers:
+            blocks = with_those_beside(model, blocks, heads_of(model) if self.options.chunked_loss else ())
+        return replace(layout, blocks=blocks, may_slice=True)
+
+
+def shapes_of(batch: Any) -> Shapes:
+    return tuple(tensor.shape for tensor in batch_tensors(batch))
+
+
+def _is_among_largest(rank: int, everyone: list[Shapes]) -> bool:
+    """Of ranks with equal batches, the first counts."""
+    own = everyone[rank]
+    return everyone.index(own) == rank and not any(other != own and is_within(own, other) for other in everyone)
+
+
+def is_within(shapes: Shapes, planned: Shapes) -> bool:
+    return len(shapes) == len(planned) and all(
+        len(own) == len(other) and all(map(le, own, other)) for own, other in zip(shapes, planned, strict=True)
+    )

@@ -1,0 +1,141 @@
+"""Takes back what a failed step has done, so that its batch can run again with the same result."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._compat.torch import version_of
+from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.parallel.state import weights_of
+from lightning_memopt.trainer.dry_run import batch_tensors
+from lightning_memopt.trainer.hooks import callbacks_of
+
+_HOOKS_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+class Undo:
+    """Covers the random streams, the module's buffers and attributes, logged values, gradients and the batch."""
+
+    def __init__(self, trainer: Trainer, batch: Any, *, written: Collection[str], writes_batch: bool) -> None:
+        """`written` names the weights that the step itself writes to, as it may a teacher's."""
+        module = trainer.lightning_module
+        named = dict(module.named_parameters())
+        listening = [
+            each
+            for each in callbacks_of(trainer)
+            if any(lightning.is_users_hook(each, name) for name in _HOOKS_IN_A_STEP)
+        ]
+        others = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
+        others += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        copied = [*(named[name] for name in written if name in named), *(batch_tensors(batch) if writes_batch else ())]
+        state = ([batch], listening, others, lightning.state_of_step(trainer))
+        self._snapshot = Snapshot(module, state, {}, written=copied)
+        self._names = {weight: name for name, weight in named.items() if name not in written}
+        self._weights = [_Weight(weight) for weight in named.values()]
+        self._updates: list[_Update | None] = []  # those that a module with manual optimization has made
+        self._next_update = 0
+
+    def obstacle(self) -> str | None:
+        """Returns why the step cannot be taken back, if it cannot."""
+        if None in self._updates:
+            return "an optimizer had begun its update, and there was no copy of the weights from before"
+        updated = {weight for update in self._updates if update for weight in update.weights}
+        changed = (each.weight for each in self._weights if each.has_changed and each.weight not in updated)
+        if name := next(filter(None, map(self._names.get, changed)), None):
+            return f"the step had already written to the weight {name}"
+        if self._snapshot.written_beyond():
+            return "the step had already overwritten a large tensor that is not a buffer"
+        return self._snapshot.obstacle
+
+    @contextmanager
+    def taken_back(self) -> Iterator[None]:
+        """Goes back to the start of the step. The batch runs again within this context."""
+        self._snapshot.restore()
+        for update in reversed(self._updates[: self._next_update]):
+            assert update
+            update.swap()
+        self._next_update = 0
+        with ExitStack() as stack:
+            for each in self._weights:
+                each.take_back(stack)
+            yield
+
+    def updating(
+        self, optimizer: Optimizer, closure: Callable[[], Any], step: Callable[[], Any], *, may_copy: bool
+    ) -> Any:
+        """Makes an update within the step. If the failed attempt has made this one, its result is used instead."""
+        index, self._next_update = self._next_update, self._next_update + 1
+        if index < len(self._updates) and (done := self._updates[index]):
+            result = closure()
+            done.swap()
+            return result
+        update = _Update(weights_of(optimizer)) if may_copy else None
+        self._updates.append(None)  # its state is half updated until it returns
+        result = step()
+        self._updates[index] = update
+        return result
+
+    @property
+    def updates(self) -> int:
+        return len(self._updates)
+
+
+class _Update:
+    """Holds the weights from the other side of an update."""
+
+    def __init__(self, weights: Sequence[nn.Parameter]) -> None:
+        self.weights = weights
+        self._other = [weight.detach().clone() for weight in weights]
+
+    @torch.no_grad()
+    def swap(self) -> None:
+        for weight, other in zip(self.weights, self._other, strict=True):
+            present = weight.clone()
+            weight.copy_(other)
+            other.copy_(present)
+
+
+class _Weight:
+    """A gradient that was added to earlier ones cannot be taken out exactly. It stays, and its repeat is dropped."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        self.weight, self._version, self._is_trained = weight, version_of(weight), weight.requires_grad
+        self._gradient = None if weight.grad is None else (weakref.ref(weight.grad), version_of(weight.grad))
+        self._added = self._repeats = 0  # how often the step has added to it, and how many of those are still to come
+        self._is_hooked = False
+
+    @property
+    def has_changed(self) -> bool:
+        return version_of(self.weight) != self._version
+
+    def take_back(self, stack: ExitStack) -> None:
+        weight, gradient = self.weight, self.weight.grad
+        if weight.requires_grad != self._is_trained:  # by `toggle_optimizer`
+            weight.requires_grad_(self._is_trained)
+        if gradient is None or self._gradient is None or self._gradient[0]() is not gradient:
+            weight.grad = None
+            return
+        self._added += version_of(gradient) - self._gradient[1]
+        self._gradient = weakref.ref(gradient), version_of(gradient)
+        self._repeats = self._added
+        if self._added and weight.requires_grad and not self._is_hooked:
+            self._is_hooked = True
+            stack.enter_context(weight.register_hook(self._drop))
+
+    def _drop(self, arriving: Tensor) -> Tensor | None:
+        assert self._gradient
+        reference, version = self._gradient
+        is_as_left = (
+            (gradient := self.weight.grad) is not None and gradient is reference() and version_of(gradient) == version
+        )
+        if not is_as_left or not self._repeats:  # `zero_grad` has cleared it, or all repeats have come
+            return None
+        self._gradient, self._repeats = (reference, version + 1), self._repeats - 1
+        return torch.zeros_like(arriving)

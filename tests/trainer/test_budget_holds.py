@@ -1,0 +1,172 @@
+"""The true peak of a process of its own, against its budget. Nothing is patched."""
+
+import re
+import resource
+import time
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_memopt import MemOptStrategy
+from lightning_memopt._native import return_freed_memory
+from lightning_memopt.errors import PlanningError
+from tests.support.models import Residual, Stack, Task, tokens
+from tests.support.ranks import RankPool
+from tests.support.training import fit
+
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+
+MIB = 1 << 20
+
+
+def status(name):
+    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def in_new_process(function, *args, **kwargs):
+    pool = RankPool()
+    try:
+        return pool.run(1, function, *args, **kwargs)[0]
+    finally:
+        pool.close()
+
+
+def train(build, batches, room=None, budget=None, settings=dict, **options):
+    """Takes a budget, or the `room` above what the process holds now. With neither it is plain Lightning."""
+    budget = budget or (room and status("VmRSS") + room * MIB)
+    strategy = MemOptStrategy(memory_budget=budget, **options) if budget else "auto"
+    try:
+        run = fit(build, strategy, batches, **settings())
+    except PlanningError as error:
+        assert budget == MIB, error
+        return {"smallest": MIB * int(re.search(r'fits is memory_budget="(\d+)MiB', str(error))[1])}
+    outcome = {"peak": status("VmHWM"), "budget": budget, "losses": run.model.losses + run.model.validation_losses}
+    return outcome | ({"report": run.report, "notices": run.notices} if budget else {})
+
+
+def assert_holds(build, batches, **options):
+    """Returns the report of a run that stays within a budget that plain Lightning passes, with the same losses."""
+    expected = in_new_process(train, build, batches, settings=options.get("settings", dict))
+    outcome = in_new_process(train, build, batches, **options)
+    assert outcome["peak"] <= outcome["budget"] < expected["peak"], outcome["report"]
+    assert outcome["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+    assert outcome["notices"] == []
+    return outcome["report"]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(16, 16, batch_first=True)
+
+    def forward(self, x):
+        return x + self.lstm(x)[0]
+
+
+class Opaque(Task):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        assert loss.item() != 1, "a guessed value"
+        return loss
+
+
+class Deepening(Residual):
+    """Does far more for real values than for the guessed ones of a trace."""
+
+    def forward(self, x):
+        for _ in range(1 if x.abs().max().item() == 1 else 20):
+            x = x.sin()
+        return super().forward(x)
+
+
+def deep(block=Residual, count=12):
+    return Stack([block() for _ in range(count)])
+
+
+@pytest.mark.parametrize(
+    "build", [partial(deep, Recurrent, 3), lambda: Opaque(deep())], ids=["an LSTM", "a step that cannot be traced"]
+)
+def test_the_smallest_budget_that_is_named_holds(build):
+    batches = tokens([(256, 256), (100, 200), (250, 256)])
+    smallest = in_new_process(train, build, batches, budget=MIB)["smallest"]
+    assert_holds(build, batches, budget=smallest, settings=lambda: {"validation": batches[:1]})
+
+
+@pytest.mark.parametrize("options", [{}, {"offload_path": "disk", "zero_stage": 0}], ids=["recompute", "offload"])
+def test_what_the_plan_did_not_see_is_caught_while_the_step_runs(options):
+    report = assert_holds(partial(deep, Deepening), tokens([(128, 256)] * 2), room=400, engine="torch", **options)
+    if options:
+        assert report.offloaded_activations > 200 * MIB
+    else:
+        assert {layer.recompute for layer in report.layers} >= {"layer"}
+
+
+def test_a_copy_that_a_callback_keeps_tightens_the_plan():
+    class Keeping(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                self.kept = torch.ones(40 * MIB)
+
+    options = {"room": 440, "engine": "torch", "settings": lambda: {"callbacks": [Keeping()]}}
+    assert_holds(partial(deep, count=16), tokens([(128, 256)] * 3), **options)
+
+
+def test_a_validation_that_logs_accuracy():
+    class Accurate(Task):
+        def validation_step(self, batch, batch_idx):
+            logits = self.net.head(self.net.body(self.net.embed(batch["input_ids"])))
+            loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+            self.validation_losses += [loss.item(), (logits.argmax(-1) == batch["labels"]).float().mean().item()]
+
+    def build():
+        net = Stack()
+        net.head = nn.Linear(16, 30000)
+        return Accurate(net)
+
+    assert_holds(build, tokens()[:1], room=250, settings=lambda: {"validation": tokens([(8, 256)])})
+
+
+def test_resuming_does_not_hold_the_weights_twice():
+    def build():
+        net = Stack()
+        net.frozen = nn.ParameterList(nn.Parameter(torch.ones(2 * MIB), requires_grad=False) for _ in range(40))
+        return net
+
+    in_new_process(lambda: fit(build, "auto").trainer.save_checkpoint("saved.ckpt"))
+    assert_holds(build, tokens(), room=520, settings=lambda: {"ckpt_path": "saved.ckpt", "max_epochs": 2})
+
+
+def test_passing_the_budget_is_said_with_the_code_that_did_it():
+    class Greedy(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 2:
+                held = [torch.ones(100 * MIB)]
+                time.sleep(0.1)
+                held.clear()
+
+    outcome = in_new_process(
+        train, Stack, tokens(), room=250, engine="torch", settings=lambda: {"callbacks": [Greedy()]}
+    )
+    [notice] = outcome["notices"]
+    assert "between two steps" in notice and "`Greedy.on_train_batch_end` (" in notice
+    assert notice in str(outcome["report"]) and outcome["report"].measured_peak > outcome["budget"]
+
+
+def test_a_limit_of_the_kernel_below_the_budget_is_survived():
+    class Limiting(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                return_freed_memory()
+                resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + 330 * MIB, resource.RLIM_INFINITY))
+
+    build, batches = partial(deep, count=16), tokens([(4, 8), (256, 256), (256, 256)])
+    expected = in_new_process(train, build, batches)
+    outcome = in_new_process(
+        train, build, batches, room=4000, engine="torch", settings=lambda: {"callbacks": [Limiting()]}
+    )
+    assert outcome["report"].retried_steps and outcome["losses"] == pytest.approx(expected["losses"], rel=1e-4)
