@@ -20,6 +20,8 @@ from benchmarks.models import llama
 from lightning_memopt import MemOptStrategy
 
 LENGTH = 256
+BATCHES = [6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 80, 100, 120, 140, 160]
+LAYERS = [8, 10, 12, 16, 20, 24, 28, 32, 36, 40, 48, 56, 64, 72, 80]
 SYSTEMS = ("plain Lightning", "torch.utils.checkpoint", "memory_budget")
 
 
@@ -63,8 +65,8 @@ def main() -> None:
 
     rows = [["", "Largest batch, 8 blocks", "Most blocks, batch of 8"]]
     for system in SYSTEMS:
-        batch = largest(lambda size: fits(system, 8, size), [2, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64])  # noqa: B023
-        layers = largest(lambda size: fits(system, size, 8), [2, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32, 36, 40, 48, 56])  # noqa: B023
+        batch = largest(lambda size: fits(system, 8, size), BATCHES)  # noqa: B023
+        layers = largest(lambda size: fits(system, size, 8), LAYERS)  # noqa: B023
         rows.append([system, str(batch), str(layers)])
     print_table(rows)
 

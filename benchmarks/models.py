@@ -17,3 +17,6 @@ def gpt2(layers: int = 8, width: int = WIDTH) -> L.LightningModule:
 def llama(layers: int = 8, width: int = WIDTH) -> L.LightningModule:
     sizes = {"hidden_size": width, "intermediate_size": 11 * width // 4, "num_attention_heads": width // 64}
     return LanguageModel(hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)))
+
+
+MODELS = {"GPT-2": (gpt2, (16, 256)), "Llama": (llama, (16, 256))}  # each with the shape of its batch

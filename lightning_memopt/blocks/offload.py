@@ -26,7 +26,7 @@ class ActivationOffload:
     def __init__(self, tier: Tier, watch: MemoryWatch, on_failure: Callable[[OSError], None]) -> None:
         self.planned = 0  # how many bytes move whether or not memory is short
         self.headroom = 0  # what the step can allocate before it saves or reads the next tensor
-        self.away = self.most_away = 0
+        self.away = self.most_away = 0  # now, and in the latest step
         self.is_usable = True
         self._tier, self._watch, self._on_failure = tier, watch, on_failure
         self._resident: weakref.WeakValueDictionary[int, _Activation] = weakref.WeakValueDictionary()
@@ -37,7 +37,7 @@ class ActivationOffload:
     def saving(self) -> AbstractContextManager[None]:
         """Surrounds one step's forward pass."""
         self._tier.begin_step()
-        self._largest = self._slack = 0
+        self._largest = self._slack = self.most_away = 0
         pack_other, unpack_other = outer_hooks()
 
         def pack(tensor: Tensor) -> Any:

@@ -11,20 +11,19 @@ from torch import nn
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt._notices import listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.revision import Usage
-from lightning_memopt.device.footprint import MIB, resident_bytes, size
+from lightning_memopt.device.footprint import MIB, Footprint, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.parallel.data.selection import cost_of
 from lightning_memopt.parallel.data.settings import ZeroSettings
-from lightning_memopt.parallel.sharded_tensor import local_of
 from lightning_memopt.planner.budget import room_on
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.setting import MODES, UNSHARDED
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import first_batch, planning
+from lightning_memopt.trainer.baseline import Baseline
 from lightning_memopt.trainer.dry_run import DryRun, batch_size_of
 from lightning_memopt.trainer.planner import Choice, Given, Planner, shapes_of
 from lightning_memopt.trainer.refusal import nothing_fits
@@ -57,8 +56,7 @@ class Budgeting:
         self._sharding = planning.as_set(options) if self._is_fitting or options.zero.shards_weights else UNSHARDED
         self._fixed: dict[str, Sequence[str]] = {}
         self._compiled: frozenset[str] = frozenset()
-        self._baseline: int | None = None
-        self._for_backend = 0  # what set-up has added besides state, such as DDP's buckets. Its cost has that
+        self._baseline = Baseline(trainer, session)
         self._trained = self._trained_now()
         self._modes = self._modes_now()  # in training
         with job.ranks.failing_together():
@@ -87,7 +85,7 @@ class Budgeting:
         if not self._is_fitting:
             return zero
         if len(shardings := planning.open_shardings(self._options, self._dry_run.setting)) > 1:
-            process = partial(self._process_before_set_up, _STILL_TO_COME * (self._device.type == "cpu"))
+            process = partial(self._baseline.before_set_up, self._planned_state, _STILL_TO_COME)
             self._choose_sharding(replace(self._given(TRAINING), shardings=shardings, process=process))
         sharding = self._sharding
         backend = zero.backend if zero.stage else sharding.backend  # what was set by hand chooses as it always does
@@ -114,7 +112,7 @@ class Budgeting:
         else:
             # Only the first batch shows exactly what fits. But set-up itself must, or nobody might hear of it.
             state = replace(choice.search.footprint(choice.plan), activations=0, other=0).total
-            if choice.peak > self.budget and state + self._process_before_set_up(0)[0] > self.budget:
+            if choice.peak > self.budget and state + self._baseline.beyond_state(self._planned_state) > self.budget:
                 raise self._refusal(planner, [batch], given, choice, note)
             self.notes += [note] * bool(note and choice.peak > self.budget)
         self._sharding = choice.plan.sharding
@@ -125,10 +123,10 @@ class Budgeting:
         return Choice(planner.first_layout, search, search.fastest(self.budget) or search.smallest())
 
     def begin_setting_up(self) -> None:
-        self._for_backend = -self._beyond_state()
+        self._baseline.for_backend = -self._baseline.beyond_state(self._planned_state)
 
     def end_setting_up(self) -> None:
-        self._for_backend += self._beyond_state()
+        self._baseline.for_backend += self._baseline.beyond_state(self._planned_state)
         self._sharding = self._sharding._replace(backend=self._session.backend.name)
 
     # During the run
@@ -200,7 +198,7 @@ class Budgeting:
     def _given(self, step: str) -> Given:
         given = Given(
             [self._sharding],
-            self._process,
+            partial(self._baseline.now, self._planned_state),
             self._trainer.accumulate_grad_batches,
             self._host_room,
             self.may_offload,
@@ -218,6 +216,11 @@ class Budgeting:
         ):
             return replace(given, layout=self.replanner(step).planner.eager_layout)
         return given
+
+    @property
+    def _planned_state(self) -> Footprint:
+        state = self._dry_run.state
+        return replace(cost_of(self._sharding, state, self._dry_run.setting).resting(), gradients=state.trainable)
 
     def _trained_now(self) -> set[int]:
         return {id(weight) for weight in self._session.job.model.parameters() if weight.requires_grad}
@@ -299,35 +302,3 @@ class Budgeting:
         jitter = _JITTER * (self._device.type == "cpu") * (1 if is_traced else 2)
         needed = max(choice.peak, at_least) + jitter
         return nothing_fits(planner, self.budget, choice, needed, batch_size, fits if is_traced else None, note)
-
-    # Measuring
-
-    def _process_before_set_up(self, allowance: int) -> tuple[int, int]:
-        return self._beyond_state() + allowance + self._for_undo(), 0
-
-    def _process(self) -> tuple[int, int]:
-        """Returns what the process held besides the model before its first step, and what it holds now."""
-        self._session.trim()
-        held = self._beyond_state() - self._for_backend + self._for_undo()
-        if self._baseline is None:
-            self._baseline = planning.as_baseline(held) if self._device.type == "cpu" else held
-        return self._baseline, held
-
-    def _for_undo(self) -> int:
-        """Returns the size of the copies from which a step can be taken back."""
-        return resident_bytes(self._session.job.model.buffers(), self._device) * (self._ranks.size == 1)
-
-    def _beyond_state(self) -> int:
-        """Returns the memory in use, less the weights, gradients and optimizer state that a plan counts by itself."""
-        session, model = self._session, self._session.job.model
-        shards, gradients, moments = session.backend.held()
-        with session.job.splits.seals.lifted(state=True):
-            gradients = gradients + [weight.grad for weight in model.parameters() if weight.grad is not None]
-            moments = moments + tensors_in(
-                [list(getattr(each, "state", {}).values()) for each in self._trainer.optimizers]
-            )
-            weights = resident_bytes([*model.parameters(), *model.buffers(), *shards], self._device)
-            gradient_bytes, state = (resident_bytes(map(local_of, each), self._device) for each in (gradients, moments))
-        predicted = cost_of(self._sharding, self._dry_run.state, self._dry_run.setting).resting().optimizer
-        counted = weights + min(gradient_bytes, self._dry_run.state.trainable) + min(state, predicted)
-        return planning.process_bytes(self._device, self._options.engine) - counted

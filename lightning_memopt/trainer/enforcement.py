@@ -40,6 +40,8 @@ _NOTABLY_HIGHER = 1.1
 
 
 class Enforcement:
+    """Build it on every rank. It uses collectives only through `Budgeting`, and only for training."""
+
     def __init__(self, trainer: Trainer, session: Session, budgeting: Budgeting) -> None:
         self._trainer, self._session, self._budgeting = trainer, session, budgeting
         job, folder = session.job, session.options.zero.offload_path
@@ -50,7 +52,7 @@ class Enforcement:
             job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
         self._offload = tier and ActivationOffload(tier, self.watch, self._on_full_tier)
         self._excesses: dict[Any, Excess] = {}
-        self._retries = 0
+        self._retries = self._most_offloaded = 0
         self._undo: Undo | None = None
         self._updates_in_last_step: int | None = None
         self._attempt = ExitStack()  # lasts from a step's forward pass to the end of its backward pass
@@ -207,6 +209,7 @@ class Enforcement:
     def _correct(self) -> None:
         watch, replanner = self.watch, self._budgeting.replanner(self._kind)
         excess = self.enter(f"between two steps, after step {self._trainer.global_step}")
+        self._most_offloaded = max(self._most_offloaded, self._offload.most_away if self._offload else 0)
         if self._measured:
             self._measured()
         elif (shortfall := max(watch.fullest + _NEAR_MISS, excess.peak if excess else 0) - watch.budget) > 0:
@@ -259,7 +262,7 @@ class Enforcement:
             predicted_peak=max((choice.peak for choice in planned), default=None),
             loss_rows=training.plan.loss_rows if training else None,
             measured_peak=peak_in_use(self.watch.device),
-            offloaded_activations=self._offload.most_away if self._offload else 0,
+            offloaded_activations=self._most_offloaded,
             retried_steps=self._retries,
             budget_excesses=tuple(map(self._worded, self._excesses.values())),
             budget_notes=tuple(self._budgeting.notes),

@@ -43,12 +43,12 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
             that the other options need.
         zero_backend: What runs ZeRO. By default DeepSpeed does, unless it cannot or `memory_budget` chose the stage.
         offload: Keeps optimizer state, or with `"all"` the weights too, in host memory.
-        offload_path: A folder to offload to instead of host memory.
+        offload_path: A folder to offload to instead of host memory. Under a budget a CPU's activations may go there.
         tensor_parallel: How many ranks split each layer, as in Megatron. The rest of the parallelism is over data.
         tensor_parallel_plan: Name globs mapped to `"column"`, `"row"`, the sizes of a fused column's parts,
             `"shared"` or `"divide"`. GPT-2, BART and Hugging Face models that declare a plan need none.
-        memory_budget: The most that a device may hold, as `"6GiB"`, `"80%"` or bytes. The strategy then chooses the
-            fastest recompute for each block, loss chunk, ZeRO stage and offload among those left unset.
+        memory_budget: The most that a device may hold, as `"6GiB"`, `"80%"` or bytes. The strategy chooses the
+            fastest plan among the options left unset, and holds the run to the budget while it goes.
         sharded_checkpoints: Each rank writes its own shard into a folder, instead of rank 0 one ordinary file.
         deepspeed_config: Further DeepSpeed settings, as a dict or a JSON file.
         cache_dir: Where ONNX graphs are cached. By default the platform's user cache.

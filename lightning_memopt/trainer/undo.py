@@ -39,6 +39,7 @@ class Undo:
         self._snapshot = Snapshot(module, state, {}, written=copied)
         self._names = {weight: name for name, weight in named.items() if name not in written}
         self._weights = [_Weight(weight) for weight in named.values()]
+        self._modules = list(module.modules())
         self._updates: list[_Update | None] = []  # those that a module with manual optimization has made
         self._next_update = 0
 
@@ -57,7 +58,11 @@ class Undo:
     @contextmanager
     def taken_back(self) -> Iterator[None]:
         """Goes back to the start of the step. The batch runs again within this context."""
+        # A new plan may have chosen other blocks since, which is no doing of the step's.
+        routes = {module: vars(module).get("forward") for module in self._modules}
         self._snapshot.restore()
+        for module, forward in routes.items():
+            vars(module).pop("forward", None) if forward is None else vars(module).update(forward=forward)
         for update in reversed(self._updates[: self._next_update]):
             assert update
             update.swap()

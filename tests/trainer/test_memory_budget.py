@@ -40,7 +40,7 @@ def tensors_only():
     for cost in (deepspeed_cost, torch_cost):
         patch.setattr(cost, "_IMPORT", 0)
     patch.setattr(prediction, "_WANDERING", 0)
-    patch.setattr(budgeting.Budgeting, "_beyond_state", lambda self: 0)
+    patch.setattr(budgeting.Baseline, "beyond_state", lambda self, planned: 0)
     patch.setattr(planning, "_BASELINE_STEP", 1)
     for name in ("_STILL_TO_COME", "_JITTER"):
         patch.setattr(budgeting, name, 0)
