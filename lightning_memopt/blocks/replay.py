@@ -155,7 +155,10 @@ class Call:
                 held.tensor = tensor
 
     def replay(self, *, may_wait: bool = False) -> tuple[dict[int, Tensor], Tensor]:
-        """Returns the dropped tensors. Raises if they differ; with `may_wait`, a GPU's verdict is returned unread."""
+        """Returns the dropped tensors. Raises if they differ; with `may_wait`, a GPU's verdict is returned unread.
+
+        Before `drop`, each is compared as it comes and let go, so that the activations are not in memory twice.
+        """
         if not self._dropped:
             return {}, torch.tensor(False, device="cpu")
         if self._hooks.has_observers:
@@ -167,9 +170,15 @@ class Call:
         skipped = set() if observers else self._hooks.saved_by_observers
         positions = (position for position in range(len(self._saved)) if position not in skipped)
         last, tensors = max(self._dropped), {}
+        firsts = {position: held.tensor for position, held in self._held() if not held.replay}
+        verdicts = []
 
         def pack(tensor: Tensor) -> Tensor:
             position, tensor = next(positions, last), tensor.detach()
+            if position in self._dropped and (first := firsts.get(position)) is not None:
+                unread = [0] * isinstance(base_of(first), nn.Parameter)
+                verdicts.append(Fingerprint([first], unread).differs_from(Fingerprint([tensor], unread)))
+                tensor = first.detach()
             if position in self._dropped:
                 tensors[position] = tensor
             if position == last:
@@ -205,6 +214,9 @@ class Call:
             raise Mismatch("its second run took another path than its first")
         finally:
             tensors.clear()  # the replay's own graph may outlive it, and holds `pack`
+            firsts.clear()
+        if any(verdicts):
+            raise Mismatch(OTHER_VALUES)
         verdict = self._expected.differs_from(Fingerprint(list(found.values()), unread=self._weights))
         if (verdict.is_cpu or not may_wait) and verdict:
             raise Mismatch(OTHER_VALUES)

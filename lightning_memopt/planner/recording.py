@@ -24,7 +24,7 @@ from lightning_memopt.planner.workspace import true_size, workspace
 aten = torch.ops.aten
 
 _META = torch.device("meta")
-_MOST_OPERATIONS = 20_000
+_MOST_CALLS = 60_000
 _LARGEST_RUN = 1 << 28  # bytes of operands, for an operator that has to run on real tensors
 
 
@@ -72,8 +72,8 @@ class Operation:
     workspace: int = 0
 
 
-class NeedsValues(BaseException):
-    """Ends a trace that may guess no value. No `except Exception` of the user's swallows it."""
+class Abandoned(BaseException):
+    """Says why a trace cannot go on. No `except Exception` of the user's swallows it."""
 
 
 class Recorder(TorchDispatchMode):
@@ -89,7 +89,7 @@ class Recorder(TorchDispatchMode):
         self._fakes, self._guess, self._guesses_numbers = fakes.fakes, guess, guesses_numbers
         self._writable = {id(tensor.untyped_storage()) for tensor in fakes.made}
         self._buffers: dict[int, Buffer] = {}
-        self._is_paused = False
+        self._is_paused, self._calls = False, 0
 
     def buffers_of(self, tensors: Iterable[Tensor]) -> list[Buffer]:
         storages = [id(tensor.untyped_storage()) for tensor in tensors if _has_storage(tensor)]
@@ -112,8 +112,9 @@ class Recorder(TorchDispatchMode):
         if kwargs.get("device") == _META or any(tensor.is_meta for tensor in tensors_in(args)):
             return operator(*args, **kwargs)
         inputs, written = tensors_in((args, kwargs)), written_arguments(operator, args, kwargs)
-        if not self._guesses_numbers and len(self.operations) > _MOST_OPERATIONS:  # such as a loop that generates
-            raise NeedsValues
+        self._calls += 1
+        if self._calls > _MOST_CALLS:  # as in a long recurrence, or a loop that generates
+            raise Abandoned(f"it has over {_MOST_CALLS:,} operators")
         self.written |= self._writable.intersection(
             id(each.untyped_storage()) for each in written if _has_storage(each)
         )
@@ -145,7 +146,7 @@ class Recorder(TorchDispatchMode):
         """Runs an operator that needs values on guessed ones. A fake mask selects all, which takes the most memory."""
         is_branch = torch.Tag.dynamic_output_shape not in operator.tags
         if is_branch and not self._guesses_numbers and tensors_in(args)[0].dtype != torch.bool:
-            raise NeedsValues
+            raise Abandoned("it reads a number")
 
         def guessed(value: Any) -> Any:
             if not isinstance(value, FakeTensor):

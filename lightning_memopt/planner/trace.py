@@ -22,7 +22,7 @@ from lightning_memopt.engine.fusion import spells_out_gelu
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.kernels import Kernels
-from lightning_memopt.planner.recording import Call, NeedsValues, Operation, Recorder, Saved
+from lightning_memopt.planner.recording import Abandoned, Call, Operation, Recorder, Saved
 from lightning_memopt.planner.setting import Setting
 
 Backward = Callable[[Tensor], None]
@@ -96,7 +96,7 @@ def trace_step(
         stack.enter_context(torch.set_grad_enabled(setting.is_training))
         stack.enter_context(_dropping(recorder, trace.saved))
         stack.enter_context(recorder)
-        stack.enter_context(nullcontext() if setting.is_training else suppress(NeedsValues, Exception))
+        stack.enter_context(nullcontext() if setting.is_training else suppress(Abandoned, Exception))
         with _kernels(setting, in_block=False), _precision(setting), _chunking(loss):
             output = step(backward)
         if output is not None and setting.is_training:

@@ -52,6 +52,7 @@ class Budgeting:
         self.asked = options.memory_budget.described(self.budget)
         self.may_offload = True
         self.notes: list[str] = []
+        self._left_out = ""  # why some shardings could not be chosen
         self._host_room = min(job.ranks.gather(room_on(torch.device("cpu"), self._processes)))
         self._sharding = planning.as_set(options) if self._is_fitting or options.zero.shards_weights else UNSHARDED
         self._fixed: dict[str, Sequence[str]] = {}
@@ -114,7 +115,7 @@ class Budgeting:
             state = replace(choice.search.footprint(choice.plan), activations=0, other=0).total
             if choice.peak > self.budget and state + self._baseline.beyond_state(self._planned_state) > self.budget:
                 raise self._refusal(planner, [batch], given, choice, note)
-            self.notes += [note] * bool(note and choice.peak > self.budget)
+            self._left_out = note
         self._sharding = choice.plan.sharding
 
     def _for_state_alone(self, planner: Planner, given: Given) -> Choice:
@@ -244,12 +245,15 @@ class Budgeting:
         self, planner: Planner, arguments: Sequence[Any], given: Given, choice: Choice, *, with_others: bool
     ) -> None:
         if choice.peak > self.budget:
-            notes = [note for note in self.notes if note.startswith("Some ZeRO")]
+            # If the budget is lost already, it is for the training step to say what the run needs.
+            if self._trainer.sanity_checking and given.process()[1] > self.budget:
+                return
+            notes = [self._left_out]
             if kept := sorted(name for name, modes in self._fixed.items() if modes == _KEPT):
                 notes.append(f"{listed(kept)} cannot be recomputed; `strategy.report()` says why.")
             if self._trainer.global_step and len(planning.open_shardings(self._options, planner.setting)) > 1:
                 notes.append("ZeRO was chosen before this batch was seen. Try a higher `zero_stage`.")
-            raise self._refusal(planner, arguments, given, choice, " ".join(notes))
+            raise self._refusal(planner, arguments, given, choice, " ".join(filter(None, notes)))
         # Without a sanity check, a validation that does not fit would otherwise show only after an epoch.
         if with_others and planner.step == TRAINING and not self._trainer.num_sanity_val_steps:
             with self._ranks.failing_together():

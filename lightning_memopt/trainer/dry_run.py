@@ -23,6 +23,7 @@ from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.profile import HEAP, Profile, profile_of
+from lightning_memopt.planner.recording import Abandoned
 from lightning_memopt.planner.setting import Setting
 from lightning_memopt.planner.state import ModelState, state_of
 from lightning_memopt.planner.trace import Backward, trace_step
@@ -78,6 +79,8 @@ class DryRun:
                 try:
                     own = replace(setting, chunked_loss=is_chunked)
                     return self._profile(run, batch, rows, self.blocks if blocks is None else blocks, own, guess)
+                except Abandoned as reason:
+                    raise PlanningError(f"`{step}` would take too long to trace, as {reason}") from None
                 except Exception as error:
                     failure = failure or error
         assert failure

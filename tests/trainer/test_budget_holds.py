@@ -3,6 +3,7 @@
 import re
 import resource
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
@@ -29,11 +31,8 @@ def status(name):
 
 
 def in_new_process(function, *args, **kwargs):
-    pool = RankPool()
-    try:
+    with closing(RankPool()) as pool:
         return pool.run(1, function, *args, **kwargs)[0]
-    finally:
-        pool.close()
 
 
 def train(build, batches, room=None, budget=None, settings=dict, **options):
@@ -170,3 +169,19 @@ def test_a_limit_of_the_kernel_below_the_budget_is_survived():
         train, build, batches, room=4000, engine="torch", settings=lambda: {"callbacks": [Limiting()]}
     )
     assert outcome["report"].retried_steps and outcome["losses"] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+@pytest.mark.ranks
+def test_on_two_ranks_that_shard_the_state_and_save_one_file():
+    def build():
+        return Stack([Residual(width=1024) for _ in range(5)], width=1024)
+
+    def settings():
+        return {"callbacks": [ModelCheckpoint("saved")], "enable_checkpointing": True}
+
+    def on_new_ranks(budget):
+        with closing(RankPool()) as pool:
+            return pool.run(2, train, build, tokens()[:2], budget=budget, settings=settings)
+
+    for outcome in on_new_ranks(on_new_ranks(MIB)[0]["smallest"]):
+        assert outcome["peak"] <= outcome["budget"] and outcome["report"].zero_stage

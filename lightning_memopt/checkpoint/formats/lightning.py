@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from lightning_memopt._atomic import atomic_write
-from lightning_memopt.checkpoint import folders, torch_reader
+from lightning_memopt.checkpoint import folders, spill, torch_reader
 from lightning_memopt.checkpoint.lazy import as_stored
 from lightning_memopt.checkpoint.plain import Simplifier, loaded, mapped
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
@@ -177,7 +177,9 @@ def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
 
     def write(data: bytes) -> int:
         try:
-            return file.write(data)
+            count = file.write(data)
+            spill.release(data)
+            return count
         except OSError as error:
             failures.append(error)
             raise
