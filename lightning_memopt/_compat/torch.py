@@ -135,6 +135,7 @@ PLANNER = Feature(
         "torch._subclasses.fake_tensor:FakeTensorMode",
         "torch.utils._pytree:tree_flatten",
         "torch:_C._storage_Use_Count",
+        "torch:UntypedStorage._cdata",
         "torch:autograd._get_sequence_nr",
     ),
 )

@@ -100,9 +100,10 @@ class Runner:
         return self._deferral(compute, partial(self._with_real_cache, forward, whole), args, kwargs)
 
     def _mode_for_call(self) -> str:
+        if not (is_short := self._blocks.is_short_of_memory):
+            return self._mode
         keeps_more = self._mode in ("off", "selective") and torch.is_grad_enabled() and not is_within_checkpoint()
-        is_short = self._blocks.is_short_of_memory
-        return _TIGHTENED if is_short and is_short(self.name, keeps_more and not self.obstacle) else self._mode
+        return _TIGHTENED if is_short(self.name, keeps_more and not self.obstacle) else self._mode
 
     def _with_real_cache(self, forward: Forward, compute: Compute, args: Args, kwargs: Kwargs) -> Any:
         if torch.is_grad_enabled():

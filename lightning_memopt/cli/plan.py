@@ -1,5 +1,6 @@
 """`memopt plan`: what a recipe would need, on any hardware, without its weights or its data."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -133,21 +134,20 @@ def _process(setting: Setting) -> tuple[int, int]:
 
 def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choice: Choice) -> int:
     """Each trace takes seconds. But the lowest peak grows almost in a line with the batch, so few are needed."""
-    fitting = batch_size_of(batch), choice.search.peak(choice.search.smallest())
-    failing: tuple[int, int] | None = None
-    activations = choice.search.footprint(choice.search.smallest()).activations
-    rows = fitting[0] + (budget - fitting[1]) * fitting[0] // max(activations, 1) + 1
-    while not failing or failing[0] > fitting[0] + 1:
-        found = planner.choose([batch], given, budget, rows)
-        peak = found.search.peak(found.search.smallest())
-        given = replace(given, layout=found.layout)
-        fitting, failing = ((rows, peak), failing) if peak <= budget else (fitting, (rows, peak))
-        if failing:
-            guess = fitting[0] + (budget - fitting[1]) * (failing[0] - fitting[0]) // (failing[1] - fitting[1])
-            rows = min(max(guess, fitting[0] + 1), failing[0] - 1)
-        else:
-            rows *= 2
-    return fitting[0]
+
+    def lowest_peak(found: Choice) -> int:
+        return found.search.peak(found.search.smallest())
+
+    fitting, failing = batch_size_of(batch), math.inf
+    earlier, rows = (fitting, lowest_peak(choice)), 4 * fitting
+    while failing > fitting + 1:
+        found = planner.choose([batch], given, 0, rows)
+        peak, given = lowest_peak(found), replace(given, layout=found.layout)
+        fitting, failing = (rows, failing) if peak <= budget else (fitting, rows)
+        slope = (peak - earlier[1]) / (rows - earlier[0])
+        guess = rows + (budget - peak) / slope if slope > 0 else 4 * rows
+        earlier, rows = (rows, peak), int(min(max(guess, fitting + 1), failing - 1, 16 * rows))
+    return fitting
 
 
 def _described(search: Search, plan: Plan) -> list[str]:

@@ -106,6 +106,8 @@ class Planner:
                 choice = Choice(layout, search, search.smallest())
                 smallest = choice if not smallest or choice.peak < smallest.peak else smallest
             layout = self._after(choice, given)
+            if layout and layout.may_slice and self._floor(layout, given) > max(limit, choice.peak):
+                break  # without stage 3 the state alone takes more
         chosen = fitting or smallest
         assert chosen
         return chosen
@@ -150,6 +152,10 @@ class Planner:
         """Returns the layout for a step of which nothing is known."""
         layout = self.first_layout if self._keeps_engine else self.eager_layout
         return self._with_slices(layout, given) or layout
+
+    def _floor(self, layout: Layout, given: Given) -> int:
+        search = self.search(layout, Profile.of_state_alone(0, 0), (), given)
+        return search.peak(search.smallest())
 
     def _setting_of(self, layout: Layout) -> Setting:
         return replace(self.setting, engine=layout.engine, may_slice=layout.may_slice)

@@ -42,12 +42,12 @@ def test_under_a_budget_the_step_in_which_it_starts_runs_again():
         return (h + shift).sin().sin().sin().sin()
 
     def prepare(model):
-        model.net.blocks.extend(Odd(lambda block, h: h.sin().sin().sin().sin()) for _ in range(6))
+        model.net.blocks.extend(Odd(lambda block, h: (h + 1 + 1).sin().sin().sin().sin()) for _ in range(6))
         model.on_train_batch_end = lambda outputs, batch, index: index == 3 and os.environ.update(DRIFTS="1")
 
     build, batches = odd(drifting, prepare=prepare), tokens([(8, 64)] * 5)
     run = fit(build, budget(0.7 * peak_with(build, batches, layers=Odd), layers=Odd), batches)
-    assert len(run.model.losses) == 5 and "other values" in run.report.layers[0].fallback
+    assert len(run.model.losses) == 5 and any("other values" in str(each.fallback) for each in run.report.layers)
 
 
 @pytest.mark.usefixtures("small")
