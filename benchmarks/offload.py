@@ -1,4 +1,4 @@
-"""The speed of `memory_budget` in a quarter of plain Lightning's activation memory, and with room to spare.
+"""The speed of `memory_budget` in a quarter of plain Lightning's activation memory, given a disk.
 
 python -m benchmarks.offload
 python -m benchmarks.offload --families U-Net --steps 3
@@ -7,7 +7,6 @@ python -m benchmarks.offload --families U-Net --steps 3
 import argparse
 import multiprocessing
 import re
-import statistics
 import tempfile
 from functools import partial
 from typing import Any
@@ -32,10 +31,10 @@ def batches(family: str, count: int) -> list[Any]:
 
 
 def probe(family: str, options: dict[str, Any] | None) -> tuple[int, int]:
-    """Returns what the process holds at rest after three steps, and its peak; or the smallest budget, twice."""
+    """Returns what the process holds at rest after two steps, and its peak; or the smallest budget, twice."""
     join_ranks(0, 1, 0)
     import_late()
-    (model, strategy), data = build(family, options), batches(family, 3)
+    (model, strategy), data = build(family, options), batches(family, 2)
     trainer = bare_trainer(strategy=strategy, accelerator="cpu", max_epochs=1, limit_val_batches=0)
     try:
         trainer.fit(model, DataLoader(data, batch_size=None))
@@ -45,21 +44,16 @@ def probe(family: str, options: dict[str, Any] | None) -> tuple[int, int]:
     return memory("VmRSS"), memory("VmHWM")
 
 
-def row(family: str, steps: int, folder: str) -> tuple[list[str], float]:
+def row(family: str, steps: int, folder: str) -> list[str]:
     on_disk = {"offload_path": folder, "zero_stage": 0}
     with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
         asked = pool.apply_async(probe, (family, {"memory_budget": "1MiB", **on_disk}))
         (resting, peak), smallest = pool.apply(probe, (family, None)), asked.get()[0]
     budget = max(resting + (peak - resting) // 4, smallest)
-    options = {
-        "plain": None,
-        "quarter": {"memory_budget": budget, **on_disk},
-        "eager": {"engine": "torch", "recompute": "off"},
-        "roomy": {"engine": "torch", "memory_budget": 4 * peak},
-    }
+    options = {"plain": None, "quarter": {"memory_budget": budget, **on_disk}}
     variants = {name: Variant(partial(build, family, own), partial(batches, family)) for name, own in options.items()}
     results = compare(variants, steps)
-    quarter, roomy = results["quarter"], results["roomy"].speed_against(results["eager"])
+    quarter = results["quarter"]
     torch.testing.assert_close(quarter.loss, results["plain"].loss, rtol=1e-3, atol=0)
     cells = [
         family,
@@ -68,22 +62,20 @@ def row(family: str, steps: int, folder: str) -> tuple[list[str], float]:
         f"{(quarter.lifetime_peak - resting) / (peak - resting):.2f}x",
         f"{quarter.report.offloaded_activations // MIB:,}",
         f"{quarter.speed_against(results['plain']):.2f}x",
-        f"{roomy:.2f}x",
     ]
     print(*cells, {layer.recompute for layer in quarter.report.layers}, flush=True)
-    return cells, roomy
+    return cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        rows, roomy = zip(*(row(family, arguments.steps, folder) for family in arguments.families), strict=True)
-    heading = ["", "Plain's activations", "Our peak", "Our activations", "On disk", "Speed", "Speed with room"]
+        rows = [row(family, arguments.steps, folder) for family in arguments.families]
+    heading = ["", "Plain's activations", "Our peak", "Our activations", "On disk", "Speed"]
     print_table([heading, *rows])
-    print(f"\nGeometric mean of the speed with room: {statistics.geometric_mean(roomy):.3f}x")
 
 
 if __name__ == "__main__":
