@@ -10,12 +10,13 @@ VERSIONS_oldest := torch==2.10.0 $(OLDEST_LIGHTNING)
 VERSIONS_newest :=
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 PAIRS := --numprocesses 2
-QUICK := $(PAIRS) -m "not slow and not ranks"
+QUICK := $(PAIRS) -m "not (slow or ranks or exhaustive)"
 # The tests of what differs between Lightning's releases, or uses its private APIs.
 BY_LIGHTNING := test_compat.py trainer/test_one_device.py trainer/test_out_of_memory.py trainer/test_preemption.py \
 	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py
+BY_RUNTIME := test_kernels.py test_rules.py test_runtime.py
 
-.PHONY: install demo test test-quick test-gpu test-versions test-old-lightning test-training-runtime operators lint format
+.PHONY: install demo test test-all test-quick test-gpu test-versions test-old-lightning test-training-runtime operators lint format
 
 install: .venv/installed
 
@@ -35,7 +36,10 @@ demo: install
 
 # Two at a time, except those with ranks of their own: gloo takes several times as long when it shares its cores.
 test: install
-	$(PYTEST) $(PAIRS) -m "not ranks"; first=$$?; $(PYTEST) -m ranks && exit $$first
+	$(PYTEST) $(PAIRS) -m "not (ranks or exhaustive)"; first=$$?; $(PYTEST) -m "ranks and not exhaustive" && exit $$first
+
+test-all: test
+	$(PYTEST) -m exhaustive
 
 test-quick: install
 	$(PYTEST) $(QUICK)
@@ -57,7 +61,7 @@ test-old-lightning: $(OLD_LIGHTNING)
 
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"
-	PYTHONPATH=$(abspath $<) OMP_NUM_THREADS=1 $(BIN)/pytest tests/engine
+	PYTHONPATH=$(abspath $<) OMP_NUM_THREADS=1 $(BIN)/pytest $(BY_RUNTIME:%=tests/engine/%)
 
 # The tests compile these as they need them; this does it ahead.
 operators: install

@@ -75,6 +75,7 @@ def test_an_error_on_all_ranks_is_one_message():
     assert re.fullmatch(r"memopt: .*absent.*\n", result.stderr)
 
 
+@pytest.mark.exhaustive
 def test_forked_ranks():
     make_project()
     result = shell(f"{TRAIN} trainer.devices=2 +strategy.start_method=fork")
@@ -82,6 +83,7 @@ def test_forked_ranks():
     assert_as_if_unbroken()
 
 
+@pytest.mark.exhaustive
 def test_torchrun_has_one_time_stamped_folder():
     make_project()
     result = shell(f"torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --no-python {TRAIN} {STAMPED}")

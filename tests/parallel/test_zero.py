@@ -32,8 +32,8 @@ def with_dropout():
         ("ort", "selective", 2, "optimizer"),
         ("ort", "layer", 3, "all"),
         ("ort", "off", 3, "optimizer"),
-        pytest.param("inductor", "layer", 1, "optimizer", marks=pytest.mark.slow),
-        pytest.param("inductor", "off", 2, None, marks=pytest.mark.slow),
+        pytest.param("inductor", "layer", 1, "optimizer", marks=pytest.mark.exhaustive),
+        pytest.param("inductor", "off", 2, None, marks=pytest.mark.exhaustive),
         pytest.param("inductor", "selective", 3, "all", marks=pytest.mark.slow),
     ],
 )

@@ -1,0 +1,55 @@
+"""What a budget with room to spare adds to a steady step, on each of the twelve kinds of model.
+
+python -m benchmarks.budget_cost
+
+The cost is less than the noise between two runs, so a clock runs in the enforcement itself.
+"""
+
+import statistics
+import time
+from typing import Any
+from unittest import mock
+
+import psutil
+from torch.utils.data import DataLoader
+
+from benchmarks.checks_cost import Clock
+from benchmarks.families import FAMILIES
+from benchmarks.harness import WARM_UP_STEPS, bare_trainer, join_ranks, print_table
+from lightning_memopt import MemOptStrategy
+from lightning_memopt.device.watch import MemoryWatch
+from lightning_memopt.trainer.enforcement import Enforcement
+
+STEPS = 4
+ROOM = 4 << 30
+
+
+def row(name: str) -> list[str]:
+    family, clock, polling = FAMILIES[name], Clock(), []
+    forward, poll = Enforcement.forward, MemoryWatch._poll
+
+    def timed_forward(enforcement: Enforcement, kind: str, step: Any, arguments: Any) -> Any:
+        return clock.timed("budget", forward)(enforcement, kind, clock.timed("model", step), arguments)
+
+    def timed_poll(*args: Any) -> None:
+        start = time.perf_counter()
+        poll(*args)
+        polling.append(time.thread_time() / (time.perf_counter() - start))
+
+    others = {each: clock.timed("budget", getattr(Enforcement, each)) for each in ("_is_short", "_correct")}
+    strategy = MemOptStrategy(engine="torch", memory_budget=psutil.Process().memory_info().rss + ROOM)
+    batches = DataLoader([family.batch(family.rows, 1)] * (WARM_UP_STEPS + STEPS), batch_size=None)
+    trainer = bare_trainer(accelerator="cpu", strategy=strategy, max_epochs=1, limit_val_batches=0, callbacks=[clock])
+    with (
+        mock.patch.multiple(Enforcement, forward=timed_forward, **others),
+        mock.patch.object(MemoryWatch, "_poll", timed_poll),
+    ):
+        trainer.fit(family().train(), batches)
+    steps = clock.steps[WARM_UP_STEPS:]
+    share = statistics.median(step["budget"] / step.total() for step in steps)
+    return [name, f"{1e3 * statistics.median(step.total() for step in steps):.0f}", f"{share + polling[0]:.1%}"]
+
+
+if __name__ == "__main__":
+    join_ranks(0, 1, 0)
+    print_table([["", "Step (ms)", "The budget's share"], *map(row, FAMILIES)])
