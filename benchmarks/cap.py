@@ -1,4 +1,4 @@
-"""The largest batch and the largest model that train under a limit that the kernel enforces.
+"""The largest batch that trains under a limit that the kernel enforces.
 
 python -m benchmarks.cap
 
@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import resource
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
@@ -20,18 +21,17 @@ from benchmarks.models import llama
 from lightning_memopt import MemOptStrategy
 
 LENGTH = 256
-BATCHES = [6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 80, 100, 120, 140, 160]
-LAYERS = [8, 10, 12, 16, 20, 24, 28, 32, 36, 40, 48, 56, 64, 72, 80]
+BATCHES = [6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 80, 100, 120]
 SYSTEMS = ("plain Lightning", "torch.utils.checkpoint", "memory_budget")
 
 
-def train(system: str, cap: int, budget: int, layers: int, batch_size: int) -> None:
+def train(system: str, cap: int, budget: int, batch_size: int) -> None:
     """Two steps, as only the second has the optimizer's state and the last gradients beside its activations."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     join_ranks(0, 1, 0)
     import_late()
     resource.setrlimit(resource.RLIMIT_DATA, (cap * MIB, cap * MIB))
-    model = llama(layers)
+    model = llama()
     if system == "torch.utils.checkpoint":
         model.net.gradient_checkpointing_enable({"use_reentrant": False})
     model.net.config.use_cache = False  # as checkpointing sets it
@@ -56,18 +56,15 @@ def main() -> None:
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
 
-    def fits(system: str, layers: int, batch_size: int) -> bool:
-        process = context.Process(target=train, args=(system, arguments.cap, arguments.budget, layers, batch_size))
+    def fits(system: str, batch_size: int) -> bool:
+        process = context.Process(target=train, args=(system, arguments.cap, arguments.budget, batch_size))
         process.start()
         process.join()
-        print(f"{system}, {layers} blocks, batch of {batch_size}: exit status {process.exitcode}", flush=True)
+        print(f"{system}, batch of {batch_size}: exit status {process.exitcode}", flush=True)
         return process.exitcode == 0
 
-    rows = [["", "Largest batch, 8 blocks", "Most blocks, batch of 8"]]
-    for system in SYSTEMS:
-        batch = largest(lambda size: fits(system, 8, size), BATCHES)  # noqa: B023
-        layers = largest(lambda size: fits(system, size, 8), LAYERS)  # noqa: B023
-        rows.append([system, str(batch), str(layers)])
+    rows = [["", "Largest batch"]]
+    rows += [[system, str(largest(partial(fits, system), BATCHES))] for system in SYSTEMS]
     print_table(rows)
 
 

@@ -1,5 +1,6 @@
 """Measures the memory that a device has and uses, and formats amounts of it."""
 
+import math
 import mmap
 import re
 from collections.abc import Iterable, Iterator
@@ -81,6 +82,14 @@ def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return min([psutil.virtual_memory().total, *cgroup_limits()])
+
+
+def address_limit() -> float:
+    """Returns the lowest limit that the kernel sets on this process's addresses, as `ulimit -v` and `-d` do."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return math.inf
+    limits = [psutil.Process().rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
+    return min((limit for limit in limits if limit != psutil.RLIM_INFINITY), default=math.inf)
 
 
 def free_memory(device: torch.device) -> int:

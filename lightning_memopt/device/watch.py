@@ -13,8 +13,8 @@ from types import FrameType
 import torch
 
 from lightning_memopt._compat.python import frame_of_thread
-from lightning_memopt._native import return_freed_memory
-from lightning_memopt.device.footprint import MIB, in_use, peak_in_use
+from lightning_memopt._native import keep_no_freed_tensors, return_freed_memory
+from lightning_memopt.device.footprint import MIB, address_limit, in_use, peak_in_use
 
 _TRAINERS = {"lightning", "lightning_fabric", "lightning_memopt", "lightning_utilities", "pytorch_lightning"}
 _NOT_THE_USERS = _TRAINERS | sys.stdlib_module_names | {"deepspeed", "torch"}
@@ -25,6 +25,7 @@ _LATENCY = 0.008  # until the thread has a core and the interpreter's lock
 _MOST_THREADS = 8  # more do not fault pages in any faster
 _WORTH_RETURNING = 2 * MIB
 _HIGHER = 1.25
+_ADDRESSES_PER_BYTE = 2
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ class MemoryWatch:
         if self.device.type != "cpu":  # PyTorch's allocator counts only what is alive
             yield
             return
+        if address_limit() < _ADDRESSES_PER_BYTE * self.budget:  # such a limit also counts what the heap has returned
+            keep_no_freed_tensors()
         done = threading.Event()
         thread = threading.Thread(target=self._poll, args=(done, threading.get_ident()), name="memopt-memory")
         thread.daemon = True

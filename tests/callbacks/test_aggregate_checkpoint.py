@@ -259,7 +259,11 @@ def _killed_at(point, make_callback, sharded):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sharded", "save_last", "stride"),
-    [(AggregateCheckpoint, False, "link", 2), pytest.param(ModelCheckpoint, True, True, 2, marks=pytest.mark.exhaustive), (ModelCheckpoint, False, True, 1)],
+    [
+        (AggregateCheckpoint, False, "link", 2),
+        pytest.param(ModelCheckpoint, True, True, 2, marks=pytest.mark.exhaustive),
+        (ModelCheckpoint, False, True, 1),
+    ],
 )
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(ranks, kind, sharded, save_last, stride):
     def saving():

@@ -34,7 +34,8 @@ class Listing(Task):
 
 
 @pytest.mark.parametrize(
-    ("size", "offload", "engine"), [pytest.param(1, "all", "ort", marks=pytest.mark.exhaustive), (2, "all", "torch"), (2, "optimizer", "torch")]
+    ("size", "offload", "engine"),
+    [pytest.param(1, "all", "ort", marks=pytest.mark.exhaustive), (2, "all", "torch"), (2, "optimizer", "torch")],
 )
 def test_trains_saves_and_resumes(ranks, size, offload, engine, tmp_path):
     strategy = partial(
