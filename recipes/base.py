@@ -10,8 +10,10 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.lossy import bitsandbytes
 
 Schedule = Literal["constant", "linear", "cosine"]
+OptimizerName = Literal["adamw", "adamw_8bit"] | None
 
 
 class HuggingFaceModule(L.LightningModule):
@@ -32,6 +34,7 @@ class HuggingFaceModule(L.LightningModule):
         weight_decay: float = 0.01,
         warmup_steps: int = 0,
         schedule: Schedule = "constant",
+        optimizer: OptimizerName = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -39,6 +42,8 @@ class HuggingFaceModule(L.LightningModule):
             raise MemOptError("Set exactly one of `model.pretrained` and `model.config`.")
         if schedule not in ("constant", "linear", "cosine"):
             raise MemOptError(f"model.schedule={schedule} is not one of constant, linear and cosine.")
+        if optimizer not in (None, "adamw", "adamw_8bit"):
+            raise MemOptError(f"model.optimizer={optimizer} is neither adamw nor adamw_8bit.")
         for name in ("learning_rate", "weight_decay", "warmup_steps"):
             if self.hparams[name] < 0:
                 raise MemOptError(f"model.{name}={self.hparams[name]} must not be negative.")
@@ -54,7 +59,7 @@ class HuggingFaceModule(L.LightningModule):
                 config = AutoConfig.from_pretrained(pretrained, **changes)
                 return self.auto_class.from_config(config, dtype=torch.float32)
             net = self.auto_class.from_pretrained(
-                pretrained, dtype=torch.float32, ignore_mismatched_sizes=bool(changes), **changes
+                pretrained, dtype=self.loaded_dtype, ignore_mismatched_sizes=bool(changes), **changes
             )
         except (OSError, ValueError, StrictDataclassError) as error:
             cause = str(error).partition("\nModel type should be")[0]  # which a list of all of them follows
@@ -64,6 +69,11 @@ class HuggingFaceModule(L.LightningModule):
                 f"model.pretrained={pretrained} could not be loaded (the tiny recipes need no download): {cause}"
             ) from error
         return net.train()  # `from_pretrained` turns dropout off
+
+    @property
+    def loaded_dtype(self) -> torch.dtype | str:
+        """Is the dtype in which `from_pretrained` reads the weights."""
+        return torch.float32
 
     def check(self, batch: Any) -> None:
         """Raises if the model cannot take `batch`."""
@@ -107,7 +117,10 @@ class HuggingFaceModule(L.LightningModule):
             {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
         ]
         groups = [group for group in groups if group["params"]]
-        return torch.optim.AdamW(groups, lr=self.hparams["learning_rate"], weight_decay=self.hparams["weight_decay"])
+        kind = torch.optim.AdamW
+        if self.hparams["optimizer"] == "adamw_8bit":
+            kind = bitsandbytes("model.optimizer=adamw_8bit").optim.AdamW8bit
+        return kind(groups, lr=self.hparams["learning_rate"], weight_decay=self.hparams["weight_decay"])
 
     def _share_of_learning_rate(self, batch_idx: int) -> float:
         """As the schedules of `transformers`. Those fix the run's length, which changes with the number of devices."""

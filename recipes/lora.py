@@ -8,7 +8,7 @@ import peft
 from transformers.pytorch_utils import Conv1D
 
 from lightning_memopt import MemOptError
-from lightning_memopt.recipes.base import Schedule
+from lightning_memopt.recipes.base import OptimizerName, Schedule
 from lightning_memopt.recipes.causal_lm import CausalLM
 
 
@@ -27,8 +27,9 @@ class LoraCausalLM(CausalLM):
         alpha: float = 16,
         dropout: float = 0.0,
         target_modules: str | list[str] = "all-linear",
+        optimizer: OptimizerName = None,
     ) -> None:
-        super().__init__(pretrained, config, learning_rate, weight_decay, warmup_steps, schedule)
+        super().__init__(pretrained, config, learning_rate, weight_decay, warmup_steps, schedule, optimizer)
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=rank,

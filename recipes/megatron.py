@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_memopt.checkpoint import huggingface_config
-from lightning_memopt.recipes.base import Schedule
+from lightning_memopt.recipes.base import OptimizerName, Schedule
 from lightning_memopt.recipes.causal_lm import CausalLM
 
 
@@ -18,6 +18,7 @@ class MegatronLM(CausalLM):
         weight_decay: float = 0.01,
         warmup_steps: int = 0,
         schedule: Schedule = "constant",
+        optimizer: OptimizerName = None,
     ) -> None:
         config = huggingface_config(checkpoint, megatron_args=megatron_args)
-        super().__init__(None, config, learning_rate, weight_decay, warmup_steps, schedule)
+        super().__init__(None, config, learning_rate, weight_decay, warmup_steps, schedule, optimizer)

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForImageClassification
 
 from lightning_memopt import MemOptError
-from lightning_memopt.recipes.base import HuggingFaceModule, Schedule
+from lightning_memopt.recipes.base import HuggingFaceModule, OptimizerName, Schedule
 
 
 class ImageClassifier(HuggingFaceModule):
@@ -23,8 +23,9 @@ class ImageClassifier(HuggingFaceModule):
         warmup_steps: int = 0,
         schedule: Schedule = "constant",
         classes: list[str] | None = None,
+        optimizer: OptimizerName = None,
     ) -> None:
-        super().__init__(pretrained, config, learning_rate, weight_decay, warmup_steps, schedule)
+        super().__init__(pretrained, config, learning_rate, weight_decay, warmup_steps, schedule, optimizer)
 
     def build(self, **changes: Any) -> Any:
         if classes := self.hparams["classes"]:

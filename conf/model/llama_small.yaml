@@ -17,3 +17,4 @@ learning_rate: 6.0e-4
 weight_decay: 0.1
 warmup_steps: 100
 schedule: cosine
+optimizer: null  # AdamW; adamw_8bit is lossy, and keeps a quarter of its state

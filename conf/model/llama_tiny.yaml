@@ -16,3 +16,4 @@ learning_rate: 3.0e-3
 weight_decay: 0.1
 warmup_steps: 4
 schedule: cosine
+optimizer: null  # AdamW; adamw_8bit is lossy, and keeps a quarter of its state

@@ -12,3 +12,4 @@ learning_rate: 1.0e-3
 weight_decay: 0.01
 warmup_steps: 0
 schedule: cosine
+optimizer: null  # AdamW; adamw_8bit is lossy, and keeps a quarter of its state
