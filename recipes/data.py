@@ -40,11 +40,8 @@ class PreparedData(L.LightningDataModule):
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size)
-        if not 0 < validation_share < 1:
-            raise MemOptError(
-                f"data.validation_share={validation_share} must lie between 0 and 1. "
-                "To go without validation, set trainer.limit_val_batches=0."
-            )
+        if not 0 <= validation_share < 1:
+            raise MemOptError(f"data.validation_share={validation_share} must be at least 0, and below 1.")
         self.path, self.validation_path, self.validation_share = path, validation_path, validation_share
         self.batch_size = batch_size
         self.cache_dir = Path(cache_dir or platformdirs.user_cache_path("lightning-memopt") / "data").expanduser()
@@ -89,6 +86,8 @@ class PreparedData(L.LightningDataModule):
         examples = self.load(self.path)
         if self.validation_path is not None:
             return examples, self.load(self.validation_path)
+        if not self.validation_share:
+            return examples, examples.select([])
         cut = len(examples) - max(1, round(len(examples) * self.validation_share))
         if cut < 1:
             raise MemOptError(
@@ -121,8 +120,8 @@ class PreparedData(L.LightningDataModule):
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader(self._splits[0], shuffle=True)
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        return self._loader(self._splits[1], shuffle=False)
+    def val_dataloader(self) -> Any:
+        return self._loader(self._splits[1], shuffle=False) if len(self._splits[1]) else []
 
     def _loader(self, examples: Any, *, shuffle: bool) -> DataLoader[Any]:
         return DataLoader(

@@ -13,11 +13,10 @@ import datasets
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_memopt import MemOptError
 from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.recipes import tables
 from lightning_memopt.recipes.data import PreparedData, require_positive
-from lightning_memopt.recipes.files import find_files, suffix_of
+from lightning_memopt.recipes.files import find_files
 from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
 
 IGNORED = -100  # the label of padding
@@ -61,7 +60,7 @@ class PairData(PreparedData):
 
     def load(self, path: str | None) -> datasets.Dataset:
         files = [] if path is None else find_files(path, tables.FORMATS)
-        sample = [] if files else _sample()
+        sample = [] if files else sample_pairs()
 
         def examples() -> Iterator[dict[str, Any]]:
             pairs, cut = chain(sample, chain.from_iterable(map(self._pairs, files))), 0
@@ -81,9 +80,7 @@ class PairData(PreparedData):
         return self.cached(examples, features, files, *key)
 
     def _pairs(self, file: Path) -> Iterator[list[str]]:
-        if not (format := self.format or tables.FORMATS.get(suffix_of(file))):
-            raise MemOptError(f"{file} is not named as a table. Set `data.format` to jsonl, csv or parquet.")
-        return tables.read_rows(file, format, self.columns)
+        return tables.read_rows(file, self.format or tables.format_of(file), self.columns)
 
     def _fitted(self, tokens: list[int], length: int) -> list[int]:
         """With the end-of-text token, from which the model learns to stop."""
@@ -102,6 +99,6 @@ def _padded(examples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
     }
 
 
-def _sample() -> list[list[str]]:
+def sample_pairs() -> list[list[str]]:
     sentences = re.findall(r"[A-Z][a-z ,]{20,60}\.", " ".join(" ".join(topics.values()).split()))
     return [[re.sub("[,.]", "", sentence.lower()), sentence] for sentence in dict.fromkeys(sentences)]

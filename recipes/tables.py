@@ -1,4 +1,4 @@
-"""Columns of text from CSV, JSON Lines and Parquet files, a row at a time.
+"""Columns from CSV, JSON Lines and Parquet files, a row at a time.
 
 The loaders of `datasets` cannot name the line of a fault, and they guess: a stray comma in the first row shifts every
 column, and "2020-01-01" becomes a date. So the files are parsed by `csv`, `json` and `pyarrow` directly.
@@ -8,6 +8,7 @@ import csv
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ import pyarrow
 import pyarrow.parquet
 
 from lightning_memopt import MemOptError
-from lightning_memopt.recipes.files import decoded, reading
+from lightning_memopt.recipes.files import decoded, reading, suffix_of
 
-Rows = Iterator[tuple[str, list[Any]]]  # each with its place, such as "line 3"
+Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
+Find = Callable[[Sequence[str], str], dict[str, int]]  # from a header and its place to the positions of the columns
 
 FORMATS = {
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -31,11 +33,39 @@ _LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 1 << 30
 
 
+def format_of(path: Path) -> str:
+    if not (format := FORMATS.get(suffix_of(path))):
+        raise MemOptError(f"{path} is not named as a table. Set `data.format` to jsonl, csv or parquet.")
+    return format
+
+
+def read_records(path: Path, format: str, columns: Sequence[str], others: Sequence[str], expected: str) -> Rows:
+    """The cells that each row fills, with the file and the line. A row needs one of `columns`, as `expected` says."""
+
+    def find(names: Sequence[str], where: str) -> dict[str, int]:
+        has = set(map(plain_name, names))
+        if has.isdisjoint(columns):
+            raise MemOptError(f"{where}: there must be {expected}; it has {_listed(names)}.")
+        return _positions([column for column in (*columns, *others) if column in has], names, where)
+
+    count = 0
+    for place, values in _READERS[format](path, (*columns, *others), find):
+        if record := {name: value for name, value in values.items() if not _is_blank(value)}:
+            count += 1
+            yield f"{path}, {place}", record
+    if not count:
+        raise MemOptError(f"{path} has no rows with {expected}.")
+
+
+def _is_blank(value: Any) -> bool:
+    return value in (None, []) or value != value or (isinstance(value, str) and not value.strip())
+
+
 def read_rows(path: Path, format: str, columns: Sequence[str]) -> Iterator[list[str]]:
     """The cells of `columns`, whose names are matched in any letter case. Rows that are blank in all are left out."""
     count = 0
-    for place, values in _READERS[format](path, columns):
-        cells = [_text(value, f"{path}, {place}: `{name}`") for name, value in zip(columns, values, strict=True)]
+    for place, values in _READERS[format](path, columns, partial(_positions, columns)):
+        cells = [as_text(values[name], f"{path}, {place}: `{name}`") for name in columns]
         blank = [name for name, cell in zip(columns, cells, strict=True) if not cell.strip()]
         if not blank:
             count += 1
@@ -46,7 +76,7 @@ def read_rows(path: Path, format: str, columns: Sequence[str]) -> Iterator[list[
         raise MemOptError(f"{path} has no rows with text in `{columns[0]}`.")
 
 
-def _text(value: Any, what: str) -> str:
+def as_text(value: Any, what: str) -> str:
     if value is None or value != value:  # pandas writes NaN for a missing value
         return ""
     if not isinstance(value, str | int | float):
@@ -57,26 +87,30 @@ def _text(value: Any, what: str) -> str:
         raise MemOptError(f"{what} has half of a surrogate pair, which is not text.") from error
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip("\ufeff").strip().casefold()
 
 
-def _positions(columns: Sequence[str], names: Sequence[str], where: str) -> list[int]:
-    positions = []
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+
+
+def _positions(columns: Sequence[str], names: Sequence[str], where: str) -> dict[str, int]:
+    positions = {}
     for column in columns:
         found = [index for index, name in enumerate(names) if name == column]
-        found = found or [index for index, name in enumerate(names) if _plain(name) == _plain(column)]
+        found = found or [index for index, name in enumerate(names) if plain_name(name) == plain_name(column)]
         if len(found) > 1:
             raise MemOptError(f"{where}: {len(found)} columns are named `{column}`. Rename all but one.")
         if not found:
-            listed = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+            listed = _listed(names)
             keys = "`data.column`" if len(columns) == 1 else "`data.source_column` and `data.target_column`"
             raise MemOptError(f"{where}: there is no column `{column}`; it has {listed}. Add it, or set {keys}.")
-        positions += found
+        [positions[column]] = found
     return positions
 
 
-def _csv(path: Path, columns: Sequence[str]) -> Rows:
+def _csv(path: Path, columns: Sequence[str], find: Find) -> Rows:
     lines = decoded(path)
     start = list(islice(lines, _LINES_ABOVE_HEADER))
     above, dialect = _header(start, columns)
@@ -84,18 +118,18 @@ def _csv(path: Path, columns: Sequence[str]) -> Rows:
     line, limit = above + 1, csv.field_size_limit(_LONGEST_CELL)
     try:
         header = next(reader, [])
-        positions = _positions(columns, header, f"{path}, line {line}")
-        names = list(map(_plain, header))
+        positions = find(header, f"{path}, line {line}")
+        names = list(map(plain_name, header))
         line = above + reader.line_num + 1
         for row in reader:
-            is_header_again = bool(row) and _plain(row[0][:100]) == names[0] and list(map(_plain, row)) == names
+            is_header_again = bool(row) and plain_name(row[0][:100]) == names[0] and list(map(plain_name, row)) == names
             if any(map(str.strip, row)) and not is_header_again:
-                if len(row) <= max(positions) or any(map(str.strip, row[len(header) :])):
+                if len(row) <= max(positions.values()) or any(map(str.strip, row[len(header) :])):
                     raise MemOptError(
                         f"{path}, line {line}: the row has {len(row)} cells, and the header has {len(header)}. Text "
                         f"with a {dialect['delimiter']!r} or a line break needs double quotes around it."
                     )
-                yield f"line {line}", [row[position] for position in positions]
+                yield f"line {line}", {name: row[position] for name, position in positions.items()}
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise MemOptError(
@@ -107,11 +141,11 @@ def _csv(path: Path, columns: Sequence[str]) -> Rows:
 
 def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, dict[str, Any]]:
     """How many lines are above the one that names the columns, and the dialect in which it does."""
-    wanted = set(map(_plain, columns))
+    wanted = set(map(plain_name, columns))
 
     def cells(line: str, delimiter: str) -> list[str]:
         row = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-        return list(filter(None, map(_plain, row)))
+        return list(filter(None, map(plain_name, row)))
 
     def fit(number: int, delimiter: str) -> tuple[int, bool, int, int]:
         names = cells(lines[number], delimiter)
@@ -126,13 +160,13 @@ def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, dict[str, An
     return number, {"delimiter": delimiter, "skipinitialspace": bool(lines) and f"{delimiter} " in lines[number]}
 
 
-def _json_lines(path: Path, columns: Sequence[str]) -> Rows:
+def _json_lines(path: Path, columns: Sequence[str], find: Find) -> Rows:
     for place, record in _json_records(path):
         if not isinstance(record, dict):
-            example = json.dumps(dict.fromkeys(columns, "..."))
+            example = json.dumps(dict.fromkeys(columns[: 2 if len(columns) == 2 else 1], "..."))
             raise MemOptError(f"{path}, {place}: this is not an object, such as {example}.")
         values = list(record.values())
-        yield place, [values[position] for position in _positions(columns, list(record), f"{path}, {place}")]
+        yield place, {name: values[position] for name, position in find(list(record), f"{path}, {place}").items()}
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -154,17 +188,17 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"line {number}", parsed([line], number)
 
 
-def _parquet(path: Path, columns: Sequence[str]) -> Rows:
+def _parquet(path: Path, columns: Sequence[str], find: Find) -> Rows:
     try:
         with reading(path), path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # else a row group is held
             names = table.schema_arrow.names
-            names = [names[position] for position in _positions(columns, names, str(path))]
-            batches = table.iter_batches(256, columns=names, use_threads=False)
+            found = {column: names[position] for column, position in find(names, str(path)).items()}
+            batches = table.iter_batches(256, columns=list(found.values()), use_threads=False)
             for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield f"row {number}", [row[name] for name in names]
+                yield f"row {number}", {column: row[name] for column, name in found.items()}
     except pyarrow.ArrowException as error:
         raise MemOptError(f"{path} is not a whole Parquet file: {error}") from error
 
 
-_READERS: dict[str, Callable[[Path, Sequence[str]], Rows]] = {"csv": _csv, "jsonl": _json_lines, "parquet": _parquet}
+_READERS = {"csv": _csv, "jsonl": _json_lines, "parquet": _parquet}

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import PlanningError
+from lightning_memopt.planner.lossy import lossy_savings
 from lightning_memopt.trainer.planner import Choice, Planner
 from lightning_memopt.trainer.planning import as_budget, described
 
-_MUCH = 0.2  # of the peak
+_MUCH, _NOTABLE = 0.2, 0.02  # of the peak
 
 
 def nothing_fits(
@@ -48,6 +49,10 @@ def nothing_fits(
         lines.append(f'recompute="{options.recompute}" is set. Leave it unset for the budget to choose.')
     if options.engine_is_chosen and options.engine != "torch":
         lines.append('With engine="auto" and without `strict`, a budget can also do without the engine\'s memory.')
+    dry_run = planner.dry_run
+    savings = lossy_savings(dry_run.module, dry_run.blocks.values(), dry_run.state, peak)
+    if notable := [f"{size(count)} by {name}" for name, count in savings.items() if count > _NOTABLE * peak.total]:
+        lines.append(f"Lossy options, named as in the recipes, change what is learned and save {'; '.join(notable)}.")
     return PlanningError("\n".join(filter(None, [*lines, note])))
 
 

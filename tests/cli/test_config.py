@@ -34,7 +34,7 @@ def assert_refused(arguments, message):
         ("+learning_rate=1", "Did you mean `model.learning_rate`?"),
         ("+sead=1", "Did you mean `seed`?"),
         ("recipy=tiny", "Did you mean `recipe`?"),
-        ("recipe=mien", "There is no recipe `mien`. Did you mean `mine`? Choose from custom, "),
+        ("recipe=mien", "There is no recipe `mien`. Did you mean `mine`? Choose from chat, "),
         ("trainer.limit_train_batches=1", "put a plus first: +trainer.limit_train_batches=1"),
         ("trainer.limit_train_batchs=1", "Did you mean `trainer.limit_train_batches`?"),
         ("+strategy.find_unused_parameter=true", "Did you mean `strategy.find_unused_parameters`?"),

@@ -20,6 +20,7 @@ from lightning_memopt.cli.config import build, compose
 from lightning_memopt.cli.train import train
 from lightning_memopt.recipes.causal_lm import CausalLM
 from lightning_memopt.recipes.export import ExportPretrained
+from lightning_memopt.recipes.lora import LoraCausalLM
 from lightning_memopt.recipes.text import TextData
 from lightning_memopt.recipes.vit import ImageClassifier
 from tests.support import megatron_core, older_megatron
@@ -91,9 +92,8 @@ def test_lora_under_zero_3_exports_the_merged_model_and_the_adapter_and_changes_
     from_base = ["model=distilgpt2", "model.pretrained=base", "data.tokenizer=null", "data.validation_share=0.015"]
     ranks.run(2, run, "lora_tiny", *ON_TEXT[:2], *from_base, "strategy.zero_stage=3", "trainer.devices=2")
 
-    saved = torch.load("run/checkpoints/last.ckpt")["state_dict"]
-    frozen = {name.replace(".base_layer", ""): value for name, value in saved.items() if "lora_" not in name}
-    assert all(torch.equal(frozen[f"net.base_model.model.{name}"], value) for name, value in base.state_dict().items())
+    assert all("lora_" in name for name in torch.load("run/checkpoints/last.ckpt")["state_dict"])
+    assert LoraCausalLM.load_from_checkpoint("run/checkpoints/last.ckpt")  # which compares the base's fingerprints
     tokens = torch.tensor(list(TEXT.encode())[: len(TEXT) // 32 * 32]).view(-1, 32)[-4:]
     merged = exported(AutoModelForCausalLM)(tokens, labels=tokens)
     assert logged("val_loss") == pytest.approx([merged.loss.item()], abs=1e-5)

@@ -1,0 +1,22 @@
+# @package _global_
+# Tunes a causal language model on conversations, with the loss on the assistant's turns alone.
+defaults:
+  - override /model: smollm2
+  - override /data: chat
+
+model:
+  _target_: lightning_memopt.recipes.chat.ChatLM
+  schedule: linear
+  rank: null  # trains every weight; a number trains LoRA adapters of that rank
+  alpha: 16
+  dropout: 0.0
+  target_modules: all-linear  # or names, such as [q_proj, v_proj]
+  frozen_dtype: null  # float32; bfloat16 and nf4 (4 bits) are lossy
+default_recompute: layer  # a memory budget chooses instead
+strategy:
+  recompute: ${default_recompute}
+callbacks:
+  replies:
+    _target_: lightning_memopt.recipes.replies.SampleReplies
+    count: 3
+    max_new_tokens: 64
