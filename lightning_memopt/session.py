@@ -16,7 +16,8 @@ from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fus
 from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.device.footprint import free_memory, in_use
-from lightning_memopt.loss.chunked_loss import ChunkedLoss, heads_of
+from lightning_memopt.loss.chunked_loss import ChunkedLoss
+from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.options import Options
 from lightning_memopt.parallel import meta
 from lightning_memopt.parallel.data import selection

@@ -116,8 +116,14 @@ RECOMPUTE = Feature("`recompute`", _SECOND_RUN)
 CHUNKED_LOSS = Feature(
     "`chunked_loss`",
     (
+        *_DISPATCH,
         *_SAVED_TENSORS,
         "torch:Tensor._make_wrapper_subclass",
+        "torch:autograd._get_sequence_nr",
+        "torch:_C._current_autograd_node",
+        "torch:_C._len_torch_function_stack",
+        "torch:_C._pop_torch_function_stack",
+        "torch:_C._push_on_torch_function_stack",
         "torch:_C.DisableTorchFunctionSubclass",
         "torch:_C._DisableTorchDispatch",
         "torch:_C._are_functorch_transforms_active",
@@ -328,6 +334,27 @@ def uncompiled(module: Any) -> Any:
     return getattr(module, "_modules", {}).get("_orig_mod", module)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None) is not None
+
+
+@contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    """Takes a function mode off the stack, wherever it lies there."""
+
+    def replace_stack(change: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+        for each in change(stack):
+            torch._C._push_on_torch_function_stack(each)
+        return stack
+
+    before = replace_stack(lambda stack: [each for each in stack if each is not mode])
+    try:
+        yield
+    finally:
+        replace_stack(lambda _: before)
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
@@ -346,6 +373,10 @@ def written_arguments(operator: OpOverload, args: Sequence[Any], kwargs: dict[st
             if argument.is_write
         ]
     )
+
+
+def argument_names(operator: OpOverload) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def named_argument(operator: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -409,6 +440,10 @@ def without_overrides(function: Callable[..., Any]) -> Callable[..., Any]:
 def next_autograd_node() -> int:
     """Nodes are numbered in the order in which the forward makes them."""
     return torch.autograd._get_sequence_nr()
+
+
+def autograd_node_number(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def running_autograd_node() -> int | None:

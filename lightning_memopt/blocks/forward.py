@@ -3,14 +3,17 @@
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from lightning_memopt._compat.torch import with_graph_break
+from lightning_memopt._compat.torch import with_graph_break, without_function_mode
 from lightning_memopt._scoped import attributes
 
 if TYPE_CHECKING:
@@ -26,6 +29,27 @@ WhenCompiled = Literal["stop", "resume", "bypass"]
 def routed(block: nn.Module, runner: Runner, *, when_compiled: WhenCompiled = "stop") -> AbstractContextManager[None]:
     """Within this context `block(...)` calls `runner(original_forward, args, kwargs)`."""
     return attributes(block, forward=_RoutedForward(block, runner, when_compiled))
+
+
+class OutsideBlocks(TorchFunctionMode):
+    """Is a function mode that no routed forward runs under, so that a block's replay and capture see the same calls."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _watcher.set(self)
+        try:
+            with self:
+                yield
+        finally:
+            _watcher.reset(token)
+
+
+_watcher: ContextVar[OutsideBlocks | None] = ContextVar("watcher", default=None)
+
+
+def _unwatched(runner: Runner, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with without_function_mode(mode) if (mode := _watcher.get()) else nullcontext():
+        return runner(forward, args, kwargs)
 
 
 def cache_deferral(block: nn.Module) -> "CacheDeferral | None":
@@ -51,7 +75,7 @@ def _caches() -> Any:
 class _RoutedForward:
     def __init__(self, block: nn.Module, runner: Runner, when_compiled: WhenCompiled) -> None:
         self._block = block
-        self._runner = torch.compiler.disable(runner)
+        self._runner = torch.compiler.disable(partial(_unwatched, runner))
         self._when_compiled = when_compiled
         self._replaces_instance_forward = "forward" in vars(block)
         self.__wrapped__ = block.forward  # `inspect.signature` follows this

@@ -1,137 +1,175 @@
-"""Computes the cross-entropy of a projection and its gradients, one chunk of logits at a time."""
+"""Computes `F.cross_entropy` and `F.nll_loss` of deferred logits with fewer products than their operators would take.
 
-from collections.abc import Iterator, Sequence
+Ignored tokens are not projected. And the gradient of a sum is known but for one factor, so it is computed in the same
+pass as the loss, and used if the backward pass turns out as predicted.
+"""
+
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from lightning_memopt._native import on_huge_pages
-
-SMALLEST_ROWS = 64
-_SMALLEST_CHUNK = 1 << 19  # elements
-_CLASSES_AT_ONCE = 2048  # on a CPU the product is faster while this slice of the weight stays in the cache
-
-
-def piece_rows(vocabulary: int, width: int) -> int:
-    """Returns the rows in a chunk of logits, for a chunk a third of the weight's size.
-
-    Each chunk reads the full weight, so smaller ones would be bound by memory bandwidth.
-    """
-    return SMALLEST_ROWS * -(-max(width // 3, _SMALLEST_CHUNK // vocabulary, 1) // SMALLEST_ROWS)
+from lightning_memopt.loss import expression
+from lightning_memopt.loss.backward import call_node
+from lightning_memopt.loss.deferred import Deferred, constant
+from lightning_memopt.loss.evaluation import Reduction, plainly
+from lightning_memopt.loss.expression import Apply, Index, Rows, every_row, selector
+from lightning_memopt.loss.projection import Early, Seed, form_of, gradients_of, projection_at
+from lightning_memopt.loss.rowwise import class_dim, rows_of
 
 
-class Projection(NamedTuple):
-    """Holds the arguments of `F.linear`, with a row of `hidden` per token, or their gradients."""
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    is_normalized: bool = False,
+) -> Tensor | None:
+    """Returns the loss, or None to leave the call to PyTorch's operators, as for every call that they would refuse."""
+    if not isinstance(input, Deferred) or class_dim([input], input.ndim) != (dim := min(input.ndim - 1, 1)):
+        return None
+    is_autocast = torch.is_autocast_enabled(input.device.type) and input.dtype != torch.float64
+    if (
+        (target.dtype, target.shape, target.device) != (torch.int64, input.shape[:dim] + input.shape[2:], input.device)
+        or (size_average, reduce) != (None, None)
+        or reduction not in ("mean", "sum", "none")
+        or not 0 <= label_smoothing <= 1
+        or (weight is not None and (weight.requires_grad or weight.shape != (input.shape[dim],)))
+        or (weight is not None and weight.dtype != input.dtype and not is_autocast)
+    ):
+        return None
+    input = input.float() if is_autocast else input
+    weight = None if weight is None else weight.to(input.dtype, copy=True)
+    loss = _NegativeLogLikelihood(target.flatten().clone(), weight, ignore_index, label_smoothing)
+    log_probabilities = input if is_normalized else input.log_softmax(dim)
+    result = _Loss.apply(log_probabilities, loss, dim, reduction != "none", torch.is_grad_enabled())
+    if reduction == "none":
+        return result.view(target.shape)
+    return (result / loss.total_weight() if reduction == "mean" else result).to(input.dtype)
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
+
+def nll_loss(*args: Any, **kwargs: Any) -> Tensor | None:
+    return cross_entropy(*args, **kwargs, is_normalized=True)
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
-    """Computes the cross-entropy of the logits `F.linear(*projection)[rows] * scale + offset`.
-
-    `rows` leaves out ignored targets. On a GPU, finding those would make the host wait, so there they stay and
-    `is_counted` masks them.
-    """
-
-    rows: Tensor
+class _NegativeLogLikelihood:
     targets: Tensor
-    scale: float
-    offset: Tensor | None
-    class_weights: Tensor | None
+    weight: Tensor | None
+    ignore_index: int
     smoothing: float
-    dtype: torch.dtype  # of the softmax
-    chunk_rows: int
-    is_counted: Tensor | None = None
 
-    def losses(self, projection: Projection) -> Tensor:
-        losses = self._empty_losses()
-        for chunk, logits in self._chunks(projection):
-            losses[chunk] = self._losses_leaving_softmax(logits, self.targets[chunk])
-        return self.masked(losses)
+    @property
+    def is_counted(self) -> Tensor:
+        return self.targets != self.ignore_index
 
-    def masked(self, values: Tensor) -> Tensor:
-        return values if self.is_counted is None else values.where(self.is_counted, 0)
+    def counted(self) -> Index:
+        """Returns the positions to compute. On a GPU that is all, since finding the others would make the host wait."""
+        if expression.can_read(self.targets):
+            return self.is_counted.numpy().nonzero()[0]
+        return np.arange(len(self.targets))
 
-    def losses_and_gradients(
-        self, projection: Projection, needed: Sequence[bool], factors: Tensor | None = None
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """Returns the losses, and the gradients of their sum weighted by `factors`, not yet multiplied by `scale`."""
-        hidden, weight, _ = projection
-        losses = self._empty_losses()
-        if self.is_counted is not None:
-            factors = self.masked(torch.ones_like(losses) if factors is None else factors)
-        gradients = [
-            on_huge_pages(torch.empty_like(tensor, dtype=self.dtype)).zero_() if tensor is not None and wanted else None
-            for tensor, wanted in zip(projection, needed, strict=True)
-        ]
-        hidden_grad, weight_grad, bias_grad = gradients
-        for chunk, logits in self._chunks(projection):
-            losses[chunk] = self._losses_leaving_softmax(logits, self.targets[chunk])
-            grad = self._gradient(logits, self.targets[chunk], None if factors is None else factors[chunk])
-            if bias_grad is not None:
-                bias_grad += grad.sum(0)
-            grad = grad.to(weight.dtype)
-            if hidden_grad is not None:
-                hidden_grad.index_copy_(0, self.rows[chunk], (grad @ weight).to(self.dtype))
-            if weight_grad is not None and weight.dtype == self.dtype:
-                weight_grad.addmm_(grad.T, hidden[self.rows[chunk]])
-            elif weight_grad is not None:
-                weight_grad += grad.T @ hidden[self.rows[chunk]]
-        return self.masked(losses), gradients
+    def total_weight(self) -> Tensor:
+        if self.weight is None:
+            return self.is_counted.sum()
+        weights = self.weight[self.targets.where(self.is_counted, 0)].where(self.is_counted, 0)
+        return weights.sum(dtype=torch.promote_types(weights.dtype, torch.float32))
 
-    def logits_gradient(self, projection: Projection, factors: Tensor) -> Tensor:
-        """Returns the gradient with respect to the logits, for all rows at once and differentiably."""
-        logits = self._adjusted(F.linear(projection.hidden[self.rows], *projection[1:]))
-        return self._gradient(logits.softmax(1).clone(), self.targets, self.masked(factors))
+    def losses(self, positions: Index, rows: Tensor) -> Tensor:
+        targets = self.targets[selector(positions, rows.device)]
+        losses = F.nll_loss(rows, targets, self.weight, ignore_index=self.ignore_index, reduction="none")
+        if not self.smoothing:
+            return losses
+        uniform = -(rows if self.weight is None else rows * self.weight).mean(1)
+        return (1 - self.smoothing) * losses + self.smoothing * uniform.where(targets != self.ignore_index, 0)
 
-    def _empty_losses(self) -> Tensor:
-        return torch.empty_like(self.rows, dtype=self.dtype)
+    def gradient(self, factors: Tensor, classes: int) -> Apply:
+        """Returns the gradient of the losses, weighted by `factors`, with respect to the log-probabilities."""
 
-    def _chunks(self, projection: Projection) -> Iterator[tuple[slice, Tensor]]:
-        hidden, weight, bias = projection
-        size = self.chunk_rows
-        classes = _CLASSES_AT_ONCE if weight.is_cpu else len(weight)
-        buffer = on_huge_pages(hidden.new_empty(min(size, len(self.rows)), len(weight)))
-        for start in range(0, len(self.rows), size):
-            chunk = slice(start, start + size)
-            rows = hidden[self.rows[chunk]]
-            logits = buffer[: len(rows)]
-            for some_weights, some_logits in zip(weight.split(classes), logits.split(classes, 1), strict=True):
-                torch.mm(rows, some_weights.T, out=some_logits)
-            yield chunk, self._adjusted(logits if bias is None else logits.add_(bias))
+        def of_rows(factors: Tensor, targets: Tensor) -> Tensor:
+            shares = factors * (-self.smoothing / classes)
+            result = shares.expand(-1, classes).contiguous().scatter_add_(1, targets, factors * (self.smoothing - 1))
+            return result if self.weight is None else result.mul_(self.weight)
 
-    def _adjusted(self, logits: Tensor) -> Tensor:
-        logits = logits.to(self.dtype)
-        logits = logits if self.scale == 1 else logits.mul_(self.scale)
-        return logits if self.offset is None else logits.add_(self.offset)
+        operands = [each.where(self.is_counted, 0)[:, None] for each in (factors, self.targets)]
+        return Apply("nll", of_rows, [constant(each, each.shape, 1) for each in operands], "first")
 
-    def _label_weights(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the weight of the target in each row's loss, and that of each class under label smoothing."""
-        weights = logits.new_ones(logits.shape[1]) if self.class_weights is None else self.class_weights.to(self.dtype)
-        return (1 - self.smoothing) * weights[targets], weights * (self.smoothing / len(weights))
 
-    def _losses_leaving_softmax(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Overwrites `logits` with their softmax."""
-        of_target, of_class = self._label_weights(logits, targets)
-        top = logits.amax(1)
-        losses = of_target * (top - logits.gather(1, targets[:, None])[:, 0])
-        if self.smoothing:
-            losses += of_class.sum() * top - logits @ of_class
-        # The largest probability gives the log of the normalizer without a second exponential.
-        return losses - (of_target + of_class.sum()) * torch.softmax(logits, 1, out=logits).amax(1).log()
+class _Loss(torch.autograd.Function):
+    """Computes the loss of each token, or their sum."""
 
-    def _gradient(self, softmax: Tensor, targets: Tensor, factors: Tensor | None) -> Tensor:
-        """Overwrites `softmax` with the gradient of the losses with respect to the logits."""
-        of_target, of_class = self._label_weights(softmax, targets)
-        if self.class_weights is not None:
-            softmax.mul_((of_target + of_class.sum())[:, None])
-        if self.smoothing:
-            softmax.sub_(of_class)
-        softmax.scatter_add_(1, targets[:, None], -of_target[:, None])
-        return softmax if factors is None else softmax.mul_(factors[:, None])
+    @staticmethod
+    def forward(ctx: Any, input: Deferred, loss: _NegativeLogLikelihood, dim: int, summed: bool, training: bool) -> Any:
+        ctx.loss, ctx.dim, ctx.heads, ctx.kind, ctx.early = loss, dim, input.heads, type(input), []
+        ctx.layout = torch.empty(input.shape, dtype=input.dtype, device="meta")
+        node, numbers = rows_of(input, input.shape, dim)
+        counted = loss.counted()
+        losses = torch.zeros(len(numbers), dtype=input.dtype, device=input.device)
+        if len(np.unique(numbers)) < len(numbers):  # a row has several targets
+            node, numbers = every_row(Apply("repeat", lambda rows: rows, [Rows(node, numbers)]))
+        positions = np.zeros(node.length, np.int64)
+        positions[numbers] = np.arange(len(numbers))
+        reduction = Reduction(lambda rows, values: loss.losses(positions[rows], values), node.length, numbers[counted])
+        node.reductions[loss.targets] = reduction
+        try:
+            with plainly(input.device):
+                if training and summed and len(counted) and input.requires_grad:
+                    _compute_early(ctx, input.grad_fn, torch.ones_like(losses))
+                if len(counted):
+                    losses[selector(counted, input.device)] = reduction.results(Rows(node, numbers[counted]))[0]
+        finally:
+            del node.reductions[loss.targets]
+        input.on_chunked()
+        return losses.sum(dtype=torch.promote_types(input.dtype, torch.float32)) if summed else losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        early, ctx.early = ctx.early, []
+        factors = grad.to(ctx.layout.dtype).expand(ctx.loss.targets.shape)
+        with Deferred.without_torch_function():
+            if not (torch.is_grad_enabled() and grad.requires_grad):
+                return _gradient(ctx, factors, grad, early), None, None, None, None
+            per_token = factors.view(ctx.layout.select(ctx.dim, 0).shape).unsqueeze(ctx.dim)
+            with torch.no_grad():
+                unit = _gradient(ctx, torch.ones_like(factors), 1, [])
+        return unit * per_token, None, None, None, None
+
+
+def _gradient(ctx: Any, factors: Tensor, factor: Tensor | float, early: list[Early]) -> Tensor:
+    seed = Seed(ctx.loss.gradient(factors, ctx.layout.shape[ctx.dim]), factor, early)
+    seed.heads = ctx.heads
+    return ctx.kind.of(ctx.layout, factors.device, ctx.dim, every_row(seed))
+
+
+def _compute_early(ctx: Any, node: Any, ones: Tensor) -> None:
+    """Predicts the gradient of the logits by calling autograd's nodes, which only extends an expression."""
+    chain = []
+    while not (projection := projection_at(node)):
+        following = [each for each, _ in node.next_functions if each is not None]
+        if len(following) != 1:
+            return
+        chain.append(node)
+        node = following[0]
+    # In float16 the missing factor is the loss scale, which has to come first.
+    if not projection.head.is_predictable or projection.weight.dtype == torch.float16 or hasattr(node, "is_predicted"):
+        return
+    node.is_predicted, gradient = True, _gradient(ctx, ones, 1, [])
+    try:
+        for step in chain:
+            if not isinstance(step, BackwardCFunction):  # that may have side effects, and is taken to do nothing
+                gradient = call_node(step, gradient)
+    except (RuntimeError, TypeError):  # such as a node with several results
+        return
+    last, size = gradient.ndim - 1, projection.length * projection.classes
+    if class_dim([gradient], gradient.ndim) == last and gradient.numel() == size:
+        rows = rows_of(gradient, gradient.shape, last)
+        ctx.early.append(Early(form_of(rows), gradients_of(projection, rows, node.needs_input_grad[:3])))

@@ -1,150 +1,160 @@
-"""Defines tensors whose values are not computed until something reads them.
+"""Defines tensors whose values are an expression, and are not computed until something reads them all.
 
-Autograd treats them as any other tensor. Below it, an operator that a subclass can follow gives another deferred
-tensor, and any other operator computes the values first.
+As with ordinary tensors, a view shares the storage of its base. So any view works, and a write shows in all of them.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memopt._compat.torch import OpOverload, TensorWithoutData, as_ordinary_tensors, tensors_in
+from lightning_memopt._compat.torch import TensorWithoutData, running_backward
+from lightning_memopt.loss.evaluation import Pass, plainly
+from lightning_memopt.loss.expression import ALL_CLASSES, Apply, Constant, Index, Node, Rows, Write, every_row
 
-aten = torch.ops.aten
-
-RESHAPES = {aten.view.default, aten._unsafe_view.default}
-VIEWS = {
-    aten.alias.default,
-    aten.detach.default,
-    aten.permute.default,
-    aten.select.int,
-    aten.slice.Tensor,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.t.default,
-    aten.transpose.int,
-    aten.unsqueeze.default,
-}
-
-# These read memory without an operator, or refuse a subclass.
-_RAW_READS = {"data_ptr", "numpy", "tolist", "untyped_storage"}
-_RAW_READS |= {"__array__", "__deepcopy__", "__dlpack__", "__reduce_ex__", "__repr__"}
+if TYPE_CHECKING:
+    from lightning_memopt.loss.head import Head
 
 
-class _Value:
-    def __init__(self, compute: Callable[[], Tensor]) -> None:
-        self._compute: Callable[[], Tensor] | None = compute
+@dataclass
+class Storage:
+    """Stands for memory in the shape `[-1, classes, stride]`, which has the rows of `rows` along its middle."""
 
-    def get(self) -> Tensor:
-        if self._compute:
-            self._tensor, self._compute = self._compute(), None
-        return self._tensor
+    rows: Rows
+    classes: int
+    stride: int
+    values: Tensor | None = None
 
 
-class Family:
-    """Groups a deferred tensor with those derived from it. They are computed together, so a write misses none."""
+class Window(NamedTuple):
+    """Says which part of its storage a tensor shows."""
 
-    def __init__(self, on_read: Callable[[str], None]) -> None:
-        self.is_computed = False
-        self._on_read = on_read
-        self._values: weakref.WeakSet[_Value] = weakref.WeakSet()
-
-    def add(self, compute: Callable[[], Tensor]) -> _Value:
-        self._values.add(value := _Value(compute))
-        return value
-
-    def compute(self, reason: str) -> None:
-        """Computes the values of the members that are alive and reports `reason`, unless there are none."""
-        if not self.is_computed and (values := list(self._values)):
-            with torch.no_grad():
-                for value in values:
-                    value.get()
-            self.is_computed = True
-            self._on_read(reason)
+    dim: int | None  # of the classes, unless it shows only one
+    places: Index  # of its rows in the storage, in its own shape without `dim`
+    classes: slice
 
 
 class Deferred(TensorWithoutData):
-    """Stands for values not yet computed, which `meaning` describes in a subclass's own terms."""
-
-    family: Family
-    meaning: Any
-    _value: _Value
+    memory: Storage
+    is_gradient: bool
     _has_data: bool
 
     @classmethod
-    def of(
-        cls, layout: Tensor, device: torch.device, family: Family, meaning: Any, compute: Callable[[], Tensor]
-    ) -> Self:
-        """Returns a deferred tensor with the shape, strides and dtype of the meta tensor `layout`."""
+    def of(cls, layout: Tensor, device: torch.device, dim: int, rows: Rows) -> Self:
+        """Returns a tensor that is laid out as the dense meta tensor `layout`, and has `rows` along `dim`."""
+        node, memory = rows.node, Storage(rows, layout.shape[dim], layout.stride(dim))
+        window = _window(layout, memory)
+        assert window
+        memory.rows = Rows(node, rows.numbers[np.argsort(window.places.flatten(), kind="stable")])
+        for head in node.heads:
+            head.attach_reductions(node)
+        return cls.over(memory, layout, device)
+
+    @classmethod
+    def over(cls, memory: Storage, layout: Tensor, device: torch.device) -> Self:
         tensor = cls.laid_out_as(layout, device)
-        tensor.family, tensor.meaning, tensor._value, tensor._has_data = family, meaning, family.add(compute), False
+        tensor.memory, tensor.is_gradient, tensor._has_data = memory, running_backward() is not None, False
+        for head in tensor.heads:
+            head.tensors[id(tensor)] = tensor
         return tensor
 
-    def follow(self, operator: OpOverload, args: Sequence[Any], result: Tensor) -> Any:
-        """Returns the meaning of `operator(self, *args)`, laid out as `result`, or None if that needs the values."""
-        raise NotImplementedError
+    @classmethod
+    def holding(cls, values: Tensor, layout: Tensor, dim: int, heads: Iterable["Head"]) -> Self:
+        """Returns a deferred tensor for `values`, which take less memory than the shape that they are broadcast to."""
+        return cls.of(layout, values.device, dim, constant(values.expand(layout.shape), layout.shape, dim, heads))
 
-    def reduced(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Returns the result of `operator(self, *args)` if that is small and needs no more than a chunk at a time."""
-        return None
+    @property
+    def heads(self) -> frozenset["Head"]:
+        return self.memory.rows.node.heads
 
-    def can_follow(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        if operator is aten._to_copy.default:
-            stays = kwargs.get("device", self.device) == self.device and not kwargs.get("pin_memory")
-            return stays and kwargs.get("dtype", self.dtype).is_floating_point
-        is_copy = operator is aten.clone.default or factor_of(operator, args) is not None
-        return is_copy or operator in RESHAPES or operator in VIEWS
+    def window(self) -> Window | None:
+        """Returns None if the values exist, or if a view has mixed up the tokens and the classes."""
+        return _window(self, self.memory) if self.memory.values is None and self.numel() else None
 
-    def _fill(self, reason: str) -> None:
-        self.family.compute(reason)
+    def rows(self, window: Window) -> Rows:
+        """Returns the rows that the window shows, in its shape."""
+        node, numbers = self.memory.rows
+        numbers = numbers[window.places]
+        if (classes := window.classes) != ALL_CLASSES:
+            node = Apply(f"classes {classes}", lambda values: values[:, classes], [every_row(node)], "first")
+        return Rows(node, numbers)
+
+    def write(self, window: Window, values: Rows, *, adds: bool = False) -> None:
+        assert self.memory.values is None
+        node = Write(self.memory.rows, window.places.flatten(), window.classes, values, adds=adds)
+        self.memory.rows = every_row(node)
+        for head in node.heads:
+            head.attach_reductions(node)
+
+    def copy_of_values(self, window: Window) -> Tensor:
+        """Computes only what this tensor shows, and leaves its storage deferred."""
+        node, numbers = self.rows(window)
+        result = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        by_row = result.unsqueeze(-1) if window.dim is None else result.movedim(window.dim, -1)
+        rows = result.new_empty(numbers.size, by_row.shape[-1])
+        with plainly(self.device):
+            for positions, values in Pass(Rows(node, numbers.flatten())).slices():
+                rows[positions] = values
+        by_row.copy_(rows.view(by_row.shape))
+        self.on_chunked()
+        return result
+
+    def on_chunked(self) -> None:
+        for head in self.heads:
+            head.on_chunked()
+
+    def compute(self, reason: str) -> None:
+        """Computes the full storage, and reports `reason`."""
+        memory = self.memory
+        if memory.values is None:
+            with self.without_torch_function(), plainly(self.device):
+                result = torch.empty(len(memory.rows.numbers), memory.classes, dtype=self.dtype, device=self.device)
+                for positions, values in Pass(memory.rows).slices():
+                    result[positions] = values
+                memory.values = result.view(-1, memory.stride, memory.classes).mT.contiguous()
+            heads = self.heads
+            memory.rows = every_row(Node("computed", 0, heads=heads))  # which lets go of the weights
+            for head in heads:
+                head.on_read(reason.replace("them", "their gradient") if self.is_gradient else reason)
+
+    def fill(self, reason: str) -> None:
+        """From within `__torch_dispatch__`, gives this tensor its values for good."""
+        self.compute(reason)
         if not self._has_data:
-            self.adopt_data(self._value.get())
+            assert self.memory.values is not None
+            self.adopt_data(self.memory.values.as_strided(self.shape, self.stride(), self.storage_offset()))
             self._has_data = True
 
-    def _derive(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> "Deferred | None":
-        if self.family.is_computed or not self.can_follow(operator, args, kwargs):
-            return None
-        args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]  # the caller may write to them
-        on_meta = [arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args]
-        kwargs = {name: value for name, value in kwargs.items() if name != "device"}
-        layout = operator(self.on_meta(), *on_meta, **kwargs)
-        if (meaning := self.follow(operator, args, layout)) is None:
-            return None
-        parent = self._value
-        return self.of(layout, self.device, self.family, meaning, lambda: operator(parent.get(), *args, **kwargs))
 
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves that to us
-            return result
-        if isinstance(args[0], Deferred) and (result := args[0]._derive(operator, args[1:], kwargs)) is not None:
-            return result
-        is_waiting = isinstance(args[0], Deferred) and not args[0].family.is_computed
-        if is_waiting and (result := args[0].reduced(operator, args[1:], kwargs)) is not None:
-            return result
-        for tensor in tensors_in((args, kwargs)):
-            if isinstance(tensor, Deferred):
-                tensor._fill(f"`{operator.overloadpacket.__name__}` needed them")
-        with as_ordinary_tensors():
-            return operator(*args, **kwargs)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        with cls.without_torch_function():
-            if (name := getattr(function, "__name__", "")) in _RAW_READS:
-                args[0].family.compute(f"`{name}` needed them")
-                args = (args[0].view_as(args[0]) if args[0].requires_grad else args[0].detach(), *args[1:])
-            return function(*args, **kwargs or {})
+def constant(values: Tensor, shape: Sequence[int], dim: int, heads: Iterable["Head"] = ()) -> Rows:
+    """Returns the rows of an ordinary tensor that is broadcast to `shape`, except along the classes at `dim`."""
+    if values.ndim:
+        values = values[(None,) * (len(shape) - values.ndim)].movedim(dim, -1)
+    return every_row(Constant(values, without(shape, dim), heads))
 
 
-def factor_of(operator: OpOverload, args: Sequence[Any]) -> float | None:
-    """Returns the number that the operator multiplies its first argument by, if that is all it does."""
-    if len(args) != 1 or not isinstance(args[0], int | float) or not args[0]:
+def without(shape: Sequence[int], dim: int) -> tuple[int, ...]:
+    return (*shape[:dim], *shape[dim + 1 :])
+
+
+def _window(tensor: Tensor, memory: Storage) -> Window | None:
+    step, span = memory.stride, memory.stride * memory.classes
+    layout = list(zip(tensor.shape, tensor.stride(), strict=True))
+    across = [dim for dim, (size, stride) in enumerate(layout) if size > 1 and step <= stride < span]
+    if len(across) > 1 or any(layout[dim][1] % step for dim in across):
         return None
-    if operator in (aten.mul.Tensor, aten.mul.Scalar):
-        return args[0]
-    return 1 / args[0] if operator in (aten.div.Tensor, aten.div.Scalar) else None
+    dim = across[0] if across else None
+    count, stride = (1, step) if dim is None else layout.pop(dim)
+    offsets = np.array(tensor.storage_offset())
+    for size, each in layout:
+        offsets = offsets[..., None] + each * np.arange(size)
+    firsts = offsets % span // step
+    first = int(firsts.flat[0])
+    last = first + (count - 1) * stride // step
+    if last >= memory.classes or (firsts != first).any():
+        return None
+    classes = ALL_CLASSES if count == memory.classes else slice(first, last + 1, stride // step)
+    return Window(dim, np.asarray(offsets // span * step + offsets % step), classes)

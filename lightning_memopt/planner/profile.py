@@ -13,7 +13,7 @@ from lightning_memopt._compat.torch import OpOverload
 from lightning_memopt.blocks.cuts import slices_of
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
-from lightning_memopt.loss.cross_entropy import SMALLEST_ROWS, piece_rows
+from lightning_memopt.loss.evaluation import SMALLEST_ROWS, piece_rows
 from lightning_memopt.planner.recomputing import recomputation, saved_by
 from lightning_memopt.planner.recording import Buffer, Call, Saved
 from lightning_memopt.planner.setting import MODES, Setting
@@ -25,7 +25,6 @@ Curve = np.ndarray
 ARENA, HEAP = 0, 1
 
 _OPERATORS_PER_REPLAY = 50  # what its snapshot and its checks cost
-_ONCE_PER_CHUNK = torch.ops.aten.scatter_add_.default  # the chunked loss calls it once for each chunk
 
 
 class _Span(NamedTuple):
@@ -218,12 +217,11 @@ class _Reduction:
                 spans.append(span := self._own_span(buffer))
                 held.append(span._replace(start=span.stop, stop=self._held_until.get(buffer, 0)))
                 default = defaults.get(buffer.shape[1], 0) if len(buffer.shape) == 2 and not step.call else 0
-                if default and 1 < buffer.shape[0] <= default:  # a chunk of logits
+                if default and step.operator is torch.ops.aten.new_empty.default:  # a chunk of logits
                     spans[-1] = span._replace(size=span.size // buffer.shape[0] * min(rows or default, default))
         seconds = float(self._seconds.sum())
         if rows:  # each further chunk reads the weight twice, and adds to its gradient
-            chunks = sum(step.operator is _ONCE_PER_CHUNK for step in self._operations if not step.call)
-            vocabulary, width = max(self._trace.heads)
+            (vocabulary, width), chunks = max(self._trace.heads.items())
             further = chunks * (defaults[vocabulary] / rows - 1)
             seconds += max(further, 0) * self._setting.seconds(0, 3 * 4 * vocabulary * width)
         own = self._curve(spans)

@@ -44,7 +44,7 @@ class Trace:
     saved: list[Saved] = field(default_factory=list)
     gradients: list[Gradient] = field(default_factory=list)
     backward_start: int | None = None
-    heads: list[tuple[int, ...]] = field(default_factory=list)  # the shapes of the weights whose loss was chunked
+    heads: dict[tuple[int, ...], int] = field(default_factory=dict)  # the chunks of logits, by the weight's shape
     cuts: dict[str, int | str] = field(default_factory=dict)  # a block's rows, or why they cannot be sliced
     written: set[int] = field(default_factory=set)  # the storages of weights and of the batch, by `id`
 
@@ -103,7 +103,7 @@ def trace_step(
             backward(output)
     with torch.compiler.set_stance("force_eager"), _precision(setting):
         trace.cuts = {name: examine() for name, examine in examples.items()}
-    trace.heads = loss.chunked_shapes() if loss else []
+    trace.heads = loss.chunks() if loss else {}
     return trace
 
 

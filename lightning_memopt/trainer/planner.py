@@ -12,7 +12,7 @@ from torch import nn
 from lightning_memopt.blocks.parts import split, with_those_beside
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.loss.chunked_loss import heads_of
+from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.options import Options
 from lightning_memopt.planner.prediction import Predictor
 from lightning_memopt.planner.profile import Profile

@@ -1,79 +1,19 @@
 import copy
 import itertools
 import pickle
-from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memopt import MemOptError
 from lightning_memopt._notices import Notices
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
+from tests.loss.eager import BATCH, LENGTH, VOCABULARY, Model, assert_chunked, compare, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning")
-
-BATCH, LENGTH, WIDTH, VOCABULARY = 3, 70, 8, 8200
-
-
-class Model(nn.Module):
-    def __init__(self, bias=True, tied=False):
-        super().__init__()
-        self.embed = nn.Embedding(VOCABULARY, WIDTH)
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=bias)
-        if tied:
-            self.head.weight = self.embed.weight
-
-    def forward(self, tokens):
-        return self.head(self.embed(tokens).tanh())
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        if type(result) is torch.Tensor and not result.is_meta and result.is_floating_point():
-            self.elements = max(self.elements, result.numel())
-        return result
-
-
-def flat(logits, labels, **settings):
-    return F.cross_entropy(logits.view(-1, VOCABULARY), labels.view(-1), **settings)
-
-
-def compare(step, *, model=None, context=nullcontext, backward=None, tolerance=1e-5):
-    """Asserts that `step(logits, labels)` and its gradients are PyTorch's. Returns the outcome and the largest size."""
-    torch.manual_seed(0)
-    model = model or Model()
-    tokens, labels = torch.randint(VOCABULARY, (2, BATCH, LENGTH))
-    labels[0, 10:30] = -100
-
-    def run(scope):
-        model.zero_grad()
-        with scope, context():
-            loss = step(model(tokens), labels)
-        if loss.requires_grad:
-            (backward or torch.Tensor.backward)((loss * torch.linspace(0.5, 2, loss.numel()).view_as(loss)).sum())
-        return [loss, *(weight.grad for weight in model.parameters())]
-
-    expected = run(nullcontext())
-    chunked = ChunkedLoss(model, [], Notices())
-    with chunked.installed(), LargestTensor() as largest:
-        actual = run(chunked.step(training=True))
-    for ours, theirs in zip(actual, expected, strict=True):
-        scale = 0 if theirs is None else theirs.nan_to_num().abs().max().item()
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
-    return chunked.outcome(), largest.elements
-
-
-def assert_chunked(step, **settings):
-    outcome, largest = compare(step, **settings)
-    assert outcome == (True, None)
-    assert largest == 64 * VOCABULARY
 
 
 @pytest.mark.parametrize(
@@ -134,28 +74,6 @@ def test_every_target_ignored():
     assert compare(lambda z, y: flat(z, torch.full_like(y, -100)))[0] == (True, None)
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
-def hooked(z, y):
-    z.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
-    return flat(z, y)
-
-
-def written_after_a_copy(z, y):
-    before, view = z.clone(), z[:, :5]
-    z[..., 3] = -1.0
-    z.mul_(2)
-    return flat(before.unsqueeze_(0), y) + flat(z, y) + view.sum() * 1e-4
-
-
 CHOICES = {
     "argmax": lambda z: z[:, :-1].argmax(-1),
     "classes first": lambda z: (z.permute(2, 0, 1) * -2).argmin(0, keepdim=True)[0],
@@ -169,22 +87,20 @@ def test_the_likeliest_classes_are_found_in_chunks(choice):
     assert_chunked(lambda z, y: flat(z, y) + CHOICES[choice](z))
 
 
-def test_the_largest_logits_have_their_gradient():
-    compare(lambda z, y: flat(z, y) + z.topk(2).values.square().mean())
+def written_once_whole(z, y):
+    before, view = z.clone(), z[:, :5]
+    z.detach().numpy()[:, :, 7] = 1
+    z.mul_(2)
+    return flat(before, y) + flat(z, y) + view.sum() * 1e-4
 
 
 READS = {
     "likeliest token": lambda z, y: flat(z, y) + z.argmax(1).float().mean(),
-    "z-loss": lambda z, y: flat(z, y) + z.logsumexp(-1).square().mean(),
-    "two losses": lambda z, y: flat(z, y) + flat(z, y.flip(0)),
-    "soft cap": lambda z, y: flat((z / 3).tanh() * 3, y),
-    "soft targets": lambda z, y: F.cross_entropy(z[0], z[1].detach().softmax(-1)),
-    "some classes": lambda z, y: F.cross_entropy(z[..., :100].mT, y % 100),
-    "masked": lambda z, y: F.cross_entropy(z[y >= 0], y[y >= 0]),
-    "custom function": lambda z, y: flat(Reversed.apply(z), y),
-    "hook": hooked,
     "checkpointed loss": lambda z, y: checkpoint(flat, z, y, use_reentrant=False),
-    "written": written_after_a_copy,
+    "a product": lambda z, y: z.softmax(-1) @ torch.linspace(0, 1, VOCABULARY)[:, None],
+    "a running sum over the tokens": lambda z, y: flat(z.cumsum(1), y),
+    "all in one row": lambda z, y: z.flatten().topk(3).values,
+    "written": written_once_whole,
     "numpy": lambda z, y: (
         flat(z, y) + float(z.detach().numpy()[1, 2, 3]) + z[0, 0].tolist()[5] + len(repr(z[0, 0, :0])) // 99
     ),

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_memopt import MemOptError, MemOptStrategy
-from lightning_memopt.loss import logits
+from lightning_memopt.loss import expression
 from lightning_memopt.parallel import ranks as ranks_module
 from lightning_memopt.parallel.data.deepspeed import gradients
 from lightning_memopt.parallel.optimizers import why_not_elementwise
@@ -216,7 +216,7 @@ def test_the_loss_masks_ignored_tokens_where_it_cannot_read_them(monkeypatch, se
             own = {name: value.to(DEVICE) if name == "weight" else value for name, value in settings.items()}
             return F.cross_entropy(scores, targets.flatten(), **own).mean()
 
-    monkeypatch.setattr(logits, "_can_read", lambda tensor: False)
+    monkeypatch.setattr(expression, "can_read", lambda tensor: False)
     assert fit_like_plain(Wide, zero(0), tokens([(4, 40)] * 2)).report.chunked_loss
 
 

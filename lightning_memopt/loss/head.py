@@ -1,0 +1,112 @@
+"""Defers the logits of one vocabulary projection, and remembers what became of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_memopt._compat.torch import is_within_function_transform
+from lightning_memopt._notices import Notices
+from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.loss.deferred import Deferred
+from lightning_memopt.loss.evaluation import Reduction, piece_rows
+from lightning_memopt.loss.expression import Node
+from lightning_memopt.loss.logits import ORDINARY, Logits
+from lightning_memopt.loss.projection import project
+
+
+@dataclass
+class _Habits:
+    """Holds what a kind of step, training or evaluation, did with the logits."""
+
+    reductions: dict[int, dict[str, Callable[..., Any]]] = field(default_factory=dict)  # by a node's signature
+    read_in_full: bool = False
+
+
+class Head:
+    def __init__(
+        self, name: str, shape: tuple[int, ...], notices: Notices, *, is_vocabulary: bool, same_graph: bool
+    ) -> None:
+        """A layer that is merely wide `is_vocabulary` only once a softmax has been taken of its output."""
+        self.name, self.shape, self.is_vocabulary = name, shape, is_vocabulary
+        self.tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
+        self.is_predictable = True  # whether the gradient of a cross-entropy has been the only one
+        self.was_called = self.applied = self.is_small = False
+        self.why_full: str | None = None
+        self.most_rows: int | None = None
+        self.chunks = 0  # that have been projected
+        self._notices, self._same_graph = notices, same_graph
+        self._has_trained = self._is_reporting = False
+        self._habits: dict[bool, _Habits] = {}
+        self._earlier = self._now = _Habits()
+
+    def begin_step(self, *, training: bool) -> None:
+        self._earlier = self._habits.get(training, _Habits())
+        self._now = self._habits[training] = _Habits(read_in_full=self._earlier.read_in_full)
+        self._has_trained |= training
+        self._is_reporting = training or not self._has_trained
+        if self._is_reporting:
+            self.was_called, self.applied, self.why_full = False, False, None
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        self.was_called |= self._is_reporting
+        if not _are_ordinary(input, weight, bias):
+            self.on_read("the head got nested, quantized or transformed tensors", quietly=True)
+            return F.linear(input, weight, bias)
+        is_small = self.is_small = input.shape[:-1].numel() <= self.chunk_rows(weight)
+        if is_within_checkpoint():  # its replay comes after the step, and must save the same tensors
+            self.on_read("the head runs under `torch.utils.checkpoint`", quietly=is_small)
+            return F.linear(input, weight, bias)
+        if is_small:
+            self.on_read("they fit in one piece", quietly=True)
+        elif self.is_vocabulary or not self._earlier.read_in_full:
+            return project(input, weight, bias, self, Logits)
+        return project(input, weight, bias, None, Logits) if self._same_graph else F.linear(input, weight, bias)
+
+    def chunk_rows(self, weight: Tensor) -> int:
+        default = piece_rows(*weight.shape)
+        return min(default, self.most_rows or default)
+
+    def expect(self, node: Node, label: str, function: Callable[..., Any]) -> None:
+        """Notes a reduction, such as an accuracy's `argmax`, so that the next step's loss computes it on the way."""
+        self._now.reductions.setdefault(node.signature, {})[label] = function
+
+    def attach_reductions(self, node: Node) -> None:
+        for label, function in self._earlier.reductions.get(node.signature, {}).items():
+            if label not in node.reductions:
+                node.reductions[label] = Reduction.of(function, node.length)
+
+    def on_chunked(self) -> None:
+        self.applied |= self._is_reporting and self.is_vocabulary
+
+    def on_read(self, reason: str, *, quietly: bool = False) -> None:
+        """Is called when the logits or their gradient were computed in full."""
+        self._now.read_in_full |= not quietly
+        if not self._is_reporting:
+            return
+        self.why_full = self.why_full or reason
+        if self._has_trained and self.is_vocabulary and not quietly:
+            self._notices.say(
+                ("logits", self.name),
+                f"The logits of {self.name} were computed whole, as {reason}. `chunked_loss` saves their memory only "
+                "if each use treats the tokens one by one and ends in something small. Set chunked_loss=False if the "
+                "step needs them.",
+            )
+
+
+def _are_ordinary(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Returns whether these are plain dense tensors that `F.linear` would accept."""
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    return (
+        all(type(tensor) in ORDINARY and tensor.layout == torch.strided for tensor in tensors)
+        and not (input.is_nested or is_within_function_transform())
+        and weight.ndim == 2
+        and weight.is_floating_point()
+        and input.shape[-1:] == weight.shape[1:]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and (len({tensor.dtype for tensor in tensors}) == 1 or torch.is_autocast_enabled(input.device.type))
+    )
