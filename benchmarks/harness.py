@@ -4,9 +4,11 @@ Each variant has processes of its own, so that its peak memory is its own. They 
 speed drifts slows all of them alike. Linux only: memory is read from /proc.
 """
 
+import ctypes
 import gc
 import importlib
 import logging
+import mmap
 import multiprocessing
 import os
 import socket
@@ -27,6 +29,7 @@ from torch.utils.data import DataLoader
 
 MIB = 2**20
 WARM_UP_STEPS = 2
+_CACHESTAT = 451
 
 
 class LanguageModel(L.LightningModule):
@@ -49,6 +52,7 @@ class Variant:
     batches: tuple[int, int] | Callable[[int], list[Any]]  # the shape of one of tokens, or what makes that many
     ranks: int = 1
     steps_per_turn: int = 1  # short steps need a run of them to show their steady pace
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of the Trainer
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class Result:
     tensors: int = 0  # alive after a backward pass: weights, gradients, optimizer state and buffers for them
     peak: int = 0  # over the steps after the warm-up
     lifetime_peak: int = 0  # from the start of the process to the end of `fit`
+    cached: int = 0  # of the files without a name, in the kernel's page cache
     report: Any = None  # of a `MemOptStrategy`
 
     def speed_against(self, other: "Result") -> float:
@@ -99,6 +104,19 @@ def memory(field_name: str) -> int:
     """A figure of /proc/self/status, such as VmRSS, VmHWM or RssAnon, in bytes."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field_name}:"))
+
+
+def cached_bytes() -> int:
+    """Returns how much of this process's files without a name the page cache holds. It needs Linux 6.5."""
+    counts, everything, total = (ctypes.c_uint64 * 5)(), (ctypes.c_uint64 * 2)(), 0
+    files = {path.stat().st_ino: path for path in Path("/proc/self/fd").iterdir() if path.is_file()}
+    for path in files.values():
+        if (
+            not path.stat().st_nlink
+            and ctypes.CDLL(None).syscall(_CACHESTAT, int(path.name), everything, counts, 0) == 0
+        ):
+            total += counts[0] * mmap.PAGESIZE
+    return total
 
 
 def reset_peak_memory() -> None:
@@ -181,7 +199,7 @@ def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu
         for name, result in results.items():
             result.machine_flops = statistics.median(limits)
             *figures, reports = zip(*take_turn(name), strict=True)
-            result.imports, result.tensors, result.peak, result.lifetime_peak = map(max, figures)
+            result.imports, result.tensors, result.peak, result.lifetime_peak, result.cached = map(max, figures)
             result.report = reports[0]
     finally:
         for process in processes:
@@ -199,7 +217,7 @@ def print_table(rows: list[list[str]]) -> None:
 class _TakeTurns(L.Callback):
     def __init__(self, line: Connection, steps_per_turn: int) -> None:
         self._line, self._steps = line, steps_per_turn
-        self.early_peak = self.peak = self.tensors = 0
+        self.early_peak = self.peak = self.tensors = self.cached = 0
 
     def begin(self, index: int) -> None:
         if index % self._steps == 0:
@@ -216,6 +234,7 @@ class _TakeTurns(L.Callback):
 
     def finish(self, device: torch.device) -> None:
         self.peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else memory("VmHWM")
+        self.cached = cached_bytes()
         self._line.recv()
 
     def on_train_batch_start(self, trainer: L.Trainer, model: L.LightningModule, batch: Any, index: int) -> None:
@@ -252,7 +271,7 @@ def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int,
     else:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             settings = {"accelerator": accelerator, "devices": variant.ranks, "default_root_dir": folder}
-            trainer = bare_trainer(strategy=strategy, max_epochs=1, callbacks=[turns], **settings)
+            trainer = bare_trainer(strategy=strategy, max_epochs=1, callbacks=[turns], **settings, **variant.settings)
             trainer.fit(model, DataLoader(batches, batch_size=None))
     report = strategy.report() if hasattr(strategy, "report") else None
-    line.send((imports, turns.tensors, turns.peak, max(turns.early_peak, memory("VmHWM")), report))
+    line.send((imports, turns.tensors, turns.peak, max(turns.early_peak, memory("VmHWM")), turns.cached, report))

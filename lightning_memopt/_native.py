@@ -1,6 +1,7 @@
 """Requests to the C libraries under PyTorch. Where a function is absent, nothing happens."""
 
 import ctypes
+import errno
 import functools
 import mmap
 import sys
@@ -17,7 +18,8 @@ _OMP_PAUSE_SOFT = 1
 _NEW_PAGES = 1 << 13  # 32 MiB
 _M_MMAP_THRESHOLD = -3
 _SLACK = 1 << 25
-_MADV_HUGEPAGE, _MADV_PAGEOUT = 14, 21
+_MADV_HUGEPAGE, _MADV_PAGEOUT, _MADV_POPULATE_WRITE = 14, 21, 23
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _HUGE_PAGE = 1 << 21
 _ALWAYS_MAPPED = 1 << 25  # glibc maps a block of this size anew each time
 
@@ -59,6 +61,23 @@ def page_out(address: int, size: int) -> None:
     if advise := _function("madvise"):
         start = address - address % mmap.PAGESIZE
         advise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_PAGEOUT)
+
+
+def make_writable(address: int, size: int) -> None:
+    """Maps a file's pages for writing. Raises where touching them would end the process with a bus error."""
+    start, advise = address - address % mmap.PAGESIZE, _function("madvise")
+    has_failed = advise and advise(
+        ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_POPULATE_WRITE
+    )
+    if has_failed and ctypes.get_errno() == errno.EFAULT:  # before Linux 5.14 it is EINVAL
+        raise OSError(errno.EIO, "the disk is full, or has failed")
+
+
+def map_privately(address: int, size: int, descriptor: int) -> None:
+    """Turns a shared mapping of a file into one that copies on write."""
+    if remap := _function("mmap"):
+        access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+        remap(ctypes.c_void_p(address), ctypes.c_size_t(size), access, kind, descriptor, ctypes.c_long(0))
 
 
 def keep_no_freed_tensors() -> None:
@@ -126,4 +145,4 @@ def returning_freed_memory() -> Iterator[None]:
 
 @functools.cache
 def _function(name: str) -> Any:
-    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+    return getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == "linux" else None

@@ -84,7 +84,7 @@ def fused_on_cpu(optimizer: Optimizer) -> Iterator[None]:
     switched: list[dict[str, Any]] = []
 
     def switch() -> None:
-        switched.extend(group for group in optimizer.param_groups if _can_fuse(optimizer, group))
+        switched.extend(group for group in optimizer.param_groups if can_fuse(optimizer, group))
         for group in switched:
             group["fused"] = True
 
@@ -105,7 +105,7 @@ def fused_on_cpu(optimizer: Optimizer) -> Iterator[None]:
             restore()
 
 
-def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+def can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     has_chosen = (group.get("fused"), group.get("foreach")) != (None, None)
     has_tensor_setting = any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
     if has_chosen or has_tensor_setting or group.get("capturable") or group.get("differentiable"):

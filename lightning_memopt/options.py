@@ -11,13 +11,16 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
+from lightning_memopt._notices import Notices
 from lightning_memopt.blocks.discovery import Selector
+from lightning_memopt.device.footprint import MIB, free_memory, in_use
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.data import selection
+from lightning_memopt.parallel.building import Building
 from lightning_memopt.parallel.data.deepspeed.keys import STAGE
 from lightning_memopt.parallel.data.deepspeed.user_config import flatten, requested_offload
 from lightning_memopt.parallel.data.settings import ZeroSettings
@@ -26,6 +29,7 @@ from lightning_memopt.planner.budget import Budget
 
 PathLike = str | os.PathLike[str]
 
+_BUILT_IN_MEMORY = 64 * MIB
 _LEVEL_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL"
 _LEVELS = {"0": "off", "1": "layer", "2": "layer"}
 _WRAPPER = inspect.signature(nn.parallel.DistributedDataParallel).parameters
@@ -64,6 +68,21 @@ class Options:
             import platformdirs
 
         return platformdirs.user_cache_path("lightning-memopt")
+
+    def building(self, device: torch.device, processes: int, root: Path, notices: Notices) -> Building | None:
+        """Returns None if the full model is to stay on each of the node's `processes` anyway."""
+        zero, host = self.zero, torch.device("cpu")
+        if zero.offload_path and self.memory_budget:
+            room = (
+                self.memory_budget.bytes_on(host, processes) - in_use(host)
+                if device == host
+                else free_memory(host) // processes
+            )
+            return Building(zero.offload_path, max(room, 0) // 2, zero.offload is not None, notices)
+        if zero.offload_path and zero.offloads_weights(device):
+            return Building(zero.offload_path, 0, True, notices)
+        is_spread = zero.shards_weights and (processes > 1 or device != host)
+        return Building(zero.offload_path or root, _BUILT_IN_MEMORY, False, notices) if is_spread else None
 
     def usable_on(self, device: str) -> "Options":
         """Resolves `engine="auto"`, and turns off a default that cannot work here. A user's choice raises instead."""
@@ -127,14 +146,13 @@ def resolve(
     if offload_path and not (zero.offload or budget):
         raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
     _check_tensor_parallel(tensor_parallel, zero.stage)
-    selection.check(zero := replace(zero, backend=zero_backend))
     return Options(
         engine=engine,
         strict=strict,
         layers=_selectors(layers),
         recompute=str(recompute) if recompute else _recompute_from_environment(),
         chunked_loss=chunked_loss,
-        zero=zero,
+        zero=replace(zero, backend=zero_backend),
         sharded_checkpoints=sharded_checkpoints,
         cache_dir=_path("cache_dir", cache_dir),
         tensor_parallel=tensor_parallel,

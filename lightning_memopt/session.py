@@ -16,6 +16,8 @@ from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fus
 from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.device.footprint import free_memory, in_use
+from lightning_memopt.device.relocation import to_memory
+from lightning_memopt.device.state_files import drop_pages
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.options import Options
@@ -92,7 +94,10 @@ class Session:
 
         # 2. Build the optimizers. They come before the sharding, which keeps the Parameters, and decide its backend.
         self.settings = plan()
-        self.optimizers = set_up()
+        if job.device.type == "cpu" and not self._keeps_weights_apart:
+            to_memory(job.model.parameters())
+        with self.spilling() if self._keeps_weights_apart else nullcontext():  # a precision may convert them
+            self.optimizers = set_up()
 
         # 3. Shard the weights, the gradients and the optimizers' state.
         with job.ranks.failing_together():
@@ -118,14 +123,35 @@ class Session:
         """Outside `fit` there are only weights to shard."""
         return self.settings.shards_weights or bool(self.settings.stage and self.job.training.is_fitting)
 
+    @property
+    def _keeps_weights_apart(self) -> bool:
+        """Tells whether the backend takes the full weights out of memory."""
+        settings, job = self.settings, self.job
+        return settings.shards_weights and (job.ranks.size > 1 or settings.offloads_weights(job.device))
+
     def building(self) -> AbstractContextManager[None]:
         """Surrounds the code that builds the model, which a backend may shard as it appears."""
+        return self.backend.building() if self.shards_as_it_builds else nullcontext()
+
+    @property
+    def shards_as_it_builds(self) -> bool:
         if self.settings.shards_weights:
             self._use_backend(None)
-        return self.backend.building()
+        return self.backend.name == "deepspeed"
+
+    def spilling(self) -> AbstractContextManager[None]:
+        """Within this context new weights, and copies of weights, go to files if the full model is not to be held."""
+        job, options = self.job, self.options
+        building = options.building(job.device, job.training.processes, job.scratch, job.notices)
+        if building is None or self.is_prepared:
+            return nullcontext()
+        # Those that exist wait for their backend, unless it is known to want them there or a budget would count them.
+        takes_all = options.zero.offload_path and (options.memory_budget or options.zero.backend == "torch")
+        return building.spilling(job.model if takes_all else None)
 
     def materialize(self) -> None:
-        self._materialized += meta.materialize(self.job.model)
+        with self.spilling():
+            self._materialized += meta.materialize(self.job.model)
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Comes before each batch, since hooks may unfreeze weights, add some, or replace an optimizer."""
@@ -148,7 +174,7 @@ class Session:
         name, self._backend_reason = selection.choose(self.settings, self.job, optimizers, outgrown=outgrown)
         if self.settings.backend != self.options.zero.backend:
             self._backend_reason = "`memory_budget` planned for it"
-        if name != self.backend.name:
+        if name != self.backend.name or (name == "torch" and self.settings != self.backend.settings):
             self.backend.close(in_step=True)
             self.backend = selection.build(name, self.settings, self.job)
         self.backend.settings = self.settings
@@ -157,7 +183,7 @@ class Session:
         enter, gathering = self._wrappers.enter_context, self.backend.gathering
         enter(self.blocks.installed(self.tensor.gathering(gathering) if self.tensor else gathering))
         options = self.options
-        is_open = not (options.memory_budget or options.layers or self.tensor or self.settings.shards_weights)
+        is_open = not (options.memory_budget or options.layers or self.tensor or self.backend.has_sharded_weights)
         if options.replaces_checkpointing and is_open and self.job.training.is_fitting:
             self.blocks.look_beside(heads_of(self.job.model) if options.chunked_loss else ())
         if fallback := self.options.chunked_loss_fallback:
@@ -223,6 +249,7 @@ class Session:
 
     def trim(self) -> None:
         """Returns the memory that the engine keeps for the next step. Another thread may call it."""
+        drop_pages()
         if self.is_prepared:
             self.blocks.trim()
 
@@ -231,6 +258,7 @@ class Session:
         self.blocks.uses_engine = on_engine
         if self._loss:
             self._loss.limit_pieces(plan.loss_rows)
+        self.backend.keep_at_most(plan.sharding.resident)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -289,4 +317,5 @@ class Session:
         loss = self._loss.outcome() if self._loss else (False, options.chunked_loss_fallback or "chunked_loss=False")
         report = Report(self.blocks.reports(), self.settings.stage, self.settings.offload, *self.blocks.counts(), *loss)
         reason = "; ".join(filter(None, [self._backend_reason, *self.backend.limits])) or None
-        return replace(report, zero_backend=self.backend.name, zero_backend_reason=reason)
+        offloaded = self.backend.offloaded_bytes()
+        return replace(report, zero_backend=self.backend.name, zero_backend_reason=reason, offloaded_state=offloaded)

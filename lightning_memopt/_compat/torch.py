@@ -152,6 +152,8 @@ SHARDING = Feature(
         *_SAVED_TENSORS,
         "torch:Tensor._base",
         "torch:Tensor._make_subclass",
+        "torch:UntypedStorage._cdata",
+        "torch:_C._storage_Use_Count",
         "torch:_C.DisableTorchFunctionSubclass",
         "torch:_C._DisableTorchDispatch",
         "torch:_C._disabled_torch_function_impl",
@@ -406,6 +408,18 @@ def detach_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
     for name, table in list(vars(optimizer).items()):
         if name.startswith("_optimizer_") and name.endswith("_hooks"):
             setattr(optimizer, name, type(table)())
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    everywhere = _module("torch.optim.optimizer")
+    own = [table for name, table in vars(optimizer).items() if name.startswith("_optimizer_step_")]
+    return any([*own, everywhere._global_optimizer_pre_hooks, everywhere._global_optimizer_post_hooks])
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Leaves out the hooks that are registered for all optimizers too."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
 # Tracing a step
@@ -668,6 +682,17 @@ def initialize_fsdp(root: Any) -> None:
 def start_fsdp_reduction(module: Any) -> None:
     """Reduce-scatters the gradients of the module's unsharded parameters."""
     module._get_fsdp_state()._fsdp_param_group.post_backward()
+
+
+def fsdp_shards(module: Any) -> list[list[Tensor]]:
+    """Returns, for each of the module's parameters, the tensors through which FSDP2 refers to its shard."""
+    parameters = module._get_fsdp_state()._fsdp_param_group.fsdp_params
+    return [[each._sharded_param_data, each.sharded_param._local_tensor] for each in parameters]
+
+
+def with_local_tensor(like: Any, local: Tensor) -> Tensor:
+    """Returns a DTensor that is sharded as `like`. `from_local` would move `local` to the mesh's device."""
+    return type(like)(local, like._spec, requires_grad=False)
 
 
 def take_memory(tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from lightning_memopt.trainer import planning
 from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
 from lightning_memopt.trainer.planner import Choice, Given, Planner
 from lightning_memopt.trainer.refusal import nothing_fits
-from lightning_memopt.trainer.sharding_choice import choose_sharding
+from lightning_memopt.trainer.sharding_choice import choose_sharding, worthwhile_updates
 
 _HELP = """usage: memopt plan [KEY=VALUE ...]
 
@@ -82,6 +82,7 @@ def _without_weights(config: DictConfig, trainer: L.Trainer) -> tuple[L.Lightnin
     data = build(config.data) if config.get("data") else None
     with torch.device("meta"):
         model = build(config.model)
+        trainer.strategy.connect(model)
         model.trainer = trainer
         model.configure_model()
     if not hasattr(owner := data or model, "example_batch"):
@@ -106,6 +107,7 @@ def _sections(
     budget, planner = asked.bytes_on(torch.device(setting.device, 0), devices), Planner(dry_run, options)
     given = Given(planning.open_shardings(options, setting), cache(partial(_process, setting)), setting.accumulation)
     here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
+    given = replace(given, updates=worthwhile_updates(dry_run, trainer, here))
     choose = partial(planner.choose, [batch], limit=budget)
     choice, given, note = choose_sharding(choose, given, budget, planner, trainer, here)
     batch_size = batch_size_of(batch)
@@ -153,8 +155,11 @@ def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choi
 def _described(search: Search, plan: Plan) -> list[str]:
     peak, [predictor] = search.footprint(plan), search.predictors
     rows = [*vars(peak).items(), ("peak", peak.total)]
-    if (held := predictor.host_bytes(plan)) and predictor.setting.device != "cpu":
+    on_cpu = predictor.setting.device == "cpu"
+    if (held := predictor.host_bytes(plan)) and not on_cpu:
         rows.append(("in host memory", held))
+    if on_disk := predictor.cost(plan).disk_bytes() + plan.offloaded * on_cpu:
+        rows.append(("on disk", on_disk))
     table = [f"  {kind:<15}{size(count):>10}" for kind, count in rows]
     return [f"Plan: {planning.described(plan)}.", "\n".join(["On each device, at the moment of the peak:", *table])]
 
@@ -163,7 +168,7 @@ def _alternatives(choice: Choice, budget: int) -> list[str]:
     """Lists the best plan of each other kind: with another sharding, other modes, or with or without offload."""
     search, best = choice.search, dict[Any, Plan]()
     for plan in (choice.plan, *search.all_that_fit(budget)):
-        best.setdefault((plan.sharding, frozenset(plan.recompute.values()), bool(plan.offloaded)), plan)
+        best.setdefault((plan.sharding[:3], frozenset(plan.recompute.values()), bool(plan.offloaded)), plan)
     lines = [
         f"  {choice.seconds / search.seconds(plan):.2f}x  {planning.described(plan)}"
         for plan in list(best.values())[1 : 1 + _ALTERNATIVES]

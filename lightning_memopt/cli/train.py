@@ -4,6 +4,7 @@ import copy
 import gc
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import hydra
@@ -14,6 +15,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import DictConfig
 
+from lightning_memopt import MemOptStrategy
 from lightning_memopt._scoped import attributes
 from lightning_memopt.cli import launching, output, sweeps
 from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, complete, compose, import_from, split_sources
@@ -89,7 +91,9 @@ def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
 
 
 def fit(config: DictConfig, trainer: L.Trainer) -> None:
-    model = build(config.model)
+    strategy, root = trainer.strategy, Path(trainer.default_root_dir)
+    with (strategy._building(root) if isinstance(strategy, MemOptStrategy) else None) or nullcontext():
+        model = build(config.model)
     if not isinstance(model, L.LightningModule):
         raise ConfigurationError(f"model._target_={config.model._target_} is not a `lightning.LightningModule`.")
     trainer.fit(model, datamodule=build(config.data) if config.get("data") else None, ckpt_path=config.ckpt_path)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from lightning_memopt._compat.torch import detach_optimizer_hooks
+from lightning_memopt._compat.torch import detach_optimizer_hooks, step_without_hooks, tensors_in
 from lightning_memopt._notices import first_line
 from lightning_memopt._optimizer_step import takes_hooks
 
@@ -81,6 +81,17 @@ def treats_tensors_apart(optimizer: optim.Optimizer, device: torch.device) -> bo
         return False
 
 
+def moments_of(optimizer: optim.Optimizer) -> float:
+    """Returns the size of its state, in multiples of the weights. One that cannot be probed is taken for Adam."""
+    try:
+        return max(
+            _Probe(optimizer, group, torch.device("cpu"), is_thorough=True).state_size()
+            for group in optimizer.param_groups
+        )
+    except Exception:
+        return 2
+
+
 def _agree(first: Tensor, second: Tensor, *, tolerance: float) -> bool:
     return bool((first - second).norm() < tolerance * first.norm())
 
@@ -107,8 +118,15 @@ class _Probe:
                         10.0 ** (step * (index + 1) % 5 - 2) if self._is_thorough else 1
                     )
                 for optimizer in optimizers:
-                    optimizer.step()
+                    step_without_hooks(optimizer)
         return torch.cat([weight.detach().flatten() for weight in weights]) - start
+
+    def state_size(self) -> float:
+        weight = nn.Parameter(torch.ones(_MATRIX, dtype=torch.float32, device=self._device))
+        weight.grad, inner = torch.ones_like(weight), self._over([weight])
+        with torch.random.fork_rng(devices=[]):
+            step_without_hooks(inner)
+        return sum(each.nbytes for each in tensors_in(inner.state[weight]) if each.ndim) / weight.nbytes
 
     def _over(self, weights: list[nn.Parameter]) -> optim.Optimizer:
         settings = {key: copy.copy(value) for key, value in self._group.items() if key != "params"}

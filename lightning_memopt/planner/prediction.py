@@ -93,16 +93,19 @@ class Predictor:
 
     def seconds(self, plan: Plan) -> float:
         """Of a micro-batch, with its share of the update."""
-        rates, seconds = self.setting.rates, cost_of(plan.sharding, self.state, self.setting).seconds()
+        rates, seconds = self.setting.rates, self.cost(plan).seconds()
         seconds += sum(costs[plan.recompute[name]].seconds for name, costs in self.profile.blocks.items())
         seconds += max(self.useful_heap_room - plan.heap_room, 0) / rates.faulted_bytes
         seconds += plan.offloaded / rates.offloaded_bytes
         return seconds + self.profile.step[plan.loss_rows].seconds
 
+    def cost(self, plan: Plan) -> ShardingCost:
+        return cost_of(plan.sharding, self.state, self.setting)
+
     def host_bytes(self, plan: Plan) -> int:
         """What a GPU's rank keeps in host memory."""
         activations = plan.offloaded if self.setting.device == "cuda" else 0
-        return activations + cost_of(plan.sharding, self.state, self.setting).host_bytes()
+        return activations + self.cost(plan).host_bytes()
 
 
 def _total(footprint: Footprint) -> int:
@@ -142,7 +145,7 @@ class Step:
             other=resting.other
             + added.other
             + self._process(["off"])
-            + self._gaps(added.other, self.predictor.state.trainable),
+            + self._gaps(added.other, min(self.predictor.state.trainable, resting.gradients + added.gradients)),
         )
         at_the_ends = replace(resting, weights=self._cost.weights_at_the_ends(), other=update.other)
         return max(update, at_the_ends, key=_total)
@@ -168,6 +171,8 @@ class Step:
         arrived, final = profile.gradients, profile.gradients[:, -1:]
         if not self._cost.has_full_gradients:
             return np.zeros_like(arrived)
+        if not self.predictor.setting.is_training:  # those of the last training step
+            return arrived * self._cost.keeps_last_gradients if self.predictor.setting.accumulation == 1 else arrived
         if self.predictor.setting.accumulation > 1:
             return np.broadcast_to(final, arrived.shape)
         return np.where(profile.is_forward, final if self._cost.keeps_last_gradients else 0, arrived)

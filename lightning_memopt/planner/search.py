@@ -9,8 +9,11 @@ import numpy as np
 
 from lightning_memopt.blocks.tightening import Entry
 from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.parallel.data.settings import IN_BACKWARD, WHOLE
 from lightning_memopt.planner.prediction import Predictor, Step
 from lightning_memopt.planner.setting import MODES, UNSHARDED, Plan, Sharding
+
+_SPARE = 0.05  # of the budget
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Choices:
     host_room: float = math.inf
     may_offload: bool = False
     least_offloaded: int = 0
+    updates: Sequence[str] = (WHOLE,)  # for a sharding of stage 0
+    most_resident: float | None = None  # None to take the shardings' own
 
     def frugal_modes(self) -> dict[str, str]:
         return {name: modes[-1] for name, modes in self.modes.items()}
@@ -60,9 +65,20 @@ class Search:
         return max(each.least_activations(_as_known_to(each, plan)) for each in self.predictors)
 
     def fastest(self, budget: float) -> Plan | None:
+        """An update during the backward pass comes last, since such a step cannot be taken back."""
+        starts = list(self._without_recompute())
+        last = [start for start in starts if start.sharding.update == IN_BACKWARD]
+        return self._fastest_from([start for start in starts if start not in last], budget) or self._fastest_from(
+            last, budget
+        )
+
+    def _fastest_from(self, starts: Sequence[Plan], budget: float) -> Plan | None:
+        def bound(start: Plan) -> float:
+            return self.seconds(self._with_resident(start, self._most_resident(start, budget)))
+
         best: Plan | None = None
-        for start in sorted(self._without_recompute(), key=self.seconds):
-            if best and self.seconds(start) >= self.seconds(best):
+        for start in sorted(starts, key=bound):
+            if best and bound(start) >= self.seconds(best):
                 break
             plan = min(self._recomputing(start, budget), key=self.seconds, default=None)
             if plan and (not best or self.seconds(plan) < self.seconds(best)):
@@ -90,8 +106,32 @@ class Search:
         loss_rows = [most, *sorted((rows for rows in known if rows < (most or math.inf)), reverse=True)]
         # A block that the trace did not reach may run all the same, at a cost that is not known.
         modes = self.choices.frugal_modes() | {name: self.choices.modes[name][0] for name in self._traced}
-        for sharding, rows in product(self.choices.shardings, loss_rows):
+        for sharding, rows in product(self._shardings(), loss_rows):
             yield Plan(modes, sharding, rows, max(predictor.useful_heap_room for predictor in self.predictors))
+
+    def _shardings(self) -> Iterator[Sharding]:
+        for sharding in self.choices.shardings:
+            least = sharding if self.choices.most_resident is None else sharding._replace(resident=0)
+            yield from [least] if sharding.stage else (least._replace(update=each) for each in self.choices.updates)
+
+    def _most_resident(self, plan: Plan, budget: float) -> float:
+        if self.choices.most_resident is None or not plan.sharding.is_divisible:
+            return plan.sharding.resident
+        return min(self.choices.most_resident, self.predictors[0].cost(plan).offloadable(), budget)
+
+    def _with_resident(self, plan: Plan, count: float) -> Plan:
+        return replace(plan, sharding=plan.sharding._replace(resident=int(max(count, 0))))
+
+    def _filled(self, plan: Plan, budget: float) -> Plan:
+        """Keeps as much of the offloaded state on the device as the plan leaves room for."""
+        if (most := self._most_resident(plan, budget)) == plan.sharding.resident:
+            return plan
+        peak = self.footprint(self._with_resident(plan, 1))
+        # What FSDP2 holds cannot move during the run, so room must stay for larger batches.
+        is_mapped = plan.sharding.is_mapped(self.predictors[0].setting)
+        room = budget - peak.total - (0 if is_mapped else max(peak.activations / 2, _SPARE * budget))
+        filled = self._with_resident(plan, min(most, room))
+        return self._with_resident(plan, filled.sharding.resident - max(self.peak(filled) - budget, 0))
 
     def _uniform(self, start: Plan) -> Iterator[Plan]:
         """Yields a plan for each mode, given to all blocks that may have it. These need the fewest compilations."""
@@ -109,7 +149,9 @@ class Search:
         plans = []
         for plan in self._uniform(start):
             if (peak := self.peak(plan)) <= budget - start.heap_room:
-                plans.append(self._sped_up(replace(plan, heap_room=start.heap_room), budget))
+                plans.append(self._sped_up(roomy := replace(plan, heap_room=start.heap_room), budget))
+                if self._most_resident(plan, budget) > plan.sharding.resident:  # the room may serve the state better
+                    plans += [roomy, *[self._offloading(roomy, 0)] * self.choices.may_offload]
                 continue
             if peak <= budget:
                 plans.append(replace(plan, heap_room=int(budget - peak)))
@@ -117,7 +159,10 @@ class Search:
                 moving = self._offloading(plan, budget - start.heap_room)
                 if (room := budget - self.peak(moving)) >= 0:
                     plans.append(replace(moving, heap_room=int(min(room, start.heap_room))))
+                    if self._most_resident(plan, budget) > plan.sharding.resident:
+                        plans.append(self._offloading(plans[-1], 0))
         least = self.choices.least_offloaded
+        plans = [self._filled(plan, budget) for plan in plans]
         return [replace(plan, offloaded=max(plan.offloaded, least)) for plan in plans if self._fits_host(plan)]
 
     def _offloading(self, plan: Plan, budget: float) -> Plan:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.parallel.data.settings import WHOLE
 
 MODES = ("off", "selective", "layer", *SLICED)  # each keeps less than the one before
 
@@ -88,6 +89,17 @@ class Sharding(NamedTuple):
     stage: int = 0
     offload: str | None = None
     backend: str | None = None
+    resident: int = 0  # bytes of the offloaded state that stay on the device all the same
+    update: str = WHOLE
+
+    @property
+    def is_divisible(self) -> bool:
+        """Tells whether a part of the state can be resident."""
+        return self.offload is not None and self.backend == "torch"
+
+    def is_mapped(self, setting: Setting) -> bool:
+        """Tells whether the model computes on mapped files, so that nothing is gathered."""
+        return self.is_divisible and setting.disk and setting.device == "cpu" and setting.ranks == 1
 
 
 UNSHARDED = Sharding()

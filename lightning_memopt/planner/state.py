@@ -1,6 +1,6 @@
 """The sizes of a model's weights and of its optimizer's state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._optimizer_step import is_fusable
+from lightning_memopt.device.state_files import is_worth_a_file
 from lightning_memopt.parallel.optimizers import is_known_as_elementwise, with_groups
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.recording import Recorder
@@ -40,6 +41,8 @@ class ModelState:
     update: Update
     optimized: frozenset[str]
     outside_blocks: int = 0  # of the weights
+    small: int = 0  # the buffers, and the weights that are too small to go to a file
+    small_trainable: int = 0
 
 
 def state_of(
@@ -62,7 +65,14 @@ def state_of(
         # An optimizer that was built beforehand has the real weights, whose fakes cannot be told.
         optimized=frozenset([name for name, weight in trainable.items() if id(weight) in stepped] or trainable),
         outside_blocks=sum(weight.nbytes for weight in model.parameters() if weight not in in_blocks),
+        small=sum(each.nbytes for each in model.buffers()) + _small(model.parameters()),
+        small_trainable=_small(trainable.values()),
     )
+
+
+def _small(weights: Iterable[Tensor]) -> int:
+    """Counts quantized weights too, which keep their own memory."""
+    return sum(each.nbytes for each in weights if not (is_worth_a_file(each.nbytes) and each.is_floating_point()))
 
 
 def _update_of(optimizer: Optimizer, setting: Setting) -> Update:

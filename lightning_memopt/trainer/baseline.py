@@ -1,8 +1,13 @@
 """Measures what a process holds besides the model's state, which is where every plan starts from."""
 
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.device.footprint import Footprint, resident_bytes
+from lightning_memopt.device.state_files import drop_pages, is_on_file
 from lightning_memopt.parallel.sharded_tensor import local_of
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import planning
@@ -33,10 +38,15 @@ class Baseline:
         with session.job.splits.seals.lifted(state=True):
             gradients = gradients + [weight.grad for weight in model.parameters() if weight.grad is not None]
             states = [list(getattr(optimizer, "state", {}).values()) for optimizer in self._trainer.optimizers]
-            counted = resident_bytes([*model.parameters(), *model.buffers(), *shards], device)
-            counted += min(resident_bytes(map(local_of, gradients), device), planned.gradients)
-            counted += min(resident_bytes(map(local_of, moments + tensors_in(states)), device), planned.optimizer)
+            counted = self._in_memory([*model.parameters(), *model.buffers(), *shards])
+            counted += min(self._in_memory(map(local_of, gradients)), planned.gradients)
+            counted += min(self._in_memory(map(local_of, moments + tensors_in(states))), planned.optimizer)
+        drop_pages()
         return planning.process_bytes(device, session.options.engine) - counted
+
+    def _in_memory(self, tensors: Iterable[Tensor]) -> int:
+        plain = (each for each in tensors if type(each) in (Tensor, nn.Parameter))
+        return resident_bytes((each for each in plain if not is_on_file(each)), self._device)
 
     def _for_undo(self) -> int:
         """Returns the size of the copies from which a step can be taken back."""

@@ -1,5 +1,6 @@
 """Plans the steps of one run for `memory_budget`, from what the process holds. `enforcement.py` carries that out."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -15,9 +16,10 @@ from lightning_memopt._notices import listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.revision import Usage
 from lightning_memopt.device.footprint import MIB, Footprint, size
+from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.parallel.data.selection import cost_of
-from lightning_memopt.parallel.data.settings import ZeroSettings
+from lightning_memopt.parallel.data.settings import WHOLE, ZeroSettings
 from lightning_memopt.planner.budget import room_on
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.setting import MODES, UNSHARDED
@@ -28,7 +30,7 @@ from lightning_memopt.trainer.dry_run import DryRun, batch_size_of
 from lightning_memopt.trainer.planner import Choice, Given, Planner, shapes_of
 from lightning_memopt.trainer.refusal import nothing_fits
 from lightning_memopt.trainer.replanning import Replanner
-from lightning_memopt.trainer.sharding_choice import choose_sharding
+from lightning_memopt.trainer.sharding_choice import choose_sharding, worthwhile_updates
 
 TRAINING = "training_step"
 
@@ -62,6 +64,7 @@ class Budgeting:
         self._modes = self._modes_now()  # in training
         with job.ranks.failing_together():
             self._dry_run = self._new_dry_run()
+        self._updates = self._updates_now()
         self.replanners: dict[str, Replanner] = {}
         if self._is_fitting and self._dry_run.state.update.is_guess:
             job.notices.say("optimizer", "The optimizer could not be probed, so `memory_budget` takes it for Adam.")
@@ -83,15 +86,23 @@ class Budgeting:
 
     def choose_zero(self) -> ZeroSettings:
         zero = self._options.zero
+        shardings = planning.open_shardings(self._options, self._dry_run.setting)
         if not self._is_fitting:
-            return zero
-        if len(shardings := planning.open_shardings(self._options, self._dry_run.setting)) > 1:
+            # Only weights that would take over half of the room have gone to files.
+            if any(self._ranks.gather(any(map(is_on_file, self._session.job.model.parameters())))):
+                self._sharding = shardings[-1] if shardings[-1].offload == "all" else self._sharding
+            if not self._sharding.offload:
+                return zero
+        elif len(shardings) > 1 or shardings[0].is_divisible:
             process = partial(self._baseline.before_set_up, self._planned_state, _STILL_TO_COME)
-            self._choose_sharding(replace(self._given(TRAINING), shardings=shardings, process=process))
+            self._choose_sharding(
+                replace(self._given(TRAINING), shardings=shardings, process=process, most_resident=math.inf)
+            )
         sharding = self._sharding
         backend = zero.backend if zero.stage else sharding.backend  # what was set by hand chooses as it always does
         path = zero.offload_path if sharding.offload else None
-        return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path, backend=backend)
+        chosen: Any = {"stage": sharding.stage, "offload": sharding.offload, "resident": sharding.resident}
+        return replace(zero, offload_path=path, backend=backend, **chosen)
 
     def _choose_sharding(self, given: Given) -> None:
         planner, batch, failure = self.replanner(TRAINING).planner, None, None
@@ -116,7 +127,7 @@ class Budgeting:
             if choice.peak > self.budget and state + self._baseline.beyond_state(self._planned_state) > self.budget:
                 raise self._refusal(planner, [batch], given, choice, note)
             self._left_out = note
-        self._sharding = choice.plan.sharding
+        self._sharding = choice.plan.sharding._replace(update=WHOLE)
 
     def _for_state_alone(self, planner: Planner, given: Given) -> Choice:
         profile = Profile.of_state_alone(int(self.budget * _UNTRACED_SHARE), self._dry_run.state.trainable)
@@ -149,6 +160,7 @@ class Budgeting:
             if has_grown:
                 self._trained = trained | self._trained if replanner.choice else trained
                 self._dry_run = self._new_dry_run()
+                self._updates = self._updates_now()
                 for kind, each in self.replanners.items():
                     each.start_over(Planner(self._dry_run, self._options, kind))
             is_first, was_traced, is_new = replanner.choice is None, not replanner.untraced, is_new or has_grown
@@ -192,6 +204,7 @@ class Budgeting:
         return self._noted(choice)
 
     def _noted(self, choice: Choice) -> Choice:
+        self._sharding = self._sharding._replace(resident=choice.plan.sharding.resident)
         if choice.layout.engine != "torch":
             self._compiled |= {min(mode, "layer", key=MODES.index) for mode in choice.plan.recompute.values()}
         return choice
@@ -205,11 +218,14 @@ class Budgeting:
             self.may_offload,
             fixed=self._fixed,
             compiled=self._compiled,
+            most_resident=self._sharding.resident if self._sharding.is_mapped(self._dry_run.setting) else None,
         )
         if step == TRAINING:
-            return replace(given, gather=self._ranks.gather, rank=self._ranks.rank)
-        # What an engine compiles for evaluation would be there throughout training too.
+            return replace(given, gather=self._ranks.gather, rank=self._ranks.rank, updates=self._updates)
+        # Evaluation finds the gradients that training has left, and none before it.
         training = self.replanner(TRAINING).choice
+        given = replace(given, updates=[training.plan.sharding.update] if training else self._updates[:3][-1:])
+        # What an engine compiles for evaluation would be there throughout training too.
         if (
             self._is_fitting
             and not self._options.engine_is_chosen
@@ -221,10 +237,17 @@ class Budgeting:
     @property
     def _planned_state(self) -> Footprint:
         state = self._dry_run.state
-        return replace(cost_of(self._sharding, state, self._dry_run.setting).resting(), gradients=state.trainable)
+        planned = replace(cost_of(self._sharding, state, self._dry_run.setting).resting(), gradients=state.trainable)
+        return (
+            replace(planned, optimizer=int(state.update.state * state.trainable)) if self._sharding.offload else planned
+        )
 
     def _trained_now(self) -> set[int]:
         return {id(weight) for weight in self._session.job.model.parameters() if weight.requires_grad}
+
+    def _updates_now(self) -> Sequence[str]:
+        is_open = self._is_fitting and not self._options.zero.stage
+        return worthwhile_updates(self._dry_run, self._trainer, self._device) if is_open else (WHOLE,)
 
     def _modes_now(self) -> dict[nn.Module, bool]:
         return {module: module.training for module in self._session.job.model.modules()}

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._compat.lightning import Trainer
@@ -25,6 +26,8 @@ from lightning_memopt.device.footprint import MIB, peak_in_use, size
 from lightning_memopt.device.tiers import is_in_memory, tier_below
 from lightning_memopt.device.watch import Excess, MemoryWatch
 from lightning_memopt.errors import MemOptWarning, RecomputeError
+from lightning_memopt.parallel.data.settings import DROPPING, IN_BACKWARD, WHOLE
+from lightning_memopt.parallel.lean_update import LeanUpdate
 from lightning_memopt.parallel.state import weights_of
 from lightning_memopt.report import Report
 from lightning_memopt.session import Session
@@ -56,14 +59,16 @@ class Enforcement:
         self._undo: Undo | None = None
         self._updates_in_last_step: int | None = None
         self._attempt = ExitStack()  # lasts from a step's forward pass to the end of its backward pass
-        self._kind = TRAINING
+        self._kind, self._update = TRAINING, WHOLE
+        self._lean: dict[Optimizer, LeanUpdate] = {}
+        self._until_the_end = ExitStack()
         self._measured: Callable[[], None] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
         if (earlier := self.watch.enter("during set-up")) and self.watch.level() <= self.watch.budget:
             self._say(earlier)
-        with self.watch.running():
+        with self.watch.running(), self._until_the_end:
             try:
                 yield
             finally:
@@ -87,6 +92,8 @@ class Enforcement:
         self._follow(choice)
         if kind != TRAINING and (training := self._budgeting.replanner(TRAINING).choice):
             self._attempt.callback(self._follow, training)
+        if kind == TRAINING:
+            self._use_update(choice.plan.sharding.update)
         if self._undo is None and self._why_no_undo() is None:
             profile = choice.search.predictors[0].profile
             writes_batch = profile.writes_batch or replanner.is_measuring
@@ -97,7 +104,22 @@ class Enforcement:
             self._measure(arguments, usage)
         is_short = partial(self._is_short, Tightening(watch, replanner.needs[1]))
         with attributes(session.blocks, is_short_of_memory=is_short), self._saving(kind, choice):
-            return step()
+            output = step()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if kind == TRAINING and self._update == IN_BACKWARD and isinstance(loss, Tensor):
+            for lean in self._lean.values():
+                self._attempt.enter_context(lean.during_backward(loss, session.blocks.modules))
+        return output
+
+    def _use_update(self, update: str) -> None:
+        self._update = update
+        for optimizer in self._session.optimizers if update != WHOLE or self._lean else ():
+            if optimizer not in self._lean:
+                self._lean[optimizer] = LeanUpdate(optimizer, self.watch.device)
+                self._until_the_end.enter_context(self._lean[optimizer].installed())
+            self._lean[optimizer].drops_gradients = is_dropping = update in (DROPPING, IN_BACKWARD)
+            if is_dropping and self._trainer.accumulate_grad_batches == 1:  # an earlier plan has left them
+                optimizer.zero_grad()
 
     def _follow(self, choice: Choice) -> None:
         self._session.use_plan(choice.layout.blocks, choice.plan, on_engine=choice.layout.engine != "torch")
@@ -130,12 +152,13 @@ class Enforcement:
     def _measure(self, arguments: Sequence[Any], usage: Mapping[str, Usage]) -> None:
         def learn() -> None:
             rise = self.watch.fullest - self.watch.settled()
-            gradients = sum(weight.nbytes for weight in weights if weight.requires_grad) * (not had_gradients)
+            gradients = sum(each.nbytes for each in weights if each.requires_grad) * (not had_gradients)
             offloaded = self._offload.most_away if self._offload else 0
             self._follow(self._budgeting.learn(arguments, max(rise, 0) + gradients, offloaded, usage))
 
         weights = list(self._session.job.model.parameters())
-        had_gradients = self._trainer.global_step > 0 and self._session.settings.stage == 0
+        settings = self._session.settings  # offloaded ones do not stay, and resident ones are planned for throughout
+        had_gradients = settings.offload if settings.stage else any(weight.grad is not None for weight in weights)
         self._attempt.enter_context(self.watch.measuring())
         self._measured = learn
 
@@ -181,7 +204,9 @@ class Enforcement:
     def _why_no_undo(self) -> str | None:
         if self._session.job.ranks.size > 1:
             return "the other ranks had gone on with the step"
-        return "ZeRO had taken part of its gradients" if self._session.is_sharded else None
+        if self._update == IN_BACKWARD and self._kind == TRAINING:
+            return "some weights had been updated during its backward pass"
+        return None if self._session.backend.is_repeatable else "ZeRO had taken part of its gradients"
 
     def _why_no_retry(self, attempt: int) -> str | None:
         if attempt == _RETRIES:

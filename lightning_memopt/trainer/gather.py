@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.spill import Spill
+from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.errors import CheckpointError
 from lightning_memopt.parallel.data.base import Job
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded, with_full_tensors
@@ -67,6 +68,8 @@ class Gatherer:
 
     def _keep(self, weight: Tensor | None, part: Tensor) -> Tensor:
         tensor = self._splits.joined(weight, part)
+        if self._rank == 0 and is_on_file(tensor):
+            return tensor
         if self._rank == 0 and not self.failure:
             try:
                 return self._spill.keep(tensor)

@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.session import Session
@@ -52,6 +53,25 @@ def serving_full_weights(trainer: Trainer, session: Session) -> Iterator[None]:
                 lightning.after_last_evaluation_batch(trainer, lambda: session.backend.finish_evaluation())
             )
         yield
+
+
+@contextmanager
+def building_averages(trainer: Trainer, session: Session) -> Iterator[None]:
+    """Lightning's callbacks that average weights copy the model in their `setup`."""
+    with ExitStack() as stack:
+        for callback in (
+            *callbacks_of(trainer, "WeightAveraging"),
+            *callbacks_of(trainer, "StochasticWeightAveraging"),
+        ):
+            if session.options.zero.offload_path:
+                stack.enter_context(_surrounding(callback, ["setup"], session.spilling))
+        yield
+
+
+def tensors_of_callbacks(trainer: Trainer) -> Iterator[Tensor]:
+    """Yields those in the callbacks' attributes, such as a hand-written moving average."""
+    for value in (value for callback in callbacks_of(trainer) for value in vars(callback).values()):
+        yield from value.parameters() if isinstance(value, nn.Module) else tensors_in(value)
 
 
 def callbacks_of(trainer: Trainer, kind: str = "Callback") -> list[Any]:

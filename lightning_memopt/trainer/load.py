@@ -1,12 +1,13 @@
 """Loads a checkpoint of any format into a run, of which each rank reads only what it will hold."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.optim import Optimizer
 
@@ -18,6 +19,7 @@ from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
+from lightning_memopt.device import state_files
 from lightning_memopt.device.paging import PagingOut
 from lightning_memopt.errors import MissingCheckpointError
 from lightning_memopt.parallel.sharded_parameter import shard_of
@@ -51,6 +53,8 @@ def _from_path(
         if weights_only is None and is_trusted(location):  # as for the tuners, and for "best"
             weights_only = False
         is_archive = reader is lightning_format.read and starts_with(location, ZIP_MAGIC)
+        # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.
+        is_archive = is_archive and location.stat().st_size < psutil.virtual_memory().total
         state = None if is_archive else detection.open_checkpoint(location)
         checksums = state._checksums if state else verification.checksums_of_file(location)
     verifying.verify_together(checksums, run.ranks)
@@ -86,8 +90,10 @@ def _mapped_or_read(run: Run, mapped: dict[str, Any], read: Callable[[], dict[st
         return {key: value if key == "state_dict" else copy.deepcopy(value) for key, value in mapped.items()}
 
 
-def _paging_out(run: Run, saved: Any) -> AbstractContextManager[Any]:
-    return PagingOut(saved) if run.session.budget else nullcontext()
+@contextmanager
+def _paging_out(run: Run, saved: Any) -> Iterator[None]:
+    with PagingOut(saved) if run.session.budget else nullcontext(), state_files.loading():
+        yield
 
 
 def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:

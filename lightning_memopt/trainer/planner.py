@@ -14,6 +14,7 @@ from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.options import Options
+from lightning_memopt.parallel.data.settings import UPDATES, WHOLE
 from lightning_memopt.planner.prediction import Predictor
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Choices, Search
@@ -66,6 +67,8 @@ class Given:
     earlier: Plan | None = None  # for that layout. A new plan keeps no more, so that it fits the earlier batches too
     fixed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the modes that are left to some blocks
     compiled: frozenset[str] = frozenset()
+    updates: Sequence[str] = (WHOLE,)
+    most_resident: float | None = math.inf  # None once it cannot change
     gather: Gather = lambda value: [value]  # if ranks plan together
     rank: int = 0
 
@@ -143,10 +146,25 @@ class Planner:
         modes = {
             name: self._modes(name, layout.may_slice and name not in unsliced, earlier, given) for name in layout.blocks
         }
-        shardings = [each for each in given.shardings if each.stage < 3 or not layout.may_slice]
+        shardings = [each for each in given.shardings if not (self._gathers(each) and layout.may_slice)]
         may_offload = setting.has_tier and given.may_offload
         rows, offloaded = (earlier.loss_rows, earlier.offloaded * may_offload) if earlier else (None, 0)
-        return Search(predictors, Choices(modes, shardings, rows, given.host_room, may_offload, offloaded))
+        updates = [
+            each
+            for each in given.updates
+            if not earlier or UPDATES.index(each) >= UPDATES.index(earlier.sharding.update)
+        ]
+        choices = Choices(
+            modes,
+            shardings,
+            rows,
+            given.host_room,
+            may_offload,
+            offloaded,
+            updates or given.updates[-1:],
+            given.most_resident,
+        )
+        return Search(predictors, choices)
 
     def frugal_layout(self, given: Given) -> Layout:
         """Returns the layout for a step of which nothing is known."""
@@ -156,6 +174,9 @@ class Planner:
     def _floor(self, layout: Layout, given: Given) -> int:
         search = self.search(layout, Profile.of_state_alone(0, 0), (), given)
         return search.peak(search.smallest())
+
+    def _gathers(self, sharding: Sharding) -> bool:
+        return sharding.stage == 3 and not sharding.is_mapped(self.setting)
 
     def _setting_of(self, layout: Layout) -> Setting:
         return replace(self.setting, engine=layout.engine, may_slice=layout.may_slice)
@@ -186,7 +207,7 @@ class Planner:
 
     def _with_slices(self, layout: Layout, given: Given) -> Layout | None:
         """A block that gathers its weights or is split between ranks must run in step with theirs, and whole."""
-        if self.options.tensor_parallel > 1 or all(each.stage == 3 for each in given.shardings):
+        if self.options.tensor_parallel > 1 or all(map(self._gathers, given.shardings)):
             return None
         model, blocks = self.dry_run.module, layout.blocks
         if layout.engine == "torch" and not self.options.layers:

@@ -17,7 +17,7 @@ from lightning_memopt.device.footprint import MIB, in_use, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.data import selection
-from lightning_memopt.parallel.data.settings import Training, ZeroSettings
+from lightning_memopt.parallel.data.settings import WHOLE, Training, ZeroSettings
 from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
 
 _BASELINE_STEP = 16 * MIB
@@ -33,6 +33,7 @@ def training_of(trainer: Trainer) -> Training:
         is_manual=not getattr(trainer.lightning_module, "automatic_optimization", True),
         callbacks=frozenset(base.__name__ for each in trainer.callbacks for base in type(each).__mro__),  # type: ignore[attr-defined]
         broadcast_buffers=lightning.ddp_arguments(trainer.strategy).get("broadcast_buffers", True),
+        processes=trainer.num_devices,
     )
 
 
@@ -75,7 +76,7 @@ def as_set(options: Options) -> Sharding:
 
 
 def _sharding(zero: ZeroSettings, stage: int, offload: str | None) -> Sharding:
-    backend = selection.planned_backend(zero, to_disk=bool(offload and zero.offload_path))
+    backend = selection.planned_backend(zero)
     return Sharding(stage, offload, backend if stage else None)
 
 
@@ -89,7 +90,9 @@ def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
         if stage == zero.stage or setting.ranks > 1:
             shardings.append(_sharding(zero, stage, zero.offload))
         if can_offload and stage >= (3 if setting.disk else 1):
-            shardings += [_sharding(zero, stage, offload) for offload in ["optimizer", *["all"] * (stage == 3)]]
+            # At stage 3 the PyTorch backend offloads as much as it must, of the weights too.
+            kinds = ["optimizer"] * (stage < 3 or selection.planned_backend(zero) != "torch") + ["all"] * (stage == 3)
+            shardings += [_sharding(zero, stage, offload) for offload in kinds]
     return shardings
 
 
@@ -100,7 +103,9 @@ def described(plan: Plan) -> str:
         f"recompute {modes} of {counts.total()} blocks" if counts else "no blocks",
         f"ZeRO stage {plan.sharding.stage}",
     ]
-    parts += [f'offload "{plan.sharding.offload}"'] if plan.sharding.offload else []
+    kept = f", but for {size(plan.sharding.resident)} of the state" * bool(plan.sharding.resident)
+    parts += [f'offload "{plan.sharding.offload}"{kept}'] if plan.sharding.offload else []
+    parts += [f"the update {plan.sharding.update}"] if plan.sharding.update != WHOLE else []
     parts += [f"{size(plan.offloaded)} of activations offloaded"] if plan.offloaded else []
     parts += [f"the loss in pieces of {plan.loss_rows} tokens"] if plan.loss_rows else []
     return "; ".join(parts)

@@ -41,10 +41,11 @@ def nothing_fits(
         with_same = f" with accumulate_grad_batches={accumulation} would fit, and makes the same global batch."
         lines.append(f"A batch size of {rows}{with_same if is_training else ' would fit.'}")
     elif fits or rest > budget:
-        lines.append(
-            f"No smaller batch would fit: {size(rest)} is not activations. More devices, or an `offload_path` to a "
-            "disk, would take weights and optimizer state off this one."
-        )
+        lines.append(f"No smaller batch would fit: {size(rest)} is not activations.")
+        if not options.zero.offload_path:
+            lines[-1] += (
+                " An `offload_path` to a disk, or more devices, would take weights and optimizer state off this one."
+            )
     if is_training and options.recompute in ("off", "selective"):
         lines.append(f'recompute="{options.recompute}" is set. Leave it unset for the budget to choose.')
     if options.engine_is_chosen and options.engine != "torch":

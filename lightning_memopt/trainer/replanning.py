@@ -8,6 +8,7 @@ from typing import Any
 from lightning_memopt.blocks.revision import Usage
 from lightning_memopt.blocks.tightening import Entry
 from lightning_memopt.errors import PlanningError
+from lightning_memopt.parallel.data.settings import IN_BACKWARD
 from lightning_memopt.planner.measured import measured_profile
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.setting import MODES, Plan
@@ -81,7 +82,12 @@ class Replanner:
             layout, Profile.of_state_alone(0, self.planner.dry_run.state.trainable), shapes, given
         )
         everything = search.choices.may_offload * (1 << 62)
-        plan = Plan(search.choices.frugal_modes(), given.shardings[0], None, offloaded=everything)
+        sharding = (
+            given.shardings[0]._replace(update=given.updates[:3][-1])
+            if not given.shardings[0].stage
+            else given.shardings[0]
+        )
+        plan = Plan(search.choices.frugal_modes(), sharding, None, offloaded=everything)
         self.choice, self.is_measuring, self.needs = Choice(layout, search, plan), True, (0, {})
         return self.choice
 
@@ -115,7 +121,8 @@ class Replanner:
         # Nothing was measured of "selective".
         others = [mode for mode in MODES if mode != "selective" or self.planner.options.recompute]
         fixed = {name: [mode for mode in given.fixed.get(name, MODES) if mode in others] for name in layout.blocks}
-        search = self.planner.search(layout, profile, shapes, replace(given, fixed=fixed))
+        updates = [each for each in given.updates if each != IN_BACKWARD]  # the measurement has all the gradients
+        search = self.planner.search(layout, profile, shapes, replace(given, fixed=fixed, updates=updates))
         return Choice(layout, search, search.fastest(self._limit) or search.smallest())
 
     def _adopt(self, choice: Choice, shapes: Shapes) -> Choice:

@@ -72,6 +72,7 @@ class Run:
         self._resources, self._adaptations, self._watching = ExitStack(), ExitStack(), ExitStack()
         self._resources.enter_context(self.ranks.watching())
         self._resources.enter_context(same_checkpoint(trainer, self.ranks, scratch, notices))
+        self._resources.enter_context(hooks.building_averages(trainer, self.session))
 
     # Setting up and tearing down
 
@@ -120,6 +121,11 @@ class Run:
         if self.progress:
             self._resources.enter_context(self.progress.following())
             self._resources.enter_context(preemption.Preemption(trainer, self.ranks, self.notices).watching())
+
+    def start_training(self) -> None:
+        assert self.progress
+        self.progress.restore_random_streams()
+        self.session.backend.stream(hooks.tensors_of_callbacks(self.trainer))
 
     def _not_broadcasting_shards(self) -> AbstractContextManager[None]:
         """Outside `fit` Lightning gives rank 0's weights to all. A backend that shards them does that itself."""

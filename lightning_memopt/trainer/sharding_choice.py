@@ -8,10 +8,17 @@ import torch
 
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._notices import listed
+from lightning_memopt.device.footprint import MIB
 from lightning_memopt.parallel.data import selection
+from lightning_memopt.parallel.data.settings import IN_BACKWARD, WHOLE
+from lightning_memopt.parallel.optimizers import treats_tensors_apart
 from lightning_memopt.planner.setting import Sharding
+from lightning_memopt.trainer.dry_run import DryRun
+from lightning_memopt.trainer.gradient_readers import exact_updates
 from lightning_memopt.trainer.planner import Choice, Given, Planner
 from lightning_memopt.trainer.planning import training_of
+
+_NOTABLE = 16 * MIB
 
 
 def choose_sharding(
@@ -27,7 +34,7 @@ def choose_sharding(
     The first of `given.shardings` is the one that the options ask for.
     """
     choice = choose(given)
-    if choice.peak <= limit and choice.plan.sharding == given.shardings[0]:
+    if choice.peak <= limit and choice.plan.sharding[:3] == given.shardings[0][:3]:
         return choice, given, ""
     why_not = _obstacles(planner, choice.search.predictors[0].profile.trained, trainer, device)
     reasons = {each: next(filter(None, given.gather(why_not(each))), None) for each in given.shardings[1:]}
@@ -36,6 +43,17 @@ def choose_sharding(
     usable: Sequence[Sharding] = [each for each in given.shardings if not reasons.get(each)]
     given = replace(given, shardings=usable)
     return choose(given), given, f"Some ZeRO settings were left out, as {reason}."
+
+
+def worthwhile_updates(dry_run: DryRun, trainer: Trainer, device: torch.device) -> tuple[str, ...]:
+    """Returns the ways to update that are exact for this run, and that save notably more than the one before."""
+    state, setting = dry_run.state, dry_run.setting
+    if trainer.world_size > 1 or setting.ranks > 1 or state.update.is_guess or state.trainable < _NOTABLE:
+        return (WHOLE,)
+    with dry_run.own_optimizers() as own:
+        exact = exact_updates(trainer, own) if all(treats_tensors_apart(each, device) for each in own) else (WHOLE,)
+    saved_in_backward = state.trainable - state.outside_blocks - 2 * state.largest_block
+    return tuple(each for each in exact if each != IN_BACKWARD or saved_in_backward >= _NOTABLE)
 
 
 def _obstacles(
@@ -48,6 +66,8 @@ def _obstacles(
         unused = listed(sorted(dry_run.state.optimized - trained)) if trained is not None else ""
         if dry_run.state.update.is_guess:
             return "the optimizer could not be probed (set `zero_stage` to use it anyway)"
+        if backend == "torch" and dry_run.setting.ranks == 1 and device.type == "cpu":  # any optimizer can use files
+            return None
         with dry_run.own_optimizers() as optimizers:
             return selection.why_not_planned(
                 backend, dry_run.module, training_of(trainer), optimizers, stepped_on, unused

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -152,6 +153,27 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         self._current = Run(self._module.trainer, self._options, self._notices, timeout, self._process_group_backend)
         self._checkpoints.follow(self._current)
 
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Surrounds `configure_model`, and is a part of `trainer.init_module()`."""
+        session = self._current.session if self._current else None
+        if session and session.shards_as_it_builds:
+            spilling = None
+        else:
+            spilling = self._building(Path(session.job.scratch if session else ".").absolute())
+        with (
+            super().tensor_init_context(empty_init),
+            torch.device("cpu") if spilling else nullcontext(),
+            spilling or nullcontext(),
+        ):
+            yield
+
+    def _building(self, root: Path) -> AbstractContextManager[None] | None:
+        """Returns a context that builds a model on files, unless each rank is to hold all of it."""
+        processes = len(self.parallel_devices) if self.world_size > 1 and self.parallel_devices else 1
+        building = self._options.building(self.root_device, processes, root, self._notices)
+        return building.spilling() if building else None
+
     def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._current.session.building() if self._current else nullcontext()
 
@@ -201,8 +223,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     # Steps
 
     def on_train_start(self) -> None:
-        assert self._run.progress
-        self._run.progress.restore_random_streams()
+        self._run.start_training()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._run.session.follow(self.optimizers)

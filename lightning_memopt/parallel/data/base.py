@@ -101,6 +101,7 @@ class DataParallel:
 
     name: str | None = None
     needs_same_graph = False  # whether all ranks must get their gradients in one order
+    is_repeatable = True  # whether a step on one device that has failed can be taken back
     gathering: Gathering | None = None  # a context that a block must run in, also when it is recomputed
 
     def __init__(self, settings: ZeroSettings, job: Job) -> None:
@@ -124,6 +125,12 @@ class DataParallel:
     def shard_copy(self, copy: nn.Module) -> bool:
         """Shards a deep copy of the model that is never run, such as an average. Returns whether it has."""
         return False
+
+    def stream(self, tensors: Iterable[Tensor]) -> None:
+        """Offers tensors that the model does not own, such as a callback's copy of it, to the files of the state."""
+
+    def keep_at_most(self, resident: int) -> None:
+        """Lowers `ZeroSettings.resident`, if the backend can during a run."""
 
     def close(self, *, in_step: bool) -> None:
         """Leaves an ordinary model, unless its weights are sharded and the ranks are no longer `in_step`."""
@@ -196,6 +203,9 @@ class DataParallel:
     def held(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Returns the weights, gradients and optimizer state that this rank has besides those that users can see."""
         return [], [], []
+
+    def offloaded_bytes(self) -> int:
+        return 0
 
     # Checkpoints
 

@@ -15,7 +15,7 @@ from lightning_memopt.parallel.data.cost import ShardingCost
 from lightning_memopt.parallel.data.deepspeed import config, support
 from lightning_memopt.parallel.data.deepspeed.cost import DeepSpeedCost
 from lightning_memopt.parallel.data.settings import Training, ZeroSettings
-from lightning_memopt.parallel.data.torch.cost import TorchCost
+from lightning_memopt.parallel.data.torch.cost import OffloadCost, TorchCost
 from lightning_memopt.parallel.optimizers import treats_tensors_apart
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def choose(
     SHARDING.require()
     if settings.backend == "torch":
         return "torch", 'zero_backend="torch"'
-    is_required = settings.backend == "deepspeed" or settings.offload_path is not None
+    is_required = settings.backend == "deepspeed"
     reason = outgrown or support.unsupported(job.model, job.training, optimizers, settings.optimizer_device(job.device))
     own = (
         ConfigurationError(reason) if reason else support.unavailable(settings, job.device, only_tried=not is_required)
@@ -42,26 +42,21 @@ def choose(
     if obstacle is None:
         return "deepspeed", 'zero_backend="deepspeed"' if settings.backend else "it is the default for these options"
     if is_required:
-        advice = "Leave out `offload_path`, which needs it" if settings.offload_path else 'Set zero_backend="torch"'
-        raise type(obstacle)(f"{obstacle}. {advice}.")
+        raise type(obstacle)(f'{obstacle}. Set zero_backend="torch".')
     return "torch", str(obstacle)
 
 
 def build(name: str, settings: ZeroSettings, job: Job) -> DataParallel:
     if name == "torch":
         from lightning_memopt.parallel.data.torch.backend import TorchBackend
+        from lightning_memopt.parallel.data.torch.mapped import MappedBackend
+        from lightning_memopt.parallel.data.torch.offload import OffloadBackend
 
-        return TorchBackend(settings, job)
+        is_mapped = settings.offload_path and job.device.type == "cpu" and job.ranks.size == 1
+        return (TorchBackend if not settings.offload else MappedBackend if is_mapped else OffloadBackend)(settings, job)
     from lightning_memopt.parallel.data.deepspeed.backend import DeepSpeedBackend
 
     return DeepSpeedBackend(settings, job)
-
-
-def check(settings: ZeroSettings) -> None:
-    if settings.backend == "torch" and settings.offload_path:
-        raise ConfigurationError(
-            'zero_backend="torch" offloads to host memory only. Leave out `offload_path` or `zero_backend`.'
-        )
 
 
 def review_config(settings: ZeroSettings, backend: DataParallel) -> None:
@@ -72,9 +67,9 @@ def review_config(settings: ZeroSettings, backend: DataParallel) -> None:
 # For the planner
 
 
-def planned_backend(settings: ZeroSettings, *, to_disk: bool) -> str:
+def planned_backend(settings: ZeroSettings) -> str:
     """Returns the backend that a memory budget plans for, given what the user has set."""
-    return settings.backend or ("deepspeed" if settings.stage or settings.user_config or to_disk else "torch")
+    return settings.backend or ("deepspeed" if settings.stage or settings.user_config else "torch")
 
 
 def why_not_planned(
@@ -95,5 +90,6 @@ def why_not_planned(
 
 
 def cost_of(sharding: "Sharding", state: "ModelState", setting: "Setting") -> ShardingCost:
-    kind = ShardingCost if not sharding.stage else TorchCost if sharding.backend == "torch" else DeepSpeedCost
+    on_torch = OffloadCost if sharding.offload else TorchCost
+    kind = ShardingCost if not sharding.stage else on_torch if sharding.backend == "torch" else DeepSpeedCost
     return kind(sharding, state, setting)

@@ -7,6 +7,14 @@ from typing import Any
 
 import torch
 
+# How the optimizer steps on one device without ZeRO. Each takes less memory than the one before.
+WHOLE, IN_PARTS, DROPPING, IN_BACKWARD = UPDATES = (
+    "as a whole",
+    "in parts",
+    "in parts, dropping the gradients",
+    "during the backward pass",
+)
+
 
 @dataclass(frozen=True)
 class ZeroSettings:
@@ -17,10 +25,15 @@ class ZeroSettings:
     offload_path: Path | None = None
     user_config: Mapping[str, Any] = field(default_factory=dict)
     backend: str | None = None
+    resident: int = 0  # bytes of the offloaded state that a memory budget keeps on the device all the same
 
     @property
     def shards_weights(self) -> bool:
         return self.stage == 3
+
+    def offloads_weights(self, device: torch.device) -> bool:
+        """On the PyTorch backend, FSDP2 takes a GPU's sharded weights to the host along with the optimizer."""
+        return self.offload == "all" or (self.offload is not None and self.shards_weights and device.type != "cpu")
 
     def offload_device(self, *, weights: bool) -> str:
         if self.offload is None or (weights and self.offload != "all"):
@@ -42,3 +55,4 @@ class Training:
     is_manual: bool = False  # whether the module steps its optimizers itself
     callbacks: frozenset[str] = frozenset()  # the names of their classes and base classes
     broadcast_buffers: bool = True
+    processes: int = 1  # on this node

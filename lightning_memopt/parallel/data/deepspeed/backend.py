@@ -34,6 +34,7 @@ from lightning_memopt.parallel.data.settings import ZeroSettings
 
 class DeepSpeedBackend(DataParallel):
     name = "deepspeed"
+    is_repeatable = False
 
     def __init__(self, settings: ZeroSettings, job: Job) -> None:
         super().__init__(settings, job)

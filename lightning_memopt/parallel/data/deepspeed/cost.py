@@ -24,7 +24,7 @@ class DeepSpeedCost(ShardingCost):
         return self.state.trainable * 4 // self.state.element_size // self.setting.ranks
 
     def resting(self) -> Footprint:
-        state, setting, (stage, offload, _) = self.state, self.setting, self.sharding
+        state, setting, (stage, offload, *_) = self.state, self.setting, self.sharding
         ranks, on_cpu = setting.ranks, setting.device == "cpu"
         bucket = min(state.trainable // 8, LARGEST_BUCKET * state.element_size)
         other = on_cpu * _IMPORT * (2 if "deepspeed" in sys.modules else 3) + 2 * max(bucket, state.largest_weight)
@@ -60,7 +60,7 @@ class DeepSpeedCost(ShardingCost):
         return self.state.weights + (0 if self._is_offloaded else self.resting().weights + self.state.largest_block)
 
     def seconds(self) -> float:
-        state, setting, (stage, offload, _) = self.state, self.setting, self.sharding
+        state, setting, (stage, offload, *_) = self.state, self.setting, self.sharding
         each_batch, each_update = _TRAFFIC[stage]
         crossing = each_batch * (state.weights if stage == 3 else state.trainable)
         moved = self._masters / setting.accumulation * (2 + 2 * state.update.state) * bool(offload)
@@ -69,9 +69,15 @@ class DeepSpeedCost(ShardingCost):
         return self._on_network(crossing + each_update * state.trainable / setting.accumulation) + moved / rate
 
     def host_bytes(self) -> int:
-        state, (stage, offload, _) = self.state, self.sharding
+        state, (stage, offload, *_) = self.state, self.sharding
         # Masters, their gradient and the moments are float32. In the weights' own type DeepSpeed adds a buffer to
         # accumulate in, and before stage 3 another for the way back.
         held = state.trainable * 4 / state.element_size * (2 + state.update.state)
         held += state.trainable * (1 if stage == 3 else 2) + (offload == "all") * state.weights
         return int(held / self.setting.ranks) if offload and not self.setting.disk else 0
+
+    def disk_bytes(self) -> int:
+        weights = self.state.weights // self.setting.ranks * (self.sharding.offload == "all")
+        return (int(self._masters * (2 + self.state.update.state)) + weights) * bool(
+            self.sharding.offload and self.setting.disk
+        )

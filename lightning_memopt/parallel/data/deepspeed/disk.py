@@ -9,17 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
-from lightning_memopt._compat import deepspeed
-from lightning_memopt._notices import first_line
+from lightning_memopt.device.tiers import is_in_memory
 from lightning_memopt.errors import ConfigurationError
 
 
 @contextmanager
 def swap_folder(offload_path: Path) -> Iterator[Path]:
     """A subfolder for this rank of this run, removed afterwards."""
-    _load_operator()
     try:
         offload_path.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="memopt-", dir=offload_path))
@@ -40,22 +36,9 @@ def require_room(offload_path: Path, needed: int) -> None:
         )
 
 
-def _load_operator() -> None:
-    try:
-        deepspeed.load_disk_operator()
-    except Exception as error:
-        raise ConfigurationError(
-            "`offload_path` needs DeepSpeed's file operator, which is compiled on first use and did not build. Install "
-            "libaio and a C++ compiler (Debian: `apt-get install libaio-dev g++`), or leave `offload_path` unset to "
-            f"offload to host memory. DeepSpeed said: {first_line(error)}"
-        ) from error
-
-
 def _require_real_disk(offload_path: Path, folder: Path) -> None:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    if kind in ("tmpfs", "ramfs"):
-        raise _unsuitable(offload_path, f"it is on {kind}, which is memory")
+    if is_in_memory(folder):
+        raise _unsuitable(offload_path, "it is on tmpfs, which is memory")
     try:
         descriptor = os.open(folder / "probe", os.O_CREAT | os.O_WRONLY | os.O_DIRECT)
         try:

@@ -87,4 +87,12 @@ def unavailable(settings: ZeroSettings, device: torch.device, *, only_tried: boo
             f"DeepSpeed was imported for {accelerator}, and the Trainer runs on {device.type} "
             f"(set DS_ACCELERATOR={device.type} before importing it)"
         )
+    if settings.offload and settings.offload_path:
+        try:
+            compat.load_disk_operator()
+        except Exception as error:
+            return ConfigurationError(
+                "DeepSpeed's file operator, which is compiled on first use, did not build. It needs libaio and a C++ "
+                f"compiler (Debian: `apt-get install libaio-dev g++`). DeepSpeed said: {first_line(error)}"
+            )
     return None

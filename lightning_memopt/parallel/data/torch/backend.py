@@ -23,6 +23,7 @@ from lightning_memopt.parallel.data.torch import saving
 from lightning_memopt.parallel.data.torch.buckets import Bucket, ReplicatedBucket, in_buckets
 from lightning_memopt.parallel.data.torch.fsdp import Fsdp, ShardedBucket, can_shard
 from lightning_memopt.parallel.data.torch.optimizer import ShardedOptimizer
+from lightning_memopt.parallel.data.torch.placement import Placement
 from lightning_memopt.parallel.data.torch.reducer import Reducer
 from lightning_memopt.parallel.data.torch.weights import ShardedWeights
 from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
@@ -35,10 +36,12 @@ class TorchBackend(DataParallel):
     """Treats a weight that FSDP2 cannot take, or that is added during the run, as stage 1 does."""
 
     name = "torch"
+    is_repeatable = False
 
     def __init__(self, settings: ZeroSettings, job: Job) -> None:
         super().__init__(settings, job)
         self._is_needed = job.ranks.data.size > 1 or settings.offload is not None  # else there is nothing to shard
+        self._placement = Placement(settings, job.device, job.ranks.data.size)
         self._fsdp: Fsdp | None = None
         self._weights: ShardedWeights | None = None  # at stage 3
         self._buckets: list[Bucket] = []
@@ -73,11 +76,12 @@ class TorchBackend(DataParallel):
     def _shard_with_fsdp(self, blocks: Sequence[nn.Module]) -> None:
         job, names = self.job, state.weight_names(self.job.model)
         self._hooks.enter_context(job.process_group())
-        fsdp = self._fsdp = Fsdp(job, self._limit_heap, offload=self.settings.offload is not None)
+        fsdp = self._fsdp = Fsdp(job, self._limit_heap, self._placement, self.settings.offloads_weights(job.device))
         if self.settings.shards_weights:
             self._weights = ShardedWeights(job, prefetches=job.device.type != "cpu")
 
         def bucket_of(weights: list[nn.Parameter]) -> ShardedBucket:
+            self._placement.admit(weights)
             self._buckets.append(bucket := ShardedBucket(weights, names, fsdp))
             self._sharded |= dict.fromkeys(weights, bucket)
             return bucket
@@ -108,18 +112,27 @@ class TorchBackend(DataParallel):
                 self._optimizers[optimizer] = self._take_over(optimizer)
 
     def _take_over(self, optimizer: Optimizer) -> ShardedOptimizer | None:
+        if not self._treats_tensors_apart(optimizer):
+            return None
+        sharded = ShardedOptimizer(optimizer, self.job, self._sharded, self._owners, self._placement)
+        sharded.shard_state()
+        self._hooks.enter_context(around_update(optimizer, self._update_context(optimizer, sharded)))
+        return sharded
+
+    def _update_context(
+        self, optimizer: Optimizer, sharded: ShardedOptimizer
+    ) -> Callable[[], AbstractContextManager[None]]:
+        return partial(self._updating, sharded)
+
+    def _treats_tensors_apart(self, optimizer: Optimizer) -> bool:
         stepped_on = self.settings.optimizer_device(self.job.device)
-        if not all(self.job.ranks.gather(treats_tensors_apart(optimizer, stepped_on))):
+        if not (is_apart := all(self.job.ranks.gather(treats_tensors_apart(optimizer, stepped_on)))):
             limit = (
                 f"{type(optimizer).__name__} does not update each weight on its own, so every rank runs all of its step"
             )
             self.limits.append(limit)
             self.job.notices.say(limit, f"{limit}. That learns the same, but is slow and may keep its state unsharded.")
-            return None
-        sharded = ShardedOptimizer(optimizer, self.job, self._sharded, self._owners, stepped_on)
-        sharded.shard_state()
-        self._hooks.enter_context(around_update(optimizer, partial(self._updating, sharded)))
-        return sharded
+        return is_apart
 
     def shard_copy(self, copy: nn.Module) -> bool:
         job = self.job
@@ -130,6 +143,7 @@ class TorchBackend(DataParallel):
                 start_broadcast(full := weight.detach().to(job.device), 0, job.ranks.data)()
                 layout = FlatLayout.by_rows(weight.shape, job.ranks.data, job.device)
                 local = layout.cut(full).to(weight.device, copy=True)
+                local = files.keep(local) if (files := self._placement.files) and local.is_cpu else local
                 self._copies.append(WeightShard(weight, local, layout, f"the average of {name}", job.ranks, job.copies))
                 self._copies[-1].drop_full(weight.device)
         return_freed_memory()
@@ -143,7 +157,7 @@ class TorchBackend(DataParallel):
                 weight.grad = None
         if in_step:
             return_freed_memory()
-            keep = self.job.host_room()
+            keep = self._keeping_full(in_memory=True)
             if self._weights:
                 self._weights.make_ordinary(keep)
             for shard in self._copies:
@@ -189,7 +203,7 @@ class TorchBackend(DataParallel):
         with self._weights.released() if self._weights else nullcontext(), optimizer.updating():
             yield
 
-    def _before_reducing(self) -> None:
+    def _before_reducing(self, weights: Sequence[nn.Parameter] = ()) -> None:
         self._limit_heap()
         self.pause()
 
@@ -240,7 +254,7 @@ class TorchBackend(DataParallel):
             return
         self.pause()
         self.job.ranks.barrier("`gathered_weights()`")
-        keep = None if fits else Spill(self.job.scratch, 0).keep
+        keep = None if fits else self._keeping_full(in_memory=False)
         with ExitStack() as stack:
             stack.enter_context(attributes(self, _is_gathered=True))
             if self._weights:
@@ -251,6 +265,10 @@ class TorchBackend(DataParallel):
                 stack.callback(_shard_again, shard, device)
             yield
         return_freed_memory()
+
+    def _keeping_full(self, *, in_memory: bool) -> Callable[[Tensor], Tensor]:
+        """Returns a function that copies a gathered weight to the host."""
+        return self.job.host_room() if in_memory else Spill(self.job.scratch, 0).keep
 
     def held(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         return [shard.local for shard in self._weights.shards.values()] if self._weights else [], [], []

@@ -16,13 +16,18 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from lightning_memopt._compat.torch import (
     FSDP,
     finish_fsdp_reductions,
+    fsdp_shards,
     initialize_fsdp,
     start_fsdp_reduction,
     take_memory,
+    with_local_tensor,
 )
+from lightning_memopt.device.relocation import relocate
+from lightning_memopt.device.state_files import can_stream
 from lightning_memopt.parallel.data.base import Job
 from lightning_memopt.parallel.data.torch import gloo
 from lightning_memopt.parallel.data.torch.buckets import Tensors
+from lightning_memopt.parallel.data.torch.placement import Placement
 from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
 from lightning_memopt.parallel.shard import Shard
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
@@ -40,19 +45,26 @@ class _Holder(nn.Module):
 class Fsdp:
     """Owns the buckets of one model, which share FSDP2's streams."""
 
-    def __init__(self, job: Job, limit_heap: Callable[[], None], *, offload: bool) -> None:
+    def __init__(self, job: Job, limit_heap: Callable[[], None], placement: Placement, offloads_weights: bool) -> None:
         FSDP.require()
-        self.job, self.limit_heap, self.offload = job, limit_heap, offload
+        self.job, self.limit_heap, self.placement = job, limit_heap, placement
+        self._offloads_weights = offloads_weights
         group: Any = job.ranks.data.process_group or dist.group.WORLD
         self._mesh = DeviceMesh.from_group(group, job.device.type)
         self._root = _Holder()
 
-    def add(self, values: Sequence[Tensor]) -> Any:
+    def add(self, values: Sequence[Tensor], *, offload: bool) -> Any:
+        files = self.placement.files if offload else None
         holder: Any = _Holder()
         for index, value in enumerate(values):
             holder.register_parameter(f"weight{index}", nn.Parameter(value))
-        policy = CPUOffloadPolicy(pin_memory=self.job.device.type == "cuda") if self.offload else OffloadPolicy()
+        policy = (
+            CPUOffloadPolicy(pin_memory=self.job.device.type == "cuda" and not files) if offload else OffloadPolicy()
+        )
         fully_shard(holder, mesh=self._mesh, offload_policy=policy)
+        for sharing in fsdp_shards(holder) if files and self._offloads_weights else ():
+            if files and can_stream(sharing[0]):
+                relocate(sharing, files.copy_of)
         if dist.get_backend() == "gloo":
             holder.set_custom_all_gather(gloo.AllGather())
             holder.set_custom_reduce_scatter(gloo.ReduceScatter())
@@ -79,7 +91,8 @@ class ShardedBucket:
         values = [weight.detach().to(job.device) for weight in weights]
         for wait in [start_broadcast(value, 0, job.ranks.data) for value in values]:
             wait()
-        self._holder = fsdp.add([value.contiguous() for value in values])
+        self._is_offloaded = fsdp.placement.is_offloaded(weights[0])
+        self._holder = fsdp.add([value.contiguous() for value in values], offload=self._is_offloaded)
         self._sharded: dict[nn.Parameter, Any] = dict(zip(weights, self._holder.parameters(), strict=True))
         self._unsharded: dict[nn.Parameter, nn.Parameter] = {}
         self._sizes: dict[nn.Parameter, int] = {}
@@ -126,7 +139,7 @@ class ShardedBucket:
 
     def free_shards(self) -> None:
         """They would be a second copy. Offloaded ones stay, as pinning memory is slow."""
-        for weight in () if self._fsdp.offload else self.weights:
+        for weight in () if self._is_offloaded else self.weights:
             storage = self.local(weight).untyped_storage()
             self._sizes[weight] = storage.nbytes()
             storage.resize_(0)
@@ -148,10 +161,20 @@ class ShardedBucket:
         with torch.no_grad():
             for weight in self._reducing:
                 self._unsharded[weight].grad = gradients.pop(weight).detach()
-                if weight in earlier:  # FSDP2 adds to it
-                    self._sharded[weight].grad = torch.empty_like(self._sharded[weight])
-                    self._sharded[weight].grad.to_local().flatten().copy_(local_of(earlier[weight]))
+                self._sharded[weight].grad = self._to_add_to(weight, earlier.get(weight))
         start_fsdp_reduction(self._holder)
+
+    def _to_add_to(self, weight: nn.Parameter, earlier: Tensor | None) -> Tensor | None:
+        """FSDP2 adds the reduced gradient to the one that it finds, which may be on a file."""
+        sharded, files = self._sharded[weight], self._fsdp.placement.files_for(weight)
+        layout = sharded.to_local().detach()
+        if earlier is not None:
+            local = local_of(earlier).detach().to(layout.device).view(layout.shape)
+        elif files and can_stream(layout):
+            files.write(local := files.empty_like(layout), torch.zeros_like(layout))
+        else:
+            return None
+        return with_local_tensor(sharded, local)
 
     def reduced(self) -> Tensors:
         """Follows `Fsdp.finish_reductions`."""

@@ -22,6 +22,7 @@ from lightning_memopt.parallel import state
 from lightning_memopt.parallel.data.base import Job
 from lightning_memopt.parallel.data.torch.buckets import Tensors
 from lightning_memopt.parallel.data.torch.fsdp import ShardedBucket
+from lightning_memopt.parallel.data.torch.placement import Placement
 from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
 from lightning_memopt.parallel.optimizers import is_known_as_elementwise
 from lightning_memopt.parallel.shard import Shard
@@ -47,10 +48,10 @@ class ShardedOptimizer:
         job: Job,
         buckets: Mapping[nn.Parameter, ShardedBucket],
         owners: dict[nn.Parameter, int],
-        stepped_on: torch.device,
+        placement: Placement,
     ) -> None:
         """`owners` is shared by the run's optimizers, so that their state is balanced together."""
-        self._optimizer, self._job, self._owners, self._stepped_on = optimizer, job, owners, stepped_on
+        self._optimizer, self._job, self._owners, self._placement = optimizer, job, owners, placement
         self._group = job.ranks.data
         self._by_rows = buckets if is_known_as_elementwise(optimizer) else {}
         self._names: dict[nn.Parameter, str] = {}
@@ -121,19 +122,21 @@ class ShardedOptimizer:
         layout = self._layout(weight, tensor.shape)
         if is_sharded(tensor):
             local = tensor.shard.flat_layout.move(tensor.shard.local, layout)
+            local = local if tensor.shard.flat_layout.spans == layout.spans else self._placement.keep(weight, local)
         elif tensor.is_sparse:
             return tensor
         else:
             local = layout.cut(tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor)
         is_flat = weight in self._by_rows or self._is_elsewhere(weight)
-        return (local if is_flat else local.view(layout.shape)).to(self._stepped_on)
+        return (local if is_flat else local.view(layout.shape)).to(self._placement.device_of(weight))
 
     def _sharded(self, weight: nn.Parameter, value: Any) -> Any:
         if not isinstance(value, Tensor) or not (value.ndim or isinstance(value, ShardedTensor)):
             return value
         if is_sharded(value) and value.shard.layout == self._layout(weight, value.shape):
             return value
-        return self._wrapped(weight, state.compact(self._own(weight, value)), value.shape)
+        own = self._placement.keep(weight, state.compact(self._own(weight, value)))
+        return self._wrapped(weight, own, value.shape)
 
     def _wrapped(self, weight: nn.Parameter, local: Tensor, shape: torch.Size) -> ShardedTensor:
         name = f"the optimizer's state for {self._names[weight]}"
@@ -162,7 +165,7 @@ class ShardedOptimizer:
 
     def _leave(self, weight: nn.Parameter, gradient: Tensor | None, shard: Any, data: Tensor | None) -> Tensor:
         """Returns this rank's updated elements, flattened."""
-        values = torch.empty(0, dtype=weight.dtype, device=self._stepped_on)
+        values = torch.empty(0, dtype=weight.dtype, device=self._placement.device_of(weight))
         if data is not None:
             weight.grad = None
             values, weight.data = weight.data, data
@@ -217,7 +220,9 @@ class ShardedOptimizer:
             return value
         if value.value is not None:
             return torch.tensor(value.value, dtype=value.dtype, device="cpu")
-        return self._wrapped(weight, torch.empty(0, dtype=value.dtype, device=self._stepped_on), value.shape)
+        return self._wrapped(
+            weight, torch.empty(0, dtype=value.dtype, device=self._placement.device_of(weight)), value.shape
+        )
 
 
 def _describe(value: Any) -> Any:

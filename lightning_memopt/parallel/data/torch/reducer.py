@@ -22,7 +22,7 @@ class Reducer:
     `.grad`, which the next reduction includes.
     """
 
-    def __init__(self, group: Group, before_collective: Callable[[], None], finish: Callable[[], None]) -> None:
+    def __init__(self, group: Group, before_collective: Callable[..., None], finish: Callable[[], None]) -> None:
         self.sparse: set[nn.Parameter] = set()
         self._group, self._before_collective, self._finish = group, before_collective, finish
         self._delays: dict[Bucket, int] = {}  # how many gradients came before the bucket's last, in the latest pass
@@ -82,7 +82,7 @@ class Reducer:
         gradients = {weight: self._zeros(weight) if weight.grad is None else weight.grad for weight in weights}
         for weight in weights:
             weight.grad = None
-        self._before_collective()
+        self._before_collective(weights)
         bucket.start_reduction(gradients, {weight: results.pop(weight) for weight in weights if weight in results})
         return bucket
 

@@ -15,6 +15,7 @@ from lightning_memopt._compat.torch import active_saved_tensor_hooks, storage_id
 from lightning_memopt._native import return_freed_memory
 from lightning_memopt._saved_tensors import saving_with
 from lightning_memopt._scoped import attributes
+from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.parallel.data.base import Job
 from lightning_memopt.parallel.data.rounds import Activity
 from lightning_memopt.parallel.data.torch.buckets import Tensors
@@ -44,6 +45,11 @@ class _FsdpShard(WeightShard):
     def read(self, *, to_write: bool = False) -> Tensor:
         is_served = self.full is None and self.owner.is_in_step
         return self.owner.fetch(self.weight) if is_served else super().read()
+
+    def write(self, full: Tensor) -> None:
+        """To write the same values to a file again would make the disk do so."""
+        if self.full is not None or not (is_on_file(self.local) and torch.equal(self.local, self.cut(full).cpu())):
+            super().write(full)
 
     def note_change(self) -> None:
         self.owner.forget(self.unit)

@@ -1,0 +1,59 @@
+"""Moves live tensors between memory and files. They stay the same objects."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memopt._compat.torch import base_of, storage_id, unobserved, users_of
+from lightning_memopt._native import return_freed_memory
+from lightning_memopt.device.paging import WINDOW
+from lightning_memopt.device.state_files import StateFiles, can_stream, drop_pages, is_on_file
+
+
+def to_files(tensors: Iterable[Tensor], files: StateFiles) -> list[Tensor]:
+    """Returns the tensors that must stay in memory, since something else refers to it and would be left behind."""
+    movable = [each for each in tensors if can_stream(each) and each.is_cpu and not is_on_file(each)]
+    return _move(movable, files.copy_of)
+
+
+def to_memory(tensors: Iterable[Tensor]) -> None:
+    def read(values: Tensor) -> Tensor:
+        copy = torch.empty_like(values)
+        for target, source in zip(copy.split(WINDOW), values.split(WINDOW), strict=True):
+            target.copy_(source)
+            drop_pages()
+        return copy
+
+    _move([each for each in tensors if type(each) in (Tensor, nn.Parameter) and is_on_file(each)], read)
+
+
+def relocate(sharing: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> None:
+    """Gives tensors that lie in one storage a copy of its bytes instead."""
+    with unobserved(), torch.inference_mode(False):
+        storage = copy(torch.empty(0, dtype=torch.uint8, device="cpu").set_(sharing[0].untyped_storage()))
+        for tensor in _with_bases(sharing):
+            moved = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            tensor.data = moved.set_(storage.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _move(tensors: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    by_storage: dict[int, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        by_storage[storage_id(tensor)].append(tensor)
+    left, freed = [], 0
+    for sharing in by_storage.values():
+        if users_of(sharing[0].untyped_storage()) > len(_with_bases(sharing)) or sharing[0].is_inference():
+            left += sharing
+            continue
+        relocate(sharing, copy)
+        if (freed := freed + sharing[0].nbytes) > WINDOW:
+            return_freed_memory()
+            freed = 0
+    return left
+
+
+def _with_bases(tensors: Sequence[Tensor]) -> list[Tensor]:
+    bases = [base for base in map(base_of, tensors) if storage_id(base) == storage_id(tensors[0])]
+    return list({id(each): each for each in (*tensors, *bases)}.values())
