@@ -4,6 +4,8 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Both runtimes own the `onnxruntime` import name, so the second lives in a folder of its own.
 TRAINING_RUNTIME := .venv/training-runtime
 OLD_LIGHTNING := .venv/lightning-2.4
+# They bring SciPy, which transformers and torchmetrics would then import in every test's process.
+HYDRA_PLUGINS := .venv/hydra-plugins
 OLDEST_LIGHTNING := lightning==2.4.0 pytorch-lightning==2.4.0
 # The sets of `test-versions`. What a set does not name is the newest release.
 VERSIONS_oldest := torch==2.10.0 $(OLDEST_LIGHTNING)
@@ -16,7 +18,7 @@ BY_LIGHTNING := test_compat.py trainer/test_one_device.py trainer/test_out_of_me
 	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py
 BY_RUNTIME := test_kernels.py test_rules.py test_runtime.py
 
-.PHONY: install demo test test-all test-quick test-gpu test-versions test-old-lightning test-training-runtime operators lint format
+.PHONY: install demo test test-all test-quick test-gpu test-versions test-old-lightning test-training-runtime test-hydra-plugins operators lint format
 
 install: .venv/installed
 
@@ -30,6 +32,9 @@ $(TRAINING_RUNTIME): | install
 
 $(OLD_LIGHTNING): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ $(OLDEST_LIGHTNING)
+
+$(HYDRA_PLUGINS): | install
+	$(PIP) --target $@ hydra-optuna-sweeper hydra-submitit-launcher
 
 demo: install
 	$(BIN)/memopt train recipe=demo
@@ -62,6 +67,9 @@ test-old-lightning: $(OLD_LIGHTNING)
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"
 	PYTHONPATH=$(abspath $<) OMP_NUM_THREADS=1 $(BIN)/pytest $(BY_RUNTIME:%=tests/engine/%)
+
+test-hydra-plugins: $(HYDRA_PLUGINS)
+	PYTHONPATH=$(abspath $<) $(PYTEST) tests/cli/test_sweepers.py
 
 # The tests compile these as they need them; this does it ahead.
 operators: install

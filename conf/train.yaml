@@ -12,8 +12,10 @@ defaults:
 seed: 0
 run_dir: runs/${hydra:runtime.choices.recipe}  # the same command again carries on from here
 ckpt_path: null  # another checkpoint to start from, saved on any number of devices
+trust_checkpoint: false  # true unpickles the objects in a checkpoint, which can run any code
 save_every_minutes: 10  # how much a job that is killed can lose
 export_dir: null  # a folder for from_pretrained, written when training ends
+optimized_metric: null  # a logged metric, or a list of them, that each job returns to Hydra's sweeper
 
 hydra:
   run:

@@ -1,5 +1,7 @@
 """What the package raises and warns with."""
 
+import pickle
+
 
 class MemOptError(Exception):
     """The root of every error that this package raises."""
@@ -27,6 +29,10 @@ class DamagedCheckpointError(CheckpointError):
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """There is nothing at a checkpoint's path."""
+
+
+class UntrustedCheckpointError(CheckpointError, pickle.UnpicklingError):
+    """A checkpoint holds objects that only unpickling would restore, and the user has not said to trust it."""
 
 
 class DependencyError(MemOptError, ImportError):

@@ -131,6 +131,19 @@ def load_with_plugin(plugin: Any, url: Any, weights_only: bool | None) -> dict[s
         return plugin.load_checkpoint(url)
 
 
+@contextmanager
+def trusting_checkpoints(trainer: Trainer, is_trusted: bool) -> Iterator[dict[str, Any]]:
+    """Yields arguments for `fit`. Before 2.6 it has no `weights_only`, so a strategy that has one is told directly."""
+    load: Any = trainer.strategy.load_checkpoint
+    if not is_trusted or "weights_only" not in inspect.signature(load).parameters:
+        yield {}
+    elif "weights_only" in inspect.signature(trainer.fit).parameters:
+        yield {"weights_only": False}
+    else:
+        with attributes(trainer.strategy, load_checkpoint=partial(load, weights_only=False)):
+            yield {}
+
+
 def run_hooks_and_clipping(precision: Precision, model: LightningModule, optimizer: Optimizer) -> None:
     """`on_before_optimizer_step`, then `configure_gradient_clipping`."""
     precision._after_closure(model, optimizer)

@@ -14,7 +14,9 @@ from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import CallbackBase, LightningModule, Trainer
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
+from lightning_memopt.callbacks.placement import Placement
 from lightning_memopt.checkpoint import open_checkpoint
+from lightning_memopt.checkpoint.formats import huggingface_trainer
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.hints import Splits
 from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
@@ -27,12 +29,18 @@ from lightning_memopt.trainer.strategy import StrategyMixin
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
+_OF_A_SUBMODULE = (
+    *(huggingface_trainer.TRAINER, huggingface_trainer.ACCELERATE),
+    *("safetensors", "sharded safetensors", "state dict", "sharded state dict"),
+)
+
 
 class ResumeFromShardsMixin(CallbackBase):
     """Starts a run from a checkpoint of any format that `open_checkpoint` reads, unless the run has a `ckpt_path`.
 
     It works under `MemOptStrategy`, `ddp` and on a single device, and acts on a Trainer that has not yet trained.
     If the checkpoint is Megatron's and the module holds a Hugging Face model, it is converted for that model first.
+    Without a `key_map`, the weights of a Hugging Face model go to the submodule that has their names.
 
     Args:
         path: The checkpoint's outer folder, its inner folder or any one of its files.
@@ -91,6 +99,7 @@ class ResumeFromShardsMixin(CallbackBase):
             of_weights = (checksum for weight in state.weights.values() for checksum in weight.checksums())
             verifying.verify_together(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
         state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state, model), self._rename)
+        state, base = self._placed(state, model) if state.format in _OF_A_SUBMODULE else (state, [])
         frozen = lightning_format.own_section(state.trainer).get("frozen", {})
         if not takes_optimizer:
             state = replace(state, step=0, trainer={})
@@ -103,7 +112,7 @@ class ResumeFromShardsMixin(CallbackBase):
         frozen = {renamed: value for name, value in frozen.items() if (renamed := self._rename(name))}
         checkpoint["state_dict"] = resuming.with_ties(model, checkpoint["state_dict"])
         lacking = [name for name in model.state_dict() if any(fnmatchcase(name, glob) for glob in self._may_lack)]
-        resuming.require_fitting(model, checkpoint["state_dict"], _full_shape(strategy), [*lacking, *frozen])
+        resuming.require_fitting(model, checkpoint["state_dict"], _full_shape(strategy), {*lacking, *frozen, *base})
         lightning_format.note(checkpoint, frozen=frozen)
 
         def load_weights(checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -127,6 +136,13 @@ class ResumeFromShardsMixin(CallbackBase):
             attributes(strategy, load_model_state_dict=load_weights, load_optimizer_state_dict=load_optimizers)
         )
         return checkpoint
+
+    def _placed(self, state: LogicalState, model: LightningModule) -> tuple[LogicalState, list[str]]:
+        """Also returns the base model's tensors, if the checkpoint is an adapter's and so leaves them out."""
+        placement = Placement(model)
+        prefix = placement.prefix_for(state.weights) if self._key_map is None else ""
+        base = placement.base_of([prefix + name for name in state.weights])
+        return _renamed(state, lambda name: placement.with_adapter_name(prefix + name)), base
 
     def _from_megatron(self, state: LogicalState, model: LightningModule) -> LogicalState:
         pretrained = fitting.pretrained_models(model)

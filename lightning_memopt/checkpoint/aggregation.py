@@ -1,4 +1,4 @@
-"""Writes any checkpoint as one file, or Megatron's as a Hugging Face folder."""
+"""Writes any checkpoint as one file or for DeepSpeed, or Megatron's as a Hugging Face folder."""
 
 import json
 import os
@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 from lightning_memopt._atomic import atomic_write
 from lightning_memopt._notices import listed
-from lightning_memopt.checkpoint import checksums, folders, torch_writer
+from lightning_memopt.checkpoint import checksums, folders, parameter_order, torch_writer
 from lightning_memopt.checkpoint.detection import open_checkpoint
-from lightning_memopt.checkpoint.formats import lightning, safetensors
+from lightning_memopt.checkpoint.formats import deepspeed_universal, lightning, safetensors
+from lightning_memopt.checkpoint.formats.universal_writer import Universal
 from lightning_memopt.checkpoint.hints import Splits
 from lightning_memopt.checkpoint.megatron import huggingface, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
@@ -30,7 +31,7 @@ def aggregate(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
-    to: Literal["huggingface"] | None = None,
+    to: Literal["huggingface", "deepspeed"] | None = None,
     dtype: torch.dtype | None = None,
     optimizer: bool = True,
     splits: Splits | None = None,
@@ -43,19 +44,27 @@ def aggregate(
     Args:
         source: Anything that `open_checkpoint` opens.
         destination: Appears whole or not at all, and only if the source's checksums hold.
-        to: `"huggingface"` writes a Megatron model as a folder that `from_pretrained` opens.
+        to: `"huggingface"` writes a Megatron model as a folder that `from_pretrained` opens. `"deepspeed"` writes
+            any checkpoint as a Universal one, which DeepSpeed's engine resumes.
         dtype: Casts the floating-point weights. Optimizer state keeps its precision.
-        optimizer: As for `open_checkpoint`, like `splits` and `megatron_args`. Only a `.ckpt` has optimizer state.
+        optimizer: As for `open_checkpoint`, like `splits` and `megatron_args`.
         force: Replace `destination` if it exists.
         progress: Show a progress bar.
     """
     destination = Path(destination)
+    if to == "deepspeed":
+        if dtype is not None:
+            raise CheckpointError("A Universal checkpoint is in float32, so it takes no dtype.")
+        folders.require_replaceable(destination, deepspeed_universal.LATEST, Path(source), force=force)
+        state = open_checkpoint(source, optimizer=optimizer, splits=splits, megatron_args=megatron_args)
+        _write_universal(state, Path(source), destination, progress=progress)
+        return
     if to == "huggingface":
         folders.require_replaceable(destination, _CONFIG, Path(source), force=force)
     elif to is None:
         _require_free_file(destination, force=force)
     else:
-        raise CheckpointError(f"to={to!r} is not known. Give 'huggingface', or nothing to keep the names.")
+        raise CheckpointError(f"to={to!r} is not known. Give 'huggingface', 'deepspeed', or nothing for one file.")
     if dtype is not None and not getattr(dtype, "is_floating_point", False):
         raise CheckpointError(f"dtype={dtype!r} is not a floating-point torch.dtype.")
     weights_alone = bool(to) or destination.suffix == safetensors.SUFFIX
@@ -68,7 +77,7 @@ def aggregate(
         state = replace(state, weights={name: cast.get(tensor, tensor) for name, tensor in state.weights.items()})
     warn_of_omissions(state, weights_alone=weights_alone)
     total = sum(tensor.nbytes for tensor in (state.weights.values() if weights_alone else state.tensors()))
-    with tqdm(total=total, desc=destination.name, unit="B", unit_scale=True, disable=not progress) as bar:
+    with _bar(total, destination, progress) as bar:
         if config:
             _write_pretrained(state, config, destination, bar.update)
         else:
@@ -89,6 +98,24 @@ def _require_free_file(destination: Path, *, force: bool) -> None:
         raise CheckpointError(f"{destination} is a folder. Choose another name for the merged file.")
     if os.path.lexists(destination) and not force:
         raise CheckpointError(f"{destination} exists. Pass --force, or force=True, to replace it.")
+
+
+def _bar(total: int, destination: Path, is_shown: bool) -> tqdm:
+    return tqdm(total=total, desc=destination.name, unit="B", unit_scale=True, disable=not is_shown)
+
+
+def _write_universal(state: LogicalState, source: Path, destination: Path, *, progress: bool) -> None:
+    if len(state.optimizers) > 1:
+        raise CheckpointError(
+            f"{source} has {len(state.optimizers)} optimizers, and DeepSpeed's engine has one. "
+            "Pass --no-optimizer for the weights alone."
+        )
+    universal = Universal(parameter_order.with_names(state, source) if state.optimizers else state)
+    warn_of_omissions(state, weights_alone=False)
+    for message in universal.caveats():
+        warnings.warn(message, MemOptWarning, stacklevel=3)
+    with _bar(universal.nbytes, destination, progress) as bar:
+        universal.write(destination, bar.update)
 
 
 def _write_pretrained(

@@ -17,12 +17,14 @@ from lightning_memopt.checkpoint.formats import (
     deepspeed_universal,
     deepspeed_writer,
     deepspeed_zero,
+    huggingface_trainer,
     lightning,
     megatron_deepspeed,
     megatron_dist,
     megatron_ranks,
     ort_flat,
     ort_trainer,
+    pretrained,
     safetensors,
 )
 from lightning_memopt.checkpoint.hints import Hints, Splits
@@ -32,7 +34,8 @@ from lightning_memopt.errors import CheckpointError, ConfigurationError, Missing
 Reader = Callable[..., LogicalState]
 
 _PARTS_OF_A_FOLDER = ("*_states.pt", "*.distcp", dcp.METADATA, "meta.pt", deepspeed_writer.MANIFEST)
-_POINTERS = (folders.LATEST, "latest_universal", megatron_ranks.TRACKER)
+_POINTERS = (folders.LATEST, deepspeed_universal.LATEST, megatron_ranks.TRACKER)
+_ACCELERATES_DEEPSPEED = "pytorch_model"
 _MEGATRON_READERS = (megatron_ranks.read, megatron_dist.read, megatron_deepspeed.read)
 
 
@@ -109,6 +112,12 @@ def _locate_file(path: Path) -> tuple[Reader, Path]:
         return megatron_dist.read, path.parent
     if _is_megatron_rank(path.parent) and path.suffix == ".pt":
         return _locate_folder(path.parent)
+    if any(map(path.match, huggingface_trainer.FILES)) and huggingface_trainer.wrote(path.parent):
+        return _locate_folder(path.parent)
+    if any(map(path.match, pretrained.INDEXES)):
+        return pretrained.read, path
+    if (index := pretrained.index_of(path)) and index.exists():
+        return pretrained.read, inside(path.parent, index.name)
     if starts_with(path, ort_trainer.HDF5_MAGIC):
         return _read_hdf5, path
     if path.name.endswith(ort_flat.SUFFIX):
@@ -134,6 +143,10 @@ def _locate_folder(folder: Path) -> tuple[Reader, Path]:
             return _follow(pointer)
     if _is_megatron_rank(folder):
         return megatron_ranks.read, folder.parent
+    if (folder / _ACCELERATES_DEEPSPEED).is_dir():
+        return _locate_folder(inside(folder, _ACCELERATES_DEEPSPEED))
+    if huggingface_trainer.wrote(folder):
+        return huggingface_trainer.read, folder
     files = sorted(folder.iterdir())
     if any(map(_is_megatron_rank, files)):
         return megatron_ranks.read, folder
@@ -143,6 +156,10 @@ def _locate_folder(folder: Path) -> tuple[Reader, Path]:
     candidates |= {file.name: file for file in files if file.suffix in (".ckpt", safetensors.SUFFIX)}
     candidates |= {file.parent.name: file.parent for file in folder.glob("*/*_model_states.pt")}
     candidates |= {inner.name: inner for inner in folder.glob("iter_*/")}
+    if all(name.endswith(safetensors.SUFFIX) for name in candidates) and (weights := pretrained.weights_in(folder)):
+        return pretrained.read, weights
+    if not candidates:  # the Trainer's `output_dir`, and Accelerate's `checkpoints`
+        candidates = {inner.name: inner for inner in sorted(folder.glob("checkpoint[-_][0-9]*/"))}
     if len(candidates) != 1:
         hint = f" Give the path of one of {listed(candidates)}." if candidates else ""
         raise CheckpointError(f"it is not a checkpoint of a known format.{hint}")

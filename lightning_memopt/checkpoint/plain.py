@@ -34,6 +34,18 @@ def loaded(value: Any) -> Any:
     return mapped(value, lambda leaf: leaf.read() if isinstance(leaf, StoredTensor) else leaf)
 
 
+def classes_in(value: Any) -> list[str]:
+    """Returns the classes and functions that unpickling would import for `value`, besides those of NumPy's data."""
+    if isinstance(value, StandIn | Global):
+        simplify = Simplifier()
+        is_array = value.name.startswith("numpy.") and isinstance(simplify(value), np.ndarray | np.generic)
+        return [] if is_array and not simplify.unknown else [value.name]
+    if not isinstance(value, dict | list | tuple | set | frozenset):
+        return []
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    return list(dict.fromkeys(name for part in parts for name in classes_in(part)))
+
+
 @contextmanager
 def keeping_objects() -> Iterator[None]:
     """A checkpoint that is opened within keeps its stand-ins, which suits it only for being written out again."""

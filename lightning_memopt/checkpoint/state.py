@@ -11,6 +11,9 @@ from lightning_memopt.checkpoint.checksums import Checksums
 from lightning_memopt.checkpoint.plain import Simplifier, loaded
 from lightning_memopt.checkpoint.tensors import StoredTensor
 
+# The keys of a group that say how an optimizer computes, which is for each run to choose.
+IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
 
 @dataclass
 class OptimizerState:

@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_memopt._notices import listed
 from lightning_memopt.cli.checking import leaves, references
 
+_NOT_OF_THE_RUN = ("run_dir", "ckpt_path", "trust_checkpoint", "optimized_metric")
 # These leave a finished run finished.
 _INCIDENTAL = ("trainer.devices", "trainer.num_nodes", "export_dir")
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time*")
@@ -41,9 +42,7 @@ class Changes:
         keys = [key for key in self._old | self._new if self._old.get(key) != self._new.get(key)]
         # One that only follows another is not a change of its own.
         self._keys = [
-            key
-            for key in keys
-            if key not in ("run_dir", "ckpt_path") and not set(references(written.get(key))) & set(keys)
+            key for key in keys if key not in _NOT_OF_THE_RUN and not set(references(written.get(key))) & set(keys)
         ]
 
     def __bool__(self) -> bool:

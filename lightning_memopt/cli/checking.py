@@ -31,7 +31,9 @@ _SETTINGS: dict[str, Any] = {
     "seed": int | None,
     "run_dir": str,
     "ckpt_path": str | None,
+    "trust_checkpoint": bool,
     "export_dir": str | None,
+    "optimized_metric": str | list[str] | None,
     "save_every_minutes": float | None,
     "default_recompute": str | None,
 }

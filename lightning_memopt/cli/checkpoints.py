@@ -30,7 +30,11 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("aggregate", help="merge a checkpoint into one file")
     parser.add_argument("source", help=_ANY_PATH)
     parser.add_argument("destination", help="a .ckpt for everything, a .safetensors for the weights, or --to's folder")
-    parser.add_argument("--to", choices=["huggingface"], help="write a Megatron model for `from_pretrained`")
+    parser.add_argument(
+        "--to",
+        choices=["huggingface", "deepspeed"],
+        help="write a Megatron model for `from_pretrained`, or any checkpoint as a DeepSpeed Universal one",
+    )
     parser.add_argument("--dtype", choices=_DTYPES, help="cast the floating-point weights")
     _add_writing_options(parser)
     parser.set_defaults(run=_aggregate)

@@ -37,11 +37,29 @@ def is_speaker() -> bool:
     return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 
+def is_submitted() -> bool:
+    """Tells whether submitit runs this job, for a command that waits in another process."""
+    return "SUBMITIT_EXECUTOR" in os.environ
+
+
+def repeats_the_command() -> bool:
+    """Tells whether several ranks each run the whole command. Submitit's run one job of it."""
+    if is_submitted():
+        return False
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment().world_size() > 1
+    return SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1
+
+
 def exit_with(error: Exception) -> NoReturn:
     """Other ranks leave the word to the speaker, whose exit ends them. If it does not, the error was theirs alone."""
     if not is_speaker():
         time.sleep(_SECONDS_TO_BE_ENDED)
-    sys.exit("\n".join([f"memopt: {error}", *getattr(error, "__notes__", [])]))
+    sys.exit(message_of(error))
+
+
+def message_of(error: Exception) -> str:
+    return "\n".join([f"memopt: {error}", *getattr(error, "__notes__", [])])
 
 
 def follow_launcher(config: DictConfig, overrides: list[str]) -> None:
@@ -50,6 +68,8 @@ def follow_launcher(config: DictConfig, overrides: list[str]) -> None:
         launched = {"devices": os.environ.get("LOCAL_WORLD_SIZE"), "num_nodes": os.environ.get("GROUP_WORLD_SIZE")}
     elif SLURMEnvironment.detect():
         launched = {"devices": os.environ.get("SLURM_NTASKS_PER_NODE"), "num_nodes": os.environ.get("SLURM_NNODES")}
+    elif int(os.environ.get("SUBMITIT_LOCAL_NTASKS", 1)) > 1:  # Lightning would take each task for a whole job
+        raise ConfigurationError("With submitit_local, leave tasks_per_node at 1 and set trainer.devices instead.")
     else:
         return
     given = {override.partition("=")[0].lstrip("+") for override in overrides}

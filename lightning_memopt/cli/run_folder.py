@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_memopt._atomic import atomic_write
 from lightning_memopt._compat import lightning
 from lightning_memopt.checkpoint import folders
+from lightning_memopt.cli import metrics
 from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.checking import leaves
 from lightning_memopt.cli.output import say
@@ -27,6 +28,7 @@ from lightning_memopt.trainer.saving import local_path
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 _CONFIG, _FINISHED, _LAST, _LOCK, _PREVIOUS = "config.yaml", "finished", "last.ckpt", ".lock", "previous"
+_METRICS = "metrics.json"
 _HEADING = b"# The config of this run, as `memopt train` resolved it.\n"
 
 
@@ -41,13 +43,15 @@ class RunFolder(RestartPoints, pl.Callback):
         self._is_finished = False  # the command has nothing left to do
         self._stale: list[Path] = []  # what another run has left
         self._changes: Changes | None = None
+        self._metrics: dict[str, float] = {}
+        self._is_rank = False  # the parent of spawned ranks is none
         self._has_trained = False
         self._saved_at = time.monotonic()
 
     # Before `fit`
 
     @contextmanager
-    def locked(self, trainer: pl.Trainer) -> Iterator[None]:
+    def locked(self, trainer: pl.Trainer, *, waits: bool = False) -> Iterator[None]:
         if self._root is None or not trainer.is_global_zero:
             yield
             return
@@ -58,7 +62,7 @@ class RunFolder(RestartPoints, pl.Callback):
             raise ConfigurationError(f"run_dir={self._config.run_dir} cannot be written: {error.strerror}.") from error
         with lock:
             try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(lock, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 raise ConfigurationError(
                     f"Another job is running in {self._root}. Give this one its own run_dir."
@@ -81,10 +85,11 @@ class RunFolder(RestartPoints, pl.Callback):
         is_same_run = given in (None, saved.get("ckpt_path")) and changes.keep_the_run(is_finished=is_finished)
         if is_same_run or given == "last" or (start and start.resolve() == last.resolve()):
             self._is_finished = is_finished and changes.are_incidental
+            self._metrics = metrics.read(self._root / _METRICS)
             return str(last)
         goes_back = start and start.resolve().is_relative_to(last.parent.resolve())
         outputs = [] if goes_back else self._outputs(last.parent)
-        self._stale = list(dict.fromkeys([*found, *outputs, self._root / _CONFIG]))
+        self._stale = list(dict.fromkeys([*found, *outputs, self._root / _CONFIG, self._root / _METRICS]))
         return _existing(given, trainer)
 
     def _last_for(self, trainer: pl.Trainer) -> str | None:
@@ -108,6 +113,7 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._last = trainer.strategy.broadcast(self._last_for(trainer))
+        self._metrics, self._is_rank = trainer.strategy.broadcast(self._metrics), True
         self._is_finished = trainer.strategy.reduce_boolean_decision(self._is_finished, all=False)
         trainer.should_stop = self._is_finished  # Lightning does not remember an early stop
 
@@ -147,6 +153,9 @@ class RunFolder(RestartPoints, pl.Callback):
             lightning.save_through(callback, trainer, self._last)
         elif self._last:
             trainer.save_checkpoint(self._last)
+        self._metrics |= metrics.latest(trainer)  # a later start may have no validation left to log them
+        if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            metrics.write(self._metrics, self._root / _METRICS)
         self._saved_at = time.monotonic()
         if stopping and trainer.is_global_zero:
             saved = f"Saved it in {self._last}" if self._last else "Checkpointing is off, so nothing is saved"
@@ -171,6 +180,12 @@ class RunFolder(RestartPoints, pl.Callback):
             if self._root:
                 (self._root / _FINISHED).touch()
             say(f"\nSaved step {trainer.global_step}. Resume with {_as_argument('ckpt_path', self._last)}")
+
+    # After `fit`
+
+    def final_metrics(self) -> dict[str, float]:
+        """Returns the last value of each metric, also for a run that an earlier command finished."""
+        return self._metrics if self._is_rank or not self._root else metrics.read(self._root / _METRICS)
 
 
 def _as_argument(key: str, path: str) -> str:

@@ -10,14 +10,16 @@ from pathlib import Path
 import hydra
 import lightning as L
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import DictConfig
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt._compat import lightning
 from lightning_memopt._scoped import attributes
-from lightning_memopt.cli import launching, output, sweeps
+from lightning_memopt.cli import launching, metrics, output, sweeps
 from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, complete, compose, import_from, split_sources
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.errors import ConfigurationError
@@ -51,34 +53,46 @@ def _checked(arguments: list[str]) -> list[str]:
 
 
 @hydra.main(config_path=f"pkg://{PACKAGE}", config_name=PRIMARY, version_base="1.3")
-def _run_job(config: DictConfig) -> None:
+def _run_job(config: DictConfig) -> metrics.Objective:
     job = HydraConfig.get()
     import_from(Path(job.runtime.cwd))
     try:
         if job.mode == RunMode.MULTIRUN or (job.job.chdir and not Path(config.run_dir).is_absolute()):
             config.run_dir = job.runtime.output_dir
+        if is_trial := job.mode == RunMode.MULTIRUN and "OptunaSweeper" in job.sweeper._target_:
+            sweeps.check_search(config, job.sweeper)
         launching.follow_launcher(config, job.overrides.task)
-        train(config)
+        objective = train(config, waits=is_trial)  # two trials may draw the same values at once
     except launching.EXPECTED as error:  # Hydra would print a traceback
+        if launching.is_submitted() and launching.is_speaker():  # an exit would leave the command without a result
+            raise CompactHydraException(launching.message_of(error)) from None
         launching.exit_with(error)
     except SIGTERMException:
         sys.exit(EXIT_STOPPED)
     if job.mode == RunMode.MULTIRUN:
         gc.collect()  # the next job needs this one's memory
+    return objective
 
 
-def train(config: DictConfig) -> None:
-    """Runs one job, or carries it on."""
+def train(config: DictConfig, *, waits: bool = False) -> metrics.Objective:
+    """Runs one job, or carries it on. Returns the value of `optimized_metric`.
+
+    With `waits`, another job in the same folder is waited for and not refused.
+    """
     import_from(Path.cwd())
     with output.calm():
         complete(config)
         folder = RunFolder(config)
         trainer = build_trainer(config, folder)
-        with folder.locked(trainer):
+        with folder.locked(trainer, waits=waits):
             decided = copy.deepcopy(config)
             decided.ckpt_path = folder.choose_checkpoint(trainer)
             with launching.own_ranks(trainer, decided):
                 fit(decided, trainer)
+            objective = metrics.objective(folder.final_metrics(), wanted := config.get("optimized_metric"))
+    if wanted and trainer.is_global_zero:
+        output.say(f"{wanted} = {objective}")
+    return objective
 
 
 def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
@@ -96,7 +110,9 @@ def fit(config: DictConfig, trainer: L.Trainer) -> None:
         model = build(config.model)
     if not isinstance(model, L.LightningModule):
         raise ConfigurationError(f"model._target_={config.model._target_} is not a `lightning.LightningModule`.")
-    trainer.fit(model, datamodule=build(config.data) if config.get("data") else None, ckpt_path=config.ckpt_path)
+    data = build(config.data) if config.get("data") else None
+    with lightning.trusting_checkpoints(trainer, config.get("trust_checkpoint", False)) as trust:
+        trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path, **trust)
 
 
 if __name__ == "__main__":

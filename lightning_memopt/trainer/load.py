@@ -1,8 +1,10 @@
 """Loads a checkpoint of any format into a run, of which each rank reads only what it will hold."""
 
 import copy
+import pickle
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,21 +15,25 @@ from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._notices import listed
-from lightning_memopt.checkpoint import arrays, detection, verification
+from lightning_memopt.checkpoint import arrays, detection, torch_reader, verification
 from lightning_memopt.checkpoint.files import reading, starts_with
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
+from lightning_memopt.checkpoint.plain import classes_in
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
 from lightning_memopt.device import state_files
 from lightning_memopt.device.paging import PagingOut
-from lightning_memopt.errors import MissingCheckpointError
+from lightning_memopt.errors import MissingCheckpointError, UntrustedCheckpointError
 from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.shared_reading import ReadTogether
 from lightning_memopt.parallel.state import parameter_names
 from lightning_memopt.trainer import resuming, verifying
 from lightning_memopt.trainer.run import Run
 from lightning_memopt.trainer.saving import has_default_io, local_path
+
+_HYPER_PARAMETERS = re.compile(r"(hyper_parameters|hparams_type)$")  # the module's and the data module's
+_HOW_TO_TRUST = "If you trust it, pass weights_only=False to `fit`, or trust_checkpoint=true to `memopt train`."
 
 
 def checkpoint(run: Run, url: Any, weights_only: bool | None, is_trusted: Callable[[Path], bool]) -> dict[str, Any]:
@@ -60,11 +66,16 @@ def _from_path(
     verifying.verify_together(checksums, run.ranks)
     with run.ranks.failing_together():
         if is_archive:
-            with reading(location), arrays.allowed():
-                # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
-                load = partial(torch.load, location, "cpu", weights_only=weights_only)
-                if "loops" in (checkpoint := load(mmap=True)):
-                    return _mapped_or_read(run, checkpoint, load)
+            try:
+                with reading(location), arrays.allowed():
+                    # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
+                    load = partial(torch.load, location, "cpu", weights_only=weights_only)
+                    if "loops" in (checkpoint := load(mmap=True)):
+                        return _mapped_or_read(run, checkpoint, load)
+            except pickle.UnpicklingError as error:
+                if weights_only is False:
+                    raise
+                _require_objects_to_be_hyper_parameters(location, error)
         state = state or detection.open_checkpoint(location)
         if weights_only is False:
             state._unpickle_unknown_objects()
@@ -72,12 +83,21 @@ def _from_path(
         run.notices.say(
             key,
             f"The checkpoint's `{key}` holds objects of {listed(classes)}, of which only the class names are "
-            "loaded. If you trust it, pass weights_only=False.",
+            f"loaded. {_HOW_TO_TRUST}",
         )
     checkpoint = resuming.as_lazy_checkpoint(state)
     ranks = state.topology.get("world_size")
     lightning_format.note(checkpoint, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
     return checkpoint
+
+
+def _require_objects_to_be_hyper_parameters(path: Path, refusal: pickle.UnpicklingError) -> None:
+    """A run has built its module already, so it can do without the objects that the module was built from."""
+    needed = [value for key, value in torch_reader.load(path).items() if not _HYPER_PARAMETERS.search(str(key))]
+    if classes := classes_in(needed):
+        raise UntrustedCheckpointError(
+            f"{path} holds objects of {listed(classes)}, and unpickling can run any code. {_HOW_TO_TRUST}"
+        ) from refusal
 
 
 def _mapped_or_read(run: Run, mapped: dict[str, Any], read: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Brings a checkpoint of any format into a run: weights, optimizer state, step and schedule."""
 
 import hashlib
+import re
 import warnings
 from collections.abc import Callable, Container, Mapping
 from itertools import chain
@@ -12,10 +13,11 @@ from torch.optim import Optimizer
 
 from lightning_memopt._compat.lightning import LightningModule, Trainer, set_global_step
 from lightning_memopt._notices import Notices, listed
+from lightning_memopt.checkpoint import positions
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.plain import loaded
-from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.state import IMPLEMENTATION, LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import InMemory, raw_bytes
 from lightning_memopt.errors import CheckpointError
 from lightning_memopt.parallel.state import parameter_names, weight_names
@@ -23,8 +25,6 @@ from lightning_memopt.parallel.state import parameter_names, weight_names
 FullShape = Callable[[Tensor], torch.Size]  # under tensor parallelism the model holds shards of what a checkpoint does
 
 _SHOWN = 20
-# How an optimizer computes, which is for this run to choose.
-_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 def as_lazy_checkpoint(state: LogicalState) -> dict[str, Any]:
@@ -105,11 +105,14 @@ def restore_optimizers(
         notices.say("no optimizer", "The checkpoint has no optimizer state, so the optimizer starts afresh.")
     is_foreign = "loops" not in checkpoint
     # A scheduler without a saved state is stepped from its start, and needs the learning rates from there.
-    replays_schedule = is_foreign and len(checkpoint["lr_schedulers"]) != len(trainer.lr_scheduler_configs)
+    replays_schedule = is_foreign and not _suit_schedulers(checkpoint["lr_schedulers"], trainer)
     model = trainer.lightning_module
     for index, optimizer in enumerate(optimizers[:count]):
         state_dict = checkpoint["optimizer_states"][index]
-        names = _names_for(model, optimizer, state_dict, lightning_format.parameter_names(checkpoint, index))
+        names = lightning_format.parameter_names(checkpoint, index)
+        if names is None and is_foreign:
+            names = _inferred_names(model, optimizer, state_dict, checkpoint["state_dict"], full_shape)
+        names = _names_for(model, optimizer, state_dict, names)
         saved = lightning_format.by_name(state_dict, names)
         _require_fitting_optimizer(model, optimizer, saved, full_shape)
         groups = _groups_for(model, optimizer, [] if replays_schedule else saved.groups, notices)
@@ -119,6 +122,34 @@ def restore_optimizers(
     if replays_schedule:
         checkpoint["lr_schedulers"].clear()
         _replay_schedule(trainer, checkpoint["global_step"], notices)
+
+
+def _suit_schedulers(saved: list[dict[str, Any]], trainer: Trainer) -> bool:
+    """Another trainer's states suit only schedulers of the same kind, over as many groups."""
+
+    def suits(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
+        # Releases of PyTorch add and drop keys, but two kinds each have one that the other lacks.
+        has, needs = ({key for key in state if not re.match("_|verbose", str(key))} for state in (theirs, ours))
+        return (has <= needs or needs <= has) and len(theirs.get("base_lrs", ())) == len(ours.get("base_lrs", ()))
+
+    live = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+    return len(saved) == len(live) and all(map(suits, saved, live))
+
+
+def _inferred_names(
+    model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: Container[str], full_shape: FullShape
+) -> list[list[str]] | None:
+    """Another trainer has numbered its own groups, which need not be this run's."""
+    slots = positions.slots_of(state_dict["param_groups"], state_dict["state"])
+    weights = dict(model.named_parameters())
+    shapes = {name: full_shape(weight) for name, weight in weights.items()}
+    if positions.fit(slots, live := parameter_names(model, optimizer), shapes):
+        return live
+    trained = {name for name in chain.from_iterable(live) if name in saved and weights[name].requires_grad}
+    for candidates in (trained, saved):  # the saved groups may list frozen weights too
+        if names := positions.names_in(model, {name: shapes[name] for name in shapes if name in candidates}, slots):
+            return names
+    return None
 
 
 def _names_for(
@@ -132,7 +163,10 @@ def _names_for(
     live = parameter_names(model, optimizer)
     has, needs = [len(group["params"]) for group in state_dict["param_groups"]], list(map(len, live))
     if has != needs:
-        raise CheckpointError(f"The checkpoint's optimizer has groups of {has} parameters, and this run's has {needs}.")
+        raise CheckpointError(
+            f"The checkpoint's optimizer has groups of {has} parameters, and this run's has {needs}. It stores no "
+            "names, so give this run the same groups."
+        )
     return live
 
 
@@ -152,6 +186,8 @@ def _require_fitting_optimizer(
     }
     if moments and type(optimizer).__module__.startswith("torch.") and "betas" not in optimizer.defaults:
         problems["Adam's moments do not suit"] = [type(optimizer).__name__]
+    if isinstance(optimizer, torch.optim.Adam) and saved.state and not moments:
+        problems["Adam cannot carry on from"] = sorted({key for entries in saved.state.values() for key in entries})
     _raise_if_any(
         "this run's optimizer", problems, "`ResumeFromShards(path, optimizer=False)` takes the weights alone."
     )
@@ -173,9 +209,7 @@ def _groups_for(
             )
         is_same_empty_group = not names and index < len(saved) and not saved[index]["params"]
         settings = saved[sources.pop()] if len(sources) == 1 else saved[index] if is_same_empty_group else {}
-        groups.append(
-            group | {key: settings[key] for key in settings if key not in _IMPLEMENTATION} | {"params": names}
-        )
+        groups.append(group | {key: settings[key] for key in settings if key not in IMPLEMENTATION} | {"params": names})
     return groups
 
 

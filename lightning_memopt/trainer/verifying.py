@@ -11,7 +11,12 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.checkpoint import checksums, verification
 from lightning_memopt.checkpoint.checksums import Checksum
 from lightning_memopt.checkpoint.files import RemoteFile
-from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
+from lightning_memopt.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    MissingCheckpointError,
+    UntrustedCheckpointError,
+)
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.trainer.saving import folders_of, local_path
 
@@ -46,7 +51,7 @@ def naming_a_whole_one(url: Any, trainer: Trainer, ranks: Ranks) -> Iterator[Non
     """Adds the newest whole checkpoint to the error about one that cannot be read. All ranks must fail together."""
     try:
         yield
-    except MissingCheckpointError:
+    except (MissingCheckpointError, UntrustedCheckpointError):
         raise
     except CheckpointError as error:
         advice = None

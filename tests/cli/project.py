@@ -33,7 +33,7 @@ def make_project(folder=".", extra=""):
 
 
 def train_here(*overrides):
-    train(compose([*MINE, *overrides]))
+    return train(compose([*MINE, *overrides]))
 
 
 @contextmanager

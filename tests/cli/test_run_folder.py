@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import OmegaConf
 
@@ -155,3 +156,13 @@ def test_a_second_job_in_the_folder_is_refused():
         with pytest.raises(MemOptError, match="Another job is running"):
             train_here()
         other.communicate(b"\n")
+
+
+def test_objects_in_a_checkpoint_need_the_users_trust():
+    stop_in_batch(2)
+    torch.save(saved() | {"note": Path("an object")}, LAST)
+    with pytest.raises(MemOptError, match=r"holds objects of pathlib.*trust_checkpoint=true"):
+        train_here()
+    train_here("trust_checkpoint=true")
+    assert starts() == [0, 2]
+    assert_as_if_unbroken()

@@ -1,5 +1,6 @@
 """DeepSpeed Universal checkpoints: a folder for each parameter under `zero/`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
 from lightning_memopt.checkpoint.tensors import StoredTensor, joined
 
+LATEST = "latest_universal"
 SETTINGS_FILE = "zero/optimizer_state.pt"
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def read(folder: Path) -> LogicalState:
     model = ModelFiles(folder)
-    shapes = model.shapes()
+    shapes = model.shapes([])  # none if it has the weights alone
     zero = torch_reader.load(inside(folder, SETTINGS_FILE))
 
     def load(name: str, part: str) -> Any:
@@ -33,6 +36,7 @@ def read(folder: Path) -> LogicalState:
                 entries["step"] = step_count(shared["step"])
             elif inside(folder, f"zero/{name}/step.pt").exists():
                 entries["step"] = step_count(load(name, "step"))
-            state[name] = entries | {part: tensor(name, part, shape) for part in ("exp_avg", "exp_avg_sq")}
+            state[name] = entries | {part: tensor(name, part, shape) for part in MOMENTS}
     optimizer = OptimizerState(model.optimizer_groups(zero["param_groups"], shapes), state)
-    return model.assemble("DeepSpeed Universal", masters, optimizer, zero)
+    whole = model.assemble("DeepSpeed Universal", masters, optimizer, zero)
+    return whole if "zero_stage" in zero or "partition_count" in zero else replace(whole, topology={})
