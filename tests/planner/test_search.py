@@ -89,7 +89,7 @@ def test_what_the_user_set_stays():
     [
         ({}, Setting("cpu", "ort"), [(0, None)]),
         ({}, Setting("cpu", "ort", ranks=2), [(0, None), (1, None), (2, None), (3, None)]),
-        ({"offload_path": "."}, Setting("cpu", "ort", disk=True), [(0, None), (3, "optimizer"), (3, "all")]),
+        ({"offload_path": "."}, Setting("cpu", "ort", disk=True), [(0, None), (3, "all")]),
         ({"tensor_parallel": 2}, Setting("cpu", "ort", ranks=2), [(0, None), (1, None)]),
         ({"sharded_checkpoints": True}, Setting("cpu", "ort", ranks=2), [(1, None), (2, None), (3, None)]),
         ({"static_graph": True}, Setting("cuda", "ort", ranks=2), [(0, None)]),
