@@ -274,6 +274,13 @@ def checkpoint_folder(callback: Any, trainer: Trainer) -> str:
     return callback.dirpath or callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
 
 
+def has_saved_step(trainer: Trainer, path: str) -> bool:
+    """Tells whether the first ModelCheckpoint has written the current step to `path`."""
+    callback: Any = trainer.checkpoint_callback
+    is_current = getattr(callback, "_last_global_step_saved", None) == trainer.global_step
+    return is_current and callback.best_model_path == path and not callback.save_weights_only
+
+
 def count_step_as_saved(trainer: Trainer) -> None:
     """Or else `every_n_train_steps` saves the resumed step again, in the middle of the next accumulation window."""
     for callback in trainer.checkpoint_callbacks:

@@ -118,7 +118,7 @@ class RunFolder(RestartPoints, pl.Callback):
         trainer.should_stop = self._is_finished  # Lightning does not remember an early stop
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._has_trained, self._saved_at = True, time.monotonic()
+        self._has_trained, self._saved_at, self._first_step = True, time.monotonic(), trainer.global_step
         lightning.count_step_as_saved(trainer)
         if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._set_aside(self._root)
@@ -153,16 +153,26 @@ class RunFolder(RestartPoints, pl.Callback):
             lightning.save_through(callback, trainer, self._last)
         elif self._last:
             trainer.save_checkpoint(self._last)
-        self._metrics |= metrics.latest(trainer)  # a later start may have no validation left to log them
-        if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            metrics.write(self._metrics, self._root / _METRICS)
+        self._write_metrics(trainer)
         self._saved_at = time.monotonic()
         if stopping and trainer.is_global_zero:
             saved = f"Saved it in {self._last}" if self._last else "Checkpointing is off, so nothing is saved"
             say(f"A signal stopped the run at step {trainer.global_step}. {saved}.")
 
+    def _write_metrics(self, trainer: pl.Trainer) -> None:
+        self._metrics |= metrics.latest(trainer)  # a later start may have no validation left to log them
+        if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            metrics.write(self._metrics, self._root / _METRICS)
+
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.save(trainer, stopping=False)  # `max_steps` can end a run between two of the callback's saves
+        """A second copy of a large checkpoint may not fit the disk, but a run can also end between two saves."""
+        is_saved = (
+            self._last and trainer.global_step > self._first_step and lightning.has_saved_step(trainer, self._last)
+        )
+        if trainer.strategy.broadcast(bool(is_saved)):
+            self._write_metrics(trainer)
+        else:
+            self.save(trainer, stopping=False)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """The last hook of a `fit` that has neither failed nor been stopped."""
