@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 _OMP_PAUSE_SOFT = 1
-_NEW_PAGES = 1 << 13  # 32 MiB
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _SLACK = 1 << 25
 _MADV_HUGEPAGE, _MADV_PAGEOUT, _MADV_POPULATE_WRITE = 14, 21, 23
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -86,17 +85,14 @@ def keep_no_freed_tensors() -> None:
         configure(_M_MMAP_THRESHOLD, 1 << 20)
 
 
-class HeapLimiter:
-    """Returns freed memory whenever the process has touched enough new pages. A heap that only reuses is left alone."""
-
-    def __init__(self, *, is_active: bool) -> None:
-        self._is_active = is_active and _function("malloc_trim") is not None
-        self._faults = 0
-
-    def __call__(self) -> None:
-        if self._is_active and (faults := _page_faults()) > self._faults + _NEW_PAGES:
-            return_freed_memory()
-            self._faults = faults
+def keep_freed_memory(keeps: bool) -> None:
+    """Has glibc take all blocks from its heap and never shrink that, or go back to where its own thresholds settle."""
+    if configure := _function("mallopt"):
+        configure(_M_MMAP_MAX, 0 if keeps else 1 << 16)
+        configure(_M_MMAP_THRESHOLD, _ALWAYS_MAPPED)
+        configure(_M_TRIM_THRESHOLD, -1 if keeps else 2 * _ALWAYS_MAPPED)
+    if not keeps:
+        return_freed_memory()
 
 
 class HeapSlack:
@@ -117,12 +113,6 @@ class HeapSlack:
 
 def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-
-
-def _page_faults() -> int:
-    import resource  # not on every platform
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 @contextmanager

@@ -52,6 +52,7 @@ class Options:
     memory_budget: Budget | None = None
     stage_is_open: bool = False  # else `zero.stage` is the user's choice, and not just the lowest that would do
     engine_is_chosen: bool = True  # by the user, or by `strict`
+    autotunes: bool = False  # a block is on the engine only where that is faster, or where a budget needs it
     engine_fallback: str | None = None  # why "auto" could not be what it is by default
     chunked_loss_fallback: str | None = None
 
@@ -91,6 +92,7 @@ class Options:
             fallback = _obstacle_to_runtime() if device == "cpu" and not self.strict else None
             engine = "ort" if self.strict or (device == "cpu" and not fallback) else "torch"
             options = replace(options, engine=engine, engine_fallback=fallback, engine_is_chosen=self.strict)
+            options = replace(options, autotunes=engine == "ort" and not self.strict)
         if self.chunked_loss and (fallback := CHUNKED_LOSS.obstacle()):
             options = replace(options, chunked_loss=False, chunked_loss_fallback=fallback)
         for feature, is_chosen in (

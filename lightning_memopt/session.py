@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
 from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.device.footprint import free_memory, in_use
+from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import to_memory
 from lightning_memopt.device.state_files import drop_pages
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
@@ -75,6 +77,9 @@ class Session:
         self._loss: ChunkedLoss | None = None
         self._materialized: list[Tensor] = []
         self._wrappers = ExitStack()
+        self._heap = (
+            Heap(training.processes, is_frugal=options.replaces_checkpointing) if device.type == "cpu" else None
+        )
 
     # Setting up
 
@@ -107,7 +112,9 @@ class Session:
         self._use_backend(self.optimizers)
         selection.review_config(self.settings, self.backend)
         with job.ranks.failing_together():
-            self.blocks = Blocks(job.model, blocks, self.options, job.device, forward_context, job.notices)
+            self.blocks = Blocks(
+                job.model, blocks, self.options, job.device, forward_context, job.notices, self._heap, job.ranks.gather
+            )
         if self.tensor:
             self.tensor.watch(self.optimizers, is_fitting=job.training.is_fitting)
         self.backend.shard(self.blocks.modules, self.optimizers)
@@ -209,6 +216,8 @@ class Session:
                 stack.callback(self.tensor.close, in_step=in_step)
             stack.callback(self.backend.close, in_step=in_step)
             stack.callback(job.splits.seals.remove)
+            if self._heap:
+                stack.callback(self._heap.close)
             self._wrappers.close()
             if self.is_prepared:
                 self.blocks.close()
@@ -218,6 +227,13 @@ class Session:
             job.require_values(weight)
 
     # Steps
+
+    def begin_training_step(self, steps_left: int | None) -> None:
+        """Comes before each batch. `steps_left` counts batches, and is None if the run may end at any time."""
+        if self._heap:
+            self._heap.begin_step(may_keep=self.blocks.has_room and not self.is_sharded)
+        if self.blocks.autotuner and self.blocks.autotuner.begin_step(steps_left):
+            return_freed_memory()  # blocks that move to the engine leave it unused
 
     def run(self, step: Callable[[], Any], kind: StepKind, *, accumulating: bool = False) -> Any:
         loss = None if kind == "prediction" else self._loss
@@ -253,9 +269,9 @@ class Session:
         if self.is_prepared:
             self.blocks.trim()
 
-    def use_plan(self, blocks: Mapping[str, nn.Module], plan: Plan, *, on_engine: bool) -> None:
+    def use_plan(self, blocks: Mapping[str, nn.Module], plan: Plan, *, on_engine: bool, has_room: bool) -> None:
         self.blocks.use(blocks, plan.recompute)
-        self.blocks.uses_engine = on_engine
+        self.blocks.uses_engine, self.blocks.has_room = on_engine, has_room
         if self._loss:
             self._loss.limit_pieces(plan.loss_rows)
         self.backend.keep_at_most(plan.sharding.resident)

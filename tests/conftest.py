@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -18,9 +19,20 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Of a test on several ranks, `make test` runs each value of each parameter, and not all their combinations."""
+    uncovered = defaultdict(list)
     for item in items:
         if "ranks" in item.fixturenames:
             item.add_marker(pytest.mark.ranks)
+            if hasattr(item, "callspec") and not item.get_closest_marker("exhaustive"):
+                uncovered[item.function].append(item)
+    for cases in uncovered.values():
+        values = {item: {(name, repr(value)) for name, value in item.callspec.params.items()} for item in cases}
+        while values and values[best := max(reversed(values), key=lambda item: len(values[item]))]:
+            covered = values.pop(best)
+            values = {item: own - covered for item, own in values.items()}
+        for item in values:
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):

@@ -53,7 +53,7 @@ def test_both_names_train_alike_in_one_process():
     assert lightning_memopt.pl.__all__ == lightning_memopt.__all__
     assert inspect.signature(MemOptStrategy) == inspect.signature(lightning_memopt.MemOptStrategy)
     old, new = old_fit("memopt"), fit(Stack, "memopt", accelerator="cpu")
-    assert isinstance(old.trainer.strategy, MemOptStrategy) and old.trainer.strategy.report().layers[0].engine == "ort"
+    assert isinstance(old.trainer.strategy, MemOptStrategy) and old.trainer.strategy.report().layers[0].calls
     assert_same_weights(old, old_fit("auto"))
     assert_same_weights(old, new.model)
 

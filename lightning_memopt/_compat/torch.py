@@ -134,6 +134,8 @@ PLANNER = Feature(
     "`memory_budget`",
     (
         *RECOMPUTE.needs,
+        "torch.optim.optimizer:_global_optimizer_post_hooks",
+        "torch.optim.optimizer:_global_optimizer_pre_hooks",
         "torch._functorch.config:fake_tensor_allow_unsafe_data_ptr_access",
         "torch._subclasses.fake_tensor:DataDependentOutputException",
         "torch._subclasses.fake_tensor:DynamicOutputShapeException",

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import RECOMPUTE
-from lightning_memopt._native import HeapLimiter
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.advice import RecomputeAdvice
+from lightning_memopt.blocks.autotune import Autotuner
 from lightning_memopt.blocks.forward import routed
 from lightning_memopt.blocks.parts import segmented, with_those_beside
 from lightning_memopt.blocks.revision import Revision, Usage
 from lightning_memopt.blocks.runner import Runner
 from lightning_memopt.blocks.saved import bytes_kept_for
+from lightning_memopt.device.heap import Heap
+from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.errors import EngineError
 from lightning_memopt.report import LayerReport
 
@@ -39,6 +41,8 @@ class Blocks:
         device: torch.device,
         forward_context: Callable[[], AbstractContextManager[Any]],
         notices: Notices,
+        heap: Heap | None,
+        gather: Callable[[Any], list[Any]],
     ) -> None:
         if options.engine_fallback:
             notices.say(options.engine_fallback, f"The blocks run in eager PyTorch, as {options.engine_fallback}.")
@@ -48,10 +52,15 @@ class Blocks:
         is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
         self.advice = RecomputeAdvice() if is_open else None
         self.in_step = self.is_suspended = False
-        self.uses_engine = True
+        self.autotuner = None
+        if self.engine and options.autotunes:
+            timings = GraphCache(options.cache_folder / "timings", notices)
+            self.autotuner = Autotuner(timings, self.engine.backend.build, gather)
+        self.uses_engine = not self.autotuner  # for every block
+        self.has_room = not options.memory_budget  # for a compilation that no plan has counted
         # Is called before each block, with whether it could keep less than planned. Returns whether it must.
         self.is_short_of_memory: Callable[[str, bool], bool] | None = None
-        self.limit_heap = HeapLimiter(is_active=device.type == "cpu" and not options.memory_budget)
+        self.heap = heap
         self._model, self.notices = model, notices
         self.repeated = dict(blocks)
         self._every = {block: Runner(name, block, self) for name, block in blocks.items()}

@@ -1,5 +1,7 @@
 """Decides for each call of a block whether the engine may run it, and keeps track of where it really ran."""
 
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -17,7 +19,9 @@ from lightning_memopt._compat.torch import (
 )
 from lightning_memopt._notices import first_line, listed, summary
 from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.blocks.autotune import Timing
 from lightning_memopt.blocks.forward import Forward
+from lightning_memopt.blocks.recompute import Recompute
 from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.blocks.trial import Trial, rows_for_trial
 from lightning_memopt.blocks.variables import LIBRARIES, package_of
@@ -30,6 +34,7 @@ from lightning_memopt.errors import EngineError, RecomputeError
 # Training and evaluation, with and without a mask, with sizes of 1 as cases of their own: a block that needs more
 # compilations than this depends on something that never stops changing.
 _COMPILATIONS_PER_BLOCK = 24
+_TIMED_ROUNDS = 5  # after one to warm up
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -71,6 +76,49 @@ class CapturedBlock:
         self._set_graphs([])
         self._fall_back_wholly(reason)
         return output
+
+    def timed(self, forward: Forward, args: Args, kwargs: Kwargs, recompute: str, *, is_frugal: bool) -> Timing:
+        """Compiles the block and runs it on both engines by turns, leaving no trace.
+
+        If it `is_frugal`, it takes a quarter of the batch.
+        """
+        start, variant, block = time.perf_counter(), Variant(recompute), self._block
+        objection = _obstacle(args, kwargs)
+        for rows in () if objection else rows_for_trial(args, kwargs):
+            if not (objection := self._try(forward, variant, self._engine.checked, Trial(block, args, kwargs, rows))):
+                break
+        compile_seconds = time.perf_counter() - start
+        if objection:
+            self._fall_back_wholly(objection)
+            return Timing(0, compile_seconds)
+        trial = Trial(
+            block, args, kwargs, rows and max(rows, len(tensors_in((args, kwargs))[0]) // 4) if is_frugal else None
+        )
+        recomputed = Recompute(self._name, block, is_planned=False)
+
+        def seconds(call: Forward) -> float:
+            is_compiled, is_selective = call is not forward, recompute == "selective"
+            if recompute == "off" or (is_compiled and is_selective):
+                return trial.seconds(call)
+            return trial.seconds(
+                lambda *args, **kwargs: recomputed(
+                    call, args, kwargs, keep_costly=is_selective, is_compiled=is_compiled
+                )
+            )
+
+        try:
+            ratios = [
+                seconds(forward) / seconds(self._engine.prepare(forward, variant, Trace(_Findings(), None)))
+                for _ in range(1 + _TIMED_ROUNDS)
+            ]
+        except Exception as error:
+            if failed_allocation(error):
+                raise
+            self._fall_back_wholly(f"it could not be timed ({summary(error)})")
+            return Timing(0, compile_seconds)
+        finally:
+            self._engine.backend.trim()
+        return Timing(statistics.median(ratios[1:]), compile_seconds)
 
     def begin_step(self) -> None:
         """Acts on what the backward pass found. Within a step, the model's own checkpointing needs the same path."""

@@ -46,18 +46,26 @@ class Runner:
         self.recompute = Recompute(name, block, is_planned=is_added or not options.recompute, least_bytes=least_bytes)
         self.slicing = Slicing(block)
         self._is_in_first_step, self._has_trained, self._refuses_hooks = True, False, False
-        self._is_untouched = not self._on_engine and self.mode == "off" and not options.memory_budget
-        self._deferral = None if self._is_untouched else cache_deferral(block)
+        self._candidate = blocks.autotuner.candidates[name] if blocks.autotuner and self._on_engine else None
+        self._deferral = None if self._is_untouched and not self._on_engine else cache_deferral(block)
 
     @property
     def _captured(self) -> CapturedBlock | None:
-        return self._on_engine if self._blocks.uses_engine else None
+        """Is set if the block trains on the engine."""
+        blocks = self._blocks
+        is_faster = self._candidate and self._candidate.is_on_engine and blocks.has_room
+        return self._on_engine if blocks.uses_engine or is_faster else None
+
+    @property
+    def _is_untouched(self) -> bool:
+        is_on_engine = self._captured or (self._candidate and self._candidate.is_due)
+        return not is_on_engine and self.mode == "off" and not self._blocks.options.memory_budget
 
     @property
     def when_compiled(self) -> WhenCompiled:
         if self._is_untouched and not self._blocks.gathering:
             return "bypass"
-        return "stop" if self._on_engine else "resume"
+        return "stop" if self._captured else "resume"
 
     @property
     def obstacle(self) -> str | None:
@@ -95,7 +103,7 @@ class Runner:
         compute = whole = partial(self._compute, forward, mode)
         if mode in SLICED and not (is_within_checkpoint() or is_within_function_transform()):
             compute = partial(self.slicing, forward, whole, most_slices=SLICED[mode])
-        if self._deferral is None:
+        if self._deferral is None or self._is_untouched:
             return compute(args, kwargs)
         return self._deferral(compute, partial(self._with_real_cache, forward, whole), args, kwargs)
 
@@ -117,9 +125,19 @@ class Runner:
         mode = "layer" if mode in SLICED else mode
         mode = mode if torch.is_grad_enabled() else "off"  # so that all blocks share one graph for evaluation
         compute = partial(self._with_hooks, forward, args, kwargs, mode)
-        if self._captured and mode != _TIGHTENED:  # a new graph would take memory to compile
-            return self._captured.run(forward, args, kwargs, mode, compute)
-        return compute(forward)
+        blocks = self._blocks
+        if mode == _TIGHTENED or not self._on_engine:  # a new graph would take memory to compile
+            return compute(forward)
+        is_tuned = blocks.has_room and torch.is_grad_enabled() and not isinstance(forward, UnderCompiler)
+        if blocks.uses_engine or (is_tuned and self._captured):
+            return self._on_engine.run(forward, args, kwargs, mode, compute)
+        if not (is_tuned and blocks.autotuner and self._candidate):
+            return compute(forward)
+        if self._candidate.is_due:
+            timing = self._on_engine.timed(forward, args, kwargs, mode, is_frugal=bool(blocks.options.memory_budget))
+            blocks.autotuner.record(self.name, timing)
+        with blocks.autotuner.running_eagerly(self.name, self.block, (args, kwargs), mode):
+            return compute(forward)
 
     def _with_hooks(self, forward: Forward, args: Args, kwargs: Kwargs, mode: str, call: Forward) -> Any:
         """Calls `call`, which is `forward` or its compiled form, under whichever saved-tensor hooks are due."""
@@ -152,7 +170,8 @@ class Runner:
             return call(*args, **kwargs)
 
         def call_on_trimmed_heap(*args: Any, **kwargs: Any) -> Any:
-            self._blocks.limit_heap()
+            if self._blocks.heap and not self._blocks.options.memory_budget:  # that has a thread to do it
+                self._blocks.heap.limit()
             return call(*args, **kwargs)
 
         with without_own_checkpointing(self.block):
@@ -182,10 +201,14 @@ class Runner:
             reasons += self._captured.fallbacks
         elif self._blocks.engine and self.is_added:
             reasons.append("all of it, as it is a block only for its memory")
+        elif self._is_under_compile:
+            if self.mode == "selective":
+                reasons.append('all of it, as your `torch.compile` does not compile under recompute="selective"')
+        elif self._on_engine and self._candidate and self._blocks.has_room:
+            why_not = self._candidate.why_not if self._candidate.key else "only training is timed on both engines"
+            reasons += self._on_engine.fallbacks or [f"all of it, as {why_not}"]
         elif self._blocks.engine:
             reasons.append("all of it, as that is faster within `memory_budget`, or all that fits")
-        elif self._is_under_compile and self.mode == "selective":
-            reasons.append('all of it, as your `torch.compile` does not compile under recompute="selective"')
         elif self._blocks.options.engine_fallback:
             reasons.append(self._blocks.options.engine_fallback)
         return "; ".join(reasons) or None

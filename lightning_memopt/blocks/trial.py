@@ -1,9 +1,10 @@
 """Runs a block once in eager PyTorch and once on the engine, and leaves no trace of either run."""
 
 import io
+import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import torch
@@ -75,15 +76,28 @@ class Trial:
             objection = f"it raised {summary(error)}"
         return self._watch.agreed(objection)
 
-    def _run(self, forward: Forward, *, is_eager: bool) -> Outcome:
-        outcome, snapshot = Outcome(), self._snapshot
+    def seconds(self, forward: Forward) -> float:
+        """Times a forward and backward pass of a block to which there was no objection."""
+        with self._without_trace(pack_checked):
+            start = time.perf_counter()
+            results = [each for each in tensors_in(forward(*self._args, **self._kwargs)) if each.grad_fn]
+            self._gradients(results, [each.detach() for each in results])
+            return time.perf_counter() - start
+
+    @contextmanager
+    def _without_trace(self, pack: Callable[[Tensor], Any]) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(snapshot.rewound())
-            stack.enter_context(saving_with(self._watch.pack if is_eager else pack_checked, unpack_checked))
-            snapshot.replace(self._substitute)
+            stack.enter_context(self._snapshot.rewound())
+            stack.enter_context(saving_with(pack, unpack_checked))
+            self._snapshot.replace(self._substitute)
+            yield
+
+    def _run(self, forward: Forward, *, is_eager: bool) -> Outcome:
+        outcome, snapshot = Outcome(), self._snapshot
+        with self._without_trace(self._watch.pack if is_eager else pack_checked):
             before = snapshot.contents()
             known = {id(value) for each in before for value in (each.values() if isinstance(each, dict) else each)}
             known |= set(map(id, (*self._args, *self._kwargs.values())))
@@ -110,11 +124,13 @@ class Trial:
             outcome.random_states = snapshot.random_states()
         return outcome
 
-    def _gradients(self, results: list[Tensor]) -> Sequence[Tensor | None]:
+    def _gradients(self, results: list[Tensor], seeds: Sequence[Tensor] = ()) -> Sequence[Tensor | None]:
         if not (results and self._sources):
             return [None] * len(self._sources)
         generator = torch.Generator().manual_seed(0)
-        seeds = [torch.randn(each.shape, generator=generator, device="cpu").to(each.detach()) for each in results]
+        seeds = seeds or [
+            torch.randn(each.shape, generator=generator, device="cpu").to(each.detach()) for each in results
+        ]
         with without_autocast():
             return torch.autograd.grad(results, [each for _, each in self._sources.values()], seeds, allow_unused=True)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import base_of, storage_id, unobserved, users_of
 from lightning_memopt._native import return_freed_memory
+from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.paging import WINDOW
 from lightning_memopt.device.state_files import StateFiles, can_stream, drop_pages, is_on_file
 
@@ -51,6 +52,8 @@ def _move(tensors: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> list[T
         if (freed := freed + sharing[0].nbytes) > WINDOW:
             return_freed_memory()
             freed = 0
+    if freed > MIB:  # a model is built a weight at a time, and glibc would keep them all
+        return_freed_memory()
     return left
 
 

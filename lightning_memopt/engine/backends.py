@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import fx
 
 from lightning_memopt._compat.torch import compile_with_inductor
@@ -13,6 +14,8 @@ Compiled = Callable[..., Any]
 
 
 class Backend(Protocol):
+    build: str  # names the compiler's release
+
     @property
     def exports(self) -> int: ...
 
@@ -30,6 +33,7 @@ class Backend(Protocol):
 
 @dataclass
 class InductorBackend:
+    build: str = field(default=torch.__version__, init=False)
     exports: int = field(default=0, init=False)
     cache_hits: int = field(default=0, init=False)
 

@@ -1,4 +1,4 @@
-"""Lowered graphs on disk."""
+"""Keeps lowered graphs, and their timings, on disk."""
 
 import hashlib
 from pathlib import Path

@@ -37,6 +37,7 @@ class OnnxRuntimeBackend:
     def __init__(self, device: torch.device, cache_dir: Path, notices: Notices, profile_dir: Path | None) -> None:
         self._runtime = Runtime(device, GraphCache(cache_dir / "graphs", notices), profile_dir)
         self._placement = Placement(self._runtime)
+        self.build = self._runtime.build
 
     @property
     def exports(self) -> int:

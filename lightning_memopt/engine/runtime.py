@@ -42,6 +42,7 @@ class Runtime:
         self.exports = 0
         self.cache_hits = 0
         self._ort = _import_runtime(device)
+        self.build = f"{self._ort.__version__} {self._ort.get_build_info()} {device.type}"
         self._cache = cache
         self._profile_dir = profile_dir
         self._sessions: dict[tuple[str, _Conditions], Any] = {}
@@ -68,8 +69,7 @@ class Runtime:
     def export(self, model: ModelProto) -> str:
         """Has the runtime optimize a model, unless the cache holds the result. Returns the key for `session`."""
         source = model.SerializeToString(deterministic=True)
-        build = f"{self._ort.__version__} {self._ort.get_build_info()} {self.device.type}"
-        key = hashlib.sha256(build.encode() + source).hexdigest()
+        key = hashlib.sha256(self.build.encode() + source).hexdigest()
         if key in self._optimized:
             return key
         if optimized := self._cache.get(key):

@@ -167,7 +167,7 @@ class Search:
 
     def _offloading(self, plan: Plan, budget: float) -> Plan:
         """Offloads what is above the budget, or all that can be."""
-        whole = self.peak(plan)
+        whole = self.peak(replace(plan, offloaded=0))
         return replace(plan, offloaded=max(int(whole - max(budget, self.peak(replace(plan, offloaded=whole)))), 0))
 
     def _sped_up(self, plan: Plan, budget: float) -> Plan:

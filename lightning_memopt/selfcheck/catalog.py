@@ -72,6 +72,7 @@ def _sharding(ranks: int) -> Iterator[Check]:
     yield Check("offload/optimizer", "sharding", {"zero_stage": 2, "offload": "optimizer"}, deepspeed, ranks)
     yield Check("offload/all", "sharding", {"offload": "all"}, deepspeed, ranks)
     yield Check("offload/all-torch", "sharding", {"offload": "all", **on_torch}, None, ranks)
+    yield Check("offload/disk-torch", "sharding", {"offload": "all", "offload_path": "swap", **on_torch})
 
 
 def _disk() -> Iterator[Check]:

@@ -19,7 +19,7 @@ from lightning_memopt.device.footprint import MIB, Footprint, size
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.parallel.data.selection import cost_of
-from lightning_memopt.parallel.data.settings import WHOLE, ZeroSettings
+from lightning_memopt.parallel.data.settings import WHOLE, ZeroSettings, leanest_after_backward
 from lightning_memopt.planner.budget import room_on
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.setting import MODES, UNSHARDED
@@ -59,6 +59,7 @@ class Budgeting:
         self._sharding = planning.as_set(options) if self._is_fitting or options.zero.shards_weights else UNSHARDED
         self._fixed: dict[str, Sequence[str]] = {}
         self._compiled: frozenset[str] = frozenset()
+        self._steps = math.inf  # that are left to repay a compilation
         self._baseline = Baseline(trainer, session)
         self._trained = self._trained_now()
         self._modes = self._modes_now()  # in training
@@ -191,6 +192,7 @@ class Budgeting:
         for fixed, compiled, may_offload in self._ranks.gather((self._fixed, self._compiled, self.may_offload)):
             self._fix(fixed)
             self._compiled, self.may_offload = self._compiled | compiled, self.may_offload and may_offload
+        self._steps = min(self._ranks.gather(planning.batches_left(self._trainer) or math.inf))
         replanner.agree(self._ranks.gather)
 
     def learn(self, arguments: Sequence[Any], rise: int, offloaded: int, usage: Mapping[str, Usage]) -> Choice:
@@ -218,21 +220,15 @@ class Budgeting:
             self.may_offload,
             fixed=self._fixed,
             compiled=self._compiled,
+            steps=self._steps,
             most_resident=self._sharding.resident if self._sharding.is_mapped(self._dry_run.setting) else None,
         )
         if step == TRAINING:
             return replace(given, gather=self._ranks.gather, rank=self._ranks.rank, updates=self._updates)
         # Evaluation finds the gradients that training has left, and none before it.
         training = self.replanner(TRAINING).choice
-        given = replace(given, updates=[training.plan.sharding.update] if training else self._updates[:3][-1:])
-        # What an engine compiles for evaluation would be there throughout training too.
-        if (
-            self._is_fitting
-            and not self._options.engine_is_chosen
-            and not (training and training.layout.engine != "torch")
-        ):
-            return replace(given, layout=self.replanner(step).planner.eager_layout)
-        return given
+        update = training.plan.sharding.update if training else leanest_after_backward(self._updates)
+        return replace(given, updates=[update], steps=1)  # what an engine compiled would stay throughout training
 
     @property
     def _planned_state(self) -> Footprint:

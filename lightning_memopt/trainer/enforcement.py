@@ -40,6 +40,7 @@ _FIRST_TIGHTENING = 0.5  # of the activations. The next goes to the tightest pla
 _NEAR_MISS = 4 * MIB
 _CORRECTION = 0.1  # of the activations
 _NOTABLY_HIGHER = 1.1
+_ROOM_FOR_SPEED = 512 * MIB  # for keeping freed memory, and for a compilation that the plan does not count
 
 
 class Enforcement:
@@ -122,7 +123,10 @@ class Enforcement:
                 optimizer.zero_grad()
 
     def _follow(self, choice: Choice) -> None:
-        self._session.use_plan(choice.layout.blocks, choice.plan, on_engine=choice.layout.engine != "torch")
+        spare = self.watch.budget - choice.peak - choice.search.footprint(choice.plan).activations
+        has_room = spare > _ROOM_FOR_SPEED and not self._retries and self._budgeting.replanner(self._kind).is_roomy
+        on_engine = choice.layout.engine != "torch"
+        self._session.use_plan(choice.layout.blocks, choice.plan, on_engine=on_engine, has_room=has_room)
 
     def _saving(self, kind: str, choice: Choice) -> AbstractContextManager[None]:
         if not (self._offload and self._is_offloading and kind == TRAINING):

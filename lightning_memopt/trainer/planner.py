@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_memopt.blocks.autotune import COMPILE_SECONDS
 from lightning_memopt.blocks.parts import split, with_those_beside
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.errors import PlanningError
@@ -25,7 +26,7 @@ Shapes = tuple[torch.Size, ...]
 Gather = Callable[[Any], list[Any]]
 
 _MOST_SPLITS = 3
-_WORTH_LEAVING = 0.9  # of the step time on the engine, or with state on a disk
+_WORTH_LEAVING = 0.9  # of the step time on the layout before
 _WORTH_SPLITTING = 0.02  # of the peak
 
 
@@ -67,6 +68,7 @@ class Given:
     earlier: Plan | None = None  # for that layout. A new plan keeps no more, so that it fits the earlier batches too
     fixed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the modes that are left to some blocks
     compiled: frozenset[str] = frozenset()
+    steps: float = math.inf  # that the plan will serve
     updates: Sequence[str] = (WHOLE,)
     most_resident: float | None = math.inf  # None once it cannot change
     gather: Gather = lambda value: [value]  # if ranks plan together
@@ -82,9 +84,10 @@ class Planner:
     def __init__(self, dry_run: DryRun, options: Options, step: str = "training_step") -> None:
         self.dry_run, self.options, self.step = dry_run, options, step
         self.setting = replace(dry_run.setting, is_training=step == "training_step", is_enforced=True)
-        self.first_layout = Layout(dry_run.blocks, options.engine)
-        self.eager_layout = Layout(dry_run.blocks, "torch")
-        self._keeps_engine = options.engine_is_chosen or options.engine == "torch"
+        self.first_layout = Layout(dry_run.blocks, options.engine if options.engine_is_chosen else "torch")
+        self._engine_layout = None  # if that is only tried for its memory
+        if self.first_layout.engine != options.engine:
+            self._engine_layout = Layout(dry_run.blocks, options.engine)
         self._profiles: dict[Any, Profile] = {}
         self._traced: Any = None
 
@@ -100,15 +103,17 @@ class Planner:
             search = self.search(layout, self.profile(arguments, layout, given, rows), shapes_of(arguments[0]), given)
             if plan := search.fastest(limit):
                 choice = Choice(layout, search, plan)
-                fitting = choice if not fitting or choice.seconds < _WORTH_LEAVING * fitting.seconds else fitting
-                if search.spares_nothing(plan) or not (plan.sharding.offload or self._can_leave_engine(layout)):
+                is_faster = not fitting or _seconds(choice, given) < _WORTH_LEAVING * _seconds(fitting, given)
+                fitting = choice if is_faster else fitting
+                if search.spares_nothing(plan) or not (plan.sharding.offload or self._may_try_engine(layout)):
                     break
             elif fitting:
-                break
+                if layout is not self._engine_layout or not fitting.plan.sharding.offload:
+                    break
             else:
                 choice = Choice(layout, search, search.smallest())
                 smallest = choice if not smallest or choice.peak < smallest.peak else smallest
-            layout = self._after(choice, given)
+            layout = self._after(layout, choice, given)
             if layout and layout.may_slice and self._floor(layout, given) > max(limit, choice.peak):
                 break  # without stage 3 the state alone takes more
         chosen = fitting or smallest
@@ -168,8 +173,7 @@ class Planner:
 
     def frugal_layout(self, given: Given) -> Layout:
         """Returns the layout for a step of which nothing is known."""
-        layout = self.first_layout if self._keeps_engine else self.eager_layout
-        return self._with_slices(layout, given) or layout
+        return self._with_slices(self.first_layout, given) or self.first_layout
 
     def _floor(self, layout: Layout, given: Given) -> int:
         search = self.search(layout, Profile.of_state_alone(0, 0), (), given)
@@ -189,15 +193,14 @@ class Planner:
         least = MODES.index(earlier.recompute[name]) if earlier else 0
         return tuple(mode for mode in modes if MODES.index(mode) >= least) or modes[-1:]
 
-    def _can_leave_engine(self, layout: Layout) -> bool:
-        return layout.engine != "torch" and not self._keeps_engine
+    def _may_try_engine(self, layout: Layout) -> bool:
+        return layout is self.first_layout and self._engine_layout is not None
 
-    def _after(self, choice: Choice, given: Given) -> Layout | None:
-        layout = choice.layout
-        if self._can_leave_engine(layout):  # compiling takes memory, and the runtime's arena returns little
-            return self.eager_layout
-        if not layout.may_slice:
-            return self._with_slices(layout, given)
+    def _after(self, layout: Layout, choice: Choice, given: Given) -> Layout | None:
+        if self._may_try_engine(layout):
+            return self._engine_layout
+        if not layout.may_slice:  # compiling takes memory, and the runtime's arena returns little
+            return self._with_slices(self.first_layout, given)
         working = choice.search.predictors[0].profile.working
         if layout.engine != "torch" or self.options.layers or layout.splits == _MOST_SPLITS:
             return None
@@ -213,6 +216,12 @@ class Planner:
         if layout.engine == "torch" and not self.options.layers:
             blocks = with_those_beside(model, blocks, heads_of(model) if self.options.chunked_loss else ())
         return replace(layout, blocks=blocks, may_slice=True)
+
+
+def _seconds(choice: Choice, given: Given) -> float:
+    """Returns a step's time with its share of the compilations."""
+    is_to_compile = choice.layout.engine != "torch" and not given.compiled
+    return choice.seconds + is_to_compile * COMPILE_SECONDS * choice.search.predictors[0].profile.graphs / given.steps
 
 
 def shapes_of(batch: Any) -> Shapes:

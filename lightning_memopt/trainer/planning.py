@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -35,6 +36,17 @@ def training_of(trainer: Trainer) -> Training:
         broadcast_buffers=lightning.ddp_arguments(trainer.strategy).get("broadcast_buffers", True),
         processes=trainer.num_devices,
     )
+
+
+def batches_left(trainer: Trainer, batch_idx: int = 0) -> int | None:
+    """Returns None if the run has no end, or a callback may well end it before that."""
+    limits = [math.inf]
+    if trainer.max_epochs not in (None, -1):
+        limits.append((trainer.max_epochs - trainer.current_epoch) * trainer.num_training_batches - batch_idx)
+    if trainer.max_steps != -1:
+        limits.append((trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+    may_stop = trainer.early_stopping_callback or any(hasattr(each, "time_remaining") for each in trainer.callbacks)  # type: ignore[attr-defined]
+    return None if may_stop or min(limits) == math.inf else int(min(limits))
 
 
 def setting_for(trainer: Trainer, options: Options) -> Setting:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_memopt.blocks.revision import Usage
 from lightning_memopt.blocks.tightening import Entry
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.parallel.data.settings import IN_BACKWARD
+from lightning_memopt.parallel.data.settings import IN_BACKWARD, leanest_after_backward
 from lightning_memopt.planner.measured import measured_profile
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.setting import MODES, Plan
@@ -23,6 +23,7 @@ class Replanner:
         self.choice: Choice | None = None
         self.untraced: str | None = None  # why the step cannot be traced
         self.is_measuring = False  # the choice is the most frugal one, and its figures are not known yet
+        self.is_roomy = False  # no larger budget would give a faster plan
         self.needs: tuple[int, Mapping[str, Entry]] = 0, {}
         self.tightened: set[str] = set()  # the blocks that had to be recomputed against the plan
         self._budget = self._limit = float(budget)
@@ -83,12 +84,13 @@ class Replanner:
         )
         everything = search.choices.may_offload * (1 << 62)
         sharding = (
-            given.shardings[0]._replace(update=given.updates[:3][-1])
+            given.shardings[0]._replace(update=leanest_after_backward(given.updates))
             if not given.shardings[0].stage
             else given.shardings[0]
         )
         plan = Plan(search.choices.frugal_modes(), sharding, None, offloaded=everything)
-        self.choice, self.is_measuring, self.needs = Choice(layout, search, plan), True, (0, {})
+        self.choice, self.needs = Choice(layout, search, plan), (0, {})
+        self.is_measuring, self.is_roomy = True, False
         return self.choice
 
     def learn(self, rise: int, offloaded: int, usage: Mapping[str, Usage], shapes: Shapes, given: Given) -> Choice:
@@ -129,7 +131,8 @@ class Replanner:
         if self._is_due or (self.choice and self.choice.layout is not choice.layout):
             self._planned = []
         search, plan = choice.search, choice.plan
-        spare = max(self._limit - choice.peak, 0) if search.spares_nothing(plan) else 0
+        self.is_roomy = search.spares_nothing(plan)
+        spare = max(self._limit - choice.peak, 0) * self.is_roomy
         self._planned.append((shapes, 1 + spare / max(search.footprint(plan).activations, search.needs(plan)[0], 1)))
         self.admitted.append(shapes)
         self.choice, self.needs, self.tightened = choice, search.needs(plan), set()

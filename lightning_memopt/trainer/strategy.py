@@ -25,6 +25,7 @@ from lightning_memopt.report import Report
 from lightning_memopt.trainer import load
 from lightning_memopt.trainer.collectives import DataParallelCollectives
 from lightning_memopt.trainer.devices import OnAnyDevices
+from lightning_memopt.trainer.planning import batches_left
 from lightning_memopt.trainer.run import Run
 from lightning_memopt.trainer.save import Saver
 
@@ -33,8 +34,8 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     """Training with ONNX Runtime, recompute, ZeRO and tensor parallelism. No option changes what is learned.
 
     Args:
-        engine: What runs the forward and backward of the model's blocks. `"auto"` is ONNX Runtime on a CPU, and
-            eager PyTorch on a GPU.
+        engine: What runs the forward and backward of the model's blocks. `"auto"` is eager PyTorch, and on a CPU
+            ONNX Runtime for the blocks where that proves faster.
         strict: Raise unless the linear layers of every block really run on `engine`, which `"auto"` makes `"ort"`.
         layers: The blocks, as module classes or name globs. By default the repeated ones are found.
         recompute: `"layer"` keeps only each block's inputs for the backward pass, and `"selective"` recomputes the
@@ -52,7 +53,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
             fastest plan among the options left unset, and holds the run to the budget while it goes.
         sharded_checkpoints: Each rank writes its own shard into a folder, instead of rank 0 one ordinary file.
         deepspeed_config: Further DeepSpeed settings, as a dict or a JSON file.
-        cache_dir: Where ONNX graphs are cached. By default the platform's user cache.
+        cache_dir: Where ONNX graphs and their timings are cached. By default the platform's user cache.
         **kwargs: As for `DDPStrategy`.
     """
 
@@ -227,6 +228,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._run.session.follow(self.optimizers)
+        self._run.session.begin_training_step(batches_left(self._run.trainer, batch_idx))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._run.step("training_step", partial(super().training_step, *args, **kwargs), args)

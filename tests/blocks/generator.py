@@ -18,9 +18,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_memopt import MemOptStrategy
 from tests.support.device import random_state
-from tests.support.training import make_trainer
+from tests.support.training import make_trainer, on_runtime
 
 WIDTH = 8
 MODES = ("off", "selective", "layer")
@@ -323,7 +322,7 @@ def compare(seed, **options):
     model = Model(seed)
     if (model.second, model.use, options.get("engine")) == ("view", "hook on the result", "ort"):
         options["engine"] = "auto"  # an engine that is named keeps such a block, as docs/engine.md says
-    strategy = MemOptStrategy(**options)
+    strategy = on_runtime(**options)
     try:
         torch.testing.assert_close(
             trained(seed, strategy), expected, rtol=2e-3, atol=2e-5, equal_nan=True

@@ -8,16 +8,16 @@ import weakref
 import pytest
 import torch
 
-from lightning_memopt import MemOptError, MemOptStrategy
+from lightning_memopt import MemOptError
 from lightning_memopt.blocks.fingerprint import Fingerprint
 from tests.blocks.odd import Odd, odd
 from tests.support.models import Task, tokens
-from tests.support.training import fit, fit_like_plain
+from tests.support.training import fit, fit_like_plain, on_runtime
 from tests.trainer.test_memory_budget import budget, modes, peak_with, small  # noqa: F401
 
 
 def layer(**options):
-    return MemOptStrategy(**{"engine": "torch", "recompute": "layer", "layers": Odd} | options)
+    return on_runtime(**{"engine": "torch", "recompute": "layer", "layers": Odd} | options)
 
 
 def out_of_reach(block, h):

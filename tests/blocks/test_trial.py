@@ -11,7 +11,7 @@ from lightning_memopt.engine import execution, rules
 from tests.blocks.generator import Cube
 from tests.blocks.odd import Odd, odd
 from tests.support.models import Task, tokens
-from tests.support.training import fit, fit_like_plain
+from tests.support.training import fit, fit_like_plain, on_runtime
 
 pytestmark = pytest.mark.cpu
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 def reasons(build, batches=None, **options):
     """Trains like plain Lightning without a warning, and returns why each block left the engine."""
-    run = fit_like_plain(build, MemOptStrategy(**{"layers": Odd, "recompute": "off"} | options), batches)
+    run = fit_like_plain(build, on_runtime(**{"layers": Odd, "recompute": "off"} | options), batches)
     assert run.notices == []
     return [layer.fallback if layer.engine == "torch" else None for layer in run.report.layers]
 

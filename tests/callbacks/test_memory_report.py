@@ -379,7 +379,10 @@ def test_running_out_of_memory_later(allocator):
 
 
 def test_onnx_runtime_running_out_of_memory():
-    strategy, growing = MemOptStrategy(recompute="off"), tokens([(2, 4), (2, 3000)])  # the first is tried eagerly too
+    strategy, growing = (
+        MemOptStrategy(engine="ort", recompute="off"),
+        tokens([(2, 4), (2, 3000)]),
+    )
     error, _ = failing(lambda: Stack([OuterProduct(), OuterProduct()]), strategy, Exception, batches=growing)
     assert "ONNXRuntimeError" in str(error)
     assert error.__notes__[0].startswith("Out of memory in the forward pass of net.blocks.0")

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_memopt import MemOptStrategy
 from lightning_memopt.blocks.saved import SavedBytes
 from lightning_memopt.engine import dropout_attention
 from lightning_memopt.engine.causal_attention import IN_BANDS
 from tests.support.models import Residual, Stack, gpt2, llama, tokens
-from tests.support.training import fit, fit_like_plain
+from tests.support.training import fit, fit_like_plain, on_runtime
 
 
 def heads(count, length, width=4):
@@ -66,7 +65,7 @@ def test_causal_attention_in_bands_has_the_values_and_layouts_of_one_call(length
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
 @pytest.mark.parametrize("build", [lambda: gpt2(n_positions=300), llama])
 def test_long_sequences_train_as_in_pytorch(build, recompute):
-    fit_like_plain(build, MemOptStrategy(recompute=recompute, strict=True), tokens([(2, 9), (2, 300), (3, 257)]))
+    fit_like_plain(build, on_runtime(recompute=recompute, strict=True), tokens([(2, 9), (2, 300), (3, 257)]))
 
 
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
@@ -78,7 +77,7 @@ def test_two_attentions_of_one_shape_draw_two_masks(recompute):
                 heads = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5)
             return super().forward(F.dropout(x) + F.dropout(x) + heads[:, 0])
 
-    fit_like_plain(lambda: Stack([Twice(), Twice()]), MemOptStrategy(recompute=recompute), tokens()[:2])
+    fit_like_plain(lambda: Stack([Twice(), Twice()]), on_runtime(recompute=recompute), tokens()[:2])
 
 
 def test_a_gpt2_block_keeps_no_score_matrix_and_one_tensor_for_gelu():
@@ -95,7 +94,7 @@ def test_a_gpt2_block_keeps_no_score_matrix_and_one_tensor_for_gelu():
             saved["hidden states a block"] = counter.total / hidden.nbytes / 2
             return hidden.square().mean()
 
-    fit(Measured, MemOptStrategy(recompute="selective"), tokens([(2, 256)]))
+    fit(Measured, on_runtime(recompute="selective"), tokens([(2, 256)]))
     assert saved["hidden states a block"] < 18  # the scores alone would be 64, and each GELU intermediate 4
 
 
@@ -108,20 +107,20 @@ def test_a_replay_leaves_out_the_last_linear_layer(tmp_path, monkeypatch):
         return run(session, *args)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
-    blocks = len(fit(Stack, MemOptStrategy(recompute="layer"), tokens()[:1]).report.layers)
+    blocks = len(fit(Stack, on_runtime(recompute="layer"), tokens()[:1]).report.layers)
     assert counts["Gemm"] + counts["FusedGemm"] == blocks * (2 + 1 + 4) + 2 + 4  # and the trial
 
 
 def test_a_replay_is_right_when_the_user_turns_early_stopping_off():
     with torch.utils.checkpoint.set_checkpoint_early_stop(False):
-        fit_like_plain(Stack, MemOptStrategy(recompute="layer"))
+        fit_like_plain(Stack, on_runtime(recompute="layer"))
 
 
 def test_a_small_block_leaves_the_number_of_threads_as_it_was():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        fit(Stack, MemOptStrategy(recompute="off"), tokens()[:1])
+        fit(Stack, on_runtime(recompute="off"), tokens()[:1])
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)

@@ -101,4 +101,4 @@ def test_only_what_can_help_is_open(options, setting, expected):
     shardings = planning.open_shardings(options, setting)
     assert [(each.stage, each.offload) for each in shardings] == [Sharding(*pair)[:2] for pair in expected]
     for each in filter(lambda each: each.stage, shardings):
-        assert each.backend == ("deepspeed" if options.zero.stage or (each.offload and setting.disk) else "torch")
+        assert each.backend == ("deepspeed" if options.zero.stage else "torch")

@@ -24,7 +24,7 @@ from lightning_memopt.trainer import dry_run as dry_run_module
 from lightning_memopt.trainer.planning import setting_for
 from tests.support.models import VOCABULARY, WIDTH, ZOO, Stack, Task, gpt2, llama, tokens
 from tests.support.planning import predictor_of, rehearsal_of
-from tests.support.training import fit, make_trainer
+from tests.support.training import fit, make_trainer, on_runtime
 
 PLAIN = Setting("cpu", "torch", chunked_loss=False, is_plain=True)
 [BATCH] = tokens([(4, 32)])
@@ -81,7 +81,7 @@ def test_what_a_block_keeps_is_what_the_engine_saves(build, mode):
             block.register_forward_pre_hook(lambda *_: watcher.__enter__())
             block.register_forward_hook(lambda *_: watcher.__exit__() or saved.append(watcher.total))
 
-    fit(lambda: Watched(build().train()), MemOptStrategy(recompute=mode), [BATCH])
+    fit(lambda: Watched(build().train()), on_runtime(recompute=mode), [BATCH])
     costs = list(predictor_of(build, BATCH, Setting("cpu", "ort")).profile.blocks.values())[-1]
     assert costs[mode].kept == pytest.approx(saved[0], rel=0.1)
 

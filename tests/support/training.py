@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import lightning as L
 import pytest
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.parallel.sharded_tensor import local_of
-from tests.support.device import accelerator, random_state
+from tests.support.device import DEVICE, accelerator, random_state
 from tests.support.models import Attending, Task, tokens
 
 WeightAveraging = getattr(L.pytorch.callbacks, "WeightAveraging", None)
@@ -42,9 +42,16 @@ def held_elements(tensors):
 
 
 def zero(stage, **settings):
-    return MemOptStrategy(
+    return (on_runtime if settings.get("engine") == "auto" else MemOptStrategy)(
         **{"engine": "torch", "recompute": "off", "zero_stage": stage, "zero_backend": backend()} | settings
     )
+
+
+def on_runtime(**settings):
+    """`engine="auto"` as it is once ONNX Runtime has proved faster for every block. Other engines are as they are."""
+    strategy = MemOptStrategy(**settings)
+    strategy._options = replace(strategy._options.usable_on(DEVICE), autotunes=False)
+    return strategy
 
 
 def tensor_parallel(stage=1, size=2, **settings):

@@ -5,6 +5,7 @@ import resource
 import time
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import lightning as L
@@ -185,3 +186,23 @@ def test_on_two_ranks_that_shard_the_state_and_save_one_file():
 
     for outcome in on_new_ranks(on_new_ranks(MIB)[0]["smallest"]):
         assert outcome["peak"] <= outcome["budget"] and outcome["report"].zero_stage
+
+
+def test_later_steps_reuse_their_pages_and_the_run_gives_them_back():
+    class Counting(L.Callback):
+        faults = ()
+
+        def on_train_batch_end(self, *_):
+            self.faults = (*self.faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+
+    def run():
+        faults = []
+        for strategy in ("auto", MemOptStrategy(engine="torch", recompute="off")):
+            fit(partial(deep, count=1), strategy, tokens([(600, 256)] * 7), callbacks=[counting := Counting()])
+            faults.append(min(after - before for before, after in pairwise(counting.faults)))
+        before = status("VmRSS")
+        torch.ones(100 * MIB)
+        return faults, status("VmRSS") - before
+
+    (plain, ours), kept = in_new_process(run)
+    assert ours < plain / 4 and kept < 64 * MIB

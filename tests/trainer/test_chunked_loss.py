@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_memopt import MemOptStrategy
 from tests.support.models import WIDTH, Residual, Task, llama, tokens
 from tests.support.training import (
     assert_like_one_process,
@@ -13,6 +12,7 @@ from tests.support.training import (
     fit_like_plain,
     loader,
     make_trainer,
+    on_runtime,
     outcome,
     plain,
     tensor_parallel,
@@ -60,7 +60,7 @@ def test_hugging_face_models_need_no_change(kind):
 
 
 def test_with_the_engine_recompute_and_accumulation():
-    assert_applied(fit_like_plain(HandWritten, MemOptStrategy(recompute="layer"), BATCHES, accumulate_grad_batches=2))
+    assert_applied(fit_like_plain(HandWritten, on_runtime(recompute="layer"), BATCHES, accumulate_grad_batches=2))
 
 
 def test_mixed_precision():

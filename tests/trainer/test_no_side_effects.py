@@ -45,10 +45,10 @@ def test_torch_lightning_and_later_models_are_left_as_they_were():
         from lightning_memopt import MemOptStrategy
         from tests.trainer.test_zero_features import Deferred
         from tests.support.models import Stack, gpt2
-        from tests.support.training import assert_same_training, fit
+        from tests.support.training import on_runtime, assert_same_training, fit
 
         earlier = fit(gpt2, "auto")
-        fit(Stack, MemOptStrategy(recompute="layer", zero_stage=2))
+        fit(Stack, on_runtime(recompute="layer", zero_stage=2))
         fit(lambda: Deferred(gpt2), MemOptStrategy(engine="torch", offload="all"))
         after = state()
         changed = [key for key in before | after if before.get(key) != after.get(key)]

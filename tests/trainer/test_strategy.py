@@ -22,6 +22,7 @@ from tests.support.training import (
     assert_same_training,
     fit,
     fit_like_plain,
+    on_runtime,
     outcome,
     plain,
     planned,
@@ -38,8 +39,7 @@ def run_script(source, **environment):
 
 
 def test_registered_by_name():
-    engines = {layer.engine for layer in fit_like_plain(Stack, "memopt").report.layers}
-    assert engines == {"ort" if DEVICE == "cpu" else "torch"}
+    assert isinstance(fit_like_plain(Stack, "memopt").trainer.strategy, MemOptStrategy)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,7 @@ def test_an_optimizer_with_a_closure(ranks):
     def build():
         return Task(Stack(), lambda model: torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=2))
 
-    ranks.run(
-        2, lambda: fit_like_plain(build, MemOptStrategy(recompute="layer"), tokens()[:2], tolerance=1e-4) and None
-    )
+    ranks.run(2, lambda: fit_like_plain(build, on_runtime(recompute="layer"), tokens()[:2], tolerance=1e-4) and None)
 
 
 def test_a_model_that_the_user_compiled():
@@ -181,10 +179,7 @@ def test_trains_in_a_notebook_without_a_compiler_and_imports_lightly(tmp_path):
         from tests.support.models import Stack
         from tests.support.training import fit_like_plain
         fit_like_plain(Stack, MemOptStrategy(recompute="layer", offload="all", strict=True))
-        try:
-            fit_like_plain(Stack, MemOptStrategy(offload="all", offload_path="swap"))
-        except Exception as error:
-            print(error)
+        print(fit_like_plain(Stack, MemOptStrategy(offload="all", offload_path="swap")).report.zero_backend_reason)
         """,
         PATH=str(tmp_path),
         TORCH_EXTENSIONS_DIR=str(tmp_path / "extensions"),

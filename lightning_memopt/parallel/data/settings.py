@@ -1,6 +1,6 @@
 """What the user asks of data parallelism, and what a backend needs to know of the training loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,10 @@ WHOLE, IN_PARTS, DROPPING, IN_BACKWARD = UPDATES = (
     "in parts, dropping the gradients",
     "during the backward pass",
 )
+
+
+def leanest_after_backward(updates: Sequence[str]) -> str:
+    return [each for each in updates if each != IN_BACKWARD][-1]
 
 
 @dataclass(frozen=True)

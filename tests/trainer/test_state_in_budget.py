@@ -1,0 +1,51 @@
+"""A budget below the size of the training state, in a process of its own."""
+
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+
+from tests.support.models import Residual, Stack, Task, tokens
+from tests.trainer.test_budget_holds import MIB, assert_holds, in_new_process, train
+
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+
+WEIGHTS = 128  # MiB
+
+
+def wide():
+    return Stack([Residual(width=1024) for _ in range(8)], width=1024)
+
+
+class BuiltLate(Task):
+    def __init__(self):
+        super().__init__(None, lambda model: torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-3))
+
+    def configure_model(self):
+        self.net = self.net or wide()
+
+
+def clipped():
+    return {"gradient_clip_val": 0.1, "validation": tokens()[:1], "enable_checkpointing": True}
+
+
+@pytest.mark.parametrize(
+    ("room", "least", "most"), [(2, 3, 4.05), pytest.param(4, 0.1, 2.5, marks=pytest.mark.exhaustive)]
+)
+def test_what_does_not_fit_goes_to_the_folder(room, least, most):
+    report = assert_holds(BuiltLate, tokens(), room=room * WEIGHTS, offload_path="disk", settings=clipped)
+    assert least <= report.offloaded_state / MIB / WEIGHTS <= most
+
+
+def test_without_a_folder_the_update_moves_into_the_backward_pass_unless_something_needs_the_gradients():
+    class Reading(L.Callback):
+        def on_before_optimizer_step(self, *_):
+            pass
+
+    def smallest(**settings):
+        return in_new_process(train, BuiltLate, tokens(), budget=MIB, settings=partial(dict, **settings))["smallest"]
+
+    lowest = smallest()
+    assert smallest(callbacks=[Reading()]) - lowest > WEIGHTS * MIB / 2
+    assert_holds(BuiltLate, tokens(), budget=lowest)
