@@ -36,8 +36,10 @@ $(OLD_LIGHTNING): | install
 $(HYDRA_PLUGINS): | install
 	$(PIP) --target $@ hydra-optuna-sweeper hydra-submitit-launcher
 
-demo: install
-	$(BIN)/memopt train recipe=demo
+demo:
+	$(PYTHON) -m venv .venv
+	$(PIP) torch lightning transformers psutil onnx onnxruntime platformdirs
+	$(BIN)/python -m benchmarks.demo
 
 # Two at a time, except those with ranks of their own: gloo takes several times as long when it shares its cores.
 test: install
@@ -62,7 +64,7 @@ test-versions-%:
 
 test-old-lightning: $(OLD_LIGHTNING)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import lightning; assert lightning.__version__ == '2.4.0'"
-	PYTHONPATH=$(abspath $<) $(PYTEST) -m "not slow" $(BY_LIGHTNING:%=tests/%)
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m "not (slow or exhaustive)" $(BY_LIGHTNING:%=tests/%)
 
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"

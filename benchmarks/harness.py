@@ -16,7 +16,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -86,7 +86,7 @@ class Result:
     """Memory is the largest over ranks, in bytes."""
 
     seconds: list[float] = field(default_factory=list)
-    first_step_seconds: float = 0.0
+    warm_up: list[float] = field(default_factory=list)  # the seconds of each turn
     loss: float = 0.0
     machine_flops: float = 0.0  # per second, of one large matrix product between the turns
     imports: int = 0
@@ -167,28 +167,43 @@ def matrix_product_flops(accelerator: str) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def compare(variants: Mapping[str, Variant], steps: int, accelerator: str = "cpu") -> dict[str, Result]:
-    context = multiprocessing.get_context("spawn")
+def compare(
+    variants: Mapping[str, Variant],
+    steps: int,
+    accelerator: str = "cpu",
+    warm_up_steps: int = WARM_UP_STEPS,
+    preloaded: Sequence[str] = (),
+) -> dict[str, Result]:
+    """Modules that are `preloaded` are imported once for all processes, whose peaks then lack some libraries' pages."""
+    context: Any = multiprocessing.get_context("forkserver" if preloaded else "spawn")
+    context.set_forkserver_preload(list(preloaded))
     results = {name: Result() for name in variants}
     lines: dict[str, list[Connection]] = {}
     processes = []
 
-    def take_turn(name: str) -> list[Any]:
+    def take_turn(name: str, *, is_awaited: bool = True) -> list[Any]:
         time.sleep(0.05)  # the threads of the last turn spin for a while
         for line in lines[name]:
             line.send(None)
-        return [line.recv() for line in lines[name]]
+        return [line.recv() for line in lines[name] if is_awaited]
 
     try:
         for name, variant in variants.items():
             port, pipes = free_port(), [context.Pipe() for _ in range(variant.ranks)]
             for rank, (_, theirs) in enumerate(pipes):
-                processes.append(context.Process(target=_train, args=(variant, steps, accelerator, rank, port, theirs)))
+                arguments = (variant, warm_up_steps, steps, accelerator, rank, port, theirs)
+                processes.append(context.Process(target=_train, args=arguments))
                 processes[-1].start()
                 theirs.close()
             lines[name] = [ours for ours, _ in pipes]
-            warm_up = [take_turn(name) for _ in range(WARM_UP_STEPS)]
-            results[name].first_step_seconds = max(seconds for seconds, _ in warm_up[0])
+        for line in (line for own in lines.values() for line in own):
+            line.recv()  # it has imported all, and waits
+        for name, result in results.items():
+            take_turn(name, is_awaited=False)
+            result.warm_up = [
+                variants[name].steps_per_turn * max(seconds for seconds, _ in take_turn(name))
+                for _ in range(warm_up_steps)
+            ]
         limits = []
         for _ in range(steps):
             limits.append(matrix_product_flops(accelerator))
@@ -215,14 +230,14 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 class _TakeTurns(L.Callback):
-    def __init__(self, line: Connection, steps_per_turn: int) -> None:
-        self._line, self._steps = line, steps_per_turn
+    def __init__(self, line: Connection, steps_per_turn: int, warm_up_steps: int) -> None:
+        self._line, self._steps, self._warm_up_steps = line, steps_per_turn, warm_up_steps
         self.early_peak = self.peak = self.tensors = self.cached = 0
 
     def begin(self, index: int) -> None:
         if index % self._steps == 0:
             self._line.recv()
-            if index == WARM_UP_STEPS * self._steps:
+            if index == self._warm_up_steps * self._steps:
                 self.early_peak = memory("VmHWM")
                 reset_peak_memory()
             self._start = time.perf_counter()
@@ -241,7 +256,7 @@ class _TakeTurns(L.Callback):
         self.begin(index)
 
     def on_after_backward(self, trainer: L.Trainer, model: L.LightningModule) -> None:
-        if trainer.global_step == WARM_UP_STEPS - 1:
+        if trainer.global_step == self._warm_up_steps - 1 <= WARM_UP_STEPS:  # a longer warm-up is timed
             alive = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
             alive += [weight.grad for weight in model.parameters() if type(weight.grad) is torch.Tensor]
             storages = [tensor.untyped_storage() for tensor in alive if not tensor.is_meta]
@@ -252,26 +267,32 @@ class _TakeTurns(L.Callback):
 
     def on_train_epoch_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
         self.finish(model.device)
+        trainer.should_stop = True
 
 
-def _train(variant: Variant, steps: int, accelerator: str, rank: int, port: int, line: Connection) -> None:
+def _train(
+    variant: Variant, warm_up: int, steps: int, accelerator: str, rank: int, port: int, line: Connection
+) -> None:
     join_ranks(rank, variant.ranks, port)
     os.environ["DS_ACCELERATOR"] = accelerator
     import_late(*["deepspeed"] * (variant.ranks > 1))
     imports = memory("VmRSS") if accelerator == "cpu" else 0
+    line.send(None)
+    line.recv()
     torch.manual_seed(0)
     model, strategy = variant.build()
     generator = torch.Generator().manual_seed(rank)
-    count = (WARM_UP_STEPS + steps) * variant.steps_per_turn
+    count = (warm_up + steps) * variant.steps_per_turn
     shape = variant.batches
     batches = shape(count) if callable(shape) else list(torch.randint(1000, (count, *shape), generator=generator))
-    turns = _TakeTurns(line, variant.steps_per_turn)
+    turns = _TakeTurns(line, variant.steps_per_turn, warm_up)
     if isinstance(strategy, BareDeepSpeed):
         strategy.fit(model, batches, turns, variant.ranks)
     else:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             settings = {"accelerator": accelerator, "devices": variant.ranks, "default_root_dir": folder}
-            trainer = bare_trainer(strategy=strategy, max_epochs=1, callbacks=[turns], **settings, **variant.settings)
+            settings |= {"max_epochs": 1, **variant.settings}
+            trainer = bare_trainer(strategy=strategy, callbacks=[turns], **settings)
             trainer.fit(model, DataLoader(batches, batch_size=None))
     report = strategy.report() if hasattr(strategy, "report") else None
     line.send((imports, turns.tensors, turns.peak, max(turns.early_peak, memory("VmHWM")), turns.cached, report))

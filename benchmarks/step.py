@@ -1,169 +1,160 @@
-"""Step time and working memory beside plain Lightning, `torch.utils.checkpoint`, `torch.compile` and bare DeepSpeed.
+"""Step time and peak memory of six families of model, beside plain Lightning and `torch.compile`.
 
 python -m benchmarks.step
-python -m benchmarks.step --models smollm2 --groups layer
+python -m benchmarks.step --families distilgpt2 SmolLM2 --rows compile default checkpoint layer
 """
 
 import argparse
-import json
+import platform
 import statistics
-from dataclasses import asdict, dataclass
+import tempfile
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import lightning as L
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+import torch.nn.functional as F
+import transformers as hf
+from torch import Tensor, nn
 
-from benchmarks.harness import MIB, BareDeepSpeed, LanguageModel, Variant, compare, print_table
-from benchmarks.plot import Row, plot
+from benchmarks import families, models
+from benchmarks.harness import MIB, LanguageModel, Result, Variant, compare, print_table
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.blocks.discovery import find_blocks
+
+WARM_UP = 4  # `engine="auto"` times the engines in the third step, and follows the result from the fourth
+PRELOADED = ["benchmarks.step", "onnx", "torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+LONG_RUN = {"max_epochs": 1000}  # of which the first is run
+
+
+class Encoder(families.Family):
+    def __init__(self) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(384, 6, 1536, batch_first=True)
+        self.embed, self.head = nn.Embedding(1000, 384), nn.Linear(384, 10)
+        self.net = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+
+    def loss(self, batch: Any) -> Tensor:
+        return F.cross_entropy(self.head(self.net(self.embed(batch)).mean(1)), batch[:, 0] % 10)
+
+
+def network(name: str, **changes: Any) -> nn.Module:
+    """Builds it with random weights, which take the same time and memory."""
+    if name == "small":
+        sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4, "num_attention_heads": 4}
+        config = hf.LlamaConfig(vocab_size=1000, **sizes)
+    else:
+        repository = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}[name]
+        config = hf.AutoConfig.from_pretrained(repository, **changes)
+    return hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def language_model(name: str) -> LanguageModel:
+    return LanguageModel(network(name))
+
+
+def images(family: Any, count: int) -> list[Any]:
+    return [family.batch(family.rows, 1) for _ in range(count)]
+
 
 MODELS = {"distilgpt2": (4, 512), "smollm2": (2, 512), "small": (4, 32)}
-
-
-@dataclass(frozen=True)
-class Setting:
-    """Ours if it has `options`, and else a peer."""
-
-    label: str
-    options: dict[str, Any] | None = None
-    checkpoint: bool = False
-    compile_budget: float | None = None
-    zero_stage: int = 0
-
-
-def ours(**options: Any) -> Setting:
-    label = ", ".join(f"{key}={value!r}".replace("'", '"') for key, value in options.items())
-    return Setting(label, options, zero_stage=options.get("zero_stage", 0))
-
-
-PLAIN = Setting("plain Lightning")
-# A group runs interleaved, and its first member is the yardstick. All at once would not fit in 24 GiB.
-GROUPS = {
-    "selective": [
-        PLAIN,
-        Setting("torch.compile", compile_budget=1.0),
-        ours(recompute="selective"),
-        ours(recompute="selective", engine="torch"),
-        ours(recompute="selective", engine="torch", chunked_loss=False),
-    ],
-    "layer": [
-        PLAIN,
-        Setting("torch.utils.checkpoint", checkpoint=True),
-        ours(recompute="layer"),
-        *(Setting(f"torch.compile, budget {budget}", compile_budget=budget) for budget in (0.5, 0.1)),
-    ],
-    **{
-        f"zero{stage}": [
-            Setting(f"DeepSpeed, stage {stage}", zero_stage=stage),
-            ours(recompute="selective", zero_stage=stage),
-        ]
-        for stage in (1, 2, 3)
-    },
-    "small": [PLAIN, ours(recompute="off"), ours(recompute="off", engine="torch")],
+SHORT_FORM: dict[str, tuple[Any, Any]] = {
+    "GPT-2": (partial(models.gpt2, 4, 384), (4, 256)),
+    "Llama": (partial(models.llama, 4, 384), (4, 256)),
+    "Encoder": (Encoder, (4, 128)),
+    "ResNet": (families.ResNet, partial(images, families.ResNet)),
+    "U-Net": (families.UNet, partial(images, families.UNet)),
+    "Small": (partial(language_model, "small"), MODELS["small"]),
+}
+FAMILIES = SHORT_FORM | {
+    name: (partial(language_model, name.lower()), MODELS[name.lower()]) for name in ("distilgpt2", "SmolLM2")
 }
 
 
-def network(name: str, **changes: Any) -> torch.nn.Module:
-    """With random weights, which take the same time and memory."""
-    if name == "small":
-        sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4, "num_attention_heads": 4}
-        config = LlamaConfig(vocab_size=1000, **sizes)
-    else:
-        repository = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}[name]
-        config = AutoConfig.from_pretrained(repository, **changes)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+@dataclass(frozen=True)
+class Row:
+    """A row is ours if it has `options`."""
+
+    label: str
+    options: dict[str, Any] | None = None
+    needs_language_model: bool = False
 
 
-def build(model: str, setting: Setting) -> tuple[LanguageModel, Any]:
-    net = network(model)
-    if setting.options is not None:
-        return LanguageModel(net), MemOptStrategy(strict=True, **setting.options)
-    if setting.checkpoint:
-        net.gradient_checkpointing_enable({"use_reentrant": False})
-    if setting.compile_budget is not None:
-        torch._functorch.config.activation_memory_budget = setting.compile_budget
-        net.config.use_cache = False  # else each block is compiled by itself, and most not at all
-        for block in net.transformer.h if model == "distilgpt2" else net.model.layers:
-            block.compile()
-        net.loss_function = torch.compile(net.loss_function)
-    return LanguageModel(net), BareDeepSpeed(setting.zero_stage) if setting.zero_stage else "auto"
+ROWS = {
+    "plain": Row("plain Lightning"),
+    "compile": Row("`torch.compile`"),
+    "default": Row("no options", {}),
+    "again": Row("no options, warm cache", {}),
+    "torch": Row('`engine="torch"`', {"engine": "torch"}),
+    "ort": Row('`engine="ort"`', {"engine": "ort"}),
+    "inductor": Row('`engine="inductor"`', {"engine": "inductor"}),
+    "checkpoint": Row("`torch.utils.checkpoint`", None, needs_language_model=True),
+    "selective": Row('`recompute="selective"`', {"recompute": "selective"}, needs_language_model=True),
+    "layer": Row('`recompute="layer"`', {"recompute": "layer"}, needs_language_model=True),
+}
+USUAL_ROWS = ["compile", "default", "again", "torch", "ort", "layer"]
 
 
-def model_flops(net: torch.nn.Module, batch: int, length: int) -> float:
-    """Of the linear layers and of causal attention, in a step without recompute."""
-    layers = (module for module in net.modules() if type(module).__name__ in ("Linear", "Conv1D"))
-    attention = net.config.num_hidden_layers * net.config.hidden_size * length
-    return 6 * batch * length * (sum(layer.weight.numel() for layer in layers) + attention)
+def build(family: str, row: str, cache: str) -> tuple[L.LightningModule, Any]:
+    model = FAMILIES[family][0]().train()
+    if (options := ROWS[row].options) is not None:
+        return model, MemOptStrategy(cache_dir=Path(cache, "default" if row == "again" else row), **options)
+    if row == "checkpoint":
+        model.net.gradient_checkpointing_enable({"use_reentrant": False})
+    if row == "compile":
+        for block in find_blocks(model, None).values():
+            block.forward = torch.compile(block.forward)  # `block.compile()` skips the modules of `torch.nn`
+        if isinstance(model, LanguageModel):
+            model.net.config.use_cache = False  # else each block is compiled by itself, and most not at all
+            model.net.loss_function = torch.compile(model.net.loss_function)
+    return model, "auto"
 
 
-def measure(model: str, group: str, steps: int, accelerator: str) -> list[Row]:
-    settings = GROUPS[group]
-    stage = settings[0].zero_stage
-    ranks, is_small = 2 if stage else 1, model == "small"
-    variants = {
-        setting.label: Variant(partial(build, model, setting), MODELS[model], ranks, 10 if is_small else 1)
-        for setting in settings
-    }
-    results = compare(variants, 10 * steps if is_small else steps, accelerator)
-    with torch.device("meta"):
-        net = network(model)
-    # Weights, gradients and two moments on one rank, by the ZeRO paper's formula.
-    bytes_each = sum(size / (ranks if stage >= lowest else 1) for size, lowest in ((4, 3), (4, 2), (8, 1)))
-    state = bytes_each * sum(weight.numel() for weight in net.parameters())
-    flops = model_flops(net, *MODELS[model]) * (ranks if accelerator == "cpu" else 1)
-    return [
-        Row(
-            label=setting.label,
-            is_ours=setting.options is not None,
-            seconds=statistics.median(result.seconds),
-            speed=result.speed_against(results[settings[0].label]),
-            share_of_limit=flops / statistics.median(result.seconds) / result.machine_flops,
-            peak=result.peak / MIB,
-            working=(result.peak - result.imports - state) / MIB,
-            first_step_seconds=result.first_step_seconds,
-            loss=result.loss,
-        )
-        for setting, result in zip(settings, results.values(), strict=True)
-    ]
+def measure(family: str, rows: list[str], steps: int, accelerator: str) -> dict[str, Result]:
+    is_language_model = family in ("GPT-2", "Llama", "distilgpt2", "SmolLM2")
+    rows = ["plain", *(row for row in rows if is_language_model or not ROWS[row].needs_language_model)]
+    variant = partial(Variant, batches=FAMILIES[family][1], steps_per_turn=10 if family == "Small" else 1)
+    with tempfile.TemporaryDirectory() as cache:
+        variants = {row: variant(partial(build, family, row, cache), settings=LONG_RUN) for row in rows}
+        return compare(variants, steps, accelerator, WARM_UP, PRELOADED)
 
 
-def show(model: str, rows: list[Row]) -> None:
-    head = [model, "Step (s)", "Speed", "Of the limit", "Peak", "Working", "First step (s)", "Last loss"]
-    body = [
-        [
-            f"`{row.label}`" if row.is_ours else row.label,
-            f"{row.seconds:.3g}",
-            f"{row.speed:.2f}x",
-            f"{row.share_of_limit:.0%}",
-            f"{row.peak:,.0f}",
-            f"{row.working:,.0f}",
-            f"{row.first_step_seconds:.3g}",
-            f"{row.loss:.5f}",
-        ]
-        for row in rows
-    ]
-    print_table([head, *body])
+def show(family: str, results: dict[str, Result]) -> None:
+    table = [[family, "Step (s)", "Speed", "Peak", "First step (s)", "Warm-up (s)", "Blocks on ORT", "Last loss"]]
+    for row, result in results.items():
+        engines = [layer.engine for layer in result.report.layers] if result.report else []
+        times = f"{statistics.median(result.seconds):.3g}", f"{result.speed_against(results['plain']):.2f}x"
+        start = f"{result.warm_up[0]:.1f}", f"{sum(result.warm_up):.1f}"
+        on_runtime = f"{engines.count('ort')} of {len(engines)}" if engines else ""
+        table.append([ROWS[row].label, *times, f"{result.peak / MIB:,.0f}", *start, on_runtime, f"{result.loss:.5f}"])
+    print_table(table)
     print(flush=True)
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--groups", nargs="*", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--families", nargs="*", choices=FAMILIES, default=list(SHORT_FORM))
+    parser.add_argument("--rows", nargs="*", choices=list(ROWS)[1:], default=USUAL_ROWS)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--folder", type=Path, default=Path("runs/step"), help="the plot shows all results in it")
     args = parser.parse_args()
 
-    args.folder.mkdir(parents=True, exist_ok=True)
-    for model in args.models:
-        for group in args.groups:
-            if (model == "small") == (group == "small"):
-                show(model, rows := measure(model, group, args.steps, args.accelerator))
-                (args.folder / f"{model}-{group}.json").write_text(json.dumps([asdict(row) for row in rows]))
-    plot(args.folder)
+    print(processor() if args.accelerator == "cpu" else torch.cuda.get_device_name(), end="\n\n")
+    speeds: dict[str, list[float]] = {}
+    for family in args.families:
+        show(family, results := measure(family, args.rows, args.steps, args.accelerator))
+        for row, result in results.items():
+            speeds.setdefault(row, []).append(result.speed_against(results["plain"]))
+    means = [[ROWS[row].label, f"{statistics.geometric_mean(each):.2f}x"] for row, each in speeds.items()]
+    print_table([["", "Geometric mean"], *means])
 
 
 if __name__ == "__main__":

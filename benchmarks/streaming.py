@@ -56,31 +56,26 @@ def plot(points: dict[str, tuple[float, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sides = ["800", "deepspeed", "2000", "3500", "5000", "6500", "9000"]
-    parser.add_argument("sides", nargs="*", default=sides, help="budgets in MiB, or deepspeed")
+    parser.add_argument("sides", nargs="*", default=["800", "deepspeed"], help="budgets in MiB, or deepspeed")
     parser.add_argument("--layers", type=int, default=26)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--together", type=int, default=2, help="how many sides run beside plain Lightning at once")
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--warm-up", type=int, default=1)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
 
     rows = [["", "Peak", "State on disk", "Activations on disk", "In the page cache", "Step (s)", "Speed", "Last loss"]]
     points = {}
-    # A small budget goes with a large one, so that all fits the machine.
-    count = -(-len(args.sides) // args.together)
-    order = [*args.sides[:count], *reversed(args.sides[count:])]
-    for group in (order[start::count] for start in range(count)):
-        variant = partial(Variant, batches=(2, 512), settings={"gradient_clip_val": 1.0})
-        results = compare({side: variant(partial(build, args, side)) for side in ("plain", *group)}, args.steps)
-        for side, result in results.items():
-            report, speed = result.report, result.speed_against(results["plain"])
-            away = (report.offloaded_state, report.offloaded_activations) if report else (0, 0)
-            sizes = (f"{each / MIB:,.0f}" for each in (result.lifetime_peak, *away, result.cached))
-            rows.append(
-                [side, *sizes, f"{statistics.median(result.seconds):.3g}", f"{speed:.2f}x", f"{result.loss:.6f}"]
-            )
-            points[side] = result.lifetime_peak / MIB, 1 / speed
+    variant = partial(Variant, batches=(2, args.tokens // 2), settings={"gradient_clip_val": 1.0})
+    variants = {side: variant(partial(build, args, side)) for side in ("plain", *args.sides)}
+    results = compare(variants, args.steps, warm_up_steps=args.warm_up)
+    for side, result in results.items():
+        report, speed = result.report, result.speed_against(results["plain"])
+        away = (report.offloaded_state, report.offloaded_activations) if report else (0, 0)
+        sizes = (f"{each / MIB:,.0f}" for each in (result.lifetime_peak, *away, result.cached))
+        rows.append([side, *sizes, f"{statistics.median(result.seconds):.3g}", f"{speed:.2f}x", f"{result.loss:.6f}"])
+        points[side] = result.lifetime_peak / MIB, 1 / speed
     print_table(rows)
     if args.plot:
         plot(points, args.plot)
