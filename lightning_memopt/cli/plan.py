@@ -144,7 +144,9 @@ def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choi
     earlier, rows = (fitting, lowest_peak(choice)), 4 * fitting
     while failing > fitting + 1:
         found = planner.choose([batch], given, 0, rows)
-        peak, given = lowest_peak(found), replace(given, layout=found.layout)
+        peak = lowest_peak(found)
+        if not found.layout.splits:  # finer blocks are better at some sizes only
+            given = replace(given, layout=found.layout)
         fitting, failing = (rows, failing) if peak <= budget else (fitting, rows)
         slope = (peak - earlier[1]) / (rows - earlier[0])
         guess = rows + (budget - peak) / slope if slope > 0 else 4 * rows
