@@ -40,6 +40,7 @@ def seen_by_ranks(run_dir):
     return [path.read_text().split() for path in sorted(Path(run_dir).glob("rank*"))]
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_runs_each_job_once_on_both_ranks():
     make_project()
     result = shell(f"{documented('Sweeps')} strategy.zero_stage=1 hydra.job.chdir=true")
@@ -92,6 +93,7 @@ def test_torchrun_has_one_time_stamped_folder():
     assert len(seen_by_ranks(run_dir)) == 2 and result.stdout.count("Saved step 6") == 1
 
 
+@pytest.mark.exhaustive
 def test_the_slurm_script_requeues_and_carries_on_with_fewer_tasks():
     make_project()
     Path("bin").mkdir()

@@ -31,6 +31,7 @@ def test_the_manuals_7b_plan_is_what_it_prints(capsys):
     assert strategy._options.zero.stage == 3
 
 
+@pytest.mark.exhaustive
 def test_the_largest_batch_is_the_largest(capsys):
     tiny = [
         "plan",
