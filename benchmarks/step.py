@@ -25,7 +25,14 @@ from lightning_memopt import MemOptStrategy
 from lightning_memopt.blocks.discovery import find_blocks
 
 WARM_UP = 4  # `engine="auto"` times the engines in the third step, and follows the result from the fourth
-PRELOADED = ["benchmarks.step", "onnx", "torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+PRELOADED = [
+    "benchmarks.families",
+    "benchmarks.models",
+    "lightning_memopt._lightning",
+    "onnx",
+    "torch._inductor.compile_fx",
+    "transformers.models.llama.modeling_llama",
+]
 LONG_RUN = {"max_epochs": 1000}  # of which the first is run
 
 
@@ -87,6 +94,7 @@ ROWS = {
     "compile": Row("`torch.compile`"),
     "default": Row("no options", {}),
     "again": Row("no options, warm cache", {}),
+    "short": Row("no options, a short run", {}),
     "torch": Row('`engine="torch"`', {"engine": "torch"}),
     "ort": Row('`engine="ort"`', {"engine": "ort"}),
     "inductor": Row('`engine="inductor"`', {"engine": "inductor"}),
@@ -94,7 +102,7 @@ ROWS = {
     "selective": Row('`recompute="selective"`', {"recompute": "selective"}, needs_language_model=True),
     "layer": Row('`recompute="layer"`', {"recompute": "layer"}, needs_language_model=True),
 }
-USUAL_ROWS = ["compile", "default", "again", "torch", "ort", "layer"]
+USUAL_ROWS = ["compile", "default", "again", "short", "torch", "ort", "layer"]
 
 
 def build(family: str, row: str, cache: str) -> tuple[L.LightningModule, Any]:
@@ -117,7 +125,10 @@ def measure(family: str, rows: list[str], steps: int, accelerator: str) -> dict[
     rows = ["plain", *(row for row in rows if is_language_model or not ROWS[row].needs_language_model)]
     variant = partial(Variant, batches=FAMILIES[family][1], steps_per_turn=10 if family == "Small" else 1)
     with tempfile.TemporaryDirectory() as cache:
-        variants = {row: variant(partial(build, family, row, cache), settings=LONG_RUN) for row in rows}
+        variants = {
+            row: variant(partial(build, family, row, cache), settings={} if row == "short" else LONG_RUN)
+            for row in rows
+        }
         return compare(variants, steps, accelerator, WARM_UP, PRELOADED)
 
 

@@ -111,7 +111,7 @@ def can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     if has_chosen or has_tensor_setting or group.get("capturable") or group.get("differentiable"):
         return False
     return all(
-        all(_is_plain(tensor) for tensor in (weight, weight.grad, *optimizer.state.get(weight, {}).values()))
+        all(map(_is_plain, (weight, weight.grad, *optimizer.state.get(weight, {}).values())))
         for weight in group["params"]
         if weight.grad is not None
     )

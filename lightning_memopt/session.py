@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices
 from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
 from lightning_memopt.blocks.blocks import Blocks
@@ -232,8 +231,9 @@ class Session:
         """Comes before each batch. `steps_left` counts batches, and is None if the run may end at any time."""
         if self._heap:
             self._heap.begin_step(may_keep=self.blocks.has_room and not self.is_sharded)
-        if self.blocks.autotuner and self.blocks.autotuner.begin_step(steps_left):
-            return_freed_memory()  # blocks that move to the engine leave it unused
+        self.blocks.begin_training_step(steps_left)
+        if self._loss:
+            self._loss.multiply_with(self.blocks.products)
 
     def run(self, step: Callable[[], Any], kind: StepKind, *, accumulating: bool = False) -> Any:
         loss = None if kind == "prediction" else self._loss

@@ -262,6 +262,12 @@ def saved_by_node(node: Any) -> list[Any]:
     return []
 
 
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Returns whether `data_ptr` leads to the values, as it does not under `vmap` or for a subclass."""
+    is_strided = type(tensor) is Tensor and tensor.layout == torch.strided
+    return is_strided and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
 def version_of(tensor: Tensor) -> int:
     """A counter that in-place operators raise."""
     return 0 if tensor.is_inference() else tensor._version
@@ -479,8 +485,11 @@ def capture_restart() -> type[Exception]:
     return torch._dynamo.exc.RestartAnalysis
 
 
-def captured(backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
-    """Returns `run(function, args, kwargs)`, which compiles for `backend`. `whole` lets capture errors through."""
+def captured(backend: Callable[..., Any], *, whole: bool, is_static: bool) -> Callable[..., Any]:
+    """Returns `run(function, args, kwargs)`, which compiles for `backend`. `whole` lets capture errors through.
+
+    All sizes are symbolic, or if it `is_static` only the first of each tensor among the arguments.
+    """
 
     def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -490,7 +499,7 @@ def captured(backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
     isolated = (
         {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     )
-    compiled = torch.compile(call, backend=backend, fullgraph=whole, dynamic=True, **isolated)  # type: ignore[call-overload]
+    compiled = torch.compile(call, backend=backend, fullgraph=whole, dynamic=not is_static, **isolated)  # type: ignore[call-overload]
 
     def run(*arguments: Any) -> Any:
         with ExitStack() as stack:
@@ -498,9 +507,25 @@ def captured(backend: Callable[..., Any], *, whole: bool) -> Callable[..., Any]:
                 stack.enter_context(_configured(module, **settings))
             stack.enter_context(_configured("torch._dynamo.config", suppress_errors=not whole))
             stack.enter_context(_keeping_hooks_allowed())
+            for tensor in tensors_in(arguments[1:]) if is_static else ():
+                stack.enter_context(_with_symbolic_batch(tensor))
             return compiled(*arguments)
 
     return run
+
+
+@contextmanager
+def _with_symbolic_batch(tensor: Tensor) -> Iterator[None]:
+    """Dynamo's marks are attributes of the user's tensor, so they are taken off again."""
+    before = set(vars(tensor))
+    if tensor.ndim:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    try:
+        yield
+    finally:
+        for name in vars(tensor).keys() - before:
+            if "dynamo" in name or "dim_marking" in name:
+                delattr(tensor, name)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import platform
 import time
 from collections import defaultdict
@@ -9,18 +10,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_memopt._compat.torch import tensors_in
+from lightning_memopt.device.footprint import address_limit
 from lightning_memopt.engine.cache import GraphCache
+from lightning_memopt.engine.capture import Variant
+
+if TYPE_CHECKING:
+    from lightning_memopt.engine.onnx_backend import OnnxRuntimeBackend
+    from lightning_memopt.engine.products import Products
 
 COMPILE_SECONDS = 5.0  # for one kind of block, until it has been measured
+LEAST_SECONDS = 0.003  # of a forward pass. A compiled call has a fixed cost, which a shorter one cannot win back
 _FIRST_REVIEW = 2  # the steps before it are slowed by warming up
 _LIKELY_SPEEDUP = {"off": 1.15, "selective": 1.3, "layer": 1.3}
 _LEAST_SPEEDUP = 1.04  # a timing leaves out some of the wrappers' work
+LEAST_PRODUCT_SPEEDUP = 1.2  # of a forward product. A weight's gradient gains less
+SMALLEST_MATRIX = 1 << 14  # elements. A model with no larger weight is spared their timing
+_NOISE = 0.15  # a closer verdict on the products is not remembered
 _PASSES = 3  # a block's share of a step, in forward passes
 _BEING_TIMED, _REFUSED = "it is being timed on both engines", "ONNX Runtime cannot take it"
 
@@ -36,6 +47,8 @@ class Candidate:
 
     key: str = ""  # blocks that have the same are compiled and timed once
     mode: str = "off"
+    is_convolutional: bool = False
+    sizes: Any = None  # of its arguments beyond the batch, until they first change
     seconds: float = float("inf")  # of its eager forward passes, in the fastest step so far
     seconds_now: float = 0.0
     timing: Timing | None = None
@@ -43,15 +56,21 @@ class Candidate:
     is_on_engine: bool = False
     why_not: str = "the run is too short to repay a compilation"
 
+    @contextmanager
+    def running_eagerly(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds_now += time.perf_counter() - start
+
 
 class Autotuner:
     """Every rank must call `begin_step`. They decide from the same figures, so all run a block on the same engine."""
 
-    def __init__(self, cache: GraphCache, build: str, gather: Callable[[Any], list[Any]]) -> None:
-        """`build` names the runtime's release."""
+    def __init__(self, cache: GraphCache, backend: "OnnxRuntimeBackend", gather: Callable[[Any], list[Any]]) -> None:
+        self.products: Products | None = None  # is set if the runtime multiplies faster than PyTorch
         self.candidates: dict[str, Candidate] = defaultdict(Candidate)
-        self._cache, self._gather = cache, gather
-        self._machine = [_processor(), build, torch.__version__]
+        self._cache, self._backend, self._gather = cache, backend, gather
+        self._machine = [_processor(), backend.build, torch.__version__]
         self._steps, self._next_review = 0, _FIRST_REVIEW
 
     def begin_step(self, steps_left: int | None) -> bool:
@@ -65,21 +84,39 @@ class Autotuner:
         self._steps += 1
         return were_timed
 
-    @contextmanager
-    def running_eagerly(self, name: str, block: nn.Module, arguments: Any, mode: str) -> Iterator[None]:
+    def variant(self, name: str, block: nn.Module, arguments: Any, mode: str) -> Variant:
+        """Takes note of a call, and returns how it would be compiled."""
         candidate = self.candidates[name]
         if not candidate.key:
             candidate.key, candidate.mode = self._key(block, arguments, mode), mode
+            candidate.is_convolutional, candidate.sizes = _is_convolutional(block), _sizes(arguments)
             candidate.timing = self._remembered(candidate.key)
-        start = time.perf_counter()
-        yield
-        candidate.seconds_now += time.perf_counter() - start
+        elif candidate.sizes and candidate.sizes != _sizes(arguments):
+            candidate.sizes = None
+        return Variant(mode, is_static=bool(candidate.sizes))
 
     def record(self, name: str, timing: Timing) -> None:
         candidate = self.candidates[name]
         candidate.timing, candidate.is_due = timing, False
         if timing.speedup:  # else the cause may lie in code that the key does not cover
             self._cache.put(candidate.key, json.dumps(timing).encode())
+
+    def time_products(self, model: nn.Module) -> None:
+        """Sets `products`, unless they are slower on some rank."""
+        is_open = (
+            largest_matrix(model) >= SMALLEST_MATRIX
+            and not torch.are_deterministic_algorithms_enabled()
+            and address_limit() == math.inf  # the runtime's threads would count against it
+        )
+        if all(self._gather(is_open and self._multiplies_faster())):
+            self.products = self._backend.products
+
+    def _multiplies_faster(self) -> bool:
+        key = hashlib.sha256(repr([self._machine, torch.get_num_threads()]).encode()).hexdigest()
+        speedup = (self._remembered(key) or Timing(self._backend.products.speedup(), 0)).speedup
+        if abs(speedup - LEAST_PRODUCT_SPEEDUP) > _NOISE:
+            self._cache.put(key, json.dumps(Timing(speedup, 0)).encode())
+        return speedup >= LEAST_PRODUCT_SPEEDUP
 
     def _review(self, steps_left: int) -> bool:
         """Returns whether some block is now to be timed."""
@@ -100,6 +137,10 @@ class Autotuner:
                 self._set(names, "a deterministic run takes no timings")
             elif speedup < _LEAST_SPEEDUP:
                 self._set(names, f"ONNX Runtime runs it at {speedup:.2f}x the speed" if speedup else _REFUSED)
+            elif ranks[0][names[0]].is_convolutional:
+                self._set(names, "the runtime has no gradients for its convolutions")
+            elif not timing and min(rank[names[0]].seconds for rank in ranks) < LEAST_SECONDS:
+                self._set(names, "it is too small to gain from compiling")
             elif timing and (is_compiled or seconds * (1 - 1 / speedup) > cost):
                 self._set(names, "")
             elif not timing and seconds * (1 - 1 / speedup) > cost and not is_compiled:
@@ -122,6 +163,23 @@ class Autotuner:
 
     def _remembered(self, key: str) -> Timing | None:
         return Timing(*json.loads(entry)) if (entry := self._cache.get(key)) else None
+
+
+def largest_matrix(module: nn.Module) -> int:
+    return max((weight.numel() for weight in module.parameters() if weight.ndim == 2), default=0)
+
+
+def _is_convolutional(block: nn.Module) -> bool:
+    """Returns whether most of its weights are kernels. Such blocks have been slower on the runtime wherever timed."""
+    weights = list(block.parameters())
+    return 2 * sum(each.numel() for each in weights if each.ndim > 2) > sum(each.numel() for each in weights)
+
+
+def _sizes(value: Any) -> Any:
+    """Returns what a static graph would be compiled for."""
+    if isinstance(value, tuple | list | dict):
+        return [_sizes(each) for each in (value.values() if isinstance(value, dict) else value)]
+    return value.shape[1:] if isinstance(value, torch.Tensor) else value if isinstance(value, int) else None
 
 
 def _processor() -> str:

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import RECOMPUTE
+from lightning_memopt._native import return_freed_memory
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.advice import RecomputeAdvice
@@ -27,6 +28,8 @@ from lightning_memopt.report import LayerReport
 
 if TYPE_CHECKING:
     from lightning_memopt.engine.capture import Engine
+    from lightning_memopt.engine.onnx_backend import OnnxRuntimeBackend
+    from lightning_memopt.engine.products import Products
     from lightning_memopt.options import Options
 
 
@@ -51,11 +54,11 @@ class Blocks:
         self.engine = _build_engine(options, device, notices)
         is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
         self.advice = RecomputeAdvice() if is_open else None
-        self.in_step = self.is_suspended = False
+        self.in_step = self.is_suspended = self._has_begun = False
         self.autotuner = None
         if self.engine and options.autotunes:
             timings = GraphCache(options.cache_folder / "timings", notices)
-            self.autotuner = Autotuner(timings, self.engine.backend.build, gather)
+            self.autotuner = Autotuner(timings, cast("OnnxRuntimeBackend", self.engine.backend), gather)
         self.uses_engine = not self.autotuner  # for every block
         self.has_room = not options.memory_budget  # for a compilation that no plan has counted
         # Is called before each block, with whether it could keep less than planned. Returns whether it must.
@@ -73,6 +76,20 @@ class Blocks:
     def modules(self) -> list[nn.Module]:
         """Are the blocks that a backend shards by."""
         return list(self.repeated.values())
+
+    @property
+    def products(self) -> "Products | None":
+        """Is set if eager code is to multiply on ONNX Runtime."""
+        return self.autotuner.products if self.autotuner else None
+
+    def begin_training_step(self, steps_left: int | None) -> None:
+        if not self.autotuner:
+            return
+        if not self._has_begun:
+            self.autotuner.time_products(self._model)
+        self._has_begun = True
+        if self.autotuner.begin_step(steps_left):
+            return_freed_memory()  # blocks that move to the engine leave it unused
 
     @property
     def every_runner(self) -> Iterable[Runner]:

@@ -60,13 +60,13 @@ class CapturedBlock:
         self._unused: dict[str, frozenset[int]] = {}
         self._found = _Findings()
 
-    def run(self, forward: Forward, args: Args, kwargs: Kwargs, recompute: str, compute: Compute) -> Any:
+    def run(self, forward: Forward, args: Args, kwargs: Kwargs, variant: Variant, compute: Compute) -> Any:
         if self._is_eager[torch.is_grad_enabled()]:
             self._set_graphs([])
             return compute(forward)
         if not (reason := _obstacle(args, kwargs)):
             try:
-                return self._on_engine(forward, args, kwargs, recompute, compute)
+                return self._on_engine(forward, args, kwargs, variant, compute)
             except _Declined as declined:
                 reason, lasts = str(declined), True
         else:
@@ -77,12 +77,14 @@ class CapturedBlock:
         self._fall_back_wholly(reason)
         return output
 
-    def timed(self, forward: Forward, args: Args, kwargs: Kwargs, recompute: str, *, is_frugal: bool) -> Timing:
-        """Compiles the block and runs it on both engines by turns, leaving no trace.
+    def timed(
+        self, forward: Forward, eager: Forward, args: Args, kwargs: Kwargs, variant: Variant, *, is_frugal: bool
+    ) -> Timing:
+        """Compiles the block and runs that and `eager` by turns, leaving no trace.
 
         If it `is_frugal`, it takes a quarter of the batch.
         """
-        start, variant, block = time.perf_counter(), Variant(recompute), self._block
+        start, recompute, block = time.perf_counter(), variant.recompute, self._block
         objection = _obstacle(args, kwargs)
         for rows in () if objection else rows_for_trial(args, kwargs):
             if not (objection := self._try(forward, variant, self._engine.checked, Trial(block, args, kwargs, rows))):
@@ -97,7 +99,7 @@ class CapturedBlock:
         recomputed = Recompute(self._name, block, is_planned=False)
 
         def seconds(call: Forward) -> float:
-            is_compiled, is_selective = call is not forward, recompute == "selective"
+            is_compiled, is_selective = call is not eager, recompute == "selective"
             if recompute == "off" or (is_compiled and is_selective):
                 return trial.seconds(call)
             return trial.seconds(
@@ -108,7 +110,7 @@ class CapturedBlock:
 
         try:
             ratios = [
-                seconds(forward) / seconds(self._engine.prepare(forward, variant, Trace(_Findings(), None)))
+                seconds(eager) / seconds(self._engine.prepare(forward, variant, Trace(_Findings(), None)))
                 for _ in range(1 + _TIMED_ROUNDS)
             ]
         except Exception as error:
@@ -157,13 +159,13 @@ class CapturedBlock:
     def _fall_back_wholly(self, reason: str) -> None:
         self.fall_back(f"all of it, as {reason}", breaks_strict=True)
 
-    def _on_engine(self, forward: Forward, args: Args, kwargs: Kwargs, recompute: str, compute: Compute) -> Any:
+    def _on_engine(self, forward: Forward, args: Args, kwargs: Kwargs, variant: Variant, compute: Compute) -> Any:
         if self._compilations > _COMPILATIONS_PER_BLOCK:
             raise _Declined(f"it was compiled {self._compilations} times (TORCH_LOGS=recompiles shows why)")
         trials = rows_for_trial(args, kwargs)
         objection = None
         while True:
-            variant = Variant(recompute, self._graph_break is None, frozenset(self._unused.items()))
+            variant = variant._replace(whole=self._graph_break is None, unused=frozenset(self._unused.items()))
             checked = self._engine.checked if variant.whole else self._checked_pieces
             if not objection and (variant.whole or checked):
                 trace = Trace(self, checked)
@@ -204,10 +206,9 @@ class CapturedBlock:
 
     def _try(self, forward: Forward, variant: Variant, checked: set[Coverage], trial: Trial) -> str | None:
         trace = Trace(found := _Findings(), None)
-        objection = trial.objection(forward, self._engine.prepare(forward, variant, trace), lambda: found.failure)
+        compiled = self._engine.prepare(forward, variant, trace)
+        objection = trial.objection(forward, compiled, lambda: found.failure, allows_inner=self._engine.is_chosen)
         self._engine.backend.trim()  # its free chunks have the sizes of the trial
-        if not objection and trial.inner_result and not self._engine.is_chosen:
-            objection = f"a tensor from its middle leaves it, in {trial.inner_result}"
         if not objection and not trace.graphs:
             objection = f"Dynamo captured nothing of it{self._with_missed(trace)}"
         if not objection:

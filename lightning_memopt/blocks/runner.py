@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_memopt._compat.torch import UnderCompiler, is_within_forward_ad, is_within_function_transform
 from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.blocks.autotune import largest_matrix
 from lightning_memopt.blocks.captured import CapturedBlock
 from lightning_memopt.blocks.checkpointing import without_own_checkpointing
 from lightning_memopt.blocks.forward import Forward, WhenCompiled, cache_deferral
@@ -18,6 +19,7 @@ from lightning_memopt.blocks.recompute import Recompute
 from lightning_memopt.blocks.revision import WORTH_A_REPLAY
 from lightning_memopt.blocks.slicing import SLICED, Compute, Slicing
 from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.engine.capture import Variant
 from lightning_memopt.report import LayerReport
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class Runner:
         self.name, self.block, self.is_added = name, block, is_added
         self.calls = 0
         self.is_active = True  # else its parts are the blocks
-        self._is_under_compile = False
+        self._is_under_compile = self._has_used_products = False
         self._blocks = blocks
         self.mode = options.recompute or "off"
         self._on_engine = CapturedBlock(name, block, blocks.engine) if blocks.engine and not is_added else None
@@ -126,18 +128,38 @@ class Runner:
         mode = mode if torch.is_grad_enabled() else "off"  # so that all blocks share one graph for evaluation
         compute = partial(self._with_hooks, forward, args, kwargs, mode)
         blocks = self._blocks
-        if mode == _TIGHTENED or not self._on_engine:  # a new graph would take memory to compile
+        # A new graph would take memory to compile.
+        captured = None if mode == _TIGHTENED else self._on_engine
+        if captured and blocks.uses_engine:
+            return captured.run(forward, args, kwargs, Variant(mode), compute)
+        if not torch.is_grad_enabled() or isinstance(forward, UnderCompiler):
             return compute(forward)
-        is_tuned = blocks.has_room and torch.is_grad_enabled() and not isinstance(forward, UnderCompiler)
-        if blocks.uses_engine or (is_tuned and self._captured):
-            return self._on_engine.run(forward, args, kwargs, mode, compute)
-        if not (is_tuned and blocks.autotuner and self._candidate):
-            return compute(forward)
+        eager = self._with_products(forward, mode, args, kwargs)
+        if not (captured and blocks.has_room and blocks.autotuner and self._candidate):
+            return self._with_hooks(eager, args, kwargs, mode, eager)
+        variant = blocks.autotuner.variant(self.name, self.block, (args, kwargs), mode)
+        if self._captured:
+            return captured.run(forward, args, kwargs, variant, compute)
         if self._candidate.is_due:
-            timing = self._on_engine.timed(forward, args, kwargs, mode, is_frugal=bool(blocks.options.memory_budget))
+            timing = captured.timed(forward, eager, args, kwargs, variant, is_frugal=bool(blocks.options.memory_budget))
             blocks.autotuner.record(self.name, timing)
-        with blocks.autotuner.running_eagerly(self.name, self.block, (args, kwargs), mode):
-            return compute(forward)
+        with self._candidate.running_eagerly():
+            return self._with_hooks(eager, args, kwargs, mode, eager)
+
+    def _with_products(self, forward: Forward, mode: str, args: Args, kwargs: Kwargs) -> Forward:
+        """Selective recompute has to see the products. Watching for them slows a small block, and ends a fast path."""
+        if not (products := self._blocks.products) or mode == "selective":
+            return forward
+        first = next((each for each in (*args, *kwargs.values()) if type(each) is torch.Tensor), None)
+        if first is None or first.is_nested or not products.is_worth(first.shape[:-1].numel(), self._largest_matrix):
+            return forward
+        if not (self.block.training or any(weight.requires_grad for weight in self.block.parameters())):
+            return forward
+        return products.routing(forward, partial(setattr, self, "_has_used_products", True))
+
+    @cached_property
+    def _largest_matrix(self) -> int:
+        return largest_matrix(self.block)
 
     def _with_hooks(self, forward: Forward, args: Args, kwargs: Kwargs, mode: str, call: Forward) -> Any:
         """Calls `call`, which is `forward` or its compiled form, under whichever saved-tensor hooks are due."""
@@ -211,6 +233,8 @@ class Runner:
             reasons.append("all of it, as that is faster within `memory_budget`, or all that fits")
         elif self._blocks.options.engine_fallback:
             reasons.append(self._blocks.options.engine_fallback)
+        if self._has_used_products and not self._captured:
+            reasons.append("only its large linear layers are on ONNX Runtime")
         return "; ".join(reasons) or None
 
     def report(self) -> LayerReport:

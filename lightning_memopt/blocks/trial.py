@@ -52,9 +52,11 @@ class Trial:
         self._kwargs = {name: self._argument(value) for name, value in kwargs.items()}
         self._unused: set[int] = set()  # the results that get no gradient, by position
         self._watch = _Watch(self._snapshot.storages)
-        self.inner_result: str | None = None  # that leaves the block, though another one is computed from it
+        self._inner_result: str | None = None  # that leaves the block, though another one is computed from it
 
-    def objection(self, eager: Forward, compiled: Forward, failure: Callable[[], str | None]) -> str | None:
+    def objection(
+        self, eager: Forward, compiled: Forward, failure: Callable[[], str | None], *, allows_inner: bool = True
+    ) -> str | None:
         """Returns why the engine cannot be relied on, or None. `failure` tells of one that the engine made up for."""
         if self._snapshot.obstacle:
             return self._snapshot.obstacle
@@ -66,6 +68,8 @@ class Trial:
             if failed_allocation(error):
                 raise
             return f"it could not be compared with eager PyTorch ({summary(error)})"
+        if self._inner_result and not allows_inner:
+            return f"a tensor from its middle leaves it, in {self._inner_result}"
         try:
             actual = self._run(compiled, is_eager=False)
             differing = actual.difference_from(self._run(eager, is_eager=True) if self._unused else expected)
@@ -114,7 +118,7 @@ class Trial:
                 if isinstance(value, Tensor) and value.grad_fn and id(value) not in known:
                     results.setdefault(id(value), (label, value))
             if is_eager:
-                self.inner_result = _inner_result(list(results.values()))
+                self._inner_result = _inner_result(list(results.values()))
             trained = {position: value for position, (_, value) in enumerate(found) if id(value) in results}
             self._unused |= {position for position, value in trained.items() if is_compiled_as_unused(value)}
             with self._watch if is_eager else nullcontext():

@@ -1,7 +1,9 @@
 """Measures the memory that a device has and uses, and formats amounts of it."""
 
+import functools
 import math
 import mmap
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -46,7 +48,13 @@ def size(count: float) -> str:
 
 def in_use(device: torch.device) -> int:
     """Returns the allocated bytes on CUDA, and the process's resident bytes on a CPU."""
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else _process(os.getpid()).memory_info().rss
+
+
+@functools.cache
+def _process(pid: int) -> psutil.Process:
+    """Making one takes longer than asking it."""
+    return psutil.Process(pid)
 
 
 def beyond_pytorch(device: torch.device) -> int:

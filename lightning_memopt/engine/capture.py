@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     recompute: str
     whole: bool = True  # else graph breaks are allowed
     unused: frozenset[tuple[str, frozenset[int]]] = frozenset()  # by a graph's code, its results without a gradient
+    is_static: bool = False  # in all sizes but the batch's. That compiles faster, for some blocks by minutes
 
 
 @dataclass
@@ -52,7 +53,7 @@ class _Current(threading.local):
 
 
 class Engine:
-    """Compiles blocks for one backend. Identical blocks share a compilation, and sizes are symbolic from the start."""
+    """Compiles blocks for one backend. Identical blocks share a compilation."""
 
     def __init__(self, name: str, backend: "Backend", notices: Notices, *, strict: bool, is_chosen: bool) -> None:
         self.name = name
@@ -83,7 +84,7 @@ class Engine:
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any, variant: Variant, trace: Trace) -> Any:
         if variant not in self._compiled:
             compile_graph = partial(self._compile_graph, variant.recompute, dict(variant.unused))
-            self._compiled[variant] = captured(compile_graph, whole=variant.whole)
+            self._compiled[variant] = captured(compile_graph, whole=variant.whole, is_static=variant.is_static)
         outer, self._current.trace = getattr(self._current, "trace", trace), trace
         try:
             with _without_attention_fast_path():

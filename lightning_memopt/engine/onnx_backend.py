@@ -22,6 +22,7 @@ from lightning_memopt.engine.coverage import Coverage, flops_of
 from lightning_memopt.engine.execution import compile_region
 from lightning_memopt.engine.fusion import fuse
 from lightning_memopt.engine.placement import LINEAR, Placement, is_computation
+from lightning_memopt.engine.products import Products
 from lightning_memopt.engine.regions import assemble, drop_idle_views, schedule
 from lightning_memopt.engine.replay import either, without_results
 from lightning_memopt.engine.runtime import Runtime
@@ -38,6 +39,7 @@ class OnnxRuntimeBackend:
         self._runtime = Runtime(device, GraphCache(cache_dir / "graphs", notices), profile_dir)
         self._placement = Placement(self._runtime)
         self.build = self._runtime.build
+        self.products = Products(self._runtime)
 
     @property
     def exports(self) -> int:

@@ -105,9 +105,12 @@ class Runtime:
         return _Conditions(1, stream, is_deterministic or torch.backends.cudnn.deterministic, uses_tf32)
 
     def run(self, key: str, outputs: list[str], inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        if torch.get_num_threads() > 1:
-            dismiss_openmp_threads()  # the runtime needs their cores
+        self._take_cores()
         return self.session(key).run(outputs, inputs)
+
+    def _take_cores(self) -> None:
+        if self.device.type == "cpu" and torch.get_num_threads() > 1:
+            dismiss_openmp_threads()
 
     def run_bound(self, key: str, bind: Callable[[Any], None]) -> None:
         """`bind` gets the session's one I/O binding, and must set all of its inputs and outputs."""
@@ -115,6 +118,7 @@ class Runtime:
         if session not in self._bindings:
             self._bindings[session] = session.io_binding()
         bind(self._bindings[session])
+        self._take_cores()
         session.run_with_iobinding(self._bindings[session], self._run_options)
 
     def trim(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -13,6 +13,9 @@ from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.forward import Forward, routed
 from lightning_memopt.loss.discovery import InLayer, InStep, linear_heads, vocabularies, vocabulary_weights
 from lightning_memopt.loss.head import Head
+
+if TYPE_CHECKING:
+    from lightning_memopt.engine.products import Products
 
 # Under any function mode these leave their fast path, which also gives other values for padding.
 _WITH_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -103,6 +106,10 @@ class ChunkedLoss:
     def limit_pieces(self, rows: int | None) -> None:
         for head in self._heads:
             head.most_rows = rows
+
+    def multiply_with(self, products: "Products | None") -> None:
+        for head in self._heads:
+            head.products = products
 
     def chunks(self) -> dict[tuple[int, ...], int]:
         """Returns how many chunks have been projected, by the shape of the weight, for the heads that are chunked."""

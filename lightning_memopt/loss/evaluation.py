@@ -64,6 +64,10 @@ class Projection(Node):
         self.classes = len(weight)
         self.bias = None if bias is None else bias.detach().clone()
         self.use_weight(weight)
+        suits_runtime = (
+            head.products and weight.is_contiguous() and head.products.takes(self.chunk_rows, weight, hidden)
+        )
+        self._products = head.products if suits_runtime else None
         self._rows_computed = 0
         self._full: Tensor | None = None
 
@@ -104,12 +108,19 @@ class Projection(Node):
         if buffer is None or len(buffer) < len(padded):
             buffer = on_huge_pages(self.hidden.new_empty(len(padded), self.classes))
         hidden, logits = self.hidden[selector(padded, self.hidden.device)], buffer[: len(padded)]
+        if self._products:
+            self._products.multiply(hidden, self.weight.T, self.bias, out=logits)
+            return buffer
         classes = _CLASSES_AT_ONCE if can_read(self.weight) else self.classes
         for some_weights, some_logits in zip(self.weight.split(classes), logits.split(classes, 1), strict=True):
             torch.mm(hidden, some_weights.T, out=some_logits)
         if self.bias is not None:
             logits += self.bias
         return buffer
+
+    def hidden_gradient(self, grad: Tensor) -> Tensor:
+        """Returns it for the rows whose logits have this gradient."""
+        return self._products.multiply(grad, self.weight) if self._products else grad @ self.weight
 
 
 class _Slice:

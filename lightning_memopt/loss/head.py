@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,6 +17,9 @@ from lightning_memopt.loss.evaluation import Reduction, piece_rows
 from lightning_memopt.loss.expression import Node
 from lightning_memopt.loss.logits import ORDINARY, Logits
 from lightning_memopt.loss.projection import project
+
+if TYPE_CHECKING:
+    from lightning_memopt.engine.products import Products
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Head:
         self.was_called = self.applied = self.is_small = False
         self.why_full: str | None = None
         self.most_rows: int | None = None
+        self.products: Products | None = None
         self.chunks = 0  # that have been projected
         self._notices, self._same_graph = notices, same_graph
         self._has_trained = self._is_reporting = False

@@ -129,7 +129,7 @@ def gradients_of(projection: Projection, gradient: Rows, needed: Sequence[bool])
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=dtype)
             if hidden_grad is not None:
-                hidden_grad[rows] = (grad @ weight).to(dtype)
+                hidden_grad[rows] = projection.hidden_gradient(grad).to(dtype)
             if weight_grad is not None and weight.dtype == dtype:
                 weight_grad.addmm_(grad.T, hidden[rows])
             elif weight_grad is not None:

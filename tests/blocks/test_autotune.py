@@ -21,7 +21,7 @@ BATCHES = tokens([(4, 8), (4, 9), (4, 8), (4, 7), (4, 8)])
 
 
 @contextmanager
-def machine_where(faster, compile_seconds=0.0):
+def machine_where(faster, compile_seconds=0.0, least_seconds=0.0):
     """The timed passes really run. Those on the slower engine are charged a second more."""
     seconds, calls = Trial.seconds, []
 
@@ -36,7 +36,7 @@ def machine_where(faster, compile_seconds=0.0):
     with (
         mock.patch.object(Trial, "seconds", charged),
         mock.patch.object(Runtime, "run", counted),
-        mock.patch.object(autotune, "COMPILE_SECONDS", compile_seconds),
+        mock.patch.multiple(autotune, COMPILE_SECONDS=compile_seconds, LEAST_SECONDS=least_seconds),
     ):
         yield
 
@@ -60,13 +60,42 @@ def test_a_short_run_compiles_nothing():
         (gpt2, BATCHES, {"recompute": "layer"}),
         (Stack, BATCHES, {"recompute": "selective"}),
         (Stack, BATCHES, {"memory_budget": "20GiB"}),
-        (ConvNet, images() * 2, {"recompute": "off"}),
     ],
 )
 def test_the_runtime_takes_over_where_it_is_faster(build, batches, options):
     with machine_where(faster="ort"):
         run = fit_like_plain(build, auto(**options), batches, validation=batches[:1], tolerance=1e-4)
     assert engines(run) == {"ort"} and run.notices == []
+
+
+@pytest.mark.parametrize(
+    ("build", "batches", "least_seconds", "reason"),
+    [(ConvNet, images() * 2, 0, "convolutions"), (Stack, BATCHES, 60, "too small")],
+)
+def test_a_block_that_cannot_gain_is_not_compiled(build, batches, least_seconds, reason):
+    with machine_where(faster="ort", least_seconds=least_seconds):
+        run = fit(build, auto(recompute="off"), batches)
+    assert run.report.compilations == 0 and reason in run.report.layers[-1].fallback
+
+
+@pytest.mark.parametrize(
+    ("later", "compilations"), [([(3, 8), (5, 8), (2, 8)], 1), ([(4, 9), (4, 8), (3, 11), (4, 12)], 2)]
+)
+def test_only_the_batch_size_is_symbolic_until_another_size_changes(later, compilations):
+    with machine_where(faster="ort"):
+        run = fit_like_plain(gpt2, auto(recompute="layer"), tokens([(4, 8)] * 4 + later), tolerance=1e-4)
+    assert engines(run) == {"ort"} and run.report.compilations == compilations
+
+
+def test_a_block_whose_inner_tensor_leaves_it_is_refused_before_it_is_compiled():
+    class Keeping(Residual):
+        def forward(self, x):
+            self.kept = x.tanh()
+            return super().forward(self.kept)
+
+    with machine_where(faster="ort"):
+        run = fit_like_plain(lambda: Stack([Keeping(), Keeping()]), auto(recompute="off"), BATCHES)
+    assert run.report.compilations == 0 and "from its middle" in run.report.layers[0].fallback
 
 
 def test_a_slower_runtime_is_dropped_and_the_next_run_knows():
