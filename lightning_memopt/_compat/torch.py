@@ -264,7 +264,7 @@ def saved_by_node(node: Any) -> list[Any]:
 
 def has_plain_memory(tensor: Tensor) -> bool:
     """Returns whether `data_ptr` leads to the values, as it does not under `vmap` or for a subclass."""
-    is_strided = type(tensor) is Tensor and tensor.layout == torch.strided
+    is_strided = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
     return is_strided and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 

@@ -148,7 +148,7 @@ class Runner:
 
     def _with_products(self, forward: Forward, mode: str, args: Args, kwargs: Kwargs) -> Forward:
         """Selective recompute has to see the products. Watching for them slows a small block, and ends a fast path."""
-        if not (products := self._blocks.products) or mode == "selective":
+        if not (products := self._blocks.products) or mode == "selective" or not self._blocks.in_step:
             return forward
         first = next((each for each in (*args, *kwargs.values()) if type(each) is torch.Tensor), None)
         if first is None or first.is_nested or not products.is_worth(first.shape[:-1].numel(), self._largest_matrix):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._compat.torch import has_plain_memory, is_within_forward_ad, is_within_function_transform
@@ -47,12 +47,7 @@ class Products:
 
     def takes(self, rows: int, right: Tensor, *others: Tensor | None) -> bool:
         """Returns whether a product of so many rows with `right` suits the runtime."""
-        tensors = [each for each in (right, *others) if each is not None]
-        return (
-            all(type(each) in (Tensor, nn.Parameter) for each in tensors)
-            and all(each.is_cpu and each.dtype == torch.float32 and each.layout == torch.strided for each in tensors)
-            and self.is_worth(rows, right.numel())
-        )
+        return _are_plain(right, *others) and self.is_worth(rows, right.numel())
 
     def multiply(self, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Returns `left @ right + bias`, without a gradient. `out` must be contiguous."""
@@ -81,6 +76,12 @@ class Products:
         return call
 
 
+def _are_plain(*tensors: Any) -> bool:
+    return all(
+        each is None or (has_plain_memory(each) and each.is_cpu and each.dtype == torch.float32) for each in tensors
+    )
+
+
 def _is_transposed(matrix: Tensor) -> bool:
     return not matrix.is_contiguous() and matrix.T.is_contiguous()
 
@@ -103,7 +104,8 @@ class _LinearLayers(TorchFunctionMode):
         self._products, self._on_use = products, on_use
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if (function is F.linear or function is torch.addmm) and not kwargs and _is_plain_training():
+        is_product = (function is F.linear or function is torch.addmm) and not kwargs
+        if is_product and not torch.compiler.is_compiling() and _are_plain(*args) and _is_training():
             if function is F.linear and args[1].ndim == 2 and self._takes(args[0], args[1].T, *args[2:]):
                 left, bias = args[0].flatten(0, -2), args[2] if args[2:] else None
                 return self._multiply(left, args[1].T, bias).unflatten(0, args[0].shape[:-1])
@@ -117,19 +119,17 @@ class _LinearLayers(TorchFunctionMode):
 
     def _takes(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> bool:
         return (
-            not left.is_nested
-            and left.ndim >= 2
+            left.ndim >= 2
             and left.shape[-1] == len(right)
             and (bias is None or bias.shape == right.shape[1:])
-            and self._products.takes(left.shape[:-1].numel(), right, left, bias)
+            and self._products.is_worth(left.shape[:-1].numel(), right.numel())
         )
 
 
-def _is_plain_training() -> bool:
+def _is_training() -> bool:
     """The replay of the model's own checkpoint would come outside the mode, and must compute the same."""
     return (
-        not torch.compiler.is_compiling()
-        and torch.is_grad_enabled()
+        torch.is_grad_enabled()
         and not torch.is_autocast_enabled("cpu")
         and not (is_within_checkpoint() or is_within_function_transform() or is_within_forward_ad())
     )

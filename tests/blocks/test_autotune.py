@@ -50,7 +50,8 @@ def engines(run):
 
 
 def test_a_short_run_compiles_nothing():
-    run = fit_like_plain(Stack, auto(recompute="off"), BATCHES)
+    with machine_where(faster="ort", compile_seconds=autotune.COMPILE_SECONDS):
+        run = fit_like_plain(Stack, auto(recompute="off"), BATCHES)
     assert run.report.compilations == 0 and "too short" in run.report.layers[0].fallback and run.notices == []
 
 
