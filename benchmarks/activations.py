@@ -30,10 +30,15 @@ def kept(model: str, strategy: Any) -> int:
 
 def main() -> None:
     join_ranks(0, 1, 0)
-    rows = [["MiB kept", "plain Lightning", '`"selective"`', '`"layer"`']]
+    rows = [["MiB kept", "plain Lightning", '`"selective"` on PyTorch', "On ONNX Runtime", '`"layer"`']]
+    sides: list[dict[str, Any]] = [
+        {"engine": "torch", "recompute": "selective"},
+        {"engine": "ort", "recompute": "selective"},
+        {"engine": "ort", "recompute": "layer"},
+    ]
     for model in ("distilgpt2", "smollm2"):
         plain = kept(model, "auto")
-        ours = [kept(model, MemOptStrategy(recompute=mode)) for mode in ("selective", "layer")]  # type: ignore[arg-type]
+        ours = [kept(model, MemOptStrategy(**options)) for options in sides]
         rows.append([model, f"{plain / MIB:,.0f}", *(f"{size / MIB:,.0f} ({plain / size:.1f}x less)" for size in ours)])
     print_table(rows)
 

@@ -1,7 +1,7 @@
 """Step time and peak memory of six families of model, beside plain Lightning and `torch.compile`.
 
 python -m benchmarks.step
-python -m benchmarks.step --families distilgpt2 SmolLM2 --rows compile default checkpoint layer
+python -m benchmarks.step --families distilgpt2 SmolLM2 --rows default checkpoint selective layer
 """
 
 import argparse
@@ -102,7 +102,7 @@ ROWS = {
     "selective": Row('`recompute="selective"`', {"recompute": "selective"}, needs_language_model=True),
     "layer": Row('`recompute="layer"`', {"recompute": "layer"}, needs_language_model=True),
 }
-USUAL_ROWS = ["compile", "default", "again", "short", "torch", "ort", "layer"]
+USUAL_ROWS = ["compile", "default", "torch", "ort"]
 
 
 def build(family: str, row: str, cache: str) -> tuple[L.LightningModule, Any]:
