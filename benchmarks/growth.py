@@ -57,7 +57,7 @@ def peaks_over_varying_lengths(recompute: str) -> list[int]:
 
 def shallow(model: str) -> tuple[LanguageModel, Any]:
     net = network(model, num_hidden_layers=2, max_position_embeddings=max(LENGTHS))
-    return LanguageModel(net), MemOptStrategy(recompute="layer")
+    return LanguageModel(net), MemOptStrategy(engine="ort", recompute="layer")
 
 
 def working_memory(model: str, length: int) -> float:
