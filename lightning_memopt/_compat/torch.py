@@ -104,10 +104,13 @@ ONNX_RUNTIME = Feature(
     (
         *_CAPTURE,
         *(f"torch._functorch.config:ban_recompute_{ban}" for ban in _RECOMPUTE_BANS),
+        "torch._dynamo:maybe_mark_dynamic",
         "torch._dynamo.backends.common:aot_autograd",
         "torch._functorch.partitioners:default_partition",
         "torch._functorch.partitioners:min_cut_rematerialization_partition",
         "torch.fx.graph:_BoxedCodeGen",
+        "torch:Tensor._is_zerotensor",
+        "torch:_C._has_storage",
         "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
     ),
 )
