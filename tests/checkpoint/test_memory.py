@@ -59,6 +59,7 @@ class Resuming(Callback):
         self.watching.__exit__(None, None, None)
 
 
+@pytest.mark.exhaustive
 def test_saving_merging_and_resuming_stay_near_a_ranks_share(ranks):
     def save(sharded):
         trainer = fit(Wide, zero(3, sharded_checkpoints=sharded), tokens()[:1]).trainer

@@ -137,6 +137,7 @@ def nodes():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_with_no_shared_folder_outlive_a_killed_worker(nodes):
     Path("job").mkdir()
     Path("hosts").write_text("127.0.0.1 localhost\n192.0.2.1 node0\n192.0.2.2 node1\n")

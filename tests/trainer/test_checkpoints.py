@@ -92,6 +92,7 @@ def test_bf16_master_weights_survive_a_resume(ranks, stage):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_opens_without_this_package_even_with_hydra_containers(ranks):
     class Configured(Task):
         def __init__(self, config):
