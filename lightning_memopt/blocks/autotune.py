@@ -73,8 +73,10 @@ class Autotuner:
         self._machine = [_processor(), backend.build, torch.__version__]
         self._steps, self._next_review = 0, _FIRST_REVIEW
 
-    def begin_step(self, steps_left: int | None) -> bool:
+    def begin_step(self, model: nn.Module, steps_left: int | None) -> bool:
         """Returns whether blocks have just been timed. A run of unknown length is taken to last as long again."""
+        if not self._steps:
+            self._time_products(model)
         were_timed = any(each.why_not == _BEING_TIMED for each in self.candidates.values())
         for each in self.candidates.values():
             each.seconds, each.seconds_now = min(each.seconds, each.seconds_now or each.seconds), 0.0
@@ -101,7 +103,7 @@ class Autotuner:
         if timing.speedup:  # else the cause may lie in code that the key does not cover
             self._cache.put(candidate.key, json.dumps(timing).encode())
 
-    def time_products(self, model: nn.Module) -> None:
+    def _time_products(self, model: nn.Module) -> None:
         """Sets `products`, unless they are slower on some rank."""
         is_open = (
             largest_matrix(model) >= SMALLEST_MATRIX
@@ -113,10 +115,11 @@ class Autotuner:
 
     def _multiplies_faster(self) -> bool:
         key = hashlib.sha256(repr([self._machine, torch.get_num_threads()]).encode()).hexdigest()
-        speedup = (self._remembered(key) or Timing(self._backend.products.speedup(), 0)).speedup
-        if abs(speedup - LEAST_PRODUCT_SPEEDUP) > _NOISE:
-            self._cache.put(key, json.dumps(Timing(speedup, 0)).encode())
-        return speedup >= LEAST_PRODUCT_SPEEDUP
+        if not (timing := self._remembered(key)):
+            timing = Timing(self._backend.products.speedup(), 0)
+            if abs(timing.speedup - LEAST_PRODUCT_SPEEDUP) > _NOISE:
+                self._cache.put(key, json.dumps(timing).encode())
+        return timing.speedup >= LEAST_PRODUCT_SPEEDUP
 
     def _review(self, steps_left: int) -> bool:
         """Returns whether some block is now to be timed."""

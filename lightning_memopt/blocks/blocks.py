@@ -54,7 +54,7 @@ class Blocks:
         self.engine = _build_engine(options, device, notices)
         is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
         self.advice = RecomputeAdvice() if is_open else None
-        self.in_step = self.is_suspended = self._has_begun = False
+        self.in_step = self.is_suspended = False
         self.autotuner = None
         if self.engine and options.autotunes:
             timings = GraphCache(options.cache_folder / "timings", notices)
@@ -83,12 +83,7 @@ class Blocks:
         return self.autotuner.products if self.autotuner else None
 
     def begin_training_step(self, steps_left: int | None) -> None:
-        if not self.autotuner:
-            return
-        if not self._has_begun:
-            self.autotuner.time_products(self._model)
-        self._has_begun = True
-        if self.autotuner.begin_step(steps_left):
+        if self.autotuner and self.autotuner.begin_step(self._model, steps_left):
             return_freed_memory()  # blocks that move to the engine leave it unused
 
     @property

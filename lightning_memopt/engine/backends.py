@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
 from torch import fx
 
 from lightning_memopt._compat.torch import compile_with_inductor
@@ -14,8 +13,6 @@ Compiled = Callable[..., Any]
 
 
 class Backend(Protocol):
-    build: str  # names the compiler's release
-
     @property
     def exports(self) -> int: ...
 
@@ -33,7 +30,6 @@ class Backend(Protocol):
 
 @dataclass
 class InductorBackend:
-    build: str = field(default=torch.__version__, init=False)
     exports: int = field(default=0, init=False)
     cache_hits: int = field(default=0, init=False)
 

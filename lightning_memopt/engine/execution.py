@@ -105,11 +105,11 @@ class BindingRunner(_Runner):
 
         def bind(binding: Any) -> None:
             for name, tensor in inputs.items():
-                binding.bind_input(name, *_address(tensor))
+                binding.bind_input(name, *bound_as(tensor))
             for name, array in numbers.items():
                 binding.bind_cpu_input(name, array)
             for port, result in zip(ports, results, strict=True):
-                binding.bind_output(port.name, *_address(_stored(result, port)))
+                binding.bind_output(port.name, *bound_as(_stored(result, port)))
 
         self._runtime.run_bound(self._key, bind)
         return results
@@ -134,7 +134,8 @@ def _fitted(tensor: Tensor, port: Port) -> Tensor:
     return _stored(tensor if tensor.dtype == port.dtype else tensor.to(port.dtype), port).contiguous()
 
 
-def _address(tensor: Tensor) -> tuple[Any, ...]:
+def bound_as(tensor: Tensor) -> tuple[Any, ...]:
+    """Returns the arguments that bind a contiguous tensor as an input or an output."""
     return tensor.device.type, tensor.device.index or 0, _BINDING_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr()
 
 

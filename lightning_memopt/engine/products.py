@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._compat.torch import has_plain_memory, is_within_forward_ad, is_within_function_transform
 from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.engine.execution import bound_as
 from lightning_memopt.engine.onnx_graph import OnnxGraph
 
 if TYPE_CHECKING:
@@ -60,8 +60,8 @@ class Products:
 
         def bind(binding: Any) -> None:
             for name, tensor in stored.items():
-                binding.bind_input(name, "cpu", 0, np.float32, tensor.shape, tensor.data_ptr())
-            binding.bind_output("result", "cpu", 0, np.float32, result.shape, result.data_ptr())
+                binding.bind_input(name, *bound_as(tensor))
+            binding.bind_output("result", *bound_as(result))
 
         self._runtime.run_bound(self._keys[kind], bind)
         return result
