@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 __all__ = ["AggregateCheckpoint", "MemOptError", "MemOptStrategy", "MemoryReport", "ResumeFromShards"]
 
+# ONNX Runtime's official builds report to Microsoft unless this is set when they load, whoever imports them.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
