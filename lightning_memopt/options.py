@@ -18,7 +18,8 @@ from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
 from lightning_memopt._notices import Notices
 from lightning_memopt.blocks.discovery import Selector
-from lightning_memopt.device.footprint import MIB, free_memory, in_use
+from lightning_memopt.device import HOST
+from lightning_memopt.device.footprint import MIB
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.building import Building
 from lightning_memopt.parallel.data.deepspeed.keys import STAGE
@@ -75,9 +76,9 @@ class Options:
         zero, host = self.zero, torch.device("cpu")
         if zero.offload_path and self.memory_budget:
             room = (
-                self.memory_budget.bytes_on(host, processes) - in_use(host)
+                self.memory_budget.bytes_on(host, processes) - HOST.in_use()
                 if device == host
-                else free_memory(host) // processes
+                else HOST.free() // processes
             )
             return Building(zero.offload_path, max(room, 0) // 2, zero.offload is not None, notices)
         if zero.offload_path and zero.offloads_weights(device):

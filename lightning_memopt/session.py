@@ -15,7 +15,7 @@ from lightning_memopt._notices import Notices
 from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
 from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
-from lightning_memopt.device.footprint import free_memory, in_use
+from lightning_memopt.device import device_of
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import to_memory
 from lightning_memopt.device.state_files import drop_pages
@@ -77,7 +77,7 @@ class Session:
         self._materialized: list[Tensor] = []
         self._wrappers = ExitStack()
         self._heap = (
-            Heap(training.processes, is_frugal=options.replaces_checkpointing) if device.type == "cpu" else None
+            Heap(training.processes, is_frugal=options.replaces_checkpointing) if device_of(device).is_host else None
         )
 
     # Setting up
@@ -98,7 +98,7 @@ class Session:
 
         # 2. Build the optimizers. They come before the sharding, which keeps the Parameters, and decide its backend.
         self.settings = plan()
-        if job.device.type == "cpu" and not self._keeps_weights_apart:
+        if device_of(job.device).is_host and not self._keeps_weights_apart:
             to_memory(job.model.parameters())
         with self.spilling() if self._keeps_weights_apart else nullcontext():  # a precision may convert them
             self.optimizers = set_up()
@@ -260,7 +260,8 @@ class Session:
             self._loss.compute_kept_gradients()
         # The engine keeps its memory for the next step, unless the update's temporaries would come on top.
         has_temporaries = self.is_sharded or not all(map(is_fusable, self.optimizers))
-        if has_temporaries and (self.job.device.type == "cpu" or self.budget):  # trimming a GPU's arena waits for it
+        must_wait = device_of(self.job.device).is_asynchronous
+        if has_temporaries and (self.budget or not must_wait):
             self.blocks.trim()
 
     def trim(self) -> None:
@@ -318,8 +319,9 @@ class Session:
 
     def _room(self, device: torch.device) -> int:
         """Returns how much a rank may take on `device` for full tensors."""
-        room = free_memory(device) // (2 * (self.job.ranks.size if device.type == "cpu" else 1))
-        return min(room, self.budget - in_use(device)) if self.budget and device == self.job.device else room
+        memory = device_of(device)
+        room = memory.share(memory.free(), self.job.ranks.size) // 2
+        return min(room, self.budget - memory.in_use()) if self.budget and device == self.job.device else room
 
     def state_bytes(self) -> int:
         """Returns what weights, gradients and two moments take on this rank, by the ZeRO paper's formula."""

@@ -74,7 +74,7 @@ def require(stage: int) -> None:
 
 def _local_rank() -> dict[str, str]:
     """DeepSpeed takes the local rank for the index of its GPU, and Lightning for a position in `devices`."""
-    index = str(torch.cuda.current_device() if accelerator_name() == "cuda" else 0)
+    index = str(torch.accelerator.current_device_index() if accelerator_name() == "cuda" else 0)
     return dict.fromkeys({"LOCAL_RANK"} | {"OMPI_COMM_WORLD_LOCAL_RANK"} & set(os.environ), index)
 
 

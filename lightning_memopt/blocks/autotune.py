@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from lightning_memopt._compat.torch import tensors_in
-from lightning_memopt.device.footprint import address_limit
+from lightning_memopt.device import HOST
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.capture import Variant
 
@@ -108,7 +108,7 @@ class Autotuner:
         is_open = (
             largest_matrix(model) >= SMALLEST_MATRIX
             and not torch.are_deterministic_algorithms_enabled()
-            and address_limit() == math.inf  # the runtime's threads would count against it
+            and HOST.address_limit() == math.inf  # the runtime's threads would count against it
         )
         if all(self._gather(is_open and self._multiplies_faster())):
             self.products = self._backend.products

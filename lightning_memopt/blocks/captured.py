@@ -26,8 +26,8 @@ from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.blocks.trial import Trial, rows_for_trial
 from lightning_memopt.blocks.variables import LIBRARIES, package_of
 from lightning_memopt.device.failures import failed_allocation
+from lightning_memopt.device.random import RandomState
 from lightning_memopt.engine.capture import Engine, NotCompiled, Trace, Unchecked, Variant
-from lightning_memopt.engine.conditions import RandomState
 from lightning_memopt.engine.coverage import Coverage
 from lightning_memopt.errors import EngineError, RecomputeError
 

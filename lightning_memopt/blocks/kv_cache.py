@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
-from lightning_memopt.engine.conditions import RandomState
+from lightning_memopt.device.random import RandomState
 
 
 class CacheNeeded(Exception):

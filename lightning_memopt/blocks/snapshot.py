@@ -15,7 +15,8 @@ from lightning_memopt._compat.torch import keeping_versions, storage_id, unobser
 from lightning_memopt.blocks.outcome import is_equal
 from lightning_memopt.blocks.reach import Reach
 from lightning_memopt.blocks.variables import Variable, read, write
-from lightning_memopt.engine.conditions import Conditions, RandomState
+from lightning_memopt.device.random import RandomState
+from lightning_memopt.engine.conditions import Conditions
 
 _SMALL = 1 << 16  # bytes. A larger tensor is copied only if it is a buffer, or known to be written
 _LARGE = 1 << 20

@@ -3,7 +3,6 @@
 import argparse
 import json
 import platform
-import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -16,7 +15,8 @@ from typing import Any
 import torch
 
 from lightning_memopt._atomic import atomic_write
-from lightning_memopt.device.footprint import capacity, size
+from lightning_memopt.device import Accelerator, device_of
+from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.selfcheck.catalog import checks_for
 from lightning_memopt.selfcheck.processes import Result, Runner
@@ -27,7 +27,7 @@ _PACKAGES = ("lightning-memopt", "torch", "lightning", "transformers", "deepspee
 
 def main(arguments: list[str]) -> int:
     options, deadline = _parser().parse_args(arguments), time.monotonic() + _SECONDS
-    if options.device == "cuda" and not torch.cuda.is_available():
+    if options.device == "cuda" and not Accelerator.count():
         raise ConfigurationError("--device cuda was given, but PyTorch sees no GPU.")
     checks = checks_for(options.device)
     for glob in options.only:
@@ -56,24 +56,20 @@ def _parser() -> argparse.ArgumentParser:
         description="Compares results, speed and memory with plain Lightning. It takes under eight minutes, downloads "
         "nothing, and exits with 1 if a check fails.",
     )
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if Accelerator.count() else "cpu")
     parser.add_argument("--only", action="append", default=[], metavar="GLOB", help="run only these, such as 'speed/*'")
     parser.add_argument("--json", type=Path, default=Path("memopt-check.json"), help="where to write the results")
     return parser
 
 
 def _machine(device: str) -> dict[str, Any]:
-    if device == "cuda":
-        name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    else:
-        details = Path("/proc/cpuinfo")
-        model = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
-        name = f"{torch.get_num_threads()} cores of {model[1] if model else platform.machine()}"
+    here = device_of(device)
+    count = f"{torch.get_num_threads()} cores of" if here.is_host else f"{Accelerator.count()} x"
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    described = f"{name}, {size(capacity(torch.device(device)))}"
+    described = f"{count} {here.name()}, {size(here.capacity())}"
     return {"device": described, "system": platform.platform(), "cuda": torch.version.cuda, "versions": versions}
 
 

@@ -49,6 +49,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _run(command: str, *arguments: str) -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or each download would describe this machine
     try:
         with importing(f"`memopt {command}`"):
             module = importlib.import_module(f"lightning_memopt.cli.{command}")

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.cli import output
 from lightning_memopt.cli.config import build, compose
+from lightning_memopt.device import Accelerator
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.options import Options
@@ -33,7 +34,7 @@ It takes the overrides of `memopt train`, and the hardware need not be here:
 
   memopt plan recipe=pretrain model=llama_7b trainer.accelerator=cuda trainer.devices=8 strategy.memory_budget=22GiB"""
 _ALTERNATIVES = 3
-_DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "auto": "cuda" if torch.cuda.is_available() else "cpu"}
+_DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "auto": "cuda" if Accelerator.count() else "cpu"}
 
 
 def main(overrides: list[str]) -> None:
@@ -71,7 +72,7 @@ def _hardware(trainer: DictConfig) -> tuple[str, int]:
     if (device := _DEVICES.get(trainer.accelerator)) is None:
         raise ConfigurationError(f"trainer.accelerator={trainer.accelerator} cannot be planned for. Use cpu or cuda.")
     if str(devices := trainer.devices) in ("auto", "-1"):
-        devices = torch.cuda.device_count() if device == "cuda" else 1
+        devices = Accelerator.count() if device == "cuda" else 1
     count = int(devices) if str(devices).isdigit() else len([one for one in str(devices).split(",") if one.strip()])
     if not count:
         raise ConfigurationError("Set `trainer.devices` to the number of devices on each node.")
@@ -102,11 +103,11 @@ def _sections(
         modes = dict.fromkeys(dry_run.blocks, options.recompute or "off")
         as_set = Plan(modes, planning.as_set(options), None, predictor.useful_heap_room)
         return [*_described(Search([predictor], Choices({})), as_set), _call(as_set, options, written)]
-    if asked.is_share and setting.device == "cuda" and not torch.cuda.is_available():
+    if asked.is_share and not (setting.is_on_host or Accelerator.count()):
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
     budget, planner = asked.bytes_on(torch.device(setting.device, 0), devices), Planner(dry_run, options)
     given = Given(planning.open_shardings(options, setting), cache(partial(_process, setting)), setting.accumulation)
-    here = torch.device(setting.device if torch.cuda.is_available() else "cpu")
+    here = torch.device(setting.device if Accelerator.count() else "cpu")
     given = replace(given, updates=worthwhile_updates(dry_run, trainer, here))
     choose = partial(planner.choose, [batch], limit=budget)
     choice, given, note = choose_sharding(choose, given, budget, planner, trainer, here)
@@ -130,7 +131,7 @@ def _sections(
 
 def _process(setting: Setting) -> tuple[int, int]:
     """This process has imported what a training process would."""
-    held = planning.process_bytes(torch.device("cpu"), setting.engine) if setting.device == "cpu" else 0
+    held = planning.process_bytes(torch.device("cpu"), setting.engine) if setting.is_on_host else 0
     return planning.as_baseline(held), 0
 
 
@@ -157,7 +158,7 @@ def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choi
 def _described(search: Search, plan: Plan) -> list[str]:
     peak, [predictor] = search.footprint(plan), search.predictors
     rows = [*vars(peak).items(), ("peak", peak.total)]
-    on_cpu = predictor.setting.device == "cpu"
+    on_cpu = predictor.setting.is_on_host
     if (held := predictor.host_bytes(plan)) and not on_cpu:
         rows.append(("in host memory", held))
     if on_disk := predictor.cost(plan).disk_bytes() + plan.offloaded * on_cpu:

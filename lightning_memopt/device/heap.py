@@ -3,12 +3,10 @@
 import math
 import os
 
-import torch
-
 from lightning_memopt._native import keep_freed_memory, return_freed_memory
-from lightning_memopt.device.footprint import MIB, address_limit, free_memory, in_use, peak_in_use
+from lightning_memopt.device import HOST
+from lightning_memopt.device.footprint import MIB
 
-_HOST = torch.device("cpu")
 _GROWTH = 32 * MIB  # between two trims
 _LEAST_SLACK = 96 * MIB
 _SLACK, _FRUGAL_SLACK = 0.25, 0.1  # of what steps need
@@ -31,21 +29,21 @@ class Heap:
         if not self._has_stepped:
             self._has_stepped = True
         elif self._is_measuring or not may_keep:
-            self._needed = max(self._needed or peak_in_use(_HOST), in_use(_HOST))
+            self._needed = max(self._needed or HOST.peak(), HOST.in_use())
             self._keep(may_keep and self._has_room())
         else:
             self.limit()
 
     def limit(self) -> None:
         """Call it wherever tensors may have been freed, such as between blocks."""
-        level = in_use(_HOST)
+        level = HOST.in_use()
         if self._is_measuring:
             self._needed = self._needed and max(self._needed, level)
         elif level > self._needed + max(_LEAST_SLACK, self._slack * self._needed):
             self._keep(False)
         if self._is_measuring and level > self._after_trim + _GROWTH:
             return_freed_memory()
-            self._after_trim = in_use(_HOST)
+            self._after_trim = HOST.in_use()
         self._after_trim = min(self._after_trim, level)
 
     def close(self) -> None:
@@ -53,8 +51,8 @@ class Heap:
 
     def _has_room(self) -> bool:
         is_configured = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM", "GLIBC_TUNABLES")) for name in os.environ)
-        spare = free_memory(_HOST) / self._processes + in_use(_HOST) - self._needed
-        return spare > self._needed / 2 and address_limit() == math.inf and not is_configured
+        spare = HOST.free() / self._processes + HOST.in_use() - self._needed
+        return spare > self._needed / 2 and HOST.address_limit() == math.inf and not is_configured
 
     def _keep(self, is_keeping: bool) -> None:
         self._is_measuring = not is_keeping

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from lightning_memopt._compat.torch import storage_id, unobserved
 from lightning_memopt._native import make_writable, map_privately
 from lightning_memopt.device.footprint import MIB, size
+from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.paging import PageWindow
-from lightning_memopt.device.tiers import is_in_memory
 from lightning_memopt.errors import ConfigurationError
 
 _SMALLEST = 1 << 14  # bytes. A smaller tensor stays in memory

@@ -1,4 +1,4 @@
-"""The memory below a device's own: files for a CPU, and pinned host memory for CUDA."""
+"""The memory below a device's own: files for a CPU, and pinned host memory for a GPU."""
 
 import mmap
 import os
@@ -7,7 +7,6 @@ import weakref
 from pathlib import Path
 from typing import Protocol
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -33,18 +32,6 @@ class Tier(Protocol):
         """Takes a flat tensor of bytes, which the caller may drop at once."""
 
     def close(self) -> None: ...
-
-
-def tier_below(device: torch.device, folder: Path | None) -> Tier | None:
-    if device.type == "cuda":
-        return PinnedMemory(device)
-    return Files(folder) if folder else None
-
-
-def is_in_memory(folder: Path) -> bool:
-    """Returns whether the folder's file system keeps its files in RAM."""
-    mounts = [each for each in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(each.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in ("tmpfs", "ramfs")
 
 
 class Files:
@@ -119,7 +106,7 @@ class PinnedMemory:
     prefetch_takes_memory = True
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._stream = torch.Stream(device)
 
     def begin_step(self) -> None:
         pass
@@ -132,25 +119,25 @@ class PinnedMemory:
 
 
 class _Pinned:
-    def __init__(self, data: Tensor, stream: torch.cuda.Stream) -> None:
+    def __init__(self, data: Tensor, stream: torch.Stream) -> None:
         self._device, self._stream = data.device, stream
         self._host = torch.empty_like(data, device="cpu", pin_memory=True)
-        self._arriving: tuple[Tensor, torch.cuda.Event] | None = None
-        stream.wait_stream(torch.cuda.current_stream(data.device))
-        with torch.cuda.stream(stream):
+        self._arriving: tuple[Tensor, torch.Event] | None = None
+        stream.wait_stream(torch.accelerator.current_stream(data.device))
+        with stream:
             self._host.copy_(data, non_blocking=True)
         data.record_stream(stream)  # or the allocator would hand out its memory during the copy
 
     def prefetch(self) -> None:
         if self._arriving is None:
-            with torch.cuda.stream(self._stream):
+            with self._stream:
                 self._arriving = self._host.to(self._device, non_blocking=True), self._stream.record_event()
 
     def load(self) -> Tensor:
         self.prefetch()
         assert self._arriving
         (data, arrival), self._arriving = self._arriving, None
-        computing = torch.cuda.current_stream(self._device)
+        computing = torch.accelerator.current_stream(self._device)
         computing.wait_event(arrival)
         data.record_stream(computing)
         return data

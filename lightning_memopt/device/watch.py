@@ -14,7 +14,8 @@ import torch
 
 from lightning_memopt._compat.python import frame_of_thread
 from lightning_memopt._native import keep_no_freed_tensors, return_freed_memory
-from lightning_memopt.device.footprint import MIB, address_limit, in_use, peak_in_use
+from lightning_memopt.device import HOST, device_of
+from lightning_memopt.device.footprint import MIB
 
 _TRAINERS = {"lightning", "lightning_fabric", "lightning_memopt", "lightning_utilities", "pytorch_lightning"}
 _NOT_THE_USERS = _TRAINERS | sys.stdlib_module_names | {"deepspeed", "torch"}
@@ -39,7 +40,7 @@ class MemoryWatch:
     """On a CPU a thread returns freed memory near the budget. Further below, it is left for the next step to reuse."""
 
     def __init__(self, device: torch.device, budget: int, release_caches: Callable[[], None]) -> None:
-        self.device, self.budget = device, budget
+        self.device, self.budget, self._memory = device, budget, device_of(device)
         self.fullest = 0  # the most that was in use with nothing left to return. Its reader resets it
         self._release_caches = release_caches
         self._rate = _FILL_RATE * min(torch.get_num_threads(), _MOST_THREADS)
@@ -51,25 +52,25 @@ class MemoryWatch:
         self._wake = threading.Event()
 
     def level(self) -> int:
-        return in_use(self.device)
+        return self._memory.in_use()
 
     def settled(self) -> int:
         """Returns the bytes in use, once what was freed has been returned."""
-        if self.device.type == "cpu":
+        if self._memory.is_host:
             return_freed_memory()
-            if in_use(self.device) > self._ceiling:
+            if self._memory.in_use() > self._ceiling:
                 self._release_caches()
                 return_freed_memory()
-        self.fullest = max(self.fullest, level := in_use(self.device))
+        self.fullest = max(self.fullest, level := self._memory.in_use())
         return level
 
     def has_room(self, needed: int) -> bool:
-        return in_use(self.device) + needed <= self.budget or self.settled() + needed <= self.budget
+        return self._memory.in_use() + needed <= self.budget or self.settled() + needed <= self.budget
 
     def enter(self, phase: str) -> Excess | None:
         """Begins a phase of the run. Returns how the one that ends has passed the budget, if it has."""
         # The mark is the process's, and others read it too, so it is never reset.
-        earlier, self._mark = self._mark, peak_in_use(self.device)
+        earlier, self._mark = self._mark, self._memory.peak()
         peak = max(self._mark if self._mark != earlier else 0, self._seen)
         excess = Excess(peak, self.phase, self._code) if peak > self._usual else None
         self.phase, self._seen, self._code = phase, 0, None
@@ -82,22 +83,24 @@ class MemoryWatch:
     def measuring(self) -> Iterator[None]:
         """Within this context no freed memory is kept, so that `fullest` becomes what is really needed."""
         ceiling, self._ceiling = self._ceiling, 0
-        mark, self.fullest = peak_in_use(self.device), 0
+        mark, self.fullest = self._memory.peak(), 0
         self._wake.set()
         try:
             yield
         finally:
             self.settled()
             self._ceiling = ceiling
-            if (peak := peak_in_use(self.device)) > mark or self.device.type != "cpu":
+            if (peak := self._memory.peak()) > mark or not self._memory.is_host:
                 self.fullest = max(self.fullest, peak)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        if self.device.type != "cpu":  # PyTorch's allocator counts only what is alive
+        if not self._memory.is_host:  # PyTorch's allocator counts only what is alive
             yield
             return
-        if address_limit() < _ADDRESSES_PER_BYTE * self.budget:  # such a limit also counts what the heap has returned
+        if (
+            HOST.address_limit() < _ADDRESSES_PER_BYTE * self.budget
+        ):  # such a limit also counts what the heap has returned
             keep_no_freed_tensors()
         done = threading.Event()
         thread = threading.Thread(target=self._poll, args=(done, threading.get_ident()), name="memopt-memory")
@@ -113,7 +116,7 @@ class MemoryWatch:
     def _poll(self, done: threading.Event, main_thread: int) -> None:
         settled = 0
         while not done.is_set():
-            level = in_use(self.device)
+            level = self._memory.in_use()
             if level > max(self.budget, self._seen):
                 self._seen, self._code = level, _users_code(frame_of_thread(main_thread))
             ceiling = self._ceiling

@@ -1,13 +1,12 @@
 """The global state that a computation depends on, so that it can run again as it ran before."""
 
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lightning_memopt.device.random import RandomState
 
 _DEVICES = ("cpu", "cuda")
 _ATTENTION = {
@@ -16,31 +15,6 @@ _ATTENTION = {
     SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
 }
-
-
-class RandomState:
-    """The global random streams of PyTorch, Python and NumPy, as they were when this object was made.
-
-    NumPy's takes the longest to read, and a captured graph never draws from it.
-    """
-
-    def __init__(self, *, with_numpy: bool = True) -> None:
-        self._host = torch.get_rng_state()
-        self._device = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        self._python = random.getstate()
-        self._numpy = np.random.get_state(legacy=False) if with_numpy else None
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._host)
-        if self._device is not None:
-            torch.cuda.set_rng_state(self._device)
-        random.setstate(self._python)
-        if self._numpy is not None:
-            np.random.set_state(self._numpy)
-
-    def by_name(self) -> dict[str, Any]:
-        streams = {"PyTorch's": self._host, "CUDA's": self._device, "Python's": self._python, "NumPy's": self._numpy}
-        return {f"{owner} random stream": state for owner, state in streams.items()}
 
 
 class Conditions:

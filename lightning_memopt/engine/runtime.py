@@ -16,6 +16,7 @@ from onnx import ModelProto
 from lightning_memopt._compat.torch import allows_tf32
 from lightning_memopt._native import dismiss_openmp_threads
 from lightning_memopt._notices import first_line
+from lightning_memopt.device import Accelerator
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.onnx_graph import OnnxGraph
 from lightning_memopt.errors import EngineError
@@ -101,7 +102,7 @@ class Runtime:
             return _Conditions(torch.get_num_threads(), 0, is_deterministic)
         # The runtime has one switch for both kinds of product, so every kind in the graph must allow it.
         uses_tf32 = all(allows for allows, has in zip(allows_tf32(), self._products[key], strict=True) if has)
-        stream = torch.cuda.current_stream(self.device).cuda_stream
+        stream = Accelerator(self.device).stream_handle()
         return _Conditions(1, stream, is_deterministic or torch.backends.cudnn.deterministic, uses_tf32)
 
     def run(self, key: str, outputs: list[str], inputs: dict[str, np.ndarray]) -> list[np.ndarray]:

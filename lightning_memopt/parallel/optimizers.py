@@ -11,6 +11,7 @@ from torch import Tensor, nn, optim
 from lightning_memopt._compat.torch import detach_optimizer_hooks, step_without_hooks, tensors_in
 from lightning_memopt._notices import first_line
 from lightning_memopt._optimizer_step import takes_hooks
+from lightning_memopt.device.random import keeping_random_state
 
 _ELEMENTWISE = (
     *(optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax),
@@ -110,7 +111,7 @@ class _Probe:
         values = torch.randn(1 + _STEPS, sum(sizes), generator=generator, dtype=torch.float32, device="cpu")
         start, *gradients = values.to(self._device)
         weights = [nn.Parameter(part.view(shape).clone()) for part, shape in zip(start.split(sizes), shapes)]  # noqa: B905
-        with torch.random.fork_rng(devices=[self._device] if self._device.type == "cuda" else []):
+        with keeping_random_state():
             optimizers = [self._over(members) for members in ([weights] if together else [[each] for each in weights])]
             for step, gradient in enumerate(gradients):
                 for index, (weight, part) in enumerate(zip(weights, gradient.split(sizes), strict=True)):

@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.torch import step_without_hooks
 from lightning_memopt._optimizer_step import can_fuse, is_fusable
 from lightning_memopt._scoped import attributes
+from lightning_memopt.device import device_of
 from lightning_memopt.parallel.optimizers import why_not_elementwise, with_groups
-
-PART_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}  # of weights in one call of the optimizer
 
 
 class Homes:
@@ -166,7 +165,7 @@ def _seeing(
 
 
 def _limit(weight: Tensor) -> int:
-    return PART_BYTES["cpu" if weight.is_cpu else "cuda"]
+    return device_of(weight.device).update_chunk_bytes
 
 
 def _how_many(weights: Sequence[nn.Parameter]) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from lightning_memopt.device.footprint import capacity, size
+from lightning_memopt.device import device_of
+from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError
 
 _AMOUNT = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<percent>%)|(?P<prefix>[kmgt])(?P<binary>i?)b|b?)", re.I)
@@ -46,4 +47,5 @@ class Budget:
 
 
 def room_on(device: torch.device, processes: int) -> int:
-    return capacity(device) // (processes if device.type == "cpu" else 1)
+    memory = device_of(device)
+    return memory.share(memory.capacity(), processes)

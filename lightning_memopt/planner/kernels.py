@@ -36,7 +36,7 @@ class Kernels(TorchFunctionMode):
             return np.ones(args[0].shape, torch.empty(0, dtype=args[0].dtype).numpy().dtype)
         if is_within_checkpoint():  # its replay comes after this mode has ended, and must save the same tensors
             return function(*args, **kwargs)
-        if self._setting.device == "cuda":
+        if not self._setting.is_on_host:
             if function is F.multi_head_attention_forward:  # it calls attention and dropout
                 with self:
                     return without_overrides(function)(*args, **kwargs)

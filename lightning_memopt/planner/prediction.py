@@ -68,7 +68,7 @@ class Predictor:
         """glibc seldom gives an aligned block to the next tensor of its size, so steps wander over this much."""
         blocks = min(len(self.profile.blocks), _BLOCKS_UNTIL_REUSE)
         share = _WANDERING * (1 if self.setting.has_arena else 0.25)  # eager code has more sizes, which fill the gaps
-        return int(share * blocks * self.profile.turnover[HEAP]) if self.setting.device == "cpu" else 0
+        return int(share * blocks * self.profile.turnover[HEAP]) if self.setting.is_on_host else 0
 
     def kept(self, plan: Plan, *, pinned: bool = False) -> Curve:
         costs = [costs[plan.recompute[name]] for name, costs in self.profile.blocks.items()]
@@ -104,7 +104,7 @@ class Predictor:
 
     def host_bytes(self, plan: Plan) -> int:
         """What a GPU's rank keeps in host memory."""
-        activations = plan.offloaded if self.setting.device == "cuda" else 0
+        activations = plan.offloaded if not self.setting.is_on_host else 0
         return activations + self.cost(plan).host_bytes()
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.device import device_of
 from lightning_memopt.parallel.data.settings import WHOLE
 
 MODES = ("off", "selective", "layer", *SLICED)  # each keeps less than the one before
@@ -52,13 +53,17 @@ class Setting:
     is_enforced: bool = False  # the prediction is for a budget, so it must err on the high side
 
     @property
+    def is_on_host(self) -> bool:
+        return device_of(self.device).is_host
+
+    @property
     def rates(self) -> Rates:
         return _RATES[self.device]
 
     @property
     def has_tier(self) -> bool:
         """Whether there is memory below the device's for activations."""
-        return self.is_training and (self.disk or self.device == "cuda")
+        return self.is_training and (self.disk or not self.is_on_host)
 
     @property
     def is_captured(self) -> bool:
@@ -99,7 +104,7 @@ class Sharding(NamedTuple):
 
     def is_mapped(self, setting: Setting) -> bool:
         """Tells whether the model computes on mapped files, so that nothing is gathered."""
-        return self.is_divisible and setting.disk and setting.device == "cpu" and setting.ranks == 1
+        return self.is_divisible and setting.disk and setting.is_on_host and setting.ranks == 1
 
 
 UNSHARDED = Sharding()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._optimizer_step import is_fusable
+from lightning_memopt.device import Accelerator
 from lightning_memopt.device.state_files import is_worth_a_file
 from lightning_memopt.parallel.optimizers import is_known_as_elementwise, with_groups
 from lightning_memopt.planner.fake_tensors import FakeTensors
@@ -78,14 +79,14 @@ def _small(weights: Iterable[Tensor]) -> int:
 def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
     """Watches a copy of the optimizer take two steps on a probe, on the GPU if it runs nowhere else."""
     update = _tried_on("cpu", optimizer, setting)
-    can_retry = update.is_guess and setting.device == "cuda" and torch.cuda.is_available()
-    return _tried_on("cuda", optimizer, setting) if can_retry else update
+    can_retry = update.is_guess and not setting.is_on_host and Accelerator.count()
+    return _tried_on(setting.device, optimizer, setting) if can_retry else update
 
 
 def _tried_on(device: str, optimizer: Optimizer, setting: Setting) -> Update:
     group = optimizer.param_groups[0]
     has_chosen = (group.get("fused"), group.get("foreach")) != (None, None)
-    on_cpu = setting.device == "cpu"
+    on_cpu = setting.is_on_host
     fuses = not setting.is_plain and on_cpu and setting.dtype is None and is_fusable(optimizer) and not has_chosen
     probe = torch.ones(_PROBE, dtype=torch.float32, device=device, requires_grad=True)
     probe.grad = torch.ones_like(probe)

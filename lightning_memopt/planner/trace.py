@@ -173,7 +173,7 @@ class _Like(NamedTuple):
 
 def _kernels(setting: Setting, *, in_block: bool) -> AbstractContextManager[Any]:
     """Any such mode would also keep PyTorch's attention layers off the path that they take in evaluation."""
-    is_needed = setting.is_training or setting.is_captured or setting.device != "cpu"
+    is_needed = setting.is_training or setting.is_captured or not setting.is_on_host
     return Kernels(setting, in_block=in_block) if is_needed else nullcontext()
 
 

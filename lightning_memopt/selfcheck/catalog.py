@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+from lightning_memopt.device import Accelerator, device_of
 
 _MODES = ("off", "selective", "layer")
 _PRECISIONS = {
@@ -31,7 +31,7 @@ class Check:
 def checks_for(device: str) -> list[Check]:
     """Returns the checks in order. Those that compile come last, so a slow machine runs out of time only on them."""
     engines = {"torch": None, "ort": _without_runtime(device), "inductor": _without_compiler(device)}
-    ranks = 2 if device == "cpu" or torch.cuda.device_count() > 1 else 1
+    ranks = 2 if device == "cpu" or Accelerator.count() > 1 else 1
     checks = [
         *_equality(device, "torch", engines["torch"]),
         *_equality(device, "ort", engines["ort"]),
@@ -53,7 +53,7 @@ def _equality(device: str, engine: str, obstacle: str | None) -> Iterator[Check]
         cases += [("gpt2", "layer", each) for each in _PRECISIONS[device]]
     for model, mode, precision in cases:
         arguments = {"model": model, "engine": engine, "recompute": mode, "precision": precision}
-        lacks_bf16 = device == "cuda" and "bf16" in precision and not torch.cuda.is_bf16_supported()
+        lacks_bf16 = "bf16" in precision and not device_of(device).has_bfloat16(natively=False)
         reason = obstacle or ("this GPU has no bfloat16" if lacks_bf16 else None)
         yield Check(f"equality/{engine}/{mode}/{precision}/{model}", "equality", arguments, reason)
 

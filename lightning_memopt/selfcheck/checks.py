@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_memopt import AggregateCheckpoint, MemOptStrategy
+from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.footprint import size
 from lightning_memopt.selfcheck import workload as workloads
 from lightning_memopt.selfcheck.workload import Workload, fit
@@ -104,11 +105,11 @@ def speed(device: str, peer: str | None = None, **options: Any) -> Outcome:
 def _usual_precision(device: str) -> str:
     if device == "cpu":
         return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    return "bf16-mixed" if device_of(device).has_bfloat16(natively=True) else "16-mixed"
 
 
 def _random_streams(device: str) -> Tensor:
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
+    return torch.cat([each.generator.get_state() for each in (HOST, device_of(device))])
 
 
 def _compared(workload: Workload, actual: L.Trainer, expected: L.Trainer) -> Outcome:

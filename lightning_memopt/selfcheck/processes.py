@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from lightning_memopt._notices import first_line
+from lightning_memopt.device import device_of
 from lightning_memopt.selfcheck.catalog import Check
 
 _SECONDS_FOR_ONE = 300.0
@@ -51,7 +51,7 @@ class Runner:
         # Any import may start CUDA, which a fork cannot inherit.
         self._context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
         self._context.set_forkserver_preload(_PRELOADED)
-        free = torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available
+        free = device_of(device).free()
         self._processes = min(torch.get_num_threads(), free // _BYTES_FOR_ONE, _MOST_AT_ONCE)
 
     def run(self, checks: Sequence[Check]) -> Iterator[Result]:
@@ -124,8 +124,7 @@ def _serve(check: Check, device: str, rank: int, port: int, folder: str, connect
 
         if not check.is_measured:
             torch.set_num_threads(1)
-        if device == "cuda":
-            torch.cuda.set_device(rank)
+        device_of(torch.device(device, rank)).make_current()
         if check.ranks > 1:
             os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
             dist.init_process_group(dist.get_default_backend_for_device(device), rank=rank, world_size=check.ranks)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_memopt._native import return_freed_memory
-from lightning_memopt.callbacks.report.gauges import PeakGauge, synchronize
-from lightning_memopt.device.footprint import beyond_pytorch, in_use
+from lightning_memopt.callbacks.report.gauges import PeakGauge
+from lightning_memopt.device import device_of
 
 _GIB = 1 << 30
 
@@ -68,7 +68,7 @@ def llama_for(device: str) -> Workload:
     """Returns a Llama of which plain Lightning fills up to half the device."""
     width, depth, vocabulary, batch_size, length = 256, 4, 8192, 8, 256
     if device == "cuda":
-        free, _ = torch.cuda.mem_get_info()
+        free = device_of(device).free()
         width, depth, batch_size = (2048, 12, 16) if free > 70 * _GIB else (1024, 8, 8 if free > 14 * _GIB else 2)
         vocabulary, length = 32000, 1024
     config = transformers.LlamaConfig(
@@ -124,19 +124,19 @@ class Run(L.Callback):
     peak: int = 0
 
     def on_train_batch_start(self, trainer: L.Trainer, *args: Any) -> None:
-        synchronize(self.device)
+        device_of(self.device).synchronize()
         self._began = time.perf_counter()
 
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, *args: Any) -> None:
-        synchronize(self.device)
+        device_of(self.device).synchronize()
         self.step_seconds.append(time.perf_counter() - self._began)
         self.losses.append(outputs["loss"].item())
-        self.peak = self._gauge.read() + max(beyond_pytorch(self.device) - self._beyond, 0)
+        self.peak = self._gauge.read() + max(device_of(self.device).uncounted() - self._beyond, 0)
 
     def begin(self) -> None:
         gc.collect()
         return_freed_memory()
-        self.held_before, self._beyond = in_use(self.device), beyond_pytorch(self.device)
+        self.held_before, self._beyond = device_of(self.device).in_use(), device_of(self.device).uncounted()
         self._gauge = PeakGauge(self.device)
         self._gauge.restart()
 
@@ -153,7 +153,7 @@ def fit(
 ) -> tuple[Run, L.Trainer]:
     """Trains an epoch of `steps` on all the processes of the check. Without a `strategy` it is plain Lightning."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    run = Run(torch.device(device, torch.cuda.current_device()) if device == "cuda" else torch.device(device))
+    run = Run(torch.device(device))
     run.begin()
     module = new_module(workload)
     prepare(module.net)

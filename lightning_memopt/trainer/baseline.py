@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
-from lightning_memopt.device.footprint import Footprint, resident_bytes
+from lightning_memopt.device import device_of
+from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.device.state_files import drop_pages, is_on_file
 from lightning_memopt.parallel.sharded_tensor import local_of
 from lightning_memopt.session import Session
@@ -17,23 +18,23 @@ class Baseline:
     """Its methods return a Predictor's `baseline` and `held`, or a part of them."""
 
     def __init__(self, trainer: Trainer, session: Session) -> None:
-        self._trainer, self._session, self._device = trainer, session, session.job.device
+        self._trainer, self._session, self._device = trainer, session, device_of(session.job.device)
         self._first: int | None = None
         self.for_backend = 0  # what set-up has added besides state, such as DDP's buckets. A plan counts that itself
 
     def before_set_up(self, planned: Footprint, allowance: int) -> tuple[int, int]:
-        return self.beyond_state(planned) + self._for_undo() + allowance * (self._device.type == "cpu"), 0
+        return self.beyond_state(planned) + self._for_undo() + allowance * self._device.is_host, 0
 
     def now(self, planned: Footprint) -> tuple[int, int]:
         self._session.trim()
         held = self.beyond_state(planned) - self.for_backend + self._for_undo()
         if self._first is None:
-            self._first = planning.as_baseline(held) if self._device.type == "cpu" else held
+            self._first = planning.as_baseline(held) if self._device.is_host else held
         return self._first, held
 
     def beyond_state(self, planned: Footprint) -> int:
         """Gradients and optimizer state beyond what is `planned` for, such as a history, stay in the figure."""
-        session, model, device = self._session, self._session.job.model, self._device
+        session, model, device = self._session, self._session.job.model, self._session.job.device
         shards, gradients, moments = session.backend.held()
         with session.job.splits.seals.lifted(state=True):
             gradients = gradients + [weight.grad for weight in model.parameters() if weight.grad is not None]
@@ -46,9 +47,9 @@ class Baseline:
 
     def _in_memory(self, tensors: Iterable[Tensor]) -> int:
         plain = (each for each in tensors if type(each) in (Tensor, nn.Parameter))
-        return resident_bytes((each for each in plain if not is_on_file(each)), self._device)
+        return self._device.resident_bytes(each for each in plain if not is_on_file(each))
 
     def _for_undo(self) -> int:
         """Returns the size of the copies from which a step can be taken back."""
         job = self._session.job
-        return resident_bytes(job.model.buffers(), self._device) * (job.ranks.size == 1)
+        return self._device.resident_bytes(job.model.buffers()) * (job.ranks.size == 1)

@@ -15,6 +15,7 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._notices import listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.revision import Usage
+from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import MIB, Footprint, size
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.errors import PlanningError
@@ -322,6 +323,6 @@ class Budgeting:
                 return False
 
         is_traced = not self.replanner(planner.step).untraced
-        jitter = _JITTER * (self._device.type == "cpu") * (1 if is_traced else 2)
+        jitter = _JITTER * device_of(self._device).is_host * (1 if is_traced else 2)
         needed = max(choice.peak, at_least) + jitter
         return nothing_fits(planner, self.budget, choice, needed, batch_size, fits if is_traced else None, note)

@@ -2,8 +2,8 @@
 
 import os
 import random
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer, TrainingLoop
 from lightning_memopt._notices import Notices
+from lightning_memopt.device import device_of
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.trainer.sampling import Order, RestOfEpoch, Sampling, is_resumable
 
@@ -162,17 +163,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
         "python": (version, torch.tensor(words, device="cpu"), gaussian),
         "numpy": (name, torch.from_numpy(np.asarray(keys).astype(np.int64)), *rest),
     }
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
-
-
-@contextmanager
-def keeping_random_state(device: torch.device) -> Iterator[None]:
-    """Restores the random streams on exit, also after an exception, which Lightning's `isolate_rng` does not."""
-    state = random_state(device)
-    try:
-        yield
-    finally:
-        set_random_state(state, device)
+    return state | ({} if device_of(device).is_host else {device.type: device_of(device).generator.get_state()})
 
 
 def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
@@ -181,5 +172,5 @@ def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
     random.setstate((version, tuple(words.tolist()), gaussian))
     name, keys, *rest = state["numpy"]
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"].clone(), device)
+    if device.type in state:
+        device_of(device).generator.set_state(state[device.type].clone())

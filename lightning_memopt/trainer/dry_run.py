@@ -20,6 +20,7 @@ from lightning_memopt._compat.torch import FakeTensor, without_fake_tracebacks
 from lightning_memopt._notices import summary
 from lightning_memopt.blocks.discovery import Selector, find_blocks
 from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.device.random import keeping_random_state
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.profile import HEAP, Profile, profile_of
@@ -27,7 +28,6 @@ from lightning_memopt.planner.recording import Abandoned
 from lightning_memopt.planner.setting import Setting
 from lightning_memopt.planner.state import ModelState, state_of
 from lightning_memopt.planner.trace import Backward, trace_step
-from lightning_memopt.trainer.data_position import keeping_random_state
 
 _SILENCED = ("log", "log_dict", "print", "clip_gradients")
 
@@ -138,7 +138,7 @@ class DryRun:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(Snapshot(module, (), {}, with_tensors=False).rewound())  # globals and closures
-            stack.enter_context(keeping_random_state(module.trainer.strategy.root_device))
+            stack.enter_context(keeping_random_state())
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(without_fake_tracebacks())
             stack.enter_context(redirect_stdout(io.StringIO()))

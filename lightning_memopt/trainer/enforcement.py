@@ -21,9 +21,10 @@ from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.offload import ActivationOffload
 from lightning_memopt.blocks.revision import Usage
 from lightning_memopt.blocks.tightening import Tightening
+from lightning_memopt.device import device_of
 from lightning_memopt.device.failures import failed_allocation
-from lightning_memopt.device.footprint import MIB, peak_in_use, size
-from lightning_memopt.device.tiers import is_in_memory, tier_below
+from lightning_memopt.device.footprint import MIB, size
+from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.watch import Excess, MemoryWatch
 from lightning_memopt.errors import MemOptWarning, RecomputeError
 from lightning_memopt.parallel.data.settings import DROPPING, IN_BACKWARD, WHOLE
@@ -51,8 +52,8 @@ class Enforcement:
         job, folder = session.job, session.options.zero.offload_path
         self.watch = MemoryWatch(job.device, budgeting.budget, session.trim)
         with job.ranks.failing_together():
-            tier = tier_below(job.device, folder) if job.training.is_fitting else None
-        if tier and job.device.type == "cpu" and folder and is_in_memory(folder):
+            tier = device_of(job.device).tier_below(folder) if job.training.is_fitting else None
+        if tier and device_of(job.device).is_host and folder and is_in_memory(folder):
             job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
         self._offload = tier and ActivationOffload(tier, self.watch, self._on_full_tier)
         self._excesses: dict[Any, Excess] = {}
@@ -219,7 +220,7 @@ class Enforcement:
 
     def _tighten_after(self, attempt: int, failure: str) -> None:
         self._budgeting.replanner(self._kind).tighten(math.inf if attempt else _FIRST_TIGHTENING)
-        if self.watch.device.type == "cpu":
+        if device_of(self.watch.device).is_host:
             keep_no_freed_tensors()
         self._retries += 1
         self._session.job.notices.say(
@@ -290,7 +291,7 @@ class Enforcement:
             memory_budget=self.watch.budget,
             predicted_peak=max((choice.peak for choice in planned), default=None),
             loss_rows=training.plan.loss_rows if training else None,
-            measured_peak=peak_in_use(self.watch.device),
+            measured_peak=device_of(self.watch.device).peak(),
             offloaded_activations=self._most_offloaded,
             retried_steps=self._retries,
             budget_excesses=tuple(map(self._worded, self._excesses.values())),

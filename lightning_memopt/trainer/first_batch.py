@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt.device.random import keeping_random_state
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.trainer.data_position import keeping_random_state
 
 _DEPTH = 3  # from a data module to its data set, that one's transform, and its generator
 
@@ -22,7 +22,7 @@ _DEPTH = 3  # from a data module to its data set, that one's transform, and its 
 def peek(trainer: Trainer) -> Any:
     """Returns a batch of the first training samples."""
     owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
-    with keeping_random_state(trainer.strategy.root_device), _keeping_generators(owners):
+    with keeping_random_state(), _keeping_generators(owners):
         loaders = lightning.new_training_loader(trainer)
         if isinstance(loaders, dict):
             return {name: _first_of(loader) for name, loader in loaders.items()}
@@ -38,7 +38,7 @@ def first_arguments(trainer: Trainer, step: str) -> list[tuple[Any, ...]]:
     if not trainer.enable_validation:
         return []
     owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
-    with keeping_random_state(trainer.strategy.root_device), _keeping_generators(owners):
+    with keeping_random_state(), _keeping_generators(owners):
         loaders = trainer.val_dataloaders or lightning.new_validation_loader(trainer)
         loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
         loaders = loaders if isinstance(loaders, list | tuple) else [loaders]

@@ -14,7 +14,8 @@ import torch
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._native import return_freed_memory
-from lightning_memopt.device.footprint import MIB, in_use, size
+from lightning_memopt.device import device_of
+from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.data import selection
@@ -74,7 +75,7 @@ def process_bytes(device: torch.device, engine: str) -> int:
         with suppress(ImportError):  # the engine will name the extra
             importlib.import_module("onnxruntime")
     return_freed_memory()
-    return in_use(device)
+    return device_of(device).in_use()
 
 
 def as_baseline(count: int) -> int:
@@ -96,7 +97,7 @@ def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
     """Returns those that agree with what the user set, and that can save memory on this hardware."""
     zero = options.zero
     stages = range(zero.stage, 2 if options.tensor_parallel > 1 else 4) if options.stage_is_open else [zero.stage]
-    can_offload = zero.offload is None and (setting.disk or setting.device == "cuda")
+    can_offload = zero.offload is None and (setting.disk or not setting.is_on_host)
     shardings = []
     for stage in stages:
         if stage == zero.stage or setting.ranks > 1:

@@ -11,7 +11,8 @@ from torch import nn
 from lightning_memopt import MemOptError
 from lightning_memopt.blocks import offload as offload_module
 from lightning_memopt.blocks.offload import ActivationOffload
-from lightning_memopt.device import tiers
+from lightning_memopt.device import device_of, tiers
+from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.watch import MemoryWatch
 from tests.support.device import DEVICE
 from tests.support.models import Residual, Stack, gpt2, tokens
@@ -24,7 +25,7 @@ ON_DISK = {"offload_path": "disk", "zero_stage": 0}
 @pytest.fixture
 def offload(tmp_path):
     device = torch.empty(0, device=DEVICE).device
-    offload = ActivationOffload(tiers.tier_below(device, tmp_path), MemoryWatch(device, 1 << 60, list), print)
+    offload = ActivationOffload(device_of(device).tier_below(tmp_path), MemoryWatch(device, 1 << 60, list), print)
     offload.planned = 1 << 60
     return offload
 
@@ -124,4 +125,4 @@ def test_a_folder_that_cannot_serve_is_named():
     Path("disk").write_text("a file")
     with pytest.raises(MemOptError, match="`offload_path` must be a folder that can be written"):
         fit(nn.Identity, budget("20GiB", **ON_DISK))
-    assert tiers.is_in_memory(Path("/dev/shm"))
+    assert is_in_memory(Path("/dev/shm"))

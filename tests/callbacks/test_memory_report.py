@@ -21,7 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_memopt import MemOptError, MemOptStrategy, MemoryReport
 from lightning_memopt.callbacks.report.timeline import highest_of
-from lightning_memopt.device.footprint import in_use, size
+from lightning_memopt.device import HOST
+from lightning_memopt.device.footprint import size
 from tests.support.models import WIDTH, Residual, Stack, Task, attending, tokens
 from tests.support.training import assert_same_training, fit, plain, planned, world, zero
 
@@ -156,7 +157,7 @@ def test_weights_that_are_mapped_from_a_file_are_not_taken_out_of_other():
     Path("weights").write_bytes(bytes(64 * MIB))
     net, resident = Stack(), []
     net.mapped = nn.Parameter(torch.from_file("weights", size=16 * MIB), requires_grad=False)
-    before = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: resident.append(in_use(CPU)))
+    before = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda *_: resident.append(HOST.in_use()))
     fit(lambda: net, "auto", batches(1), callbacks=[before, report := Kept()])
     assert report.findings.points[0].memory.other == pytest.approx(resident[0], abs=16 * MIB)
 
@@ -238,7 +239,7 @@ def test_the_peak_is_true_and_is_this_runs():
     resident, logger = [], Rows()
     callbacks = [
         report := Kept(),
-        AtBatch(3, lambda: resident.append(in_use(CPU)) or spike(128)),
+        AtBatch(3, lambda: resident.append(HOST.in_use()) or spike(128)),
         AtBatch(4, lambda: Path("/proc/self/clear_refs").write_text("5")),
     ]
     fit(Stack, "auto", batches(6), callbacks=callbacks, logger=logger, log_every_n_steps=2)
@@ -275,7 +276,7 @@ def on_two_ranks(build, strategy):
     """Rank 1 has the peak and no logger."""
     rank, _ = world()
     expected = fit(build, strategy(), batches(3))
-    dist.all_gather_object(resident := [0, 0], in_use(CPU) // MIB)
+    dist.all_gather_object(resident := [0, 0], HOST.in_use() // MIB)
     callbacks = [report := Kept(), AtBatch(2, lambda: rank and spike(max(resident) - resident[1] + 64))]
     logger = Rows() if rank == 0 else False
     run = fit(build, strategy(), batches(3), callbacks=callbacks, logger=logger, log_every_n_steps=3)

@@ -18,8 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_memopt import MemOptError
 from lightning_memopt.device import state_files
+from lightning_memopt.device.host import Host
 from lightning_memopt.device.state_files import is_on_file
-from lightning_memopt.parallel import partial_update
 from lightning_memopt.parallel.sharded_tensor import local_of
 from tests.parallel.test_disk import small_disk  # noqa: F401
 from tests.support.models import ConvNet, Residual, Stack, Task, images, llama
@@ -42,7 +42,7 @@ pytestmark = pytest.mark.cpu
 @contextmanager
 def at_small_scale():
     """Tiny weights go to files too, and a matrix is updated in three slices."""
-    with mock.patch.object(state_files, "_SMALLEST", 64), mock.patch.dict(partial_update.PART_BYTES, cpu=800):
+    with mock.patch.object(state_files, "_SMALLEST", 64), mock.patch.object(Host, "update_chunk_bytes", 800):
         yield
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
-from lightning_memopt.device.footprint import capacity, cgroup_limits
+from lightning_memopt.device import HOST
+from lightning_memopt.device.host import cgroup_limits
 from lightning_memopt.planner.budget import Budget
 
 CPU = torch.device("cpu")
@@ -27,7 +28,7 @@ def test_sizes_as_people_write_them(written, expected):
 
 
 def test_a_share_of_the_host_is_divided_among_its_processes():
-    assert Budget.parse("80 %").bytes_on(CPU, 2) == pytest.approx(0.4 * capacity(CPU), abs=2)
+    assert Budget.parse("80 %").bytes_on(CPU, 2) == pytest.approx(0.4 * HOST.capacity(), abs=2)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -18,6 +19,7 @@ from lightning_memopt.parallel.data.torch import cost as torch_cost
 from lightning_memopt.planner import prediction
 from lightning_memopt.trainer import budget as budgeting
 from lightning_memopt.trainer import enforcement, planning
+from tests.support.device import DEVICE
 from tests.support.models import Attending, Residual, Stack, Task, attending, gpt2, tokens
 from tests.support.optimizers import Lamb, Normalizing
 from tests.support.training import (
@@ -45,8 +47,8 @@ def tensors_only():
     for name in ("_STILL_TO_COME", "_JITTER"):
         patch.setattr(budgeting, name, 0)
     patch.setattr(enforcement, "_NEAR_MISS", 0)
-    for name in ("in_use", "peak_in_use"):
-        patch.setattr(watch, name, lambda device: 0)
+    empty = SimpleNamespace(in_use=int, peak=int, is_host=DEVICE == "cpu")
+    patch.setattr(watch, "device_of", lambda device: empty)
     return patch
 
 

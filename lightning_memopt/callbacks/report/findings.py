@@ -10,7 +10,8 @@ from lightning_memopt.callbacks.report.pace import Speed
 from lightning_memopt.callbacks.report.recording import BlockUse
 from lightning_memopt.callbacks.report.timeline import Point
 from lightning_memopt.callbacks.report.watch import Watch, moved
-from lightning_memopt.device.footprint import Footprint, capacity
+from lightning_memopt.device import device_of
+from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.report import LayerReport, Report
 from lightning_memopt.trainer.forecast import Forecast, forecast
@@ -84,7 +85,7 @@ def gather(watch: Watch, speed: Speed, peaks: dict[int, int], failure: Failure |
         peaks=peaks,
         peak_is_exact=watch.peak.is_exact,
         earlier_peak=watch.peak.earlier,
-        capacity=capacity(watch.device),
+        capacity=device_of(watch.device).capacity(),
         steps=watch.steps,
         speed=speed,
         recorded_step=recorded.number if recorded else None,
@@ -119,7 +120,7 @@ def _strategy_report(trainer: Trainer) -> Report | None:
 
 def _settings(watch: Watch, report: Report | None) -> list[str]:
     trainer, device = watch.trainer, watch.device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    name = "CPU" if device_of(device).is_host else device_of(device).name()
     shape = watch.recorded.size.shape if watch.recorded else ()
     settings = [
         type(trainer.strategy).__name__,

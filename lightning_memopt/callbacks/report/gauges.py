@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,13 +9,9 @@ from torch import Tensor
 
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
-from lightning_memopt.device.footprint import Footprint, in_use, peak_in_use, resident_bytes
+from lightning_memopt.device import HOST, device_of
+from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.trainer.strategy import StrategyMixin
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 class PeakGauge:
@@ -32,16 +27,12 @@ class PeakGauge:
         """Resets the mark, or loading the model or an earlier `fit` would hide the peak of this one."""
         self.earlier = self.read()
         self.highest = 0
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self.device)
-            return
-        try:
-            Path("/proc/self/clear_refs").write_text("5")
-        except OSError:  # some sandboxes have no such file
-            self.is_exact = False
+        self.is_exact = device_of(self.device).reset_peak()
 
     def read(self) -> int:
-        self.highest = max(self.highest, peak_in_use(self.device) if self.is_exact else in_use(self.device))
+        self.highest = max(
+            self.highest, device_of(self.device).peak() if self.is_exact else device_of(self.device).in_use()
+        )
         return self.highest
 
 
@@ -52,7 +43,7 @@ class StateGauge:
         self._weights = list(trainer.lightning_module.parameters())
         self._buffers = list(trainer.lightning_module.buffers())
         self._optimizers = trainer.optimizers
-        self._on_cuda = trainer.strategy.root_device.type == "cuda"
+        self._device = device_of(trainer.strategy.root_device)
         self._session = trainer.strategy._run.session if isinstance(trainer.strategy, StrategyMixin) else None
 
     def read(self) -> Footprint:
@@ -67,7 +58,7 @@ class StateGauge:
         )
 
     def page_in(self) -> None:
-        resident_bytes(self._weights, torch.device("cpu"))
+        HOST.resident_bytes(self._weights)
 
     def _bytes(self, tensors: Iterable[Any], seen: set[int]) -> int:
         total = 0
@@ -75,7 +66,7 @@ class StateGauge:
             with suppress(RuntimeError, ValueError):  # sparse, lazy and wrapper tensors have no storage to ask
                 local: Tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
                 storage = local.untyped_storage()
-                if (local.is_cuda if self._on_cuda else local.is_cpu) and storage.data_ptr() not in seen:
+                if self._device.holds(local) and storage.data_ptr() not in seen:
                     seen.add(storage.data_ptr())
                     total += storage.nbytes()
         return total

@@ -4,7 +4,8 @@ from lightning_memopt._notices import first_line
 from lightning_memopt.callbacks.report.findings import Failure
 from lightning_memopt.callbacks.report.timeline import peak_by_kind
 from lightning_memopt.callbacks.report.watch import Watch
-from lightning_memopt.device.footprint import capacity, size
+from lightning_memopt.device import device_of
+from lightning_memopt.device.footprint import size
 
 
 def examine(watch: Watch, error: BaseException) -> Failure:
@@ -25,5 +26,5 @@ def breakdown(watch: Watch, failure: Failure) -> str:
     who = f"Rank {watch.trainer.global_rank}" if watch.trainer.world_size > 1 else "The process"
     return (
         f"Out of memory in {failure.place}. {who} held {size(failure.held.total)} "
-        f"of {size(capacity(watch.device))}: {failure.held}."
+        f"of {size(device_of(watch.device).capacity())}: {failure.held}."
     )

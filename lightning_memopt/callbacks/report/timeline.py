@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
-from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge, synchronize
-from lightning_memopt.device.footprint import Footprint, in_use
+from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge
+from lightning_memopt.device import device_of
+from lightning_memopt.device.footprint import Footprint
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -69,7 +70,7 @@ class Timeline:
 
     def mark(self, phase: Phase, block: str | None = None, *, exactly: int | None = None, at_least: int = 0) -> None:
         """Begins a stretch of the step. `exactly` and `at_least` are bytes of activations."""
-        synchronize(self._peak.device)
+        device_of(self._peak.device).synchronize()
         with self._lock:
             self._sample()
             seconds, state = self._samples[-1][0], self._state.read()
@@ -78,7 +79,7 @@ class Timeline:
                 self.points.append(Point(moment, self.phase, self._block, self._between_marks(throughout, total)))
             self._samples.clear()
 
-            rest = max(in_use(self._peak.device) - state.total, 0)
+            rest = max(device_of(self._peak.device).in_use() - state.total, 0)
             activations = min(max(rest - self._held.other, at_least) if exactly is None else exactly, rest)
             self._held = replace(state, activations=activations, other=rest - activations)
             self.phase, self._block = phase, block
@@ -105,7 +106,7 @@ class Timeline:
     def _sample(self) -> None:
         """Samples the total, and the high-water mark, which reveals a spike that fell between two samples."""
         before, after = self._peak.highest, self._peak.read()
-        self._samples.append((self._seconds(), after if after > before else in_use(self._peak.device)))
+        self._samples.append((self._seconds(), after if after > before else device_of(self._peak.device).in_use()))
 
     def _seconds(self) -> float:
         return time.perf_counter() - self._origin

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.blocks.discovery import find_blocks
-from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge, synchronize
+from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge
 from lightning_memopt.callbacks.report.pace import BatchSize, Speed, Tally, over_ranks
 from lightning_memopt.callbacks.report.recording import Recording, Taps
 from lightning_memopt.callbacks.report.timeline import Timeline, peak_by_kind
-from lightning_memopt.device.footprint import Footprint, in_use
+from lightning_memopt.device import device_of
+from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 _ATTEMPTS = 8  # at recording a typical step
@@ -58,7 +59,7 @@ class Watch:
         else:
             self.taps = Taps(find_blocks(model))
         (state := StateGauge(trainer)).page_in()
-        self.baseline = max(in_use(self.device) - state.read().total, 0)
+        self.baseline = max(device_of(self.device).in_use() - state.read().total, 0)
         self._first_step = self._step_before = trainer.global_step
         self.peak.restart()
 
@@ -85,7 +86,7 @@ class Watch:
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_due = ends_step and interval and (logger_step + 1) % interval == 0
         if is_due:
-            synchronize(self.device)
+            device_of(self.device).synchronize()
         now = time.perf_counter()
         if now > self._peak_read_at + _SECONDS_BETWEEN_READINGS:  # in case someone resets the counter
             self.peak.read()
@@ -132,7 +133,7 @@ class Watch:
 
     def held_now(self) -> Footprint:
         state = StateGauge(self.trainer).read()
-        rest = max(in_use(self.device) - state.total, 0)
+        rest = max(device_of(self.device).in_use() - state.total, 0)
         idle = peak_by_kind(self.recorded.recording.timeline.points).other if self.recorded else rest
         return replace(state, activations=max(rest - idle, 0), other=min(rest, idle))
 

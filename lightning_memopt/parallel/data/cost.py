@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.parallel.data.settings import IN_BACKWARD, IN_PARTS, UPDATES, WHOLE
-from lightning_memopt.parallel.partial_update import PART_BYTES
 
 if TYPE_CHECKING:
     from lightning_memopt.planner.setting import Setting, Sharding
@@ -73,7 +73,7 @@ class ShardingCost:
     @property
     def _is_offloaded(self) -> bool:
         """On a CPU, host memory is the device's."""
-        return bool(self.sharding.offload) and (self.setting.device != "cpu" or self.setting.disk)
+        return bool(self.sharding.offload) and (not self.setting.is_on_host or self.setting.disk)
 
     def _temporaries(self, stepped: int) -> int:
         update = self.state.update
@@ -82,7 +82,10 @@ class ShardingCost:
     def _part(self, device: str) -> int:
         """Returns the most bytes of weights in one call of an optimizer that updates in parts."""
         state = self.state
-        return min(max(PART_BYTES[device], 0 if state.update.is_elementwise else state.largest_weight), state.trainable)
+        return min(
+            max(device_of(device).update_chunk_bytes, 0 if state.update.is_elementwise else state.largest_weight),
+            state.trainable,
+        )
 
     def _temporaries_in_parts(self, device: str) -> int:
         """A slice's first state is made apart, and then copied."""

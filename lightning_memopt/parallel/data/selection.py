@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_memopt._compat.torch import SHARDING
+from lightning_memopt.device import device_of
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.data.base import DataParallel, Job
 from lightning_memopt.parallel.data.cost import ShardingCost
@@ -52,7 +53,7 @@ def build(name: str, settings: ZeroSettings, job: Job) -> DataParallel:
         from lightning_memopt.parallel.data.torch.mapped import MappedBackend
         from lightning_memopt.parallel.data.torch.offload import OffloadBackend
 
-        is_mapped = settings.offload_path and job.device.type == "cpu" and job.ranks.size == 1
+        is_mapped = settings.offload_path and device_of(job.device).is_host and job.ranks.size == 1
         return (TorchBackend if not settings.offload else MappedBackend if is_mapped else OffloadBackend)(settings, job)
     from lightning_memopt.parallel.data.deepspeed.backend import DeepSpeedBackend
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lightning_memopt.device import device_of
+
 # How the optimizer steps on one device without ZeRO. Each takes less memory than the one before.
 WHOLE, IN_PARTS, DROPPING, IN_BACKWARD = UPDATES = (
     "as a whole",
@@ -37,7 +39,9 @@ class ZeroSettings:
 
     def offloads_weights(self, device: torch.device) -> bool:
         """On the PyTorch backend, FSDP2 takes a GPU's sharded weights to the host along with the optimizer."""
-        return self.offload == "all" or (self.offload is not None and self.shards_weights and device.type != "cpu")
+        return self.offload == "all" or (
+            self.offload is not None and self.shards_weights and not device_of(device).is_host
+        )
 
     def offload_device(self, *, weights: bool) -> str:
         if self.offload is None or (weights and self.offload != "all"):

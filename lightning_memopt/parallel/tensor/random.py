@@ -9,14 +9,14 @@ import hashlib
 import torch
 from torch import Tensor
 
+from lightning_memopt.device import device_of
+
 
 class RandomStreams:
     """Switches between the two streams. The shared one is an unsharded model's until a rank's own is drawn from."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
-        self._generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
+        self._generator = device_of(device).generator
         self._device, self._rank = device, rank
         self._forks: dict[int, tuple[Tensor, Tensor]] = {}  # by own seed: the shared state, and the first own one
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_memopt._notices import Notices
+from lightning_memopt.device import device_of
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.data.deepspeed.keys import FIXED, OPTIMIZER_OFFLOAD, STAGE, WEIGHT_OFFLOAD
 from lightning_memopt.parallel.data.deepspeed.user_config import examine
@@ -56,7 +57,7 @@ def build(
     """Returns the config to give to DeepSpeed. `sizes` is None while the model is still to be built."""
     largest = max(sizes.parameters) if sizes else 1
     bucket = 2 * (min(sum(sizes.parameters) // 8, LARGEST_BUCKET) // 2 + 1) if sizes else 2
-    overlaps = device.type == "cuda" and settings.offload_device(weights=True) != "nvme"
+    overlaps = device_of(device).is_asynchronous and settings.offload_device(weights=True) != "nvme"
     tunable: dict[str, Any] = {
         "zero_optimization.reduce_bucket_size": bucket,
         "zero_optimization.allgather_bucket_size": bucket,
@@ -64,8 +65,8 @@ def build(
         "zero_optimization.stage3_param_persistence_threshold": 0,
         "zero_optimization.stage3_max_reuse_distance": 0,
         "zero_optimization.stage3_prefetch_bucket_size": max(sizes.blocks, default=0) if sizes and overlaps else 0,
-        f"{OPTIMIZER_OFFLOAD}.pin_memory": device.type == "cuda",
-        f"{WEIGHT_OFFLOAD}.pin_memory": device.type == "cuda",
+        f"{OPTIMIZER_OFFLOAD}.pin_memory": device_of(device).is_asynchronous,
+        f"{WEIGHT_OFFLOAD}.pin_memory": device_of(device).is_asynchronous,
     }
     if swap_folder:
         tunable |= {
@@ -109,4 +110,8 @@ def _users_tuning(settings: ZeroSettings, sizes: ModelSizes | None, device: torc
     for name in _BUFFERS:
         if sizes and isinstance(tuning.get(name), int | float):
             tuning[name] = min(tuning[name], 2 * (sum(sizes.parameters) // 2 + 1))  # DeepSpeed wants it even
-    return {name: value for name, value in tuning.items() if device.type == "cuda" or not name.endswith(".pin_memory")}
+    return {
+        name: value
+        for name, value in tuning.items()
+        if device_of(device).is_asynchronous or not name.endswith(".pin_memory")
+    }

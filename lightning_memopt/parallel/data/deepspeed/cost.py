@@ -25,7 +25,7 @@ class DeepSpeedCost(ShardingCost):
 
     def resting(self) -> Footprint:
         state, setting, (stage, offload, *_) = self.state, self.setting, self.sharding
-        ranks, on_cpu = setting.ranks, setting.device == "cpu"
+        ranks, on_cpu = setting.ranks, setting.is_on_host
         bucket = min(state.trainable // 8, LARGEST_BUCKET * state.element_size)
         other = on_cpu * _IMPORT * (2 if "deepspeed" in sys.modules else 3) + 2 * max(bucket, state.largest_weight)
         has_masters = state.element_size < 4 or bool(offload)
@@ -50,12 +50,12 @@ class DeepSpeedCost(ShardingCost):
             gradients=state.trainable + self._masters if stage == 1 else 0,  # its shard is copied into a flat tensor
             optimizer=int(state.update.temporaries * stepped),
             # Gloo gathers the new weights into a buffer of its own.
-            other=state.trainable if stage < 3 and setting.device == "cpu" and setting.ranks > 1 else 0,
+            other=state.trainable if stage < 3 and setting.is_on_host and setting.ranks > 1 else 0,
         )
 
     def weights_at_the_ends(self) -> int:
         """The model is built in full. Unless it is on a disk, it is also gathered at the end, beside its shards."""
-        if self.sharding.stage < 3 or self.setting.device != "cpu":
+        if self.sharding.stage < 3 or not self.setting.is_on_host:
             return 0
         return self.state.weights + (0 if self._is_offloaded else self.resting().weights + self.state.largest_block)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lightning_memopt.device.tiers import is_in_memory
+from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.errors import ConfigurationError
 
 

@@ -14,6 +14,7 @@ from lightning_memopt._optimizer_step import around_update
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint.spill import Spill
 from lightning_memopt.checkpoint.state import OptimizerState
+from lightning_memopt.device import device_of
 from lightning_memopt.parallel import state
 from lightning_memopt.parallel.data.base import DataParallel, Job, ShardedSave, StepKind
 from lightning_memopt.parallel.data.rounds import Activity
@@ -47,7 +48,7 @@ class TorchBackend(DataParallel):
         self._buckets: list[Bucket] = []
         self._sharded: dict[nn.Parameter, ShardedBucket] = {}
         self._known: set[nn.Parameter] = set()
-        self._limit_heap = HeapSlack(is_active=job.device.type == "cpu")
+        self._limit_heap = HeapSlack(is_active=device_of(job.device).is_host)
         self._reducer = Reducer(
             job.ranks.data, self._before_reducing, lambda: self._fsdp.finish_reductions() if self._fsdp else None
         )
@@ -68,7 +69,7 @@ class TorchBackend(DataParallel):
         if self._is_needed and (settings.stage > 1 or settings.offload):
             self._shard_with_fsdp(blocks)
         # Finding a frozen weight's 16-bit copy compares values, for which the host would wait for a GPU.
-        if self._weights or (self._is_mixed and job.device.type == "cpu"):
+        if self._weights or (self._is_mixed and not device_of(job.device).is_asynchronous):
             self.gathering = self._running_block
         self.follow(optimizers)
         return_freed_memory()
@@ -78,7 +79,7 @@ class TorchBackend(DataParallel):
         self._hooks.enter_context(job.process_group())
         fsdp = self._fsdp = Fsdp(job, self._limit_heap, self._placement, self.settings.offloads_weights(job.device))
         if self.settings.shards_weights:
-            self._weights = ShardedWeights(job, prefetches=job.device.type != "cpu")
+            self._weights = ShardedWeights(job, prefetches=device_of(job.device).is_asynchronous)
 
         def bucket_of(weights: list[nn.Parameter]) -> ShardedBucket:
             self._placement.admit(weights)

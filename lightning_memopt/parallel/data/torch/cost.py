@@ -38,12 +38,12 @@ class TorchCost(ShardingCost):
             return Footprint(state.weights, 0, optimizer, 0, min(BUCKET_BYTES, state.trainable))
         weights = state.weights
         if self.sharding.stage == 3:
-            gathered = state.outside_blocks + state.largest_block * (1 if setting.device == "cpu" else 2)
+            gathered = state.outside_blocks + state.largest_block * (1 if setting.is_on_host else 2)
             weights = gathered + on_device * state.weights // setting.ranks
         # The gradients of the weights outside the blocks come first or last, and a bucket is copied to be sent.
         waiting = min(state.outside_blocks, state.trainable)
         gradients = on_device * state.trainable // setting.ranks + waiting
-        return Footprint(weights, gradients, optimizer, 0, 2 * bucket + _IMPORT * (setting.device == "cpu"))
+        return Footprint(weights, gradients, optimizer, 0, 2 * bucket + _IMPORT * setting.is_on_host)
 
     def updating(self) -> Footprint:
         state, on_device = self.state, not self._is_offloaded
@@ -55,7 +55,7 @@ class TorchCost(ShardingCost):
     def weights_at_the_ends(self) -> int:
         """The model is built in full, when there is no other state. At the end, what does not fit goes to files."""
         resting = self.resting()
-        is_on_host = self.sharding.stage == 3 and self.setting.device == "cpu"
+        is_on_host = self.sharding.stage == 3 and self.setting.is_on_host
         return (
             self.state.weights + self.state.largest_block - resting.gradients - resting.optimizer if is_on_host else 0
         )
@@ -72,7 +72,7 @@ class OffloadCost(TorchCost):
 
     @property
     def _streams_weights(self) -> bool:
-        return self.sharding.offload == "all" or (self.sharding.stage == 3 and self.setting.device != "cpu")
+        return self.sharding.offload == "all" or (self.sharding.stage == 3 and not self.setting.is_on_host)
 
     @property
     def _movable(self) -> Footprint:
@@ -93,7 +93,7 @@ class OffloadCost(TorchCost):
         if not self._is_offloaded:
             return super().resting()
         least, movable, share = self._least(), self._movable, self._resident_share
-        window = min(WINDOW_WITH_LATENCY, movable.total) * (self.setting.device == "cpu")
+        window = min(WINDOW_WITH_LATENCY, movable.total) * self.setting.is_on_host
         return Footprint(
             least.weights + int(share * movable.weights) + window,
             least.gradients + int(share * movable.gradients),

@@ -22,6 +22,7 @@ from lightning_memopt._compat.torch import (
     take_memory,
     with_local_tensor,
 )
+from lightning_memopt.device import device_of
 from lightning_memopt.device.relocation import relocate
 from lightning_memopt.device.state_files import can_stream
 from lightning_memopt.parallel.data.base import Job
@@ -58,9 +59,8 @@ class Fsdp:
         holder: Any = _Holder()
         for index, value in enumerate(values):
             holder.register_parameter(f"weight{index}", nn.Parameter(value))
-        policy = (
-            CPUOffloadPolicy(pin_memory=self.job.device.type == "cuda" and not files) if offload else OffloadPolicy()
-        )
+        pins = device_of(self.job.device).is_asynchronous and not files
+        policy = CPUOffloadPolicy(pin_memory=pins) if offload else OffloadPolicy()
         fully_shard(holder, mesh=self._mesh, offload_policy=policy)
         for sharing in fsdp_shards(holder) if files and self._offloads_weights else ():
             if files and can_stream(sharing[0]):
