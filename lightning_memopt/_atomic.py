@@ -1,70 +1,81 @@
-"""Files that are either whole or absent."""
+"""Files that are either whole or absent.
+
+What is not whole has a hidden name that says which process writes it. A lock could not tell that: on a network file
+system it may succeed and yet hold only on one node.
+"""
 
 import os
 import re
-import sys
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-_PARTIAL = re.compile(r"\..+\.([0-9a-f]{32}|staged)\.partial")
+_PARTIAL = re.compile(
+    r"\.(?P<name>.+)\.(?:(?P<machine>[0-9a-f]{8})-(?P<process>\d+-\d+)-\w+|[0-9a-f]{32}|staged)\.partial"
+)
+_SECONDS_UNTIL_ABANDONED = 2 * 3600  # without a write, by a process that cannot be asked
 
 
-def partial_path(path: Path, token: str | None = None) -> Path:
-    """A hidden name beside `path` for something that is not whole."""
-    return path.with_name(f".{path.name}.{token or uuid.uuid4().hex}.partial")
+def partial_path(path: Path) -> Path:
+    """Returns a new hidden name beside `path`, which is this process's for as long as it lives."""
+    writer = f"{_machine()}-{_process(os.getpid()) or '0-0'}"
+    return path.with_name(f".{path.name}.{writer}-{uuid.uuid4().hex[:6]}.partial")
 
 
-@contextmanager
-def writing_in(folder: Path) -> Iterator[None]:
-    """Tells other processes that a partial file or folder in `folder` may be in use. A kill ends the claim."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder, exclusive=False):
-        yield
+def partial_paths(folder: Path, name: str | None = None) -> list[Path]:
+    """Returns all of them, or those that are to become `name`."""
+    matches = {path: _PARTIAL.fullmatch(path.name) for path in folder.glob(".*")}
+    return [path for path, match in matches.items() if match and name in (None, match["name"])]
 
 
-def alone_in(folder: Path) -> AbstractContextManager[None]:
-    """Keeps writers out of `folder`. Raises `BlockingIOError` if a live process is writing there."""
-    return _locked(folder, exclusive=True)
+def is_abandoned(partial: Path) -> bool:
+    """Returns whether its writer has ended, or runs elsewhere and has long been silent."""
+    match = _PARTIAL.fullmatch(partial.name)
+    assert match
+    if match["machine"] == _machine() and (pid := int(match["process"].partition("-")[0])):
+        return _process(pid) != match["process"]
+    try:
+        inside = partial.rglob("*") if partial.is_dir() and not partial.is_symlink() else ()
+        changed = max(each.lstat().st_ctime for each in (partial, *inside))  # a rename counts too
+    except OSError:  # it is changing right now
+        return False
+    return time.time() > changed + _SECONDS_UNTIL_ABANDONED
 
 
-def partial_paths(folder: Path) -> list[Path]:
-    return [path for path in folder.glob(".*") if _PARTIAL.fullmatch(path.name)]
+def _machine() -> str:
+    """Is the same for processes that can see each other, and so differs between containers and users."""
+    with suppress(OSError):
+        boot, namespace = Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/ns/pid").readlink()
+        return f"{zlib.crc32(f'{boot} {namespace} {os.getuid()}'.encode()):08x}"
+    return uuid.uuid4().hex[:8]
 
 
-@contextmanager
-def _locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked loader worker would keep it
-            except BlockingIOError:
-                raise
-            except OSError:  # some network file systems cannot lock a folder
-                pass
-        yield
+def _process(pid: int) -> str | None:
+    """Names a live process by its number and its time of start, since numbers are used again."""
+    with suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if state == b"Z" else f"{pid}-{int(fields[18])}"
+    return None
 
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Writes beside `path` and renames on success. `durable` also makes the result survive a power cut."""
     partial = partial_path(path)
-    with writing_in(path.parent):
-        try:
-            with partial.open("wb") as file:
-                yield file
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
 

@@ -56,10 +56,16 @@ def return_freed_memory() -> None:
 
 
 def page_out(address: int, size: int) -> None:
-    """Gives up the pages of a mapped file that have only been read."""
+    """Gives up the pages of a mapped file that have only been read, if the process owns the file or may write it."""
     if advise := _function("madvise"):
         start = address - address % mmap.PAGESIZE
         advise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_PAGEOUT)
+
+
+def unmap_pages(start: int, size: int) -> None:
+    """Gives up the pages of anyone's mapped file. What was written to a private mapping is lost."""
+    if advise := _function("madvise"):
+        advise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def make_writable(address: int, size: int) -> None:

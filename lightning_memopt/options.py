@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -18,8 +19,9 @@ from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
 from lightning_memopt._notices import Notices
 from lightning_memopt.blocks.discovery import Selector
-from lightning_memopt.device import HOST
+from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.footprint import MIB
+from lightning_memopt.device.mounts import is_on_local_disk
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.building import Building
 from lightning_memopt.parallel.data.deepspeed.keys import STAGE
@@ -73,18 +75,22 @@ class Options:
 
     def building(self, device: torch.device, processes: int, root: Path, notices: Notices) -> Building | None:
         """Returns None if the full model is to stay on each of the node's `processes` anyway."""
-        zero, host = self.zero, torch.device("cpu")
+        zero, is_on_host = self.zero, device_of(device).is_host
+        free = HOST.share(HOST.free(), processes)
+        if self.memory_budget and is_on_host:
+            free = max(self.memory_budget.bytes_on(device, processes) - HOST.in_use(), 0)
         if zero.offload_path and self.memory_budget:
-            room = (
-                self.memory_budget.bytes_on(host, processes) - HOST.in_use()
-                if device == host
-                else HOST.free() // processes
-            )
-            return Building(zero.offload_path, max(room, 0) // 2, zero.offload is not None, notices)
+            return Building([free // 2, zero.offload_path], zero.offload is not None, notices)
         if zero.offload_path and zero.offloads_weights(device):
-            return Building(zero.offload_path, 0, True, notices)
-        is_spread = zero.shards_weights and (processes > 1 or device != host)
-        return Building(zero.offload_path or root, _BUILT_IN_MEMORY, False, notices) if is_spread else None
+            return Building([zero.offload_path], True, notices)
+        if not zero.shards_weights or (processes == 1 and is_on_host):
+            return None
+        if zero.offload_path:
+            return Building([_BUILT_IN_MEMORY, zero.offload_path], False, notices)
+        # A CPU's memory is what stage 3 is to spare, and beside a GPU it lies idle. `root` is often a network's.
+        local = [*filter(is_on_local_disk, dict.fromkeys([root, Path(tempfile.gettempdir())]))]
+        places: list[Path | int] = [_BUILT_IN_MEMORY, *local, free // 2] if is_on_host else [free // 2, *local]
+        return Building(places + [root] * (root not in local), False, notices)
 
     def usable_on(self, device: str) -> "Options":
         """Resolves `engine="auto"`, and turns off a default that cannot work here. A user's choice raises instead."""

@@ -40,6 +40,7 @@ class Report:
     budget_excesses: tuple[str, ...] = ()  # where the budget was passed
     budget_notes: tuple[str, ...] = ()
     offloaded_state: int = 0  # this rank's bytes of weights, gradients and optimizer state, on the PyTorch backend
+    gloo_fallback: str | None = None  # why flags and counts cross ranks over NCCL
 
     def __str__(self) -> str:
         rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
@@ -62,6 +63,8 @@ class Report:
         if self.zero_backend:
             lines.append(f"ZeRO backend: {self.zero_backend} ({self.zero_backend_reason}).")
             lines[-1] += f" State offloaded: {size(self.offloaded_state)}." * bool(self.offloaded_state)
+        if self.gloo_fallback:
+            lines.append(f"Flags and counts go over NCCL, as {self.gloo_fallback}.")
         if self.memory_budget:
             predicted = size(self.predicted_peak) if self.predicted_peak else "not known"
             line = f"Memory budget: {size(self.memory_budget)}. Predicted peak: {predicted}."

@@ -18,7 +18,7 @@ from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.device import device_of
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import to_memory
-from lightning_memopt.device.state_files import drop_pages
+from lightning_memopt.device.state_files import copy_on_file, drop_pages
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.options import Options
@@ -195,8 +195,12 @@ class Session:
         if fallback := self.options.chunked_loss_fallback:
             self.job.notices.say(fallback, f"The loss is not chunked, as {fallback}.")
         if self.options.chunked_loss:
-            same_graph = self.backend.needs_same_graph
-            self._loss = ChunkedLoss(self.job.model, self.blocks.modules, self.job.notices, same_graph=same_graph)
+            job, device, folder = self.job, device_of(self.job.device), self.settings.offload_path
+            is_streaming = folder and device.is_host and self.backend.name == "torch"
+            copy = partial(copy_on_file, folder) if folder and is_streaming else Tensor.clone
+            self._loss = ChunkedLoss(
+                job.model, self.blocks.modules, device, job.notices, same_graph=self.backend.needs_same_graph, copy=copy
+            )
             enter(self._loss.installed())
         for optimizer in self.optimizers:
             enter(fused_on_cpu(optimizer))
@@ -335,5 +339,10 @@ class Session:
         loss = self._loss.outcome() if self._loss else (False, options.chunked_loss_fallback or "chunked_loss=False")
         report = Report(self.blocks.reports(), self.settings.stage, self.settings.offload, *self.blocks.counts(), *loss)
         reason = "; ".join(filter(None, [self._backend_reason, *self.backend.limits])) or None
-        offloaded = self.backend.offloaded_bytes()
-        return replace(report, zero_backend=self.backend.name, zero_backend_reason=reason, offloaded_state=offloaded)
+        return replace(
+            report,
+            zero_backend=self.backend.name,
+            zero_backend_reason=reason,
+            offloaded_state=self.backend.offloaded_bytes(),
+            gloo_fallback=self.job.ranks.fallback,
+        )

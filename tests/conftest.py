@@ -1,11 +1,15 @@
 import gc
 import os
+import shutil
+import subprocess
+import uuid
 from collections import defaultdict
 from unittest import mock
 
 import pytest
 
-from tests.support.device import DEVICE, compute_in_float32
+from lightning_memopt.loss import evaluation
+from tests.support.device import DEFAULT_CHUNK, DEVICE, require_engine, take_device
 from tests.support.operators import keep_compiled_operators
 from tests.support.ranks import RankPool
 
@@ -13,8 +17,7 @@ _SAME_REFERENCE = ("backends", "stage", "offload", "engine", "recompute")
 
 
 def pytest_configure():
-    if DEVICE == "cuda":
-        compute_in_float32()
+    take_device()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,6 +42,9 @@ def pytest_runtest_setup(item):
     other = {"cpu": "cuda", "cuda": "cpu"}[DEVICE]
     if item.get_closest_marker(other):
         pytest.skip(f"needs MEMOPT_TEST_DEVICE={other}")
+    for mark in item.iter_markers("engine"):
+        require_engine(*mark.args)
+    require_engine(getattr(item, "callspec", None) and item.callspec.params.get("engine"))
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +52,32 @@ def ranks():
     pool = RankPool()
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def nodes():
+    """Two network namespaces, joined by a cable and to nothing else."""
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and `ip`, from iproute2")
+    names = [f"memopt-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    steps = [f"netns add {name}" for name in names]
+    steps += [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+    for node, name in enumerate(names):
+        steps += [f"-n {name} address add 192.0.2.{node + 1}/24 dev cable"]
+        steps += [f"-n {name} link set {device} up" for device in ("lo", "cable")]
+    try:
+        for step in steps:
+            if (result := subprocess.run(["ip", *step.split()], capture_output=True, text=True)).returncode:
+                pytest.skip(f"`ip {step}` is not allowed here: {result.stderr}")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@pytest.fixture
+def default_chunks(monkeypatch):
+    monkeypatch.setattr(evaluation, "_ACCELERATOR_CHUNK", DEFAULT_CHUNK)
 
 
 @pytest.fixture(params=["deepspeed", "torch"])

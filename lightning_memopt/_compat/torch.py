@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, fx, nn
+from torch.nn.attention import SDPBackend
 
 from lightning_memopt._compat import Feature, private
 from lightning_memopt._scoped import attributes
@@ -83,6 +84,8 @@ _SECOND_RUN = (
     "torch:autograd.Variable._execution_engine",
     "torch:autograd._unsafe_preserve_version_counter",
     "torch.autograd.forward_ad:_current_level",
+    "torch:autograd._get_sequence_nr",
+    "torch.nn.attention:_cur_sdpa_kernel_backends",
     "torch.nn.modules.module:_global_forward_hooks",
     "torch.nn.modules.module:_global_forward_pre_hooks",
 )
@@ -147,7 +150,6 @@ PLANNER = Feature(
         "torch.utils._pytree:tree_flatten",
         "torch:_C._storage_Use_Count",
         "torch:UntypedStorage._cdata",
-        "torch:autograd._get_sequence_nr",
     ),
 )
 SHARDING = Feature(
@@ -406,6 +408,11 @@ def fused_attention_operators() -> set[OpOverload]:
     names = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
     packets = (getattr(torch.ops.aten, f"_scaled_dot_product_{name}", None) for name in names)
     return {packet.default for packet in packets if packet}
+
+
+def attention_kernels() -> list[SDPBackend]:
+    """Returns those that are allowed, in the order in which they are tried."""
+    return torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
 
 
 def allows_tf32() -> tuple[bool, bool]:

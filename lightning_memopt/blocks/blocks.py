@@ -63,6 +63,8 @@ class Blocks:
         self.has_room = not options.memory_budget  # for a compilation that no plan has counted
         # Is called before each block, with whether it could keep less than planned. Returns whether it must.
         self.is_short_of_memory: Callable[[str, bool], bool] | None = None
+        # Is called before each replay. Returns whether a wrong gradient would outlast a repeat of the step.
+        self.are_gradients_final: Callable[[], bool] = bool
         self.heap = heap
         self._model, self.notices = model, notices
         self.repeated = dict(blocks)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memopt._compat.torch import allows_tf32
 from lightning_memopt.blocks.reach import CONTAINERS, is_open
 from lightning_memopt.engine.conditions import is_autocasting
 
@@ -47,6 +46,7 @@ class Outcome:
     values: list[tuple[str, Any]] = field(default_factory=list)
     gradients: list[tuple[str, Any]] = field(default_factory=list)
     random_states: dict[str, Any] = field(default_factory=dict)
+    uses_tf32: bool = False
 
     def add(self, label: str, value: Any) -> None:
         value = torch.tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "fiub" else value
@@ -61,7 +61,7 @@ class Outcome:
             if not is_equal(self.random_states[label], state):
                 return label
         dtypes = {value.values.dtype for _, value in eager.values if isinstance(value, _Sample)}
-        is_coarse = is_autocasting() or dtypes & {torch.float16, torch.bfloat16} or _uses_tf32(eager)
+        is_coarse = is_autocasting() or dtypes & {torch.float16, torch.bfloat16} or eager.uses_tf32
         for actual, expected, tolerance, floor in (
             (self.values, eager.values, _VALUE_TOLERANCE, _VALUE_FLOOR),
             (self.gradients, eager.gradients, _GRADIENT_TOLERANCE, _GRADIENT_FLOOR),
@@ -97,12 +97,6 @@ def leaves(label: str, value: Any, known: set[int], depth: int = _DEPTH) -> Iter
         yield from leaves(label, vars(value), known, depth - 1)
     else:
         yield label, value
-
-
-def _uses_tf32(outcome: Outcome) -> bool:
-    return any(isinstance(value, _Sample) and value.kind[3].type == "cuda" for _, value in outcome.values) and any(
-        allows_tf32()
-    )
 
 
 def _is_close(actual: Any, expected: Any, tolerance: float, least: float) -> bool:

@@ -29,12 +29,22 @@ _PROOFS = 3  # calls in which a budget's choice is replayed at once, while the a
 class Recompute:
     """Recomputes one block. If a budget chose that and it cannot be done, the activations are kept instead."""
 
-    def __init__(self, name: str, block: nn.Module, *, is_planned: bool, least_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        name: str,
+        block: nn.Module,
+        *,
+        is_planned: bool,
+        least_bytes: int = 0,
+        is_urgent: Callable[[], bool] = bool,
+    ) -> None:
+        """`is_urgent` tells whether a replay must be checked before its gradients count, even if the host must wait."""
         self.obstacle: str | None = None
         self.has_dropped = False
         self.usage: Usage | None = None  # is added to while someone wants it
         self._least_bytes = least_bytes  # a call that saves less keeps it
         self._name, self._block, self._is_planned = name, block, is_planned
+        self._is_urgent = is_urgent
         self._calls = 0
         self._written: dict[int, Tensor] = {}  # the weights and large tensors that the forward writes to
         self._finished: weakref.WeakSet[_Dropped] = weakref.WeakSet()
@@ -81,7 +91,7 @@ class Recompute:
             elif missed:  # this call keeps its activations, and the next one copies these too
                 self._written |= {id(tensor): tensor for tensor in missed if tensor.grad_fn is None}
             elif not self._is_too_small(call, inputs):
-                call.prepare(args, kwargs, copy_inputs=is_optional)
+                call.prepare(args, kwargs, output, copy_inputs=is_optional)
                 self._drop(call)
             call.keep()
             return output
@@ -129,26 +139,32 @@ class Recompute:
                 return self.refuse(str(mismatch))
             call.costly = costly
         self.has_dropped = True
-        call.drop(_Dropped(call, self._on_mismatch, self._finished))
+        call.drop(_Dropped(call, self._on_mismatch, self._is_urgent, self._finished))
         count_as_saved(call.costly.tensors() if call.costly else ())
 
 
 class _Dropped:
     """Brings back the activations of one call, once for each backward pass, of which `retain_graph` allows several."""
 
-    def __init__(self, call: Call, error: Callable[[str], RecomputeError], finished: weakref.WeakSet[Any]) -> None:
+    def __init__(
+        self,
+        call: Call,
+        error: Callable[[str], RecomputeError],
+        is_urgent: Callable[[], bool],
+        finished: weakref.WeakSet[Any],
+    ) -> None:
         self.call: Call | None = call
-        self._error, self._finished = error, finished
+        self._error, self._is_urgent, self._finished = error, is_urgent, finished
 
     def __call__(self) -> None:
         if self.call is None:
             raise self._error("a backward pass needs it again in a later step, without `retain_graph=True`")
         is_in_backward = running_backward() is not None
         try:
-            tensors, verdict = self.call.replay(may_wait=is_in_backward)
+            tensors, verdict = self.call.replay(may_defer=is_in_backward and not self._is_urgent())
         except Mismatch as mismatch:
             raise self._error(str(mismatch)) from mismatch.__cause__
-        if is_in_backward and not verdict.is_cpu:  # to read it now would stall the GPU at each block
+        if verdict is not None:  # to read it now would stall the GPU at each block
             after_backward(partial(self._read, verdict))
         if is_in_backward and not is_graph_retained():
             self._finished.add(self)

@@ -9,20 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import active_saved_tensor_hooks, base_of, storage_id, tensors_in, version_of
+from lightning_memopt._compat.torch import (
+    active_saved_tensor_hooks,
+    base_of,
+    next_autograd_node,
+    storage_id,
+    tensors_in,
+    version_of,
+)
 from lightning_memopt._notices import summary
 from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
 from lightning_memopt.blocks.aliases import Likeness
-from lightning_memopt.blocks.fingerprint import Fingerprint
+from lightning_memopt.blocks.fingerprint import Fingerprint, Sample
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.hooks import Hooks
 from lightning_memopt.blocks.selective import CostlyResults
 from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.blocks.tf32 import uses_tf32
+from lightning_memopt.device import device_of
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.capture import Unchecked
 from lightning_memopt.errors import MemOptError
 
 OTHER_VALUES = "its second run gave other values than its first"
+_KERNEL_STATE = 128  # bytes
 
 
 class Mismatch(Exception):
@@ -70,6 +80,15 @@ def kept(tensor: Tensor) -> Callable[[], Tensor]:
         return partial(unpack, pack(tensor))
 
 
+def _is_kernel_state(tensor: Tensor) -> bool:
+    """A few integers may be a seed that was never written, as FlashAttention's is without dropout.
+
+    They cannot be compared, and need not be: to keep them costs nothing, and gives the backward pass the right ones.
+    """
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+    return is_integer and storage_id(tensor) != 0 and tensor.untyped_storage().nbytes() <= _KERNEL_STATE
+
+
 class Call:
     """Runs a block, holding what it saves until the caller either keeps or drops that."""
 
@@ -84,6 +103,7 @@ class Call:
         self._dropped: set[int] = set()  # by position among the saved tensors
         self._weights: set[int] = set()  # by position among the dropped ones
         self._expected: Fingerprint
+        self._block, self._first_node, self._uses_tf32 = block, 0, False
         self._arguments: dict[Any, Any] = {}
         self._inputs: list[tuple[list[Any], Callable[[], Tensor], Likeness]] = []  # each with its keys
         self._nested: list[tuple[Tensor, int]] = []
@@ -102,6 +122,7 @@ class Call:
                 stack.enter_context(self.costly)
             if watch_hooks:
                 stack.enter_context(self._hooks.watched())
+            self._first_node = next_autograd_node()
             return self._forward(*args, **kwargs)
 
     def droppable_bytes(self, inputs: list[Tensor]) -> int:
@@ -111,7 +132,7 @@ class Call:
         others = {0, *self._snapshot.storages, *map(storage_id, inputs)}
         return sum(tensor.untyped_storage().nbytes() for key, tensor in own.items() if key not in others)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, copy_inputs: bool) -> None:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, *, copy_inputs: bool) -> None:
         """Keeps what a replay starts from, and takes the fingerprints that it must match.
 
         The caller may go on to overwrite an input that the block has not saved itself. `copy_inputs` allows for that.
@@ -132,7 +153,7 @@ class Call:
         for position, held in self._held():
             assert held.tensor is not None
             # A buffer stays autograd's to check, and to read as it is by then.
-            is_state = storage_id(held.tensor) in self._snapshot.storages
+            is_state = storage_id(held.tensor) in self._snapshot.storages or _is_kernel_state(held.tensor)
             if is_state or position in self._hooks.saved_by_observers or version_of(held.tensor) != held.version:
                 held.keep()
             else:
@@ -140,6 +161,8 @@ class Call:
         tensors, self._dropped = list(dropped.values()), set(dropped)
         self._weights = {index for index, tensor in enumerate(tensors) if isinstance(base_of(tensor), nn.Parameter)}
         self._expected = Fingerprint(tensors, unread=self._weights)
+        if self._expected.could_use_tf32:
+            self._uses_tf32 = uses_tf32(self._block, tensors_in(output), self._first_node)
 
     def keep(self, *, with_hooks: bool = True) -> None:
         for _, held in self._held():
@@ -154,30 +177,29 @@ class Call:
             if held := self._saved[position]():
                 held.tensor = tensor
 
-    def replay(self, *, may_wait: bool = False) -> tuple[dict[int, Tensor], Tensor]:
-        """Returns the dropped tensors. Raises if they differ; with `may_wait`, a GPU's verdict is returned unread.
+    def replay(self, *, may_defer: bool = False) -> tuple[dict[int, Tensor], Tensor | None]:
+        """Returns the dropped tensors. Raises if they differ; with `may_defer`, a GPU's verdict is returned unread.
 
-        Before `drop`, each is compared as it comes and let go, so that the activations are not in memory twice.
+        Before `drop`, each is sampled as it comes and let go, so that the activations are not in memory twice.
         """
         if not self._dropped:
-            return {}, torch.tensor(False, device="cpu")
+            return {}, None
         if self._hooks.has_observers:
             with suppress(Mismatch):  # else the forward reads what a hook has stored
-                return self._replay(observers=False, may_wait=False)
-        return self._replay(observers=True, may_wait=may_wait)
+                return self._replay(observers=False, may_defer=False)
+        return self._replay(observers=True, may_defer=may_defer)
 
-    def _replay(self, *, observers: bool, may_wait: bool) -> tuple[dict[int, Tensor], Tensor]:
+    def _replay(self, *, observers: bool, may_defer: bool) -> tuple[dict[int, Tensor], Tensor | None]:
         skipped = set() if observers else self._hooks.saved_by_observers
         positions = (position for position in range(len(self._saved)) if position not in skipped)
         last, tensors = max(self._dropped), {}
         firsts = {position: held.tensor for position, held in self._held() if not held.replay}
-        verdicts = []
+        samples: dict[int, Sample] = {}
 
         def pack(tensor: Tensor) -> Tensor:
             position, tensor = next(positions, last), tensor.detach()
             if position in self._dropped and (first := firsts.get(position)) is not None:
-                unread = [0] * isinstance(base_of(first), nn.Parameter)
-                verdicts.append(Fingerprint([first], unread).differs_from(Fingerprint([tensor], unread)))
+                samples[position] = Sample.copied(tensor, is_read=not isinstance(base_of(first), nn.Parameter))
                 tensor = first.detach()
             if position in self._dropped:
                 tensors[position] = tensor
@@ -215,12 +237,13 @@ class Call:
         finally:
             tensors.clear()  # the replay's own graph may outlive it, and holds `pack`
             firsts.clear()
-        if any(verdicts):
+        second = Fingerprint([samples.get(position, tensor) for position, tensor in found.items()], self._weights)
+        verdict = self._expected.differs_from(second, uses_tf32=self._uses_tf32)
+        if may_defer and device_of(verdict.device).is_asynchronous:
+            return found, verdict
+        if verdict:
             raise Mismatch(OTHER_VALUES)
-        verdict = self._expected.differs_from(Fingerprint(list(found.values()), unread=self._weights))
-        if (verdict.is_cpu or not may_wait) and verdict:
-            raise Mismatch(OTHER_VALUES)
-        return found, verdict
+        return found, None
 
     def _restored_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         values = dict(self._arguments)

@@ -45,7 +45,13 @@ class Runner:
         self.mode = options.recompute or "off"
         self._on_engine = CapturedBlock(name, block, blocks.engine) if blocks.engine and not is_added else None
         least_bytes = WORTH_A_REPLAY * (is_added and not options.memory_budget)
-        self.recompute = Recompute(name, block, is_planned=is_added or not options.recompute, least_bytes=least_bytes)
+        self.recompute = Recompute(
+            name,
+            block,
+            is_planned=is_added or not options.recompute,
+            least_bytes=least_bytes,
+            is_urgent=lambda: blocks.are_gradients_final(),
+        )
         self.slicing = Slicing(block)
         self._is_in_first_step, self._has_trained, self._refuses_hooks = True, False, False
         self._candidate = blocks.autotuner.candidates[name] if blocks.autotuner and self._on_engine else None

@@ -17,6 +17,7 @@ from lightning_memopt.blocks.aliases import Likeness
 from lightning_memopt.blocks.forward import Forward
 from lightning_memopt.blocks.outcome import Outcome, leaves
 from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.blocks.tf32 import may_round
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.conditions import without_autocast
 from lightning_memopt.engine.gradients import is_compiled_as_unused, upstream
@@ -125,7 +126,7 @@ class Trial:
                 gradients = self._gradients([value for key, value in trained.items() if key not in self._unused])
             for (label, _), gradient in zip(self._sources.values(), gradients, strict=True):
                 outcome.add_gradient(label, gradient)
-            outcome.random_states = snapshot.random_states()
+            outcome.random_states, outcome.uses_tf32 = snapshot.random_states(), self._watch.has_seen_tf32
         return outcome
 
     def _gradients(self, results: list[Tensor], seeds: Sequence[Tensor] = ()) -> Sequence[Tensor | None]:
@@ -188,6 +189,7 @@ class _Watch(TorchDispatchMode):
         self._rewound, self._writable = rewound, rewound | {0}
         self._overwritten: set[int] = set()
         self._group: tuple[int, torch.device] | None = None
+        self.has_seen_tf32 = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -216,6 +218,7 @@ class _Watch(TorchDispatchMode):
                 self._group = args[1], args[0].device
             elif "c10d" in operator.namespace:
                 raise _Refused("it communicates with other ranks")
+            self.has_seen_tf32 |= may_round(operator, args)
             written = written_arguments(operator, args, kwargs)
             if any(storage_id(tensor) not in self._writable for tensor in written):
                 raise _Refused("it overwrites an input, a weight or a large tensor that is not a buffer")

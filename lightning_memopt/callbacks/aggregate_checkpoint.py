@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from weakref import proxy
 
-from lightning_memopt._atomic import partial_path, sync_folder, writing_in
+from lightning_memopt._atomic import partial_path, sync_folder
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Callback, LightningModule, ModelCheckpointBase, Trainer
 from lightning_memopt.callbacks import recovery
@@ -102,15 +102,14 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         strategy, destination = trainer.strategy, Path(filepath)
         shards = folders.shards_for(destination, trainer.global_step)
-        # A name of its own: the merger may be writing, and cleaning up after, an earlier save to `destination`.
-        staging = destination.with_name(f"shards-{destination.name}")
         if self._merger:
             self._merger.wait_until_pending(0 if shards.exists() else self._max_pending - 1)
-            folders.remove_partial(staging)
+            destination.parent.mkdir(parents=True, exist_ok=True)
         self._raise_failure(trainer)
-        staged = partial_path(staging, "staged")  # other strategies write in place, so a kill would leave half
+        # Other strategies write in place, so a kill would leave half.
+        staged = destination.with_name(strategy.broadcast(partial_path(destination).name))
         is_ours = isinstance(strategy, StrategyMixin)
-        with writing_in(destination.parent) if self._merger else nullcontext():
+        try:
             with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
                 trainer.save_checkpoint(staged, self.save_weights_only)
             self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
@@ -119,6 +118,9 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
                 sync_folder(shards.parent)
                 has_link = self.save_last == "link" and self.last_model_path
                 self._merger.merge(shards, destination, Path(self.last_model_path) if has_link else None)
+        finally:
+            if self._merger:
+                folders.discard(staged)
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         if self._merger:

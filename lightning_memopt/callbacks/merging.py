@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_memopt._atomic import atomic_write, partial_path, sync_folder, writing_in
+from lightning_memopt._atomic import atomic_write, partial_path, sync_folder
 from lightning_memopt.checkpoint import aggregation, folders, open_checkpoint
 from lightning_memopt.checkpoint.formats import safetensors
 from lightning_memopt.checkpoint.plain import keeping_objects
@@ -59,6 +59,20 @@ class Merger:
         return [checkpoint.with_suffix(safetensors.SUFFIX)] * self._with_safetensors + [checkpoint]
 
     def _merge(self, shards: Path, destination: Path, last: Path | None, as_link: bool) -> None:
+        try:
+            self._write(shards, destination)
+        except (OSError, CheckpointError):
+            # A job that starts in this folder merges all waiting shards, and removes them once their file is whole.
+            if shards.exists() or not destination.exists():
+                raise
+        if last and last != destination:
+            for file, last_file in zip(self._files(destination), self._files(last), strict=True):
+                (_point if as_link else _copy)(file, last_file)
+        folders.remove(shards)
+        self._pending.remove(destination)
+        self.merged += 1
+
+    def _write(self, shards: Path, destination: Path) -> None:
         is_merged = shards.is_file()  # the strategy had nothing to shard
         if self._with_safetensors or not is_merged:
             with keeping_objects():
@@ -68,12 +82,6 @@ class Merger:
                 aggregation.write(state, file)
         if is_merged:
             _duplicate(shards, destination)
-        if last and last != destination:
-            for file, last_file in zip(self._files(destination), self._files(last), strict=True):
-                (_point if as_link else _copy)(file, last_file)
-        folders.remove(shards)
-        self._pending.remove(destination)
-        self.merged += 1
 
     def _remove_unless_linked(self, path: Path) -> None:
         """ModelCheckpoint removes the old file before it moves `last`, and a kill in between would leave no `last`."""
@@ -105,10 +113,10 @@ class Merger:
 
 
 def _point(target: Path, link: Path) -> None:
-    with writing_in(link.parent):
-        staged = partial_path(link)
-        staged.symlink_to(os.path.relpath(target, link.parent))
-        staged.replace(link)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    staged = partial_path(link)
+    staged.symlink_to(os.path.relpath(target, link.parent))
+    staged.replace(link)
 
 
 def _copy(source: Path, destination: Path) -> None:
@@ -118,13 +126,12 @@ def _copy(source: Path, destination: Path) -> None:
 
 def _duplicate(source: Path, destination: Path) -> None:
     """Gives a file a second name, or else copies it."""
-    with writing_in(destination.parent):
-        staged = partial_path(destination)
-        try:
-            staged.hardlink_to(source)
-        except OSError:
-            _copy(source, destination)
-        else:
-            staged.replace(destination)
-            staged.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
-            sync_folder(destination.parent)
+    staged = partial_path(destination)
+    try:
+        staged.hardlink_to(source)
+    except OSError:
+        _copy(source, destination)
+    else:
+        staged.replace(destination)
+        staged.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
+        sync_folder(destination.parent)

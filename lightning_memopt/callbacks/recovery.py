@@ -37,7 +37,9 @@ def _is_whole_or_set_aside(shards: Path) -> bool:
     try:
         with keeping_objects():
             checksums.verify(checksums_of_file(shards) if shards.is_file() else open_checkpoint(shards)._checksums)
-    except CheckpointError as error:
+    except (CheckpointError, FileNotFoundError) as error:
+        if not shards.exists():  # their own job is alive, and has merged them
+            return False
         aside = shards.with_name(f"{shards.name}.damaged")
         folders.remove(aside)
         shards.rename(aside)

@@ -131,7 +131,7 @@ def _write_pretrained(
 
 def write(state: LogicalState, destination: Path, progress: Callable[[int], Any] = lambda _: None) -> None:
     try:
-        folders.remove_partial(destination)
+        folders.remove_abandoned(destination.parent)
         with atomic_write(destination) as file, state._checksums.deferred():
             if destination.suffix == safetensors.SUFFIX:
                 safetensors.write(state.weights, file, progress)

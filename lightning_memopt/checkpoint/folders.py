@@ -1,13 +1,12 @@
 """Checkpoints that are folders: publishing them atomically, finding those that wait for a merge, and tidying up."""
 
-import glob
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lightning_memopt._atomic import alone_in, atomic_write, partial_path, partial_paths, sync_folder, writing_in
+from lightning_memopt._atomic import atomic_write, is_abandoned, partial_path, partial_paths, sync_folder
 from lightning_memopt.errors import CheckpointError
 
 LATEST = "latest"
@@ -58,15 +57,14 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
     destination = destination.resolve()
     staged, previous = partial_path(destination), partial_path(destination)
     try:
-        with writing_in(destination.parent):
-            remove_partial(destination)
-            staged.mkdir()
-            yield staged
-            if destination.exists():
-                destination.rename(previous)
-            staged.rename(destination)
-            sync_folder(destination.parent)
-            shutil.rmtree(previous, ignore_errors=True)
+        remove_abandoned(destination.parent)
+        staged.mkdir(parents=True)
+        yield staged
+        if destination.exists():
+            destination.rename(previous)
+        staged.rename(destination)
+        sync_folder(destination.parent)
+        shutil.rmtree(previous, ignore_errors=True)
     except OSError as error:
         raise CheckpointError(f"{destination} could not be written: {error}") from error
     finally:
@@ -76,38 +74,39 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
 def remove(path: Path) -> None:
     """A folder first leaves its name, so that half of it is never taken for a checkpoint."""
     if path.is_dir() and not path.is_symlink():
-        with writing_in(path.parent):
+        with suppress(FileNotFoundError):  # another job in this folder was faster
             shutil.rmtree(path.rename(partial_path(path)))
     else:
         path.unlink(missing_ok=True)
 
 
-def remove_partial(destination: Path) -> None:
-    """Removes what killed saves to `destination` have left."""
-    for path in destination.parent.glob(partial_path(Path(glob.escape(destination.name)), "*").name):
-        _discard(path)
+def remove_abandoned(folder: Path) -> None:
+    """Removes the partial files of killed jobs, and none of a job that still runs."""
+    for path in filter(is_abandoned, partial_paths(folder)):
+        discard(path)
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Removes what killed saves, merges and removals have left in `folder`, unless another process writes there now."""
-    with suppress(BlockingIOError), alone_in(folder):
-        for path in partial_paths(folder):
-            _discard(path)
-        for pointer in folder.glob(f"*/{LATEST}"):
-            with suppress(OSError, UnicodeError):
-                _finish_publishing(pointer.parent)
+    """Removes what killed saves, merges and removals have left in `folder`."""
+    remove_abandoned(folder)
+    for pointer in folder.glob(f"*/{LATEST}"):
+        with suppress(OSError, UnicodeError):
+            _finish_publishing(pointer.parent)
 
 
 def _finish_publishing(outer: Path) -> None:
-    """A kill during `publish` leaves one of our inner folders that `latest` does not name."""
-    if (tag := (outer / LATEST).read_text().strip()) in _TAGS and (outer / tag).is_dir():
-        for other in _TAGS - {tag}:
-            remove(outer / other)
-        for path in partial_paths(outer):
-            _discard(path)
+    """A kill during `publish` leaves one of our inner folders that `latest` does not name.
+
+    So does a `publish` that is under way, whose staged folder lies beside `outer` until it is done.
+    """
+    found = [outer / tag for tag in _TAGS if (outer / tag).is_dir()]
+    if not partial_paths(outer.parent, outer.name) and (named := outer / (outer / LATEST).read_text().strip()) in found:
+        for other in set(found) - {named}:
+            remove(other)
+        remove_abandoned(outer)
 
 
-def _discard(path: Path) -> None:
+def discard(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:

@@ -208,6 +208,10 @@ def is_on_file(tensor: Tensor) -> bool:
     return bool(_files) and _file_at(storage_id(tensor)) is not None
 
 
+def copy_on_file(folder: Path, tensor: Tensor) -> Tensor:
+    return StateFiles.at(folder).copy_of(tensor) if can_stream(tensor) else tensor.clone()
+
+
 def drop_pages() -> None:
     """Takes the pages of all files out of the process's resident memory."""
     for files in list(_open.values()):

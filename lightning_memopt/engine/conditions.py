@@ -4,17 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
+from lightning_memopt._compat.torch import attention_kernels
 from lightning_memopt.device.random import RandomState
 
 _DEVICES = ("cpu", "cuda")
-_ATTENTION = {
-    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
-    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
-    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
-    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
-}
 
 
 class Conditions:
@@ -22,7 +17,7 @@ class Conditions:
 
     def __init__(self, *, with_numpy: bool = True) -> None:
         self.random = RandomState(with_numpy=with_numpy)
-        self._attention = _attention_kernels()
+        self._attention = attention_kernels()
         self._autocast = {device: _autocast(device) for device in _DEVICES}
         self._dtype, self._device = torch.get_default_dtype(), torch.get_default_device()
 
@@ -35,8 +30,8 @@ class Conditions:
             torch.set_default_dtype(self._dtype)
             if self._device != torch.get_default_device():
                 stack.enter_context(self._device)
-            if self._attention != _attention_kernels():
-                stack.enter_context(sdpa_kernel(self._attention))
+            if self._attention != attention_kernels():
+                stack.enter_context(sdpa_kernel(self._attention, set_priority=True))
             for device, state in self._autocast.items():
                 if state != _autocast(device):
                     stack.enter_context(torch.autocast(device, *state))
@@ -53,10 +48,6 @@ def without_autocast() -> Iterator[None]:
 
 def is_autocasting() -> bool:
     return any(map(torch.is_autocast_enabled, _DEVICES))
-
-
-def _attention_kernels() -> list[SDPBackend]:
-    return [kernel for kernel, is_enabled in _ATTENTION.items() if is_enabled()]
 
 
 def _autocast(device: str) -> tuple[torch.dtype, bool, bool]:

@@ -1,16 +1,17 @@
 """Defers the logits of a model's vocabulary projections during a step, and reports the outcome."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import is_compiled
 from lightning_memopt._notices import Notices, listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.forward import Forward, routed
+from lightning_memopt.device import Device
 from lightning_memopt.loss.discovery import InLayer, InStep, linear_heads, vocabularies, vocabulary_weights
 from lightning_memopt.loss.head import Head
 
@@ -23,13 +24,23 @@ _WITH_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.Multi
 
 class ChunkedLoss:
     def __init__(
-        self, model: nn.Module, blocks: Iterable[nn.Module], notices: Notices, *, same_graph: bool = False
+        self,
+        model: nn.Module,
+        blocks: Iterable[nn.Module],
+        device: Device,
+        notices: Notices,
+        *,
+        same_graph: bool = False,
+        copy: Callable[[Tensor], Tensor] = Tensor.clone,
     ) -> None:
-        """Finds the heads. Set `same_graph` if ranks must get their gradients in one order, whatever their tokens."""
+        """Finds the heads. `copy` sets a weight's values aside.
+
+        Set `same_graph` if ranks must get their gradients in one order, whatever their tokens.
+        """
         blocks = set(blocks)
         inside = {module for block in blocks for module in block.modules() if module is not block}
         found, sizes = linear_heads(model), vocabularies(model)
-        head = partial(Head, notices=notices, same_graph=same_graph)
+        head = partial(Head, device=device, copy=copy, notices=notices, same_graph=same_graph)
         self._layers = {
             layer: head(name, (layer.out_features, layer.in_features), is_vocabulary=layer.out_features in sizes)
             for name, layer in found.items()
@@ -104,8 +115,9 @@ class ChunkedLoss:
         return attributes(self, _is_in_step=False)
 
     def limit_pieces(self, rows: int | None) -> None:
+        """Follows a budget's plan."""
         for head in self._heads:
-            head.most_rows = rows
+            head.most_rows, head.is_planned = rows, True
 
     def multiply_with(self, products: "Products | None") -> None:
         for head in self._heads:

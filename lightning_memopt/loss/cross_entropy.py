@@ -5,6 +5,7 @@ pass as the loss, and used if the backward pass turns out as predicted.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from lightning_memopt.loss.backward import call_node
 from lightning_memopt.loss.deferred import Deferred, constant
 from lightning_memopt.loss.evaluation import Reduction, plainly
 from lightning_memopt.loss.expression import Apply, Index, Rows, every_row, selector
-from lightning_memopt.loss.projection import Early, Seed, form_of, gradients_of, projection_at
+from lightning_memopt.loss.projection import Early, Seed, can_be_early, computed_early, projection_at
 from lightning_memopt.loss.rowwise import class_dim, rows_of
 
 
@@ -68,7 +69,7 @@ class _NegativeLogLikelihood:
     ignore_index: int
     smoothing: float
 
-    @property
+    @cached_property
     def is_counted(self) -> Tensor:
         return self.targets != self.ignore_index
 
@@ -96,6 +97,11 @@ class _NegativeLogLikelihood:
         """Returns the gradient of the losses, weighted by `factors`, with respect to the log-probabilities."""
 
         def of_rows(factors: Tensor, targets: Tensor) -> Tensor:
+            if not self.smoothing:  # in one kernel
+                like = factors.expand(-1, classes)
+                return torch.ops.aten.nll_loss_backward(
+                    factors[:, 0], like, targets[:, 0], self.weight, 0, -1, like[0, 0]
+                )
             shares = factors * (-self.smoothing / classes)
             result = shares.expand(-1, classes).contiguous().scatter_add_(1, targets, factors * (self.smoothing - 1))
             return result if self.weight is None else result.mul_(self.weight)
@@ -159,8 +165,7 @@ def _compute_early(ctx: Any, node: Any, ones: Tensor) -> None:
             return
         chain.append(node)
         node = following[0]
-    # In float16 the missing factor is the loss scale, which has to come first.
-    if not projection.head.is_predictable or projection.weight.dtype == torch.float16 or hasattr(node, "is_predicted"):
+    if not can_be_early(node) or hasattr(node, "is_predicted"):
         return
     node.is_predicted, gradient = True, _gradient(ctx, ones, 1, [])
     try:
@@ -171,5 +176,4 @@ def _compute_early(ctx: Any, node: Any, ones: Tensor) -> None:
         return
     last, size = gradient.ndim - 1, projection.length * projection.classes
     if class_dim([gradient], gradient.ndim) == last and gradient.numel() == size:
-        rows = rows_of(gradient, gradient.shape, last)
-        ctx.early.append(Early(form_of(rows), gradients_of(projection, rows, node.needs_input_grad[:3])))
+        ctx.early.append(computed_early(node, rows_of(gradient, gradient.shape, last)))

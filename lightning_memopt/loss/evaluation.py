@@ -1,20 +1,23 @@
 """Computes an expression a chunk of rows at a time.
 
-A product is fast on a few hundred rows. All that follows it is fastest on so few that they stay in the cache. So each
-chunk is projected at once, and then goes through the rest of the expression in slices.
+On a CPU a product is fast on a few hundred rows, and all that follows it on so few that they stay in the cache. So each
+chunk is projected at once, and then goes through the rest of the expression in slices. On a GPU the host pays for each
+kernel, so chunks are large and are not sliced.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_memopt._compat.torch import FakeTensor, tensors_in, version_of
+from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt._native import on_huge_pages
+from lightning_memopt.device import HOST, Device
 from lightning_memopt.loss.expression import (
     NO_ROWS,
     Index,
@@ -23,13 +26,16 @@ from lightning_memopt.loss.expression import (
     ancestors,
     are_equal,
     can_read,
-    changed_in_place,
     on_device,
     selector,
 )
 
+if TYPE_CHECKING:
+    from lightning_memopt.loss.head import Head
+
 SMALLEST_ROWS = 64
 _SMALLEST_CHUNK = 1 << 19  # elements
+_ACCELERATOR_CHUNK = 100 << 20  # elements, or 400 MiB in float32
 _CACHED = 1 << 18  # elements
 _SLICES = 8  # of a chunk, at least
 _CLASSES_AT_ONCE = 2048  # on a CPU the product is faster while this slice of the weight stays in the cache
@@ -37,12 +43,19 @@ _ROWS_AT_ONCE = 16  # a product of fewer rows takes as long, and is rounded diff
 _MOST_PRODUCTS = 16  # of the full size, before the logits are computed once and kept
 
 
-def piece_rows(vocabulary: int, width: int) -> int:
-    """Returns the rows in a chunk of logits, for a chunk a third of the weight's size.
+def piece_rows(vocabulary: int, width: int, device: Device = HOST) -> int:
+    """Returns the rows in a chunk of logits.
 
-    Each chunk reads the full weight, so smaller ones would be bound by memory bandwidth.
+    On a CPU that is a third of the weight's size: each chunk reads the full weight, so smaller ones would be bound by
+    memory bandwidth.
     """
-    return SMALLEST_ROWS * -(-max(width // 3, _SMALLEST_CHUNK // vocabulary, 1) // SMALLEST_ROWS)
+    if device.is_asynchronous:
+        return SMALLEST_ROWS * max(_ACCELERATOR_CHUNK // vocabulary // SMALLEST_ROWS, 1)
+    return _rounded_up(max(width // 3, _SMALLEST_CHUNK // vocabulary, 1), SMALLEST_ROWS)
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 @contextmanager
@@ -53,17 +66,17 @@ def plainly(device: torch.device) -> Iterator[None]:
 
 
 class Projection(Node):
-    """Stands for `F.linear(hidden, weight, bias)`."""
+    """Stands for `F.linear(hidden, weight, bias)`. Nothing may write to those tensors."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Any, *, is_saved: bool) -> None:
-        """`is_saved` says that autograd has the weight too, and so forbids changing it before the backward pass."""
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: "Head") -> None:
         super().__init__("projection", len(hidden), heads=[head])
-        # Detached, since under ZeRO-3 the parameter itself is emptied once the head returns.
-        self.hidden, self.head, self._is_safe = hidden.detach(), head, is_saved
-        self.chunk_rows: int = head.chunk_rows(weight)
-        self.classes = len(weight)
-        self.bias = None if bias is None else bias.detach().clone()
-        self.use_weight(weight)
+        self.hidden, self.weight, self.bias, self.head = hidden, weight, bias, head
+        self.classes, self.chunk_rows = len(weight), head.chunk_rows(weight.shape)
+        # A row must be rounded alike in any company, since the gradient of `amax` looks for the value that it gave.
+        self._unit = _ROWS_AT_ONCE
+        if head.device.is_asynchronous:  # cuBLAS picks a kernel by the shape, so all chunks get one, and waste little
+            chunks = -(-self.length // self.chunk_rows)
+            self._unit = self.chunk_rows = _rounded_up(-(-self.length // chunks), _ROWS_AT_ONCE)
         suits_runtime = (
             head.products and weight.is_contiguous() and head.products.takes(self.chunk_rows, weight, hidden)
         )
@@ -71,24 +84,8 @@ class Projection(Node):
         self._rows_computed = 0
         self._full: Tensor | None = None
 
-    def use_weight(self, weight: Tensor) -> None:
-        self.weight, self._version = weight.detach(), version_of(weight)
-        self._sample = self._sampled().clone() if can_read(weight) else None  # a write to `.data` keeps the version
-
-    def _sampled(self) -> Tensor:
-        return self.weight[:: -(-self.classes // _ROWS_AT_ONCE)]
-
-    def require_unchanged(self) -> None:
-        is_same = self._sample is None or torch.allclose(self._sample, self._sampled(), 0, 0, equal_nan=True)
-        if not is_same or version_of(self.weight) != self._version:
-            raise changed_in_place("The weight of a vocabulary projection")
-
-    def keep_for_backward(self) -> None:
-        """Copies a teacher's weight, which a moving average may update before the student's backward pass."""
-        if not self._is_safe:
-            self.require_unchanged()
-            self.use_weight(self.weight.clone())
-            self._is_safe = True
+    def compute(self, rows: Index, inputs: list[Any]) -> Tensor:
+        return self.project(rows, None)[: len(rows)]
 
     def project(self, rows: Index, buffer: Tensor | None) -> Tensor:
         """Returns a tensor that begins with these rows of the logits: `buffer`, if that is large enough."""
@@ -97,17 +94,19 @@ class Projection(Node):
             self.head.on_read("the step used them too many times")
         if self._full is not None:
             return self._full[on_device(rows, self.hidden.device)]
-        self._rows_computed += max(len(rows), _ROWS_AT_ONCE)
+        self._rows_computed += max(len(rows), self._unit)
         self.head.chunks += 1
         return self._product(rows, buffer)
 
     def _product(self, rows: Index, buffer: Tensor | None) -> Tensor:
-        # A row must be rounded alike in any company, since the gradient of `amax` looks for the value that it gave.
-        unit = _ROWS_AT_ONCE if self.weight.is_cpu else self.chunk_rows
-        padded = np.resize(rows, -(-len(rows) // unit) * unit)
+        padded = np.resize(rows, _rounded_up(len(rows), self._unit))
+        hidden = self.hidden[selector(padded, self.hidden.device)]
+        if self.head.device.is_asynchronous:
+            products = [F.linear(each, self.weight, self.bias) for each in hidden.split(self._unit)]
+            return products[0] if len(products) == 1 else torch.cat(products)
         if buffer is None or len(buffer) < len(padded):
             buffer = on_huge_pages(self.hidden.new_empty(len(padded), self.classes))
-        hidden, logits = self.hidden[selector(padded, self.hidden.device)], buffer[: len(padded)]
+        logits = buffer[: len(padded)]
         if self._products:
             self._products.multiply(hidden, self.weight.T, self.bias, out=logits)
             return buffer
@@ -118,9 +117,9 @@ class Projection(Node):
             logits += self.bias
         return buffer
 
-    def hidden_gradient(self, grad: Tensor) -> Tensor:
+    def hidden_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         """Returns it for the rows whose logits have this gradient."""
-        return self._products.multiply(grad, self.weight) if self._products else grad @ self.weight
+        return self._products.multiply(grad, weight) if self._products else grad @ weight
 
 
 class _Slice:
@@ -179,24 +178,43 @@ class Pass:
     def __init__(self, rows: Rows) -> None:
         self._numbers, self._nodes = rows.numbers, ancestors(rows.node)
         self._projections = [node for node in self._nodes if isinstance(node, Projection)]
-        self._buffers: dict[Node, Tensor] = {}
-        self._chunk_rows = min((each.chunk_rows for each in self._projections), default=SMALLEST_ROWS)
+        sizes = [each.chunk_rows for each in self._projections] or [
+            head.chunk_rows(head.shape) for head in rows.node.heads
+        ]
+        self._chunk_rows = min(sizes, default=SMALLEST_ROWS)
         self._slice_rows = self._chunk_rows // _SLICES
+        self._is_sliced = not any(head.device.is_asynchronous for head in rows.node.heads)
+        self._buffers: dict[Node, Tensor] = {}
         for projection in self._projections:
-            projection.require_unchanged()
-            if projection.weight.is_cpu and not isinstance(projection.weight, FakeTensor):
-                self._slice_rows = min(
-                    max(_CACHED // projection.classes, 2 * torch.get_num_threads()), self._chunk_rows // 2
-                )
+            if can_read(projection.weight):
+                cached = max(_CACHED // projection.classes, 2 * torch.get_num_threads())
+                self._slice_rows = min(cached, self._chunk_rows // 2)
 
     def slices(self) -> Iterator[tuple[slice, Tensor]]:
         """Yields a few positions among the rows, with their values. The next ones may overwrite those."""
+        return self._in_slices() if self._is_sliced else self._unsliced()
+
+    def chunks(self, like: Projection) -> Iterator[tuple[slice, Tensor]]:
+        """Yields the same in chunks, for an expression that has the shape and the dtype of `like`."""
+        return self._in_chunks(like) if self._is_sliced else self._unsliced()
+
+    def _unsliced(self) -> Iterator[tuple[slice, Tensor]]:
+        start, size = 0, self._chunk_rows
+        while start < len(self._numbers):
+            chunk = _Slice(self._nodes, self._numbers[start : start + size])
+            # A row may read its neighbours too, and one row over a chunk would take a second product.
+            needed = max(map(len, chunk.rows.values()))
+            if needed > self._chunk_rows and len(chunk.wanted) > 1:
+                size = max(len(chunk.wanted) * self._chunk_rows // needed, 1)
+            else:
+                yield slice(start, start := start + len(chunk.wanted)), chunk.compute({})
+
+    def _in_slices(self) -> Iterator[tuple[slice, Tensor]]:
         for start, slices, projected in self._chunks():
             for each in slices:
                 yield slice(start, start := start + len(each.wanted)), each.compute(projected)
 
-    def chunks(self, like: Projection) -> Iterator[tuple[slice, Tensor]]:
-        """Yields the same in chunks, for an expression that has the shape and the dtype of `like`."""
+    def _in_chunks(self, like: Projection) -> Iterator[tuple[slice, Tensor]]:
         for start, slices, projected in self._chunks():
             # Results can take the place of their logits, if no later slice reads those.
             count, read = sum(len(each.wanted) for each in slices), [each.rows.get(like, NO_ROWS) for each in slices]
@@ -244,6 +262,5 @@ class Reduction:
 
     def results(self, rows: Rows) -> list[Tensor]:
         """Returns new tensors with the results of `rows`, whose node must have this among its `reductions`."""
-        for _ in Pass(Rows(rows.node, np.unique(rows.numbers[self._is_due[rows.numbers]]))).slices():
-            pass
+        deque(Pass(Rows(rows.node, np.unique(rows.numbers[self._is_due[rows.numbers]]))).slices(), maxlen=0)
         return [kept[on_device(rows.numbers, kept.device)] for kept in self._results]

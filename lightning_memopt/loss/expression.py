@@ -77,10 +77,15 @@ class Constant(Node):
     def compute(self, rows: Index, inputs: list[Any]) -> Tensor:
         values = self._values
         if self._original is not None and version_of(self._original) != self._version:
-            raise changed_in_place("A large tensor that was combined with logits")
+            raise MemOptError(
+                "A large tensor that was combined with logits was changed in place before the logits were used, and "
+                "chunked_loss=True had put off computing them. Set chunked_loss=False."
+            )
         if not values.ndim:  # with dimensions it would count for more in type promotion
             return values
-        if values.shape[:-1].numel() > 1:
+        if values.shape[:-1] == self._tokens and values.is_contiguous():  # consecutive rows then take no kernel
+            values = values.view(self.length, -1)[selector(rows, values.device)]
+        elif values.shape[:-1].numel() > 1:
             where = zip(np.unravel_index(rows, self._tokens), values.shape, strict=False)
             values = values[tuple(on_device(index % size, values.device) for index, size in where)]
         return values.reshape(-1, values.shape[-1]).expand(len(rows), *self._classes)
@@ -185,10 +190,3 @@ def selector(index: Index, device: torch.device) -> slice | Tensor:
     """Returns what picks these rows of a tensor: a slice, which copies nothing, if they are consecutive."""
     is_run = len(index) and are_equal(index, np.arange(index[0], index[0] + len(index)))
     return slice(int(index[0]), int(index[-1]) + 1) if is_run else on_device(index, device)
-
-
-def changed_in_place(subject: str) -> MemOptError:
-    return MemOptError(
-        f"{subject} was changed in place before the logits were used, and chunked_loss=True had put off computing "
-        "them. Set chunked_loss=False."
-    )

@@ -1,6 +1,6 @@
 """Defers the logits of one vocabulary projection, and remembers what became of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_memopt._compat.torch import is_within_function_transform
 from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.device import Device
 from lightning_memopt.loss.deferred import Deferred
 from lightning_memopt.loss.evaluation import Reduction, piece_rows
 from lightning_memopt.loss.expression import Node
@@ -32,15 +33,25 @@ class _Habits:
 
 class Head:
     def __init__(
-        self, name: str, shape: tuple[int, ...], notices: Notices, *, is_vocabulary: bool, same_graph: bool
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        device: Device,
+        copy: Callable[[Tensor], Tensor],
+        notices: Notices,
+        *,
+        is_vocabulary: bool,
+        same_graph: bool,
     ) -> None:
         """A layer that is merely wide `is_vocabulary` only once a softmax has been taken of its output."""
         self.name, self.shape, self.is_vocabulary = name, shape, is_vocabulary
+        self.device, self.copy = device, copy
         self.tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
         self.is_predictable = True  # whether the gradient of a cross-entropy has been the only one
         self.was_called = self.applied = self.is_small = False
         self.why_full: str | None = None
         self.most_rows: int | None = None
+        self.is_planned = False  # by a budget, which counts on chunks wherever they can save memory
         self.products: Products | None = None
         self.chunks = 0  # that have been projected
         self._notices, self._same_graph = notices, same_graph
@@ -61,7 +72,7 @@ class Head:
         if not _are_ordinary(input, weight, bias):
             self.on_read("the head got nested, quantized or transformed tensors", quietly=True)
             return F.linear(input, weight, bias)
-        is_small = self.is_small = input.shape[:-1].numel() <= self.chunk_rows(weight)
+        is_small = self.is_small = input.shape[:-1].numel() <= self._most_whole_rows(weight.shape)
         if is_within_checkpoint():  # its replay comes after the step, and must save the same tensors
             self.on_read("the head runs under `torch.utils.checkpoint`", quietly=is_small)
             return F.linear(input, weight, bias)
@@ -71,9 +82,14 @@ class Head:
             return project(input, weight, bias, self, Logits)
         return project(input, weight, bias, None, Logits) if self._same_graph else F.linear(input, weight, bias)
 
-    def chunk_rows(self, weight: Tensor) -> int:
-        default = piece_rows(*weight.shape)
+    def chunk_rows(self, shape: Sequence[int]) -> int:
+        default = piece_rows(shape[0], shape[1], self.device)
         return min(default, self.most_rows or default)
+
+    def _most_whole_rows(self, shape: Sequence[int]) -> int:
+        """Three tensors of a CPU's chunk, as cross-entropy holds, take no more than the copy of the weight."""
+        least = piece_rows(shape[0], shape[1])
+        return least if self.is_planned else max(least, self.chunk_rows(shape))
 
     def expect(self, node: Node, label: str, function: Callable[..., Any]) -> None:
         """Notes a reduction, such as an accuracy's `argmax`, so that the next step's loss computes it on the way."""

@@ -99,7 +99,7 @@ def _spelled_out(indices: Indices, shape: Sequence[int]) -> list[Tensor | None] 
         if index is not None and index.dtype in (torch.bool, torch.uint8):
             if not index.ndim or index.shape != shape[len(result) : len(result) + index.ndim]:
                 return None
-            result += index.nonzero().cpu().unbind(1)
+            result += index.cpu().nonzero().unbind(1)
         elif isinstance(index, FakeTensor):
             result.append(torch.zeros(index.shape, dtype=torch.int64, device="cpu"))
         else:

@@ -29,8 +29,7 @@ from lightning_memopt._saved_tensors import is_within_checkpoint, outer_hooks, s
 from lightning_memopt.loss import cross_entropy
 from lightning_memopt.loss.backward import Shapes, defer_gradients
 from lightning_memopt.loss.deferred import Deferred, Window, constant
-from lightning_memopt.loss.evaluation import SMALLEST_ROWS, Projection, plainly
-from lightning_memopt.loss.expression import ancestors
+from lightning_memopt.loss.evaluation import SMALLEST_ROWS, plainly
 from lightning_memopt.loss.indexing import indexing
 from lightning_memopt.loss.rowwise import call, name_of, rowwise
 
@@ -114,9 +113,6 @@ def _pack(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], tensor
     with tensor.without_torch_function():
         if tensor.memory.values is not None:
             return partial(unpack, pack(tensor.detach()))
-        for node in ancestors(tensor.memory.rows.node):
-            if isinstance(node, Projection):
-                node.keep_for_backward()
         return partial(Logits.over, replace(tensor.memory), tensor.on_meta(), tensor.device)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_memopt._native import on_huge_pages
 from lightning_memopt.loss.deferred import Deferred
 from lightning_memopt.loss.evaluation import Pass, Projection, plainly
-from lightning_memopt.loss.expression import Node, Rows, ancestors, every_row, nonzero_positions, selector
+from lightning_memopt.loss.expression import Node, Rows, ancestors, can_read, every_row, nonzero_positions, selector
 from lightning_memopt.loss.rowwise import class_dim, rows_of
 
 if TYPE_CHECKING:
@@ -35,10 +35,15 @@ class Seed(Node):
 
 
 class Early(NamedTuple):
-    """Holds a projection's gradients that were computed with the loss, and the form of their expression."""
+    """Holds a projection's gradients that were computed with the loss, and what they assume."""
 
-    form: list[Any]
+    form: list[Any]  # of their expression
+    weight: Tensor | None  # that the backward pass must find, unless nothing can write to it
     gradients: Gradients
+
+    def holds_for(self, gradient: Rows, weight: Tensor) -> bool:
+        is_unchanged = self.weight is None or not can_read(weight) or torch.equal(self.weight, weight)
+        return is_unchanged and self.form == form_of(gradient)
 
 
 def form_of(rows: Rows) -> list[Any]:
@@ -49,14 +54,21 @@ def form_of(rows: Rows) -> list[Any]:
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: "Head | None", kind: type[Deferred]) -> Tensor:
     """Applies `F.linear`, and returns a `kind`, or without a `head` a plain tensor with the same autograd graph."""
-    rows = hidden.reshape(-1, hidden.shape[-1]).clone()  # the caller may write to `hidden`
+    rows = hidden.reshape(-1, hidden.shape[-1])
     arguments: list[Any] = [rows, weight, bias]
     if torch.is_autocast_enabled(hidden.device.type) and weight.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(hidden.device.type)
         arguments = [None if tensor is None else tensor.to(dtype) for tensor in arguments]
-    is_saved = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in arguments)
-    node = head and Projection(arguments[0], arguments[1], arguments[2], head, is_saved=is_saved)
-    return _Linear.apply(*arguments, node, kind, (*hidden.shape[:-1], len(weight)))
+    # The logits need the values of this moment. Only a copy keeps them: no hook sees a write through NumPy or by an
+    # extension. Autocast has made one.
+    arguments[0] = rows.clone() if arguments[0] is rows else arguments[0]
+    is_cast, node = arguments[1] is not weight, None
+    if head:
+        own_weight = arguments[1].detach() if is_cast else head.copy(weight.detach())
+        own_bias = None if bias is None else arguments[2].detach().clone()
+        node = Projection(arguments[0].detach(), own_weight, own_bias, head)
+    arguments[1] = arguments[1].view_as(weight)  # `F.linear` saves a view too, which `weight.data = ...` leaves alone
+    return _Linear.apply(*arguments, node, is_cast, kind, (*hidden.shape[:-1], len(weight)))
 
 
 def projection_at(node: Any) -> Projection | None:
@@ -66,9 +78,11 @@ def projection_at(node: Any) -> Projection | None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, node: Any, kind: Any, shape: Any) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, node: Any, is_cast: bool, kind: Any, shape: Any
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        ctx.head = node and node.head
+        ctx.head, ctx.is_cast = node and node.head, is_cast
         if node is None:
             return F.linear(hidden, weight, bias).view(shape).detach()  # a view could not be written to
         ctx.projection = weakref.ref(node)  # a kept loss must not keep the weight
@@ -80,7 +94,7 @@ class _Linear(torch.autograd.Function):
         needed = ctx.needs_input_grad[:3]
         with Deferred.without_torch_function():
             if ctx.head and class_dim([grad], grad.ndim) == grad.ndim - 1 and not torch.is_grad_enabled():
-                return *_in_chunks(ctx, rows_of(grad, grad.shape, grad.ndim - 1), needed), None, None, None
+                return *_in_chunks(ctx, rows_of(grad, grad.shape, grad.ndim - 1), needed), *[None] * 4
             if ctx.head and isinstance(grad, Deferred) and torch.is_grad_enabled():
                 grad.compute("a second derivative needed them")
             elif ctx.head and not isinstance(grad, Deferred):
@@ -91,32 +105,49 @@ class _Linear(torch.autograd.Function):
             grad @ weight if needed[0] else None,
             grad.T @ hidden if needed[1] else None,
             grad.sum(0) if needed[2] else None,
-            *[None] * 3,
+            *[None] * 4,
         )
 
 
 def _in_chunks(ctx: Any, gradient: Rows, needed: Sequence[bool]) -> Gradients:
-    if projection := projection_at(ctx):
-        del projection.weight  # ZeRO-3 is about to gather another copy
     hidden, weight = ctx.saved_tensors
-    if projection:
-        projection.use_weight(weight)
-    else:  # the gradient does not depend on the logits
-        projection = Projection(hidden, weight, None, ctx.head, is_saved=True)
     for seed in ancestors(gradient.node):
         if isinstance(seed, Seed) and seed.early:
             early = seed.early.pop()
-            if early.form == form_of(gradient):
+            if early.holds_for(gradient, weight):
                 return [None if each is None else each.mul_(seed.factor) for each in early.gradients]
             ctx.head.is_predictable = False
             del early
-    return gradients_of(projection, gradient, needed)
+    # It is gone if the gradient does not depend on the logits.
+    projection = projection_at(ctx) or Projection(hidden.detach(), weight.detach(), None, ctx.head)
+    return _gradients_of(projection, weight.detach(), gradient, needed)
 
 
-def gradients_of(projection: Projection, gradient: Rows, needed: Sequence[bool]) -> Gradients:
+def can_be_early(node: Any) -> bool:
+    """Returns whether the gradients of a projection's autograd node can be computed with the loss.
+
+    Autograd multiplies by the weight as it is in the backward pass, even after a write through `.data`. To learn
+    whether there has been one, the host would have to wait for a GPU.
+    """
+    projection = node.projection()
+    can_be_checked = not (_depends_on_later_weight(node) and projection.head.device.is_asynchronous)
+    # In float16 the missing factor is the loss scale, which has to come first.
+    return can_be_checked and projection.head.is_predictable and projection.weight.dtype != torch.float16
+
+
+def computed_early(node: Any, gradient: Rows) -> Early:
+    projection = node.projection()
+    gradients = _gradients_of(projection, projection.weight, gradient, node.needs_input_grad[:3])
+    return Early(form_of(gradient), projection.weight if _depends_on_later_weight(node) else None, gradients)
+
+
+def _depends_on_later_weight(node: Any) -> bool:
+    return node.needs_input_grad[0] and not node.is_cast
+
+
+def _gradients_of(projection: Projection, weight: Tensor, gradient: Rows, needed: Sequence[bool]) -> Gradients:
     """Returns the gradients of a projection's arguments, given that of each of its rows."""
-    hidden, weight = projection.hidden, projection.weight
-    dtype = torch.promote_types(weight.dtype, torch.float32)
+    hidden, dtype = projection.hidden, torch.promote_types(weight.dtype, torch.float32)
     with plainly(hidden.device):
         gradients = [
             on_huge_pages(torch.empty_like(tensor, dtype=dtype)).zero_() if wanted else None
@@ -129,9 +160,11 @@ def gradients_of(projection: Projection, gradient: Rows, needed: Sequence[bool])
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=dtype)
             if hidden_grad is not None:
-                hidden_grad[rows] = projection.hidden_gradient(grad).to(dtype)
+                own = projection.hidden_gradient(grad, weight)
+                hidden_grad[rows] = own if isinstance(rows, slice) else own.to(dtype)
             if weight_grad is not None and weight.dtype == dtype:
                 weight_grad.addmm_(grad.T, hidden[rows])
             elif weight_grad is not None:
                 weight_grad += grad.T @ hidden[rows]
+            del grad  # before the next chunk is computed
     return gradients

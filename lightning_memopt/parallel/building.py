@@ -23,11 +23,10 @@ _COPYING = (Tensor.clone, Tensor.to, Tensor.float, Tensor.double, Tensor.half, T
 
 @dataclass(frozen=True)
 class Building:
-    """Sends weights beyond the first `in_memory` bytes to files in `folder`."""
+    """Fills one place after another with weights. A place is a folder, or a number of bytes in memory."""
 
-    folder: Path
-    in_memory: int
-    must: bool  # else they stay in memory if the folder cannot take them
+    places: Sequence[Path | int]
+    must: bool  # else they stay in memory if no folder can take them
     notices: Notices
 
     @contextmanager
@@ -53,9 +52,20 @@ class _Spiller(TorchFunctionMode):
 
     def __init__(self, building: Building, stack: ExitStack) -> None:
         super().__init__()
-        self._building, self._stack, self._room = building, stack, float(building.in_memory)
-        self._files: StateFiles | None = None
+        self._building, self._stack, self._places = building, stack, iter(building.places)
+        self._room, self._folder = 0.0, Path()
+        self._move_on()
         self._waiting: list[weakref.ref[Tensor]] = []
+
+    def _move_on(self) -> bool:
+        """Goes to the next folder, and takes the memory that comes before it. Returns whether there is one."""
+        self._files: StateFiles | None = None
+        for place in self._places:
+            if isinstance(place, Path):
+                self._folder = place
+                return True
+            self._room += place
+        return False
 
     def must_go(self, weight: Tensor) -> bool:
         if not (can_stream(weight) and weight.is_cpu) or is_on_file(weight):
@@ -78,12 +88,14 @@ class _Spiller(TorchFunctionMode):
         """Returns those that cannot move yet."""
         try:
             if tensors and not self._files:
-                self._files = StateFiles.at(self._building.folder)
+                self._files = StateFiles.at(self._folder)
                 self._stack.enter_context(self._files.window.loading())
             return to_files(tensors, self._files) if self._files else []
         except ConfigurationError as error:
             if self._building.must:
                 raise
+            if self._move_on():
+                return self.move([each for each in tensors if self.must_go(each)])
             cause = str(error).removeprefix("offload_path=").partition(". Choose")[0]
             self._building.notices.say("building", f"The model is built in memory, as {cause}.")
             self._room = math.inf

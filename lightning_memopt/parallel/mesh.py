@@ -11,8 +11,12 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from lightning_memopt._scoped import attributes
+from lightning_memopt._notices import first_line
+from lightning_memopt._scoped import attributes, environment
 from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.parallel.interfaces import VARIABLE, gloo_interface
+
+_TIME_TO_CONNECT = timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Group:
     rank: int  # among the members
     process_group: dist.ProcessGroup | None = None  # None for all ranks, and for a tensor group of one
     host_group: dist.ProcessGroup | None = None
+    host_device: str = "cpu"  # where gloo cannot connect, `host_group` is NCCL's after all
 
     @property
     def size(self) -> int:
@@ -47,7 +52,7 @@ class Group:
     def _all_reduce(self, numbers: Sequence[int], operation: dist.ReduceOp.RedOpType) -> list[int]:
         if self.size == 1:
             return list(numbers)
-        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        values = torch.tensor(numbers, dtype=torch.int64, device=self.host_device)
         dist.all_reduce(values, operation, self.host_group)
         return values.tolist()
 
@@ -56,6 +61,7 @@ class Mesh(NamedTuple):
     world: Group
     data: Group
     tensor: Group
+    fallback: str | None = None  # why there is no group of gloo's
 
 
 # Making a process group is costly, so later runs in the same world get the same ones.
@@ -73,28 +79,55 @@ def mesh_of(rank: int, size: int, tensor_size: int, timeout: timedelta) -> Mesh:
     if size == 1:
         return Mesh(alone, alone, alone)
 
-    def own(candidates: list[range]) -> Group:
-        made = {members: dist.new_group(list(members), timeout) for members in candidates}
-        [members] = [members for members in candidates if rank in members]
-        return group(members, made[members])
-
-    def group(members: range, usual: dist.ProcessGroup | None) -> Group:
-        on_host = usual
-        if dist.get_backend() != "gloo":
-            # Only the members may take part: any other rank would wait in a split of its NCCL communicator.
-            on_host = dist.new_group(list(members), timeout, "gloo", use_local_synchronization=True)
-        return Group(members, members.index(rank), usual, on_host)
-
     assert dist.group.WORLD is not None
     made = _made.setdefault(dist.group.WORLD, {})
     if (tensor_size, timeout) not in made:
-        world = group(everyone, None)
-        grid = Mesh(world, world, alone)
+        groups = _Groups(Group(everyone, rank), timeout)
+        world = groups.of(everyone, None)
+        data, tensor = world, alone
         if tensor_size > 1:
-            data = own([everyone[first::tensor_size] for first in range(tensor_size)])
-            grid = Mesh(world, data, own([everyone[first : first + tensor_size] for first in everyone[::tensor_size]]))
-        made[tensor_size, timeout] = grid
+            data = groups.own([everyone[first::tensor_size] for first in range(tensor_size)])
+            tensor = groups.own([everyone[first : first + tensor_size] for first in everyone[::tensor_size]])
+        made[tensor_size, timeout] = Mesh(world, data, tensor, groups.fallback)
     return made[tensor_size, timeout]
+
+
+class _Groups:
+    """Makes groups. Every rank must make the same calls."""
+
+    def __init__(self, world: Group, timeout: timedelta) -> None:
+        self.fallback: str | None = None
+        self._world, self._timeout = world, timeout
+        self._interface = None if dist.get_backend() == "gloo" else gloo_interface(world.gather)
+
+    def own(self, candidates: list[range]) -> Group:
+        made = {members: dist.new_group(list(members), self._timeout) for members in candidates}
+        [members] = [members for members in candidates if self._world.rank in members]
+        return self.of(members, made[members])
+
+    def of(self, members: range, usual: dist.ProcessGroup | None) -> Group:
+        rank = members.index(self._world.rank)
+        if self._interface is None:
+            return Group(members, rank, usual, usual)
+        if not self.fallback and (on_host := self._connect(members, self._interface)):
+            return Group(members, rank, usual, on_host)
+        return Group(members, rank, usual, usual, str(torch.accelerator.current_accelerator() or "cpu"))
+
+    def _connect(self, members: range, interface: str) -> dist.ProcessGroup | None:
+        """Returns None on all ranks if any has failed."""
+        group, failure = None, None
+        try:
+            # Only the members may take part: any other rank would wait in a split of its NCCL communicator.
+            with environment(**{VARIABLE: interface}):
+                patience = min(_TIME_TO_CONNECT, self._timeout / 2)
+                group = dist.new_group(list(members), patience, "gloo", use_local_synchronization=True)
+            group.set_timeout(self._timeout)
+        except RuntimeError as error:
+            failure = f"rank {self._world.rank} could not connect gloo over {interface!r} ({first_line(error)})"
+        self.fallback = next(filter(None, self._world.gather(failure)), None)
+        if self.fallback and group:
+            dist.destroy_process_group(group)
+        return None if self.fallback else group
 
 
 @contextmanager

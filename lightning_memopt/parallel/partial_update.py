@@ -47,6 +47,7 @@ class _Start(NamedTuple):
     inner: Optimizer
     fields: dict[str, Any]
     groups: list[dict[str, Any]]
+    from_scaler: dict[torch.device, dict[str, Tensor]]
 
 
 class PartialUpdate:
@@ -90,15 +91,18 @@ class PartialUpdate:
     def _begin(self) -> _Start:
         if not self._start:
             inner = with_groups(self._optimizer, [])
-            self._start = _Start(inner, dict(vars(inner)), [_copied(group) for group in self._optimizer.param_groups])
+            self._start = _Start(
+                inner, dict(vars(inner)), [_copied(group) for group in self._optimizer.param_groups], {}
+            )
         return self._start
 
     def _call(self, weights: list[nn.Parameter], settings: dict[str, Any]) -> dict[str, Any]:
         """Returns the settings that the optimizer has changed."""
-        inner, fields, _ = self._begin()
+        inner, fields, *_ = self._begin()
         group = _copied(settings) | {"params": weights}
         vars(inner).clear()
         vars(inner).update(fields, param_groups=[group], state=self._optimizer.state)
+        vars(inner).update(self._from_scaler(weights[0].device))
         if is_fusable(inner) and can_fuse(inner, group):
             group["fused"] = True
         self._homes.before_part(weights, self._optimizer)
@@ -109,6 +113,14 @@ class PartialUpdate:
             for key, value in group.items()
             if key not in ("params", "fused") and not _is_same(value, settings.get(key))
         }
+
+    def _from_scaler(self, device: torch.device) -> dict[str, Tensor]:
+        """Returns what a loss scaler has handed to a fused optimizer, which would copy it without waiting for it."""
+        _, fields, _, copies = self._begin()
+        if device not in copies:
+            handed = {name: fields.get(name) for name in ("found_inf", "grad_scale")}
+            copies[device] = {name: value.to(device) for name, value in handed.items() if isinstance(value, Tensor)}
+        return copies[device]
 
     def _is_flat(self, weight: nn.Parameter) -> bool:
         entries = self._optimizer.state.get(weight, {}).values()

@@ -41,8 +41,9 @@ class Ranks:
 
     def __init__(self, rank: int, size: int, timeout: timedelta, tensor_size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self.world, self.data, self.tensor = mesh_of(rank, size, tensor_size, timeout)
+        self.world, self.data, self.tensor, self.fallback = mesh_of(rank, size, tensor_size, timeout)
         self._watchdog: threading.Thread | None = None
+        self._has_lost_store = False
         if size > 1:
             SEVERAL_DEVICES.require()
             self._store = dist.PrefixStore(f"memopt/{self.gather(uuid.uuid4().hex)[0]}", default_store())
@@ -106,14 +107,18 @@ class Ranks:
         done, needs_abort = threading.Event(), dist.get_backend() != "gloo"
 
         def watch() -> None:
-            with suppress(dist.DistError):  # the store goes with the rank that hosts it
+            try:
                 while not self._has_failed():
                     for barrier in self._barriers.values():
                         barrier.answer()
                     if done.wait(_SECONDS_BETWEEN_CHECKS):
                         return
-                if needs_abort:
-                    abort_device_collectives()
+            except dist.DistError:  # the store has gone with the rank that hosts it, which may just have finished first
+                if done.wait(_SECONDS_TO_FAIL_TOGETHER):
+                    return
+                self._has_lost_store = True
+            if needs_abort:
+                abort_device_collectives()
 
         thread = threading.Thread(target=watch, name="memopt-watchdog", daemon=True)
         self._watchdog = thread if needs_abort else None
@@ -134,7 +139,7 @@ class Ranks:
         """
         if self.size == 1:
             return None
-        cause = _explained(error)
+        cause = _explained(error, self._has_lost_store)
         with suppress(dist.DistError):
             if not self._has_failed():
                 # NCCL's collectives are queued, so a rank can fail with some pending that no other will ever join.
@@ -167,8 +172,9 @@ class Ranks:
         return pickle.dumps(copy)
 
 
-def _explained(error: Exception) -> Exception:
+def _explained(error: Exception, has_lost_store: bool) -> Exception:
     """A rank that is killed reports nothing, and the others see only their connections close."""
-    if isinstance(error, dist.DistNetworkError) or re.search(r"gloo.*(by peer|Broken pipe)", str(error)):
+    is_cut_off = isinstance(error, dist.DistNetworkError) or re.search(r"gloo.*(by peer|Broken pipe)", str(error))
+    if is_cut_off or has_lost_store:
         return RankError(f"Another rank has died, perhaps killed for lack of memory. This one saw: {error}")
     return error

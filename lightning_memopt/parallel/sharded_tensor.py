@@ -270,6 +270,7 @@ def _norms(name: str, tensors: Any, order: Any = 2, *options: Any, dtype: Any = 
         tensor.shard.local if tensor.shard.local.numel() else tensor.shard.local.new_zeros(1) for tensor in members
     ]
     own = torch.stack([torch.linalg.vector_norm(local, order, dtype=precise).cpu() for local in shards])
+    own = own.to(shard.layout.group.host_device)
     everyones = [own.clone() for _ in range(shard.layout.group.size)]
     if len(everyones) > 1:
         dist.all_gather(everyones, own, shard.layout.group.host_group)

@@ -11,7 +11,7 @@ from lightning_memopt.blocks.tightening import Entry
 from lightning_memopt.device.footprint import MIB, Footprint
 from lightning_memopt.parallel.data.cost import ShardingCost
 from lightning_memopt.parallel.data.selection import cost_of
-from lightning_memopt.planner.profile import ARENA, HEAP, Curve, Profile
+from lightning_memopt.planner.profile import ARENA, HEAP, Cost, Curve, Profile
 from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from lightning_memopt.planner.state import ModelState
 
@@ -70,20 +70,28 @@ class Predictor:
         share = _WANDERING * (1 if self.setting.has_arena else 0.25)  # eager code has more sizes, which fill the gaps
         return int(share * blocks * self.profile.turnover[HEAP]) if self.setting.is_on_host else 0
 
+    def step(self, sharding: Sharding, loss_rows: int | None) -> Cost:
+        """Returns what the step takes beside its blocks. Where the state is on files, so are the heads' copies."""
+        cost, copies = self.profile.step[loss_rows], self.profile.head_copies
+        if not sharding.is_mapped(self.setting):
+            return cost
+        return replace(cost, curve=cost.curve - copies, pinned=cost.pinned - copies)
+
     def kept(self, plan: Plan, *, pinned: bool = False) -> Curve:
         costs = [costs[plan.recompute[name]] for name, costs in self.profile.blocks.items()]
         return sum((cost.pinned if pinned else cost.curve for cost in costs), np.zeros_like(self.profile.gradients))
 
     def least_activations(self, plan: Plan) -> int:
-        return int((self.profile.step[plan.loss_rows].pinned + self.kept(plan, pinned=True)).sum(0).max())
+        return int((self.step(plan.sharding, plan.loss_rows).pinned + self.kept(plan, pinned=True)).sum(0).max())
 
     def needs(self, plan: Plan) -> tuple[int, dict[str, Entry]]:
         """Returns how far memory must rise from the step's start, and what to expect at each block."""
         profile, gradients = self.profile, Step(self, plan.sharding, plan.loss_rows).gradients
         if plan.offloaded:
             return self.least_activations(plan), {}
+        own = self.step(plan.sharding, plan.loss_rows).curve
         frugal = {name: mode if mode in SLICED else "layer" for name, mode in plan.recompute.items()}
-        curve = (profile.step[plan.loss_rows].curve + self.kept(replace(plan, recompute=frugal)) + gradients).sum(0)
+        curve = (own + self.kept(replace(plan, recompute=frugal)) + gradients).sum(0)
         from_start, from_blocks = int(curve.max() - gradients[:, 0].sum()), {}
         for name, entry in sorted(profile.entries.items(), key=lambda item: item[1]):
             costs = profile.blocks[name]
@@ -123,7 +131,7 @@ class Step:
     def footprint(self, kept: Curve, modes: Iterable[str], *, pinned: bool = False) -> Footprint:
         """`kept` is the sum of the blocks' curves."""
         resting, gradients = self._resting, self.gradients
-        step = self.predictor.profile.step[self.loss_rows]
+        step = self.predictor.step(self.sharding, self.loss_rows)
         activations = (step.pinned if pinned else step.curve) + kept
         peaks = (ARENA, HEAP), (activations + gradients).argmax(1)
         return Footprint(

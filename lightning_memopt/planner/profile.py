@@ -12,10 +12,11 @@ import torch
 from lightning_memopt._compat.torch import OpOverload
 from lightning_memopt.blocks.cuts import slices_of
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.device import device_of
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
 from lightning_memopt.loss.evaluation import SMALLEST_ROWS, piece_rows
 from lightning_memopt.planner.recomputing import recomputation, saved_by
-from lightning_memopt.planner.recording import Buffer, Call, Saved
+from lightning_memopt.planner.recording import Buffer, Call, Operation, Saved
 from lightning_memopt.planner.setting import MODES, Setting
 from lightning_memopt.planner.trace import Trace
 from lightning_memopt.planner.workspace import is_generated
@@ -59,6 +60,7 @@ class Profile:
     generated_kernels: int = 0  # how many of its operators need machine code for their shapes
     written: frozenset[str] = frozenset()  # the weights that the step itself writes to
     writes_batch: bool = False
+    head_copies: Curve | int = 0  # the part of `step` that the chunked loss keeps of its weights
 
     @classmethod
     def of_state_alone(cls, activations: int, gradients: int) -> "Profile":
@@ -95,6 +97,8 @@ class _Reduction:
             self._saved[saved.call].append(saved)
         for saved in self._saved[None]:
             self._held_until[saved.buffer] = max(self._held_until.get(saved.buffer, 0), saved.released or self._end)
+        device = device_of(setting.device)
+        self._default_rows = {vocabulary: piece_rows(vocabulary, width, device) for vocabulary, width in trace.heads}
         self._add_gradients_in_place()
 
     def _add_gradients_in_place(self) -> None:
@@ -132,6 +136,7 @@ class _Reduction:
             unsliced=dict.fromkeys(idle, "its results take as much as slices would save") | unsliced
             if self._setting.may_slice
             else {},
+            head_copies=self._copies_of_heads()[:, moments],
             generated_kernels=sum(is_generated(step.operator) for step in self._operations),
         )
 
@@ -203,26 +208,38 @@ class _Reduction:
     def _loss_rows(self) -> list[int | None]:
         """Returns the chunk sizes to try: None for the default, and then its successive halves."""
         choices: list[int | None] = [None]
-        rows = max((piece_rows(*head) for head in self._trace.heads), default=0)
+        rows = max(self._default_rows.values(), default=0)
         while rows > SMALLEST_ROWS:
             choices.append(rows := SMALLEST_ROWS * -(-rows // (2 * SMALLEST_ROWS)))
         return choices
 
+    def _is_chunk(self, step: Operation, buffer: Buffer) -> bool:
+        """On a CPU only the product has a chunk's size. On a GPU all that follows it does, of any of the classes."""
+        if step.call or len(buffer.shape) != 2:
+            return False
+        rows, classes = buffer.shape
+        if self._setting.is_on_host:
+            return classes in self._default_rows and step.operator is torch.ops.aten.new_empty.default
+        return any(rows <= most and each / 2 < classes <= each for each, most in self._default_rows.items())
+
+    def _copies_of_heads(self) -> Curve:
+        clones = (step for step in self._operations if step.operator is torch.ops.aten.clone.default and not step.call)
+        buffers = (buffer for step in clones for buffer in step.makes if buffer.shape in self._trace.heads)
+        return self._curve(self._own_span(buffer) for buffer in buffers if buffer.born < self._backward_start)
+
     def _step(self, rows: int | None, gradients: list[_Span]) -> Cost:
         spans = [_Span(self._batch_bytes, 0, self._end), *gradients, *self._workspaces(range(len(self._operations)))]
         held = []
-        defaults = {vocabulary: piece_rows(vocabulary, width) for vocabulary, width in self._trace.heads}
         for step in self._operations:
             for buffer in step.makes:
                 spans.append(span := self._own_span(buffer))
                 held.append(span._replace(start=span.stop, stop=self._held_until.get(buffer, 0)))
-                default = defaults.get(buffer.shape[1], 0) if len(buffer.shape) == 2 and not step.call else 0
-                if default and step.operator is torch.ops.aten.new_empty.default:  # a chunk of logits
-                    spans[-1] = span._replace(size=span.size // buffer.shape[0] * min(rows or default, default))
+                if rows and self._is_chunk(step, buffer) and rows < buffer.shape[0]:
+                    spans[-1] = span._replace(size=span.size // buffer.shape[0] * rows)
         seconds = float(self._seconds.sum())
         if rows:  # each further chunk reads the weight twice, and adds to its gradient
             (vocabulary, width), chunks = max(self._trace.heads.items())
-            further = chunks * (defaults[vocabulary] / rows - 1)
+            further = chunks * (self._default_rows[vocabulary] / rows - 1)
             seconds += max(further, 0) * self._setting.seconds(0, 3 * 4 * vocabulary * width)
         own = self._curve(spans)
         return Cost(own + self._curve(held), seconds, 0, own + self._curve(self._reads(self._saved[None])))

@@ -18,6 +18,7 @@ from lightning_memopt.blocks.cuts import NOT_ORDINARY, NoCut, find_cut, is_ordin
 from lightning_memopt.blocks.forward import Forward, cache_deferral, routed
 from lightning_memopt.blocks.parts import segmented
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.device import device_of
 from lightning_memopt.engine.fusion import spells_out_gelu
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.planner.fake_tensors import FakeTensors
@@ -65,7 +66,7 @@ def trace_step(
     """
     recorder = Recorder(fakes, guess=guess, guesses_numbers=setting.is_training)
     trace = Trace(recorder.operations, recorder.calls, written=recorder.written)
-    loss = ChunkedLoss(model, repeated, Notices()) if setting.chunked_loss else None
+    loss = ChunkedLoss(model, repeated, device_of(setting.device), Notices()) if setting.chunked_loss else None
     examples: dict[str, Callable[[], int | str]] = {}
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
@@ -216,6 +217,7 @@ def _precision(setting: Setting) -> Iterator[None]:
 def _chunking(loss: ChunkedLoss | None) -> Iterator[None]:
     with ExitStack() as stack:
         if loss:
+            loss.limit_pieces(None)
             stack.enter_context(loss.installed())
             stack.enter_context(loss.step(training=False))  # in training it would warn, as the real step will
         yield

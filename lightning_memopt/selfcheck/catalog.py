@@ -82,8 +82,10 @@ def _disk() -> Iterator[Check]:
 
 
 def _speed(device: str, engines: dict[str, str | None]) -> Iterator[Check]:
+    emulated = "an emulated GPU says nothing about speed" if "Emulated" in device_of(device).name() else None
+
     def measured(name: str, obstacle: str | None = None, **arguments: Any) -> Check:
-        return Check(f"speed/{name}", "speed", arguments, obstacle, is_measured=True)
+        return Check(f"speed/{name}", "speed", arguments, emulated or obstacle, is_measured=True)
 
     for mode in _MODES:
         yield measured(f"auto/{mode}", recompute=mode)

@@ -23,6 +23,7 @@ Outcome = tuple[str, dict[str, Any]]
 _TOLERANCE = 1e-3
 _TOLERANCE_IN_16_BITS = 0.1
 _UNTIMED_STEPS = 2
+_FEWEST_TOKENS = 4096  # with fewer, the engine's and the libraries' own memory would outweigh the activations
 
 
 class Mismatch(Exception):
@@ -70,7 +71,7 @@ def resuming(device: str, **options: Any) -> Outcome:
 def budget(device: str) -> Outcome:
     """Sets a budget that plain Lightning passes, and compares the measured peak with it."""
     workload, precision = workloads.llama_for(device), _usual_precision(device)
-    if device == "cpu":  # where the engine's own memory would outweigh a smaller batch
+    if workload.batch_size * len(workload.samples(1)[0]["labels"]) < _FEWEST_TOKENS:
         workload = replace(workload, batch_size=2 * workload.batch_size)
     plain = fit(workload, device, steps=2, precision=precision)[0]
     allowed = plain.held_before + int(0.7 * (plain.peak - plain.held_before))

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_memopt._notices import first_line
+from lightning_memopt._scoped import environment
 from lightning_memopt.device import device_of
 from lightning_memopt.selfcheck.catalog import Check
 
@@ -48,9 +49,7 @@ class Runner:
     def __init__(self, device: str, deadline: float) -> None:
         """Sets the `deadline`, a time of `time.monotonic`. A check that has not ended by then is skipped."""
         self._device, self._deadline = device, deadline
-        # Any import may start CUDA, which a fork cannot inherit.
-        self._context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-        self._context.set_forkserver_preload(_PRELOADED)
+        self._context = process_context(device, _PRELOADED)
         free = device_of(device).free()
         self._processes = min(torch.get_num_threads(), free // _BYTES_FOR_ONE, _MOST_AT_ONCE)
 
@@ -134,6 +133,23 @@ def _serve(check: Check, device: str, rank: int, port: int, folder: str, connect
         connection.send(("failed", f"{type(error).__name__}: {first_line(error)}", {}))
     with suppress(EOFError):
         connection.recv()  # until the runner has heard from all: another rank may still need this one
+
+
+def process_context(device: str, preloaded: list[str]) -> Any:
+    """Returns a context that forks from a server with these modules, or spawns if one of them has started the GPU."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(preloaded)
+    with environment(PYTORCH_NVML_BASED_CUDA_CHECK="1"):  # or merely asking for a GPU would start it
+        (probe := context.Process(target=_try_device, args=(device,))).start()
+    probe.join()
+    return multiprocessing.get_context("spawn") if probe.exitcode else context
+
+
+def _try_device(device: str) -> None:
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError:
+        os._exit(1)
 
 
 def _end(process: Any) -> None:

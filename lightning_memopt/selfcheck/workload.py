@@ -67,8 +67,7 @@ def resnet() -> Workload:
 def llama_for(device: str) -> Workload:
     """Returns a Llama of which plain Lightning fills up to half the device."""
     width, depth, vocabulary, batch_size, length = 256, 4, 8192, 8, 256
-    if device == "cuda":
-        free = device_of(device).free()
+    if not device_of(device).is_host and (free := device_of(device).free()) > 5 * _GIB:
         width, depth, batch_size = (2048, 12, 16) if free > 70 * _GIB else (1024, 8, 8 if free > 14 * _GIB else 2)
         vocabulary, length = 32000, 1024
     config = transformers.LlamaConfig(

@@ -100,6 +100,10 @@ class Enforcement:
             profile = choice.search.predictors[0].profile
             writes_batch = profile.writes_batch or replanner.is_measuring
             self._undo = Undo(self._trainer, arguments[0], written=profile.written, writes_batch=writes_batch)
+        if device_of(
+            watch.device
+        ).is_asynchronous:  # where a replay's verdict can wait for the end of the backward pass
+            self._attempt.enter_context(attributes(session.blocks, are_gradients_final=self._are_gradients_final))
         watch.fullest = 0
         usage = self._attempt.enter_context(session.blocks.counting()) if replanner.is_measuring else None
         if usage is not None:
@@ -112,6 +116,9 @@ class Enforcement:
             for lean in self._lean.values():
                 self._attempt.enter_context(lean.during_backward(loss, session.blocks.modules))
         return output
+
+    def _are_gradients_final(self) -> bool:
+        return self._update == IN_BACKWARD or bool(self._undo and self._undo.adds_to_gradients)
 
     def _use_update(self, update: str) -> None:
         self._update = update

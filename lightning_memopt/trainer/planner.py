@@ -26,6 +26,7 @@ Shapes = tuple[torch.Size, ...]
 Gather = Callable[[Any], list[Any]]
 
 _MOST_SPLITS = 3
+_UNTRACED_LOSS_ROWS = 256
 _WORTH_LEAVING = 0.9  # of the step time on the layout before
 _WORTH_SPLITTING = 0.02  # of the peak
 
@@ -154,6 +155,8 @@ class Planner:
         shardings = [each for each in given.shardings if not (self._gathers(each) and layout.may_slice)]
         may_offload = setting.has_tier and given.may_offload
         rows, offloaded = (earlier.loss_rows, earlier.offloaded * may_offload) if earlier else (None, 0)
+        if profile.trained is None and not setting.is_on_host:  # without a trace, nothing tells what chunks take
+            rows = _UNTRACED_LOSS_ROWS
         updates = [
             each
             for each in given.updates

@@ -88,7 +88,7 @@ class Replanner:
             if not given.shardings[0].stage
             else given.shardings[0]
         )
-        plan = Plan(search.choices.frugal_modes(), sharding, None, offloaded=everything)
+        plan = Plan(search.choices.frugal_modes(), sharding, search.choices.most_loss_rows, offloaded=everything)
         self.choice, self.needs = Choice(layout, search, plan), (0, {})
         self.is_measuring, self.is_roomy = True, False
         return self.choice

@@ -56,6 +56,12 @@ class Run:
         place = (dist.get_rank(), dist.get_world_size()) if trainer.world_size > 1 else (0, 1)
         self.trainer, self.notices = trainer, notices
         self.ranks = Ranks(*place, timeout, options.tensor_parallel)
+        if self.ranks.fallback:
+            notices.say(
+                "gloo",
+                f"Flags and counts go over NCCL, which is slower, as {self.ranks.fallback}. Set GLOO_SOCKET_IFNAME to "
+                "the exact name of an interface over which the nodes reach each other.",
+            )
         root = trainer.default_root_dir
         scratch = options.zero.offload_path or (options.cache_folder if "://" in root else Path(root))
         model, device = trainer.lightning_module, trainer.strategy.root_device

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_memopt._atomic import partial_path, writing_in
+from lightning_memopt._atomic import partial_path
 from lightning_memopt._notices import listed
 from lightning_memopt._scoped import attributes
 from lightning_memopt.checkpoint import folders
@@ -142,13 +142,12 @@ class Saver:
             raise CheckpointError(
                 f"Sharded checkpoints need a mounted folder, not {url}. Set sharded_checkpoints=False."
             )
-        claim = ExitStack()
         with ranks.writing(destination):
             if ranks.rank == 0:
-                claim.enter_context(writing_in(destination.parent))
-                folders.remove_partial(destination)
-        token = ranks.gather(uuid.uuid4().hex)[0]
-        staged = partial_path(destination, token)
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                folders.remove_abandoned(destination.parent)
+        token, staged = ranks.gather((uuid.uuid4().hex, partial_path(destination).name))[0]
+        staged = destination.with_name(staged)
         try:
             with session.job.splits.seals.lifted(state=True), self.run.session.job.splits.as_parts():
                 self._require_no_partial_weights(checkpoint["state_dict"])
@@ -158,9 +157,8 @@ class Saver:
                 if ranks.rank == 0:
                     folders.publish(staged, destination)
         finally:
-            with claim:
-                if ranks.rank == 0:
-                    folders.remove_partial(destination)
+            if ranks.rank == 0:
+                folders.discard(staged)
 
     def _leave_out_frozen(self, checkpoint: dict[str, Any]) -> None:
         session = self.run.session

@@ -43,6 +43,11 @@ class Undo:
         self._updates: list[_Update | None] = []  # those that a module with manual optimization has made
         self._next_update = 0
 
+    @property
+    def adds_to_gradients(self) -> bool:
+        """Tells whether gradients from before the step are still there."""
+        return any(each.has_earlier_gradient for each in self._weights)
+
     def obstacle(self) -> str | None:
         """Returns why the step cannot be taken back, if it cannot."""
         if None in self._updates:
@@ -120,13 +125,18 @@ class _Weight:
     def has_changed(self) -> bool:
         return version_of(self.weight) != self._version
 
+    @property
+    def has_earlier_gradient(self) -> bool:
+        return self.weight.grad is not None and self._gradient is not None and self._gradient[0]() is self.weight.grad
+
     def take_back(self, stack: ExitStack) -> None:
         weight, gradient = self.weight, self.weight.grad
         if weight.requires_grad != self._is_trained:  # by `toggle_optimizer`
             weight.requires_grad_(self._is_trained)
-        if gradient is None or self._gradient is None or self._gradient[0]() is not gradient:
+        if not self.has_earlier_gradient:
             weight.grad = None
             return
+        assert gradient is not None and self._gradient
         self._added += version_of(gradient) - self._gradient[1]
         self._gradient = weakref.ref(gradient), version_of(gradient)
         self._repeats = self._added

@@ -4,13 +4,19 @@ import gc
 import itertools
 import os
 import weakref
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import sdpa_kernel
 
 from lightning_memopt import MemOptError
+from lightning_memopt._compat.torch import attention_kernels
 from lightning_memopt.blocks.fingerprint import Fingerprint
+from lightning_memopt.blocks.trial import Trial
 from tests.blocks.odd import Odd, odd
+from tests.support.device import DEVICE
 from tests.support.models import Task, tokens
 from tests.support.training import fit, fit_like_plain, on_runtime
 from tests.trainer.test_memory_budget import budget, modes, peak_with, small  # noqa: F401
@@ -113,10 +119,137 @@ def test_a_logged_result_does_not_keep_every_earlier_step_alive():
 
 @pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.transpose(0, 1), lambda x: x[..., :200]])
 def test_a_fingerprint_shows_one_changed_token_or_two_swapped_ones(layout):
-    values = torch.randn(8, 512, 256, generator=torch.Generator().manual_seed(0))
+    values = torch.randn(8, 512, 256, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     changed, swapped = values.clone(), values.clone()
     changed[5, 300] *= 0.5
     swapped[0, [1, 2]] = values[0, [2, 1]]
     expected = Fingerprint([layout(values)])
     verdicts = [bool(expected.differs_from(Fingerprint([layout(each)]))) for each in (values.clone(), changed, swapped)]
     assert verdicts == [False, True, True]
+
+
+def test_one_tensors_huge_values_do_not_hide_anothers():
+    mask, values = torch.full((4,), -1e30, device=DEVICE), torch.ones(100, device=DEVICE)
+    assert Fingerprint([mask, values]).differs_from(Fingerprint([mask, values * 1.01]))
+
+
+def test_noise_where_zero_should_be_is_no_difference():
+    values, *noises = torch.randn(3, 2048, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    first, second = (Fingerprint([values, noise * 1e-8]) for noise in noises)
+    assert not first.differs_from(second)
+
+
+class WithSeed(torch.autograd.Function):
+    """Saves integers that differ in each call, as FlashAttention does without dropout. Its backward needs its own."""
+
+    @staticmethod
+    def forward(ctx, x, dtype):
+        ctx.seed = torch.frombuffer(bytearray(os.urandom(16)), dtype=dtype).to(x.device)
+        ctx.save_for_backward(x, ctx.seed)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, seed = ctx.saved_tensors
+        return gradient * x.cos() * (seed == ctx.seed).all(), None
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize(("dtype", "is_planned"), [(torch.int64, False), (torch.int32, True), (torch.uint8, False)])
+def test_a_kernels_unwritten_state_is_kept_and_not_compared(dtype, is_planned):
+    def prepare(model):
+        model.net.blocks.extend(Odd(model.net.blocks[0].function) for _ in range(4))
+
+    build, batches = (
+        odd(lambda block, h: WithSeed.apply(h.sin().sin(), dtype).sin(), prepare=prepare),
+        tokens([(8, 64)] * 3),
+    )
+    strategy = (
+        budget(1.05 * peak_with(build, batches, layers=Odd, recompute="layer"), layers=Odd) if is_planned else layer()
+    )
+    run = fit_like_plain(build, strategy, batches)
+    assert modes(run)[0] != "off" and "not recomputed" not in str(run.report)
+
+
+def test_a_replay_tries_the_kernels_of_attention_in_the_same_order():
+    class Preferring(Task):
+        def loss(self, batch):
+            with sdpa_kernel(attention_kernels()[::-1], set_priority=True):
+                return super().loss(batch)
+
+    def attend(block, h):
+        os.environ["ORDERS"] = f"{os.environ.get('ORDERS', '')}{attention_kernels()};"
+        return F.scaled_dot_product_attention(*[h[:, None]] * 3)[:, 0].sin()
+
+    fit_like_plain(odd(attend, Preferring), layer())
+    assert set(os.environ["ORDERS"].split(";")[:-1]) == {str(attention_kernels()[::-1])}
+
+
+def as_after_atomics(x):
+    """Changes the last bits of the values, otherwise in each call, and then rounds them as TF32 does."""
+    generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
+    bits = x.detach().view(torch.int32) + torch.randint(-64, 65, x.shape, generator=generator, dtype=torch.int32).to(
+        x.device
+    )
+    return x + ((bits & -(1 << 13)).view(torch.float32) - x.detach())
+
+
+@contextmanager
+def allowing_tf32(where):
+    backend = torch.backends.cuda.matmul if where == "products" else torch.backends.cudnn
+    backend.allow_tf32 = True
+    try:
+        yield
+    finally:
+        backend.allow_tf32 = False
+
+
+AFTER_ROUNDING = {
+    "product": lambda h: h @ torch.eye(h.shape[-1], device=h.device),
+    "convolution": lambda h: F.conv1d(h.mT, torch.eye(h.shape[-1], device=h.device)[..., None]).mT,
+}
+WITH_TF32 = [("products", "product", True), ("cudnn", "convolution", True), ("cudnn", "product", False)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("allowed", "operator", "applies"), WITH_TF32)
+def test_a_replay_may_differ_by_tf32_only_where_that_applies(allowed, operator, applies):
+    build = odd(lambda block, h: AFTER_ROUNDING[operator](as_after_atomics(h)).sin().sin())
+    with allowing_tf32(allowed), nullcontext() if applies else pytest.raises(MemOptError, match="other values"):
+        fit_like_plain(build, layer(), tokens([(8, 64)] * 4), tolerance=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("allowed", "operator", "applies"), WITH_TF32)
+def test_a_graph_may_differ_by_tf32_only_where_that_applies(allowed, operator, applies):
+    block, x = Odd(lambda block, h: AFTER_ROUNDING[operator](h)).cuda(), torch.randn(4, 8, 16, device="cuda")
+    with allowing_tf32(allowed):
+        objection = Trial(block, (x,), {}, None).objection(block.forward, lambda x: block(x) * 1.002, lambda: None)
+    assert objection == (None if applies else "the result differs from eager PyTorch's")
+
+
+@pytest.mark.cuda
+def test_a_tipped_maximum_is_no_difference_on_a_gpu_but_other_indices_are():
+    first, other = torch.randint(32, (2, 4096), generator=torch.Generator().manual_seed(0)).cuda()
+    tipped = torch.cat([first[:1] + 9, first[1:]])
+    assert [bool(Fingerprint([first]).differs_from(Fingerprint([each]))) for each in (tipped, other)] == [False, True]
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_a_replay_that_differs_leaves_no_wrong_gradient(accumulation):
+    def drifting(block, h):
+        is_replay = torch._C._current_autograd_node() is not None
+        return (h + (is_replay and block.is_first and "DRIFTS" in os.environ)).sin().sin().sin().sin()
+
+    def prepare(model):
+        os.environ.pop("DRIFTS", None)
+        model.net.blocks.extend(Odd(drifting) for _ in range(6))
+        for index, block in enumerate(model.net.blocks):
+            block.is_first = not index
+        model.on_train_batch_end = lambda outputs, batch, index: index == 3 and os.environ.update(DRIFTS="1")
+
+    build, batches = odd(drifting, prepare=prepare), tokens([(8, 64)] * 6)
+    limit = 0.7 * peak_with(build, batches, layers=Odd)
+    run = fit_like_plain(build, budget(limit, layers=Odd), batches, accumulate_grad_batches=accumulation)
+    assert "other values" in run.report.layers[0].fallback

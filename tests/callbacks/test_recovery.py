@@ -1,6 +1,7 @@
 """What a run does with the folder of one that was killed."""
 
 import shutil
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_memopt import AggregateCheckpoint
+from lightning_memopt import AggregateCheckpoint, _atomic
 from lightning_memopt._atomic import atomic_write, partial_path
 from lightning_memopt.callbacks.merging import Merger
 from lightning_memopt.checkpoint import folders, open_checkpoint
@@ -16,7 +17,7 @@ from tests.callbacks.test_aggregate_checkpoint import listing, train
 from tests.checkpoint.test_files import FIXTURES
 from tests.checkpoint.test_objects import Stats
 from tests.fixtures.write import Fixture
-from tests.support.damage import flip_value
+from tests.support.damage import flip_value, left_by_a_killed_job
 from tests.support.training import zero
 
 
@@ -84,12 +85,49 @@ def test_damaged_shards_do_not_stop_a_run_that_resumes_from_before_them():
 def test_leftovers_go_unless_someone_is_writing():
     shutil.copytree(FIXTURES / "v2/zero1.ckpt", "saved/a.ckpt")
     shutil.copytree("saved/a.ckpt/checkpoint", "saved/a.ckpt/checkpoint-next")
-    shutil.copytree("saved/a.ckpt/checkpoint", partial_path(Path("saved/a.ckpt/checkpoint")))
-    shutil.copytree("saved/a.ckpt", partial_path(Path("saved/old.ckpt")))
-    partial_path(Path("saved/last.ckpt")).symlink_to("a.ckpt")
+    shutil.copytree("saved/a.ckpt/checkpoint", left_by_a_killed_job("saved/a.ckpt/checkpoint"))
+    shutil.copytree("saved/a.ckpt", left_by_a_killed_job("saved/old.ckpt"))
+    left_by_a_killed_job("saved/last.ckpt").symlink_to("a.ckpt")
     Path("saved/.notes.partial").touch()
     with atomic_write(Path("saved/b.ckpt")):
         folders.remove_leftovers(Path("saved"))
     folders.remove_leftovers(Path("saved"))
     assert listing("saved") == [".notes.partial", "a.ckpt", "b.ckpt"]
     assert listing("saved/a.ckpt") == ["checkpoint", "latest"]
+
+
+@pytest.mark.parametrize("writer", ["this node", "another node"])
+def test_a_job_that_starts_and_saves_leaves_the_saves_of_another_alone(writer, monkeypatch):
+    """That job has moved its new inner folder in and not yet named it, and is writing a file of the same name too."""
+    shutil.copytree(FIXTURES / "v2/zero1.ckpt", "saved/a.ckpt")
+    shutil.copytree("saved/a.ckpt/checkpoint", "saved/a.ckpt/checkpoint-next")
+    with monkeypatch.context() as elsewhere:
+        if writer == "another node":
+            elsewhere.setattr(_atomic, "_machine", lambda: "0" * 8)
+        theirs = [partial_path(Path("saved", name)) for name in ("a.ckpt", "step=1.ckpt")]
+    theirs[0].mkdir()
+    theirs[1].touch()
+    run(1, True, 0)
+    assert all(path.exists() for path in theirs) and "checkpoint-next" in listing("saved/a.ckpt")
+
+    tomorrow = time.time() + 24 * 3600
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    folders.remove_leftovers(Path("saved"))
+    remaining = [*(path.exists() for path in theirs), "checkpoint-next" in listing("saved/a.ckpt")]
+    assert remaining == [writer == "this node"] * 3
+
+
+def test_a_job_goes_on_if_another_has_merged_its_shards():
+    merge = Merger._merge
+
+    def after_another_job(self, shards, destination, *args):
+        other = Merger(with_safetensors=False)
+        other._pending.append(destination)
+        merge(other, shards, destination, None, False)
+        other.finish()
+        merge(self, shards, destination, *args)
+
+    with mock.patch.object(Merger, "_merge", after_another_job):
+        run(2, "link")
+    assert listing("saved") == ["last.ckpt", "step=1.ckpt", "step=2.ckpt"]
+    assert open_checkpoint("saved/last.ckpt").step == 2

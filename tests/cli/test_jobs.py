@@ -1,11 +1,7 @@
 """Whole commands on real processes. Those that docs/jobs.md shows are read from it."""
 
-import os
 import re
-import shutil
 import signal
-import subprocess
-import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -114,27 +110,6 @@ def test_the_slurm_script_requeues_and_carries_on_with_fewer_tasks():
     assert (second.returncode, second.stderr) == (0, "")
     assert "Carrying on from step 4 on 1 process" in second.stdout
     assert_as_if_unbroken()
-
-
-@pytest.fixture
-def nodes():
-    """Two network namespaces, joined by a cable and to nothing else."""
-    if os.geteuid() or not shutil.which("ip"):
-        pytest.skip("network namespaces need root and `ip`, from iproute2")
-    names = [f"memopt-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    steps = [f"netns add {name}" for name in names]
-    steps += [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
-    for node, name in enumerate(names):
-        steps += [f"-n {name} address add 192.0.2.{node + 1}/24 dev cable"]
-        steps += [f"-n {name} link set {device} up" for device in ("lo", "cable")]
-    try:
-        for step in steps:
-            if (result := subprocess.run(["ip", *step.split()], capture_output=True, text=True)).returncode:
-                pytest.skip(f"`ip {step}` is not allowed here: {result.stderr}")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
 @pytest.mark.exhaustive

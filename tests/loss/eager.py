@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_memopt._notices import Notices
+from lightning_memopt.device import device_of
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.loss.logits import Logits
+from tests.support.device import DEVICE
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 3, 50, 8, 8200
 CHUNK = 64 * VOCABULARY
@@ -39,6 +41,10 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+def chunked_loss_of(model):
+    return ChunkedLoss(model, [], device_of(DEVICE), Notices())
+
+
 def flat(logits, labels, **settings):
     return F.cross_entropy(logits.view(-1, VOCABULARY), labels.view(-1), **settings)
 
@@ -46,7 +52,7 @@ def flat(logits, labels, **settings):
 def compare(step, *, model=None, context=nullcontext, backward=None, tolerance=1e-5, steps=1):
     """Asserts that `step(logits, labels)` and its gradients are PyTorch's. Returns the outcome and the largest size."""
     torch.manual_seed(0)
-    model = model or Model()
+    model = (model or Model()).to(DEVICE)
     tokens, labels = torch.randint(VOCABULARY, (2, BATCH, LENGTH))
     labels[0, 10:30] = -100
 
@@ -59,7 +65,7 @@ def compare(step, *, model=None, context=nullcontext, backward=None, tolerance=1
         return [loss, *(weight.grad for weight in model.parameters())]
 
     expected = run(nullcontext())
-    chunked = ChunkedLoss(model, [], Notices())
+    chunked = chunked_loss_of(model)
     for _ in range(steps):
         with chunked.installed(), LargestTensor() as largest:
             actual = run(chunked.step(training=True))

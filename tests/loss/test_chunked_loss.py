@@ -1,6 +1,7 @@
 import copy
 import itertools
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,10 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_memopt import MemOptError
-from lightning_memopt._notices import Notices
-from lightning_memopt.loss.chunked_loss import ChunkedLoss
-from tests.loss.eager import BATCH, LENGTH, VOCABULARY, Model, assert_chunked, compare, flat
+from tests.loss.eager import BATCH, LENGTH, VOCABULARY, Model, assert_chunked, chunked_loss_of, compare, flat
+from tests.support.device import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning")
 
@@ -34,7 +33,7 @@ SPELLINGS = {
     "cast": lambda z, y: flat(z.double(), y),
     "temperature": lambda z, y: flat(z / 0.7 * 2, y),
     "offset": lambda z, y: flat((z + torch.linspace(0, 3, VOCABULARY)[None]) * 0.5, y),
-    "keywords": lambda z, y: F.cross_entropy(input=z.to("cpu").mT, target=y),
+    "keywords": lambda z, y: F.cross_entropy(input=z.to(DEVICE).mT, target=y),
 }
 
 
@@ -58,7 +57,7 @@ def test_autocast(dtype):
     def scaled(loss):
         (loss * 1024).backward()
 
-    assert_chunked(flat, context=lambda: torch.autocast("cpu", dtype), backward=scaled, tolerance=1e-2)
+    assert_chunked(flat, context=lambda: torch.autocast(DEVICE, dtype), backward=scaled, tolerance=1e-2)
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
@@ -89,7 +88,7 @@ def test_the_likeliest_classes_are_found_in_chunks(choice):
 
 def written_once_whole(z, y):
     before, view = z.clone(), z[:, :5]
-    z.detach().numpy()[:, :, 7] = 1
+    torch.from_dlpack(z.detach())[:, :, 7] = 1
     z.mul_(2)
     return flat(before, y) + flat(z, y) + view.sum() * 1e-4
 
@@ -102,7 +101,7 @@ READS = {
     "all in one row": lambda z, y: z.flatten().topk(3).values,
     "written": written_once_whole,
     "numpy": lambda z, y: (
-        flat(z, y) + float(z.detach().numpy()[1, 2, 3]) + z[0, 0].tolist()[5] + len(repr(z[0, 0, :0])) // 99
+        flat(z, y) + float(z.detach().numpy(force=True)[1, 2, 3]) + z[0, 0].tolist()[5] + len(repr(z[0, 0, :0])) // 99
     ),
     "copies": lambda z, y: flat(z, y) + copy.deepcopy(z.detach()).max() + pickle.loads(pickle.dumps(z.detach())).min(),
 }
@@ -154,7 +153,7 @@ def test_a_head_under_the_users_checkpoint():
 )
 def test_mistakes_still_raise(step, error):
     model, labels = Model(), torch.zeros(BATCH, LENGTH, dtype=torch.long)
-    chunked = ChunkedLoss(model, [], Notices())
+    chunked = chunked_loss_of(model)
     with (
         chunked.installed(),
         chunked.step(training=True),
@@ -163,15 +162,50 @@ def test_mistakes_still_raise(step, error):
         step(model(labels), labels)
 
 
-def test_a_weight_changed_before_the_logits_are_read_is_an_error():
-    model = Model()
-    chunked = ChunkedLoss(model, [], Notices())
-    with (
-        chunked.installed(),
-        torch.no_grad(),
-        pytest.raises(MemOptError, match="chunked_loss=False"),
-        chunked.step(training=True),
-    ):
-        logits = model(torch.zeros(BATCH, LENGTH, dtype=torch.long))
-        model.head.weight.mul_(2)
-        logits.sum()
+def through_raw_memory(weight):
+    """Returns a tensor on the same bytes that PyTorch does not connect with it, as an extension's or NumPy's are."""
+    return torch.from_dlpack(weight.detach())
+
+
+WRITES = {
+    "in place": lambda head, alias: head.weight.detach().mul_(2),
+    "data": lambda head, alias: head.weight.data.lerp_(head.weight.data.flip(0), 0.5),
+    "one element": lambda head, alias: head.weight.data[4097, 3:4].add_(30),
+    "foreach": lambda head, alias: torch._foreach_mul_([head.weight.data, head.bias.data], 2),
+    "raw memory": lambda head, alias: alias[1:500].mul_(8),
+    "replaced": lambda head, alias: setattr(head.weight, "data", head.weight.data * 2),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("when", ["before the loss", "before the backward pass"])
+@pytest.mark.parametrize("head", ["teacher", "trained", "frozen", "autocast"])
+def test_logits_keep_the_values_of_their_call_whatever_is_written_to_the_head(head, when, write):
+    def run(is_chunked):
+        torch.manual_seed(0)
+        student, teacher = models = nn.ModuleList([Model(), Model()])
+        written = (teacher if head == "teacher" else student).head.requires_grad_(head in ("trained", "autocast"))
+        alias, chunked = through_raw_memory(written.weight), chunked_loss_of(models)
+        labels = torch.randint(VOCABULARY, (BATCH, LENGTH))
+        with chunked.installed(), chunked.step(training=True) if is_chunked else nullcontext():
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=head == "autocast"):
+                with torch.no_grad():
+                    target = teacher(labels) if head == "teacher" else None
+                logits = student(labels)
+                if when == "before the loss":
+                    WRITES[write](written, alias)
+                loss = flat(logits, labels) if target is None else F.cross_entropy(logits.mT, target.softmax(-1).mT)
+            del logits, target
+        if when == "before the backward pass":
+            WRITES[write](written, alias)
+        assert chunked.outcome()[0] == is_chunked
+        if write == "in place" and head in ("trained", "frozen"):
+            with pytest.raises(RuntimeError, match="inplace operation"):
+                loss.backward()
+            return loss
+        loss.backward()
+        return loss, [weight.grad for weight in student.parameters()]
+
+    torch.testing.assert_close(
+        run(True), run(False), rtol=0.02 if head == "autocast" else 1e-5, atol=2e-4 if head == "autocast" else 1e-6
+    )

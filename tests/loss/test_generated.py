@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 
 from tests.loss.eager import Model, compare
+from tests.support.device import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning")
 
 
 def noise(*shape):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(len(shape)))
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator(DEVICE).manual_seed(len(shape)))
 
 
 def picks(size, *shape):
-    return torch.randint(size, shape, generator=torch.Generator().manual_seed(size))
+    return torch.randint(size, shape, generator=torch.Generator(DEVICE).manual_seed(size))
 
 
 def written(change):

@@ -8,6 +8,7 @@ from torchmetrics.functional.classification import multiclass_accuracy
 from torchmetrics.functional.text import perplexity
 
 from tests.loss.eager import BATCH, LENGTH, VOCABULARY, WIDTH, Model, assert_chunked, flat
+from tests.support.device import DEVICE
 
 EVEN = torch.arange(0, VOCABULARY, 2)
 
@@ -152,7 +153,7 @@ def test_without_gradients(use, context):
 
 @pytest.mark.parametrize("use", ["soft cap and accuracy", "by sequence", "z-loss", "nll_loss"])
 def test_under_autocast(use):
-    assert_chunked(USES[use], context=lambda: torch.autocast("cpu", torch.bfloat16), tolerance=2e-2)
+    assert_chunked(USES[use], context=lambda: torch.autocast(DEVICE, torch.bfloat16), tolerance=2e-2)
 
 
 class Learned(Model):

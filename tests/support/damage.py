@@ -1,4 +1,10 @@
-"""Flips bits in files."""
+"""Flips bits in files, and leaves what a kill leaves."""
+
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+from lightning_memopt._atomic import partial_path
 
 
 def flip(path, offset, mask=0x40):
@@ -16,3 +22,11 @@ def flip_value(path, tensor, pattern="*"):
     file = next(file for file in files if wanted in file.read_bytes())
     flip(file, file.read_bytes().index(wanted) + 3)
     return file
+
+
+def left_by_a_killed_job(path):
+    """Returns a partial name for `path`, from a process that has ended."""
+    with subprocess.Popen(["sleep", "60"]) as process, mock.patch("os.getpid", lambda: process.pid):
+        name = partial_path(Path(path))
+        process.kill()
+    return name

@@ -1,7 +1,7 @@
 """Runs a function on real gloo or NCCL processes, which tests share because starting one takes seconds."""
 
+import functools
 import gc
-import multiprocessing
 import os
 import time
 import traceback
@@ -13,16 +13,21 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_memopt.selfcheck.processes import free_port
-from tests.support.device import BACKEND, take_device
+from lightning_memopt.selfcheck.processes import free_port, process_context
+from tests.support.device import BACKEND, DEVICE, take_device
 
-_PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "deepspeed", "tests.support.training"]
+_PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "tests.support.training"]
+_PRELOADED += ["deepspeed"] * (DEVICE == "cpu")  # it would start the GPU
+
+
+@functools.cache
+def _context():
+    return process_context(DEVICE, _PRELOADED)
 
 
 class RankPool:
     def __init__(self):
-        self._context = multiprocessing.get_context("forkserver" if BACKEND == "gloo" else "spawn")  # CUDA cannot fork
-        self._context.set_forkserver_preload(_PRELOADED)
+        self._context = _context()
         self._workers = []
 
     def run(self, size, function, *args, timeout=300, dying=(), **kwargs):
@@ -65,6 +70,16 @@ class RankPool:
     def _fail(self, message):
         self.close()
         pytest.fail(message, pytrace=False)
+
+
+def with_device_backend():
+    """On a CPU, gloo under a longer name stands in for NCCL: the package then keeps a host group beside it."""
+    if BACKEND == "gloo":
+        rank, size = dist.get_rank(), dist.get_world_size()
+        store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
+        dist.barrier()  # a peer may still be connecting
+        dist.destroy_process_group()
+        dist.init_process_group("cpu:gloo", store=store, rank=rank, world_size=size)
 
 
 def _serve(connection):

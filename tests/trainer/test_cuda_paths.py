@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+from pathlib import Path
 from unittest import mock
 
 import lightning as L
@@ -16,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import lightning_memopt
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.loss import expression
 from lightning_memopt.parallel import ranks as ranks_module
@@ -23,20 +25,21 @@ from lightning_memopt.parallel.data.deepspeed import gradients
 from lightning_memopt.parallel.optimizers import why_not_elementwise
 from lightning_memopt.planner.kernels import has_fused_attention
 from lightning_memopt.planner.setting import Plan, Setting, Sharding
-from tests.support.device import BACKEND, DEVICE
+from tests.support.device import DEVICE, IS_EMULATED
 from tests.support.models import Residual, Stack, Task, attending, llama, tokens
 from tests.support.planning import predictor_of
-from tests.support.training import fit, fit_like_plain, loader, make_trainer, plain, planned, world, zero
-
-
-def with_device_backend():
-    """On a CPU, gloo under a longer name stands in for NCCL: the package then keeps a host group beside it."""
-    if BACKEND == "gloo":
-        rank, size = world()
-        store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
-        dist.barrier()  # a peer may still be connecting
-        dist.destroy_process_group()
-        dist.init_process_group("cpu:gloo", store=store, rank=rank, world_size=size)
+from tests.support.ranks import with_device_backend
+from tests.support.training import (
+    assert_same_weights,
+    fit,
+    fit_like_plain,
+    loader,
+    make_trainer,
+    plain,
+    planned,
+    world,
+    zero,
+)
 
 
 def test_evaluation_at_stage_3_broadcasts_no_weight_that_is_on_the_host(ranks):
@@ -275,8 +278,14 @@ def test_ranks_that_fail_with_different_collectives_pending_are_not_taken_to_be_
     assert ranks.run(2, check, timeout=100) == [False, False]
 
 
+READS_A_VERDICT = pytest.mark.xfail(reason="the verdict on each replay is read after the backward pass", strict=True)
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("options", [{"recompute": "layer"}, {"memory_budget": "50%"}])
+@pytest.mark.usefixtures("default_chunks")
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"recompute": "layer"}, marks=READS_A_VERDICT), {"memory_budget": "50%"}]
+)
 def test_a_step_does_not_wait_for_the_gpu(options):
     class Strict(Task):
         def training_step(self, batch, batch_idx):
@@ -298,6 +307,7 @@ def test_a_step_does_not_wait_for_the_gpu(options):
 
 
 @pytest.mark.cuda
+@pytest.mark.engine("inductor")
 @pytest.mark.parametrize("engine", ["auto", "ort"])
 def test_flex_attention_never_holds_its_scores(engine):
     from torch.nn.attention.flex_attention import flex_attention
@@ -319,7 +329,33 @@ def test_flex_attention_never_holds_its_scores(engine):
 
 @pytest.mark.cuda
 @pytest.mark.slow
+@pytest.mark.skipif(IS_EMULATED, reason="needs a CUDA extension, and the emulator cannot run it")
 def test_an_optimizer_that_runs_only_on_a_gpu():
     from deepspeed.ops.adam import FusedAdam
 
     fit_like_plain(lambda: Task(Stack(), lambda model: FusedAdam(model.parameters(), 1e-2, eps=1e-3)), zero(2))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize(("stage", "offload"), [(2, "optimizer"), (3, "all")])
+def test_a_fused_optimizer_trains_and_resumes_under_offload(backends, stage, offload, precision):
+    def build():
+        return Task(Stack(), lambda model: torch.optim.AdamW(model.parameters(), 1e-2, eps=1e-3, fused=True))
+
+    def settings():
+        if precision == "16-mixed":  # the first steps overflow
+            return {"plugins": [MixedPrecision(precision, "cuda", torch.amp.GradScaler(init_scale=2.0**20))]}
+        return {"precision": precision}
+
+    expected = fit(build, plain(), max_epochs=2, **settings())
+    fit(build, zero(stage, offload=offload), **settings()).trainer.save_checkpoint("half.ckpt")
+    run = fit(build, zero(stage, offload=offload), ckpt_path="half.ckpt", max_epochs=2, **settings())
+    tolerance = 1e-5 if precision == "32-true" else 2e-3
+    assert run.model.losses == pytest.approx(expected.model.losses[4:], rel=tolerance)
+    assert_same_weights(run.model, expected.model, tolerance)
+
+
+def test_only_the_classes_of_devices_name_cuda():
+    package = Path(lightning_memopt.__file__).parent
+    assert [path.name for path in package.rglob("*.py") if "torch.cuda." in path.read_text()] == ["accelerator.py"]

@@ -11,12 +11,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_memopt import MemOptError, ResumeFromShards
-from lightning_memopt._atomic import partial_path
 from lightning_memopt.checkpoint import aggregate, checksums, open_checkpoint
 from tests.callbacks.test_aggregate_checkpoint import listing, train
 from tests.checkpoint.test_files import FIXTURES
 from tests.fixtures.write import Fixture
-from tests.support.damage import flip, flip_value
+from tests.support.damage import flip, flip_value, left_by_a_killed_job
 from tests.support.training import fit, zero
 from tests.support.writers import BATCHES
 
@@ -74,7 +73,7 @@ def test_last_names_the_newest_whole_checkpoint_and_leftovers_go(damage):
     flip_value(newest, weight) if damage == "flipped" else newest.write_bytes(newest.read_bytes()[:-500])
     with pytest.raises(MemOptError, match=r"last\.ckpt is .*damaged.*newest whole checkpoint is \S*step=2\.ckpt"):
         run(ckpt_path="last")
-    partial_path(Path("saved/step=9.ckpt")).mkdir()
+    left_by_a_killed_job("saved/step=9.ckpt").mkdir()
     assert len(run(ckpt_path="saved/step=2.ckpt").model.losses) == 1
     assert not [name for name in listing("saved") if name.startswith(".")]
 

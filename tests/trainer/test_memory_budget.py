@@ -38,7 +38,7 @@ LONG = ((8, 64),) * 3
 def tensors_only():
     """A tiny model's tensors would vanish beside the process, so the budget counts only them."""
     patch = pytest.MonkeyPatch()
-    patch.setitem(prediction._OVERHEADS, "cpu", prediction._Overheads(0, 0, 0, 0, (0, 0)))
+    patch.setitem(prediction._OVERHEADS, DEVICE, prediction._Overheads(0, 0, 0, 0, (0, 0)))
     for cost in (deepspeed_cost, torch_cost):
         patch.setattr(cost, "_IMPORT", 0)
     patch.setattr(prediction, "_WANDERING", 0)

@@ -170,10 +170,12 @@ def test_the_model_summary_with_an_example_input_compiles_nothing():
 def test_trains_in_a_notebook_without_a_compiler_and_imports_lightly(tmp_path):
     result = run_script(
         """
-        import shutil, sys
+        import os, shutil, sys
+        del os.environ["ORT_DISABLE_TELEMETRY"]
         sys.ps1 = ">>> "  # how Lightning recognizes a notebook
         from lightning_memopt import MemOptStrategy
         assert not {"deepspeed", "onnxruntime"} & set(sys.modules)
+        assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
         assert not any(map(shutil.which, ["c++", "g++", "gcc", "cc", "ninja"]))
 
         from tests.support.models import Stack

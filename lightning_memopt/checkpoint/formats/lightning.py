@@ -155,7 +155,7 @@ def write(checkpoint: Mapping[str, Any], url: str) -> None:
         return
     if Path(path).is_dir():
         raise CheckpointError("it is a folder. Remove it, or save under another name.")
-    folders.remove_partial(Path(path))
+    folders.remove_abandoned(Path(path).parent)
     with atomic_write(Path(path)) as file:
         _save(checkpoint, file)
 

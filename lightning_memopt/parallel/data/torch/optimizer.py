@@ -131,8 +131,10 @@ class ShardedOptimizer:
         return (local if is_flat else local.view(layout.shape)).to(self._placement.device_of(weight))
 
     def _sharded(self, weight: nn.Parameter, value: Any) -> Any:
-        if not isinstance(value, Tensor) or not (value.ndim or isinstance(value, ShardedTensor)):
+        if not isinstance(value, Tensor):
             return value
+        if not (value.ndim or isinstance(value, ShardedTensor)):  # a fused optimizer loads its `step` beside the weight
+            return value if value.is_cpu else value.to(self._placement.device_of(weight))
         if is_sharded(value) and value.shard.layout == self._layout(weight, value.shape):
             return value
         own = self._placement.keep(weight, state.compact(self._own(weight, value)))
