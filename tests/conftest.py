@@ -11,13 +11,14 @@ import pytest
 from lightning_memopt.loss import evaluation
 from tests.support.device import DEFAULT_CHUNK, DEVICE, require_engine, take_device
 from tests.support.operators import keep_compiled_operators
-from tests.support.ranks import RankPool
+from tests.support.ranks import RankPool, collect_seldom
 
 _SAME_REFERENCE = ("backends", "stage", "offload", "engine", "recompute")
 
 
 def pytest_configure():
     take_device()
+    collect_seldom()
 
 
 @pytest.hookimpl(tryfirst=True)

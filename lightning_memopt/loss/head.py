@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_memopt._compat.torch import is_within_function_transform
+from lightning_memopt._compat.torch import FakeTensor, is_within_function_transform, version_of
 from lightning_memopt._notices import Notices
 from lightning_memopt._saved_tensors import is_within_checkpoint
 from lightning_memopt.device import Device
@@ -56,10 +56,12 @@ class Head:
         self.chunks = 0  # that have been projected
         self._notices, self._same_graph = notices, same_graph
         self._has_trained = self._is_reporting = False
+        self._indices: dict[Any, tuple[Tensor, Tensor]] = {}
         self._habits: dict[bool, _Habits] = {}
         self._earlier = self._now = _Habits()
 
     def begin_step(self, *, training: bool) -> None:
+        self._indices.clear()
         self._earlier = self._habits.get(training, _Habits())
         self._now = self._habits[training] = _Habits(read_in_full=self._earlier.read_in_full)
         self._has_trained |= training
@@ -90,6 +92,15 @@ class Head:
         """Three tensors of a CPU's chunk, as cross-entropy holds, take no more than the copy of the weight."""
         least = piece_rows(shape[0], shape[1])
         return least if self.is_planned else max(least, self.chunk_rows(shape))
+
+    def on_host(self, index: Tensor, *, is_repeat: bool) -> Tensor:
+        """The host must wait to read a GPU's index. It does so once, and the backward pass `is_repeat`."""
+        if not self.device.is_asynchronous or isinstance(index, FakeTensor) or index.is_inference():
+            return index.cpu()
+        key = index.data_ptr(), index.shape, index.stride(), index.dtype, version_of(index)
+        if not (is_repeat and key in self._indices):
+            self._indices[key] = index, index.cpu()  # the first keeps its address from being used again
+        return self._indices[key][1]
 
     def expect(self, node: Node, label: str, function: Callable[..., Any]) -> None:
         """Notes a reduction, such as an accuracy's `argmax`, so that the next step's loss computes it on the way."""

@@ -1,6 +1,7 @@
 """Records the operators that pick, join or pad rows, and so change only which row is where."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -92,18 +93,19 @@ def _joined(operator: OpOverload, arguments: Arguments) -> Tensor | None:
     return result
 
 
-def _spelled_out(indices: Indices, shape: Sequence[int]) -> list[Tensor | None] | None:
+def _spelled_out(indices: Indices, tensor: Deferred, *, is_repeat: bool = False) -> list[Tensor | None] | None:
     """Returns an index or None for each dimension, on the host and without masks. None leaves a mistake to PyTorch."""
     result: list[Tensor | None] = []
+    shape, on_host = tensor.shape, partial(next(iter(tensor.heads)).on_host, is_repeat=is_repeat)
     for index in indices:
         if index is not None and index.dtype in (torch.bool, torch.uint8):
             if not index.ndim or index.shape != shape[len(result) : len(result) + index.ndim]:
                 return None
-            result += index.cpu().nonzero().unbind(1)
+            result += on_host(index).nonzero().unbind(1)
         elif isinstance(index, FakeTensor):
             result.append(torch.zeros(index.shape, dtype=torch.int64, device="cpu"))
         else:
-            result.append(None if index is None else index.cpu())
+            result.append(None if index is None else on_host(index))
     return result + [None] * (len(shape) - len(result)) if len(result) <= len(shape) else None
 
 
@@ -133,7 +135,7 @@ def _is_list_of_classes(indices: list[Tensor | None], dim: int) -> bool:
 
 
 def _picked(tensor: Deferred, dim: int, given: Indices) -> Tensor | None:
-    if (indices := _spelled_out(given, tensor.shape)) is None:
+    if (indices := _spelled_out(given, tensor)) is None:
         return None
     if _is_list_of_classes(indices, dim):
         return tensor.index_select(dim, _listed(indices[dim], tensor, dim))
@@ -159,7 +161,7 @@ def _listed(index: Any, tensor: Tensor, dim: int) -> Tensor:
 
 def _put(tensor: Any, given: Indices, values: Tensor, adds: bool) -> Tensor | None:
     window = tensor.window()
-    if (indices := _spelled_out(given, tensor.shape)) is None or values.dtype != tensor.dtype:
+    if (indices := _spelled_out(given, tensor, is_repeat=adds)) is None or values.dtype != tensor.dtype:
         return None
     if _is_list_of_classes(indices, dim := window.dim):
         index = _listed(indices[dim], tensor, dim)

@@ -61,9 +61,14 @@ class Setting:
         return _RATES[self.device]
 
     @property
+    def can_offload(self) -> bool:
+        """Whether there is memory below the device's."""
+        return self.disk or not self.is_on_host
+
+    @property
     def has_tier(self) -> bool:
-        """Whether there is memory below the device's for activations."""
-        return self.is_training and (self.disk or not self.is_on_host)
+        """Whether activations can go there."""
+        return self.is_training and self.can_offload
 
     @property
     def is_captured(self) -> bool:

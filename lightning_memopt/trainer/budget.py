@@ -79,6 +79,10 @@ class Budgeting:
         return self.replanners[step]
 
     @property
+    def has_tier(self) -> bool:
+        return self._dry_run.setting.has_tier
+
+    @property
     def training_choice(self) -> Choice | None:
         """Is None until the training step's memory is known."""
         replanner = self.replanner(TRAINING)

@@ -52,7 +52,7 @@ class Enforcement:
         job, folder = session.job, session.options.zero.offload_path
         self.watch = MemoryWatch(job.device, budgeting.budget, session.trim)
         with job.ranks.failing_together():
-            tier = device_of(job.device).tier_below(folder) if job.training.is_fitting else None
+            tier = device_of(job.device).tier_below(folder) if budgeting.has_tier else None
         if tier and device_of(job.device).is_host and folder and is_in_memory(folder):
             job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
         self._offload = tier and ActivationOffload(tier, self.watch, self._on_full_tier)

@@ -97,7 +97,7 @@ def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
     """Returns those that agree with what the user set, and that can save memory on this hardware."""
     zero = options.zero
     stages = range(zero.stage, 2 if options.tensor_parallel > 1 else 4) if options.stage_is_open else [zero.stage]
-    can_offload = zero.offload is None and (setting.disk or not setting.is_on_host)
+    can_offload = zero.offload is None and setting.can_offload
     shardings = []
     for stage in stages:
         if stage == zero.stage or setting.ranks > 1:

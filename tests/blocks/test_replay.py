@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_memopt import MemOptError
 from lightning_memopt._compat.torch import attention_kernels
@@ -91,7 +91,7 @@ def test_a_hook_acts_once_and_one_that_the_forward_depends_on_is_replayed(tmp_pa
     assert len((tmp_path / "log").read_text().splitlines()) == len(tokens())
 
 
-@pytest.mark.parametrize("options", [{}, {"engine": "auto", "recompute": "off"}])
+@pytest.mark.parametrize("options", [{}, pytest.param({"engine": "auto", "recompute": "off"}, marks=pytest.mark.cpu)])
 def test_a_saved_buffer_that_is_overwritten_is_named_and_trains_as_in_plain_lightning(options):
     class Twice(Task):
         def loss(self, batch):
@@ -172,9 +172,11 @@ def test_a_kernels_unwritten_state_is_kept_and_not_compared(dtype, is_planned):
 
 
 def test_a_replay_tries_the_kernels_of_attention_in_the_same_order():
+    order = [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]
+
     class Preferring(Task):
         def loss(self, batch):
-            with sdpa_kernel(attention_kernels()[::-1], set_priority=True):
+            with sdpa_kernel(order, set_priority=True):
                 return super().loss(batch)
 
     def attend(block, h):
@@ -182,7 +184,7 @@ def test_a_replay_tries_the_kernels_of_attention_in_the_same_order():
         return F.scaled_dot_product_attention(*[h[:, None]] * 3)[:, 0].sin()
 
     fit_like_plain(odd(attend, Preferring), layer())
-    assert set(os.environ["ORDERS"].split(";")[:-1]) == {str(attention_kernels()[::-1])}
+    assert set(os.environ["ORDERS"].split(";")[:-1]) == {str(order)}
 
 
 def as_after_atomics(x):

@@ -1,8 +1,24 @@
-"""DeepSpeed's operators that tests use. Run as a module, it compiles them, which takes minutes."""
+"""DeepSpeed's file operator, which tests of offload to disk need. Run as a module, it compiles that."""
 
 import os
+import shutil
 import sysconfig
 from pathlib import Path
+
+import torch
+
+_FOLDER = Path(f"~/.cache/torch_extensions/memopt-{torch.__version__}").expanduser()
+# Each of its files would spend half a minute on PyTorch's headers. This compiles those once, and optimizes nothing.
+_COMPILER = """#!/bin/bash
+here=$(dirname "$0") flags=("$@")
+if [[ " $* " == *" -c "* ]]; then
+    common=$(sed -E 's/-MMD -MF \\S+|-c \\S+|-o \\S+//g' <<< "$*")
+    echo '#include <torch/extension.h>' | flock "$here" sh -c \\
+        "[ -e $here/torch.h.gch ] || {{ cat > $here/torch.h && {compiler} $common -O0 -g0 $here/torch.h; }}"
+    flags+=(-O0 -g0 -include "$here/torch.h")
+fi
+exec {compiler} "${{flags[@]}}"
+"""
 
 
 def keep_compiled_operators():
@@ -11,19 +27,20 @@ def keep_compiled_operators():
     Another release of ninja would not read this one's log, and would compile everything again.
     """
     os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
-    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path("~/.cache/torch_extensions").expanduser()))
+    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_FOLDER))
 
 
 def compile_operators():
-    """A test that needs one meanwhile waits on PyTorch's lock."""
-    from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
+    from deepspeed.ops.op_builder import AsyncIOBuilder
 
-    CPUAdamBuilder().load()
-    if Path("/usr/include/libaio.h").exists():
-        AsyncIOBuilder().load()
+    if Path("/usr/include/libaio.h").exists() and (compiler := shutil.which("c++")):
+        (shim := _FOLDER / "compiler/c++").parent.mkdir(parents=True, exist_ok=True)
+        shim.write_text(_COMPILER.format(compiler=compiler))
+        shim.chmod(0o755)
+        os.environ["PATH"] = f"{shim.parent}{os.pathsep}{os.environ['PATH']}"
+        AsyncIOBuilder().load(verbose=False)
 
 
 if __name__ == "__main__":
     keep_compiled_operators()
-    os.environ["DS_ACCELERATOR"] = "cpu"
     compile_operators()

@@ -82,11 +82,18 @@ def with_device_backend():
         dist.init_process_group("cpu:gloo", store=store, rank=rank, world_size=size)
 
 
+def collect_seldom():
+    """Tracing makes millions of small objects. A test that needs garbage to be gone collects it."""
+    gc.set_threshold(50_000)
+
+
 def _serve(connection):
+    collect_seldom()
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):  # gloo's reader spins for a whole time slice if it preempts the thread with its lock
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     while True:
+        gc.collect()
         gc.freeze()  # DeepSpeed collects garbage many times in each set-up
         rank, size, port, folder, environment, function, args, kwargs = cloudpickle.loads(connection.recv_bytes())
         os.chdir(folder)

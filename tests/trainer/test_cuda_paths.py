@@ -282,7 +282,6 @@ READS_A_VERDICT = pytest.mark.xfail(reason="the verdict on each replay is read a
 
 
 @pytest.mark.cuda
-@pytest.mark.usefixtures("default_chunks")
 @pytest.mark.parametrize(
     "options", [{}, pytest.param({"recompute": "layer"}, marks=READS_A_VERDICT), {"memory_budget": "50%"}]
 )
@@ -297,11 +296,11 @@ def test_a_step_does_not_wait_for_the_gpu(options):
 
     def build():
         net = Stack()
-        net.head = nn.Linear(16, 50000)
+        net.head = nn.Linear(16, 8200)
         return Strict(net)
 
     try:
-        assert fit(build, MemOptStrategy(**options), tokens([(8, 512)] * 3)).report.chunked_loss
+        assert fit(build, MemOptStrategy(**options), tokens([(8, 64)] * 3)).report.chunked_loss
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -17,6 +17,7 @@ from lightning_memopt.errors import PlanningError
 from lightning_memopt.parallel.data.deepspeed import cost as deepspeed_cost
 from lightning_memopt.parallel.data.torch import cost as torch_cost
 from lightning_memopt.planner import prediction
+from lightning_memopt.planner.setting import Setting
 from lightning_memopt.trainer import budget as budgeting
 from lightning_memopt.trainer import enforcement, planning
 from tests.support.device import DEVICE
@@ -36,8 +37,12 @@ LONG = ((8, 64),) * 3
 
 
 def tensors_only():
-    """A tiny model's tensors would vanish beside the process, so the budget counts only them."""
+    """A tiny model's tensors would vanish beside the process, so the budget counts only them.
+
+    As on a CPU it offloads only if it is given a folder. On a GPU it would otherwise seldom recompute.
+    """
     patch = pytest.MonkeyPatch()
+    patch.setattr(Setting, "can_offload", property(lambda setting: setting.disk))
     patch.setitem(prediction._OVERHEADS, DEVICE, prediction._Overheads(0, 0, 0, 0, (0, 0)))
     for cost in (deepspeed_cost, torch_cost):
         patch.setattr(cost, "_IMPORT", 0)
