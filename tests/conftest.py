@@ -26,10 +26,13 @@ def pytest_collection_modifyitems(items):
     """Of a test on several ranks, `make test` runs each value of each parameter, and not all their combinations."""
     uncovered = defaultdict(list)
     for item in items:
-        if "ranks" in item.fixturenames:
+        if has_ranks := "ranks" in item.fixturenames:
             item.add_marker(pytest.mark.ranks)
-            if hasattr(item, "callspec") and not item.get_closest_marker("exhaustive"):
-                uncovered[item.function].append(item)
+        if kept := item.get_closest_marker("exhaustive_but"):
+            if item.callspec.id not in kept.args:
+                item.add_marker(pytest.mark.exhaustive)
+        elif has_ranks and hasattr(item, "callspec") and not item.get_closest_marker("exhaustive"):
+            uncovered[item.function].append(item)
     for cases in uncovered.values():
         values = {item: {(name, repr(value)) for name, value in item.callspec.params.items()} for item in cases}
         while values and values[best := max(reversed(values), key=lambda item: len(values[item]))]:

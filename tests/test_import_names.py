@@ -110,6 +110,7 @@ def test_the_old_name_needs_no_lightning():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["memopt.py", "memopt"])
+@pytest.mark.exhaustive_but("memopt")
 def test_a_script_named_as_the_command_has_the_strategy_too(name):
     Path(name).write_text("import lightning_memopt, lightning\nlightning.Trainer(strategy='memopt')")
     result = subprocess.run([sys.executable, name], capture_output=True, text=True)

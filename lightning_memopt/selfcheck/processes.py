@@ -30,7 +30,7 @@ _LOG_LENGTH = 6000
 _MOST_AT_ONCE = 8
 _BYTES_FOR_ONE = 3 << 29  # of the device
 # A process that is forked from a server with these imported starts in milliseconds.
-_PRELOADED = ["lightning_memopt.selfcheck.checks", "transformers.modeling_utils", "torch._dynamo"]
+_PRELOADED = ["lightning_memopt.selfcheck.checks", "transformers.models.gpt2.modeling_gpt2", "torch._dynamo"]
 
 Status = Literal["passed", "failed", "skipped"]
 

@@ -22,6 +22,7 @@ def test_advice_comes_once_on_rank_0_and_switches_nothing_on(ranks):
 
 
 @pytest.mark.parametrize("engine", ["torch", "ort"])
+@pytest.mark.exhaustive_but("torch")
 def test_the_advised_saving_is_real(engine):
     def blocks():
         return [Residual() for _ in range(12)]

@@ -63,6 +63,7 @@ def test_a_short_run_compiles_nothing():
         (Stack, BATCHES, {"memory_budget": "20GiB"}),
     ],
 )
+@pytest.mark.exhaustive_but("Stack-batches1-options1", "Stack-batches2-options2")
 def test_the_runtime_takes_over_where_it_is_faster(build, batches, options):
     with machine_where(faster="ort"):
         run = fit_like_plain(build, auto(**options), batches, validation=batches[:1], tolerance=1e-4)
@@ -82,6 +83,7 @@ def test_a_block_that_cannot_gain_is_not_compiled(build, batches, least_seconds,
 @pytest.mark.parametrize(
     ("later", "compilations"), [([(3, 8), (5, 8), (2, 8)], 1), ([(4, 9), (4, 8), (3, 11), (4, 12)], 2)]
 )
+@pytest.mark.exhaustive_but("later1-2")
 def test_only_the_batch_size_is_symbolic_until_another_size_changes(later, compilations):
     with machine_where(faster="ort"):
         run = fit_like_plain(gpt2, auto(recompute="layer"), tokens([(4, 8)] * 4 + later), tolerance=1e-4)
@@ -145,6 +147,7 @@ def test_a_block_that_cannot_be_captured_stays_eager():
 
 
 @pytest.mark.parametrize(("faster", "expected"), [(("ort", "torch"), "torch"), (("ort", "ort"), "ort")])
+@pytest.mark.exhaustive_but("faster0-torch")
 def test_ranks_agree(ranks, faster, expected):
     def train():
         with machine_where(faster[world()[0]]):

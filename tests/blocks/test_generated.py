@@ -14,5 +14,6 @@ def test_recompute(seed):
 @pytest.mark.parametrize(
     ("seed", "engine", "recompute"), [(24, "auto", "off"), (13, "auto", "selective"), (8, "ort", "layer")]
 )
+@pytest.mark.exhaustive_but("13-auto-selective")
 def test_the_engine(seed, engine, recompute):
     assert compare(seed, engine=engine, recompute=recompute).layers[0].engine == "ort"

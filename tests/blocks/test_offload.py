@@ -78,6 +78,7 @@ def test_an_overwritten_activation_is_still_an_error(offload):
 
 @pytest.mark.usefixtures("small", "any_size")
 @pytest.mark.parametrize(("engine", "recompute"), [("torch", "off"), ("torch", "layer"), ("ort", "off")])
+@pytest.mark.exhaustive_but("torch-off", "torch-layer")
 def test_a_budget_offloads_and_learns_the_same(engine, recompute):
     def build():
         return Stack([Residual(0.3) for _ in range(8)])

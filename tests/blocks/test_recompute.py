@@ -44,6 +44,7 @@ class CallingMany(Stack):
 
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.exhaustive_but("torch-selective", "torch-layer", "ort-selective", "ort-layer", "inductor-layer")
 def test_masks_are_replayed_and_buffers_written_once_with_any_arguments(engine, recompute):
     run = fit_like_plain(CallingMany, MemOptStrategy(engine=engine, recompute=recompute, strict=True), tokens()[:3])
     assert run.model.net.blocks[0].statistics.num_batches_tracked == 3
@@ -56,6 +57,7 @@ def test_convolution_with_batch_norm_and_an_in_place_activation(recompute):
 
 
 @WAYS
+@pytest.mark.exhaustive_but("torch-selective", "torch-layer", "ort-layer")
 def test_a_buffer_that_the_forward_reads_and_writes(engine, recompute):
     def build():
         blocks = [Residual(), Residual()]
@@ -68,6 +70,13 @@ def test_a_buffer_that_the_forward_reads_and_writes(engine, recompute):
 
 @WAYS
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.exhaustive_but(
+    "bf16-mixed-torch-selective",
+    "bf16-mixed-torch-layer",
+    "bf16-true-torch-selective",
+    "bf16-true-torch-layer",
+    "bf16-mixed-ort-layer",
+)
 def test_precision_is_replayed(engine, recompute, precision):
     class Making(Residual):
         def forward(self, x):
@@ -81,6 +90,7 @@ def test_precision_is_replayed(engine, recompute, precision):
 
 
 @WAYS
+@pytest.mark.exhaustive_but("torch-selective", "torch-layer", "ort-layer")
 def test_two_forwards_of_different_sizes_and_two_backwards(engine, recompute):
     class Twice(Task):
         def loss(self, batch):
@@ -109,6 +119,7 @@ class Sharing(Residual):
 
 
 @WAYS
+@pytest.mark.exhaustive_but("torch-selective", "torch-layer", "ort-selective")
 def test_blocks_that_share_through_an_object(engine, recompute):
     class Net(Stack):
         def body(self, x):
@@ -140,6 +151,7 @@ def test_a_step_may_recover_from_an_error_in_a_block():
 
 
 @pytest.mark.parametrize("engine", ["torch", "ort"])
+@pytest.mark.exhaustive_but("torch")
 def test_blocks_that_share_through_a_hugging_face_cache(engine):
     from transformers import DynamicCache
 
@@ -239,6 +251,7 @@ def bytes_kept_by_blocks(blocks, strategy):
 @pytest.mark.parametrize(
     ("engine", "kind"), [("torch", "rms"), ("torch", "parallel"), ("torch", "none"), ("ort", "rms")]
 )
+@pytest.mark.exhaustive_but("torch-rms", "torch-parallel", "torch-none")
 def test_each_mode_keeps_less(engine, kind):
     off, selective, layer = (
         bytes_kept_by_blocks(lambda: [Unusual(kind), Unusual(kind)], MemOptStrategy(engine=engine, recompute=mode))

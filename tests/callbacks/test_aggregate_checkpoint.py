@@ -139,6 +139,7 @@ def test_training_goes_on_while_old_files_and_loggers_wait_for_the_merge():
 
 
 @pytest.mark.parametrize("ckpt_path", ["last", "saved/last.ckpt"])
+@pytest.mark.exhaustive_but("last")
 def test_a_failed_merge_raises_on_every_rank_and_its_shards_resume(ranks, ckpt_path):
     def saving():
         return AggregateCheckpoint("saved", every_n_train_steps=1, save_last=True, save_top_k=0, max_pending=1)

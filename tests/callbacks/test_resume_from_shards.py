@@ -4,9 +4,17 @@ import torch
 
 from lightning_memopt import MemOptError, ResumeFromShards
 from tests.support import older_megatron as older
+from tests.support.foreign import written_by
 from tests.support.models import Stack, Task
 from tests.support.training import assert_same_weights, fit, plain, tensor_parallel, zero
-from tests.support.writers import BATCHES, Assorted, save_with_deepspeed, state_of, write_ort_flat, write_ort_hdf5
+from tests.support.writers import (
+    BATCHES,
+    Assorted,
+    deepspeed_job,
+    state_of,
+    write_ort_flat,
+    write_ort_hdf5,
+)
 
 
 def start_from(path, build, strategy, *, steps=6, ckpt_path=None, **options):
@@ -23,7 +31,7 @@ def test_a_deepspeed_job_carries_on_under_each_strategy(ranks, size, stage):
         assert (run.trainer.global_step, len(run.model.losses), run.notices) == (6, 3, [])
         return run.model.state_dict()
 
-    ranks.run(2, save_with_deepspeed, "saved", 2)
+    written_by(deepspeed_job, 2, "saved", 2)
     actual = check() if size == 1 else ranks.run(size, check)[-1]
     torch.testing.assert_close(
         actual, fit(Assorted, "auto", BATCHES, max_epochs=2).model.state_dict(), rtol=1e-4, atol=1e-5
@@ -160,6 +168,7 @@ def test_a_marked_embedding_gets_its_part_of_the_padded_vocabulary(ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_into_deepspeeds_cpu_adam():
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 

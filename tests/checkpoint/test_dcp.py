@@ -15,6 +15,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_memopt import AggregateCheckpoint, MemOptError, ResumeFromShards
 from lightning_memopt.checkpoint import open_checkpoint
+from tests.support.foreign import written_by
 from tests.support.models import Stack, Task
 from tests.support.training import assert_same_weights, fit, world, zero
 from tests.support.writers import BATCHES, assert_exact, read_all
@@ -73,8 +74,12 @@ def save_like_fsdp_strategy():
     dcp.save({"model": weights, "optimizer_0": state}, checkpoint_id="saved.ckpt")
 
 
-def test_tiles_in_two_dimensions_and_what_can_be_wrong_with_them(ranks):
+def fsdp_job(ranks):
     ranks.run(4, save_like_fsdp_strategy)
+
+
+def test_tiles_in_two_dimensions_and_what_can_be_wrong_with_them():
+    written_by(fsdp_job)
     assert_agrees_with_dcp("saved.ckpt", "model")
     state = open_checkpoint("saved.ckpt")
     assert_exact(state.weights["weight"].read_flat(5, 24), state.weights["weight"].read().flatten()[5:24])

@@ -10,12 +10,14 @@ from torch import nn
 
 from lightning_memopt import MemOptError
 from lightning_memopt.checkpoint import aggregate, open_checkpoint
+from tests.support.foreign import written_by
 from tests.support.models import Task
 from tests.support.training import fit, plain, zero
 from tests.support.writers import (
     BATCHES,
     Assorted,
     assert_exact,
+    deepspeed_job,
     read_all,
     save_with_deepspeed,
     state_of,
@@ -69,8 +71,8 @@ def assert_agrees_with_deepspeeds_tools(outer, stage):
     ],
     ids=str,
 )
-def test_reads_what_deepspeed_writes(ranks, reference, stage, settings):
-    ranks.run(3, save_with_deepspeed, "saved", stage, **settings)
+def test_reads_what_deepspeed_writes(reference, stage, settings):
+    written_by(deepspeed_job, 3, "saved", stage, **settings)
     state = open_checkpoint("saved")
     assert (state.step, state.topology, state.ties) == (3, {"world_size": 3, "zero_stage": stage}, TIES)
     assert state.optimizers[0].names == trainable_names()
@@ -93,8 +95,8 @@ def test_reads_what_deepspeed_writes(ranks, reference, stage, settings):
     ],
     ids=str,
 )
-def test_layouts_that_deepspeeds_converters_do_not_all_read(ranks, reference, stage, settings):
-    ranks.run(3, save_with_deepspeed, "saved", stage, **settings)
+def test_layouts_that_deepspeeds_converters_do_not_all_read(reference, stage, settings):
+    written_by(deepspeed_job, 3, "saved", stage, **settings)
     weights, moments = read_all(open_checkpoint("saved"))
     tolerance = {"rtol": 0.05, "atol": 0.05} if "bf16" in settings else {}
     torch.testing.assert_close(weights, reference[0], check_dtype=False, **tolerance)
@@ -104,7 +106,7 @@ def test_layouts_that_deepspeeds_converters_do_not_all_read(ranks, reference, st
         assert open_checkpoint("saved").optimizers[0].names == trainable_names()
 
 
-def test_fp16_brings_its_masters_and_its_loss_scale(ranks):
+def deepspeed_job_in_fp16(ranks):
     def save():
         from unittest import mock
 
@@ -115,6 +117,10 @@ def test_fp16_brings_its_masters_and_its_loss_scale(ranks):
             save_with_deepspeed("saved", 2, **FP16)
 
     ranks.run(2, save)
+
+
+def test_fp16_brings_its_masters_and_its_loss_scale():
+    written_by(deepspeed_job_in_fp16)
     state = open_checkpoint("saved")
     assert state.trainer["MixedPrecision"]["scale"] == 256
     assert state.weights["net.embed.weight"].dtype == torch.float32
@@ -128,9 +134,9 @@ def edit(path, change):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-def test_the_keys_of_old_releases(ranks, reference, stage):
+def test_the_keys_of_old_releases(reference, stage):
     """As release 0.6 under Lightning 2.0: no table of ties or frozen weights, and a prefix on every name."""
-    ranks.run(2, save_with_deepspeed, "saved", stage, tag="checkpoint")
+    written_by(deepspeed_job, 2, "saved", stage, tag="checkpoint")
 
     def age_model(saved):
         for key in ("shared_params", "frozen_param_shapes", "frozen_param_fragments"):
@@ -180,14 +186,11 @@ def test_any_path_into_the_folder_opens_it(ranks):
 
 @pytest.mark.parametrize(("writer", "stage"), [("deepspeed", 1), ("deepspeed", 3), ("ours", 2), ("ours", 3)])
 def test_a_missing_truncated_or_foreign_shard_is_named(ranks, writer, stage):
-    def save_two():
-        if writer == "ours":
-            save_ours(stage), save_ours(stage, "other", seed=1)
-        else:  # at stage 3 nothing but the step tells DeepSpeed's shards apart
-            save_with_deepspeed("saved", stage, tag="checkpoint")
-            save_with_deepspeed("other", stage, tag="checkpoint", seed=1, steps=3 if stage == 1 else 2)
-
-    ranks.run(3, save_two)
+    if writer == "ours":
+        ranks.run(3, lambda: (save_ours(stage), save_ours(stage, "other", seed=1)))
+    else:  # at stage 3 nothing but the step tells DeepSpeed's shards apart
+        written_by(deepspeed_job, 3, "saved", stage, tag="checkpoint")
+        written_by(deepspeed_job, 3, "other", stage, tag="checkpoint", seed=1, steps=3 if stage == 1 else 2)
     shard = Path("saved/checkpoint/zero_pp_rank_1_mp_rank_00_optim_states.pt")
     whole = shard.read_bytes()
     for damage, message in [
@@ -235,6 +238,7 @@ class Random(Task):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.exhaustive_but("0", "4")
 def test_random_models_round_trip_between_world_sizes(ranks, seed):
     draw = random.Random(seed)
     models = {4 * seed + offset: (draw.randint(1, 3), draw.randint(0, 3)) for offset in range(4)}

@@ -1,5 +1,7 @@
 """The real megatron-core writes what we read, and loads what we write."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -7,12 +9,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lightning_memopt import MemOptError, ResumeFromShards
 from lightning_memopt.checkpoint import aggregate, open_checkpoint, reshard
 from tests.support import megatron_core as core
+from tests.support.foreign import written_by
 from tests.support.megatron_core import GPT2, LLAMA, closing_ranks  # noqa: F401
 from tests.support.models import Task
 from tests.support.training import fit, zero
 from tests.support.writers import assert_exact, read_all
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("closing_ranks")]
+RUNS_MEGATRON = pytest.mark.usefixtures("closing_ranks")
 
 BF16 = {"bf16": True}
 DISTRIBUTED = BF16 | {"use_distributed_optimizer": True}
@@ -43,6 +46,14 @@ def save_stepped(settings, layout, *, per_rank=True, bucket_size=None, **metadat
             core.save_dist("saved", args, chunks, optimizer, step=2, **metadata)
 
 
+def megatron_job(ranks, size, settings, layout, **options):
+    """Returns the state of the same job in one process."""
+    [unsplit] = ranks.run(1, unsplit_state, settings)
+    ranks.run(size, save_stepped, settings, layout, **options)
+    shutil.rmtree("start")
+    return unsplit
+
+
 @pytest.mark.parametrize(
     ("settings", "layout", "options"),
     [
@@ -61,9 +72,8 @@ def save_stepped(settings, layout, *, per_rank=True, bucket_size=None, **metadat
         ),
     ],
 )
-def test_masters_and_moments_merge_to_those_of_an_unsplit_run(ranks, settings, layout, options):
-    [expected] = ranks.run(1, unsplit_state, settings)
-    ranks.run(4, save_stepped, settings, layout, **options)
+def test_masters_and_moments_merge_to_those_of_an_unsplit_run(settings, layout, options):
+    expected = written_by(megatron_job, 4, settings, layout, **options)
     state = open_checkpoint("saved")
     assert_exact(read_all(state), expected)
     assert list(state.weights) == list(expected[0]) and state.step == 2
@@ -83,9 +93,8 @@ def test_masters_and_moments_merge_to_those_of_an_unsplit_run(ranks, settings, l
         ),
     ],
 )
-def test_state_without_a_proven_owner_must_be_declined(ranks, settings, options, reason):
-    [(weights, _)] = ranks.run(1, unsplit_state, settings)
-    ranks.run(1, save_stepped, settings, (1, 1), **options)
+def test_state_without_a_proven_owner_must_be_declined(settings, options, reason):
+    weights, _ = written_by(megatron_job, 1, settings, (1, 1), **options)
     for write in (
         lambda **given: aggregate("saved", "out.ckpt", **given),
         lambda **given: reshard("saved", "out", **given),
@@ -99,6 +108,9 @@ def test_state_without_a_proven_owner_must_be_declined(ranks, settings, options,
     assert "optimizer_states" not in merged
 
 
+@RUNS_MEGATRON
+@pytest.mark.cpu
+@pytest.mark.exhaustive_but("settings1-False-layout1")
 @pytest.mark.parametrize(
     ("settings", "per_rank", "layout"),
     [(LLAMA | BF16, True, (4, 1)), (GPT2 | BF16, False, (2, 2)), (LLAMA, False, (1, 4))],
@@ -125,6 +137,9 @@ def test_megatron_loads_a_resharded_run_as_if_it_had_trained_in_that_topology(ra
     ranks.run(4, load)
 
 
+@RUNS_MEGATRON
+@pytest.mark.cpu
+@pytest.mark.exhaustive
 def test_megatron_computes_the_same_logits_on_more_ranks_than_query_groups(ranks):
     def run(tp):
         with core.running(args := core.arguments(LLAMA, tp)):
@@ -149,6 +164,18 @@ def test_megatron_computes_the_same_logits_on_more_ranks_than_query_groups(ranks
 NO_BIAS = LLAMA | {"add_bias_linear": False}
 
 
+def megatron_model(ranks, settings):
+    """Returns its logits."""
+
+    def save():
+        with core.running(args := core.arguments(settings)):
+            core.randomize(model := core.build(args)[0])
+            core.save_ranks("saved", args, [model])
+            return core.logits(model).detach()
+
+    return ranks.run(1, save)[0]
+
+
 @pytest.mark.parametrize(
     ("settings", "family"),
     [
@@ -160,23 +187,35 @@ NO_BIAS = LLAMA | {"add_bias_linear": False}
         (NO_BIAS | {"qk_layernorm": True, "rotary_interleaved": True}, "qwen3"),
     ],
 )
-def test_the_hugging_face_export_computes_megatrons_logits(ranks, settings, family):
-    def save():
-        with core.running(args := core.arguments(settings)):
-            core.randomize(model := core.build(args)[0])
-            core.save_ranks("saved", args, [model])
-            return core.logits(model).detach()
-
-    [expected] = ranks.run(1, save)
+def test_the_hugging_face_export_computes_megatrons_logits(settings, family):
+    expected = written_by(megatron_model, settings)
     aggregate("saved", "model", to="huggingface")
     model, report = AutoModelForCausalLM.from_pretrained("model", output_loading_info=True)
     assert model.config.model_type == family and not any(report.values())
     torch.testing.assert_close(model(core.TOKENS).logits, expected[..., :50], rtol=0, atol=1e-5)
 
 
+def megatron_training(ranks, settings):
+    """Leaves the checkpoint after three steps, and returns the losses of the next three."""
+
+    def train(steps):
+        with core.running(args := core.arguments(settings, 2)):
+            core.load_dist("start", chunks := core.build(args))
+            losses = core.train(chunks[0], optimizer := core.optimizer_for(chunks, args), steps)
+            core.save_dist(f"after {steps}", args, chunks, optimizer, step=steps)
+            return losses
+
+    ranks.run(1, core.save_start, settings)
+    losses = ranks.run(2, train, 6)[0][3:]
+    ranks.run(2, train, 3)
+    shutil.rmtree("start")
+    shutil.rmtree("after 6")
+    return losses
+
+
 class CarriesOn(Task):
     def loss(self, batch):
-        return core.loss(self.net(core.TOKENS).logits)
+        return core.loss(self.net(core.TOKENS.to(self.device)).logits)
 
     def configure_optimizers(self):
         groups = [[weight for weight in self.parameters() if weight.ndim == ndim] for ndim in (1, 2)]
@@ -191,14 +230,8 @@ class CarriesOn(Task):
         (LLAMA, 4, lambda: zero(1, tensor_parallel=2), 64),
     ],
 )
+@pytest.mark.exhaustive_but("settings0-1-<lambda>-50", "settings2-4-<lambda>-64")
 def test_a_megatron_job_carries_on_as_a_hugging_face_model(ranks, settings, size, strategy, rows):
-    def train(steps):
-        with core.running(args := core.arguments(settings, 2)):
-            core.load_dist("start", chunks := core.build(args))
-            losses = core.train(chunks[0], optimizer := core.optimizer_for(chunks, args), steps)
-            core.save_dist(f"after {steps}", args, chunks, optimizer, step=steps)
-            return losses
-
     def carry_on():
         def build():
             return CarriesOn(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("model", vocab_size=rows)))
@@ -207,8 +240,6 @@ def test_a_megatron_job_carries_on_as_a_hugging_face_model(ranks, settings, size
         assert run.notices == []
         return run.model.losses
 
-    ranks.run(1, core.save_start, settings)
-    expected = ranks.run(2, train, 6)[0][3:]
-    ranks.run(2, train, 3)
+    expected = written_by(megatron_training, settings)
     aggregate("after 3", "model", to="huggingface")
     torch.testing.assert_close(ranks.run(size, carry_on)[0], expected, rtol=1e-5, atol=0)

@@ -12,7 +12,7 @@ from lightning_memopt import MemOptError
 from lightning_memopt.checkpoint import aggregate, open_checkpoint
 from lightning_memopt.checkpoint.megatron import huggingface
 from tests.support import older_megatron as older
-from tests.support.megatron_core import closing_ranks  # noqa: F401
+from tests.support.foreign import written_by
 from tests.support.writers import assert_exact, read_all, start_deepspeed
 
 WEIGHTS = older.gpt2().state_dict()
@@ -91,11 +91,13 @@ def unsplit_run():
     }
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("closing_ranks")
-@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (1, 2), (2, 2)])
-def test_layer_files_and_zero_shards_merge_to_an_unsplit_run(ranks, tp, pp):
+def pipeline_job(ranks, tp, pp):
     ranks.run(4, save, tp, pp)
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (1, 2), (2, 2)])
+def test_layer_files_and_zero_shards_merge_to_an_unsplit_run(tp, pp):
+    written_by(pipeline_job, tp, pp)
     state = open_checkpoint("saved")
     assert state.topology == {"tensor_parallel": tp, "pipeline_parallel": pp, "data_parallel": 4 // (tp * pp)}
     assert "language_model.encoder.layers.3.self_attention.query_key_value.weight" in state.weights

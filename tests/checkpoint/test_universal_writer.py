@@ -12,9 +12,17 @@ from lightning_memopt.cli.main import main
 from lightning_memopt.errors import MemOptWarning
 from tests.support import huggingface as hf
 from tests.support.damage import flip_value
+from tests.support.foreign import written_by
 from tests.support.models import tokens
 from tests.support.training import fit, world, zero
-from tests.support.writers import Assorted, assert_exact, read_all, save_with_deepspeed, start_deepspeed, write_ort_hdf5
+from tests.support.writers import (
+    Assorted,
+    assert_exact,
+    deepspeed_job,
+    read_all,
+    start_deepspeed,
+    write_ort_hdf5,
+)
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning")]
 
@@ -103,7 +111,7 @@ def test_deepspeeds_own_shards_and_its_cpu_adam(ranks, unbroken, stage):
 
         return resume_assorted(stage, optimizer=DeepSpeedCPUAdam)
 
-    ranks.run(3, save_with_deepspeed, "saved", 5 - stage)
+    written_by(deepspeed_job, 3, "saved", 5 - stage)
     aggregate("saved", "universal", to="deepspeed")
     assert_like(ranks.run(2, with_cpu_adam), 5, unbroken)
 

@@ -7,7 +7,6 @@ from tests.cli.project import saved, shell
 pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
 
-@pytest.mark.exhaustive
 def test_the_tiny_demo_learns_on_two_processes_and_resumes_on_one():
     first = shell("memopt train recipe=tiny")
     assert (first.returncode, first.stderr) == (0, "")

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.slow
         ("encoder", "off"),
     ],
 )
+@pytest.mark.exhaustive_but("gpt2-selective", "bert-layer", "conv-layer", "encoder-off")
 def test_matches_plain_lightning(name, recompute):
     build, data = ZOO[name]
     validation = data()[:1] if name == "encoder" else None  # its evaluation has a fused path of its own
@@ -36,6 +37,7 @@ def test_matches_plain_lightning(name, recompute):
 
 
 @pytest.mark.parametrize(("build", "linear_layers"), [(gpt2, 4), (llama, 7)])
+@pytest.mark.exhaustive_but("llama-7")
 def test_the_runtimes_profile_shows_every_linear_layer_in_both_directions(build, linear_layers, tmp_path, monkeypatch):
     monkeypatch.setenv("MEMOPT_ORT_PROFILE_DIR", str(tmp_path))
     blocks, training, validation = 12, tokens([(4, 8), (2, 13), (3, 5)]), tokens([(2, 9), (5, 4)])
@@ -80,6 +82,7 @@ def test_the_key_value_cache_is_written_once_and_generation_uses_it():
     assert "decoding from a key-value cache" in run.report.layers[0].fallback
 
 
+@pytest.mark.exhaustive
 def test_a_models_own_checkpointing_runs_and_the_option_is_named():
     def build():
         net = gpt2()

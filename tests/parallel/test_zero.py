@@ -34,7 +34,7 @@ def with_dropout():
         ("ort", "off", 3, "optimizer"),
         pytest.param("inductor", "layer", 1, "optimizer", marks=pytest.mark.exhaustive),
         pytest.param("inductor", "off", 2, None, marks=pytest.mark.exhaustive),
-        pytest.param("inductor", "selective", 3, "all", marks=pytest.mark.slow),
+        pytest.param("inductor", "selective", 3, "all", marks=pytest.mark.exhaustive),
     ],
 )
 def test_options_compose(ranks, engine, recompute, stage, offload):
@@ -48,6 +48,7 @@ def test_options_compose(ranks, engine, recompute, stage, offload):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_but("torch")
 def test_gpt2_with_everything_on(ranks):
     def check():
         fit_like_plain(
@@ -94,6 +95,7 @@ class Reusing(Stack):
 
 @pytest.mark.parametrize(("engine", "recompute"), [("torch", "off"), ("torch", "layer"), ("ort", "layer")])
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.exhaustive_but("deepspeed-2-torch-off", "torch-3-torch-layer", "deepspeed-3-torch-layer")
 def test_frozen_reused_and_external_weights(ranks, stage, engine, recompute):
     ranks.run(2, lambda: fit_like_plain(Reusing, zero(stage, engine=engine, recompute=recompute)) and None)
 

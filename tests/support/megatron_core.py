@@ -60,7 +60,7 @@ def shared_fixtures():
 
 @pytest.fixture(scope="module")
 def closing_ranks(ranks):
-    """megatron-core and DeepSpeed's pipeline change a process for good, so no later test gets these."""
+    """megatron-core changes a process for good, so no later test gets these."""
     yield
     ranks.close()
 

@@ -10,12 +10,12 @@ import torch
 _FOLDER = Path(f"~/.cache/torch_extensions/memopt-{torch.__version__}").expanduser()
 # Each of its files would spend half a minute on PyTorch's headers. This compiles those once, and optimizes nothing.
 _COMPILER = """#!/bin/bash
-here=$(dirname "$0") flags=("$@")
+here=$(dirname "$0") flags=("$@") alike="-O0 -g0 -march=native -fopenmp"
 if [[ " $* " == *" -c "* ]]; then
-    common=$(sed -E 's/-MMD -MF \\S+|-c \\S+|-o \\S+//g' <<< "$*")
+    common=$(sed -E 's/-MMD -MF \\S+|-c \\S+|-o \\S+|-DTORCH_EXTENSION_NAME\\S+|-D__\\S+//g' <<< "$*")
     echo '#include <torch/extension.h>' | flock "$here" sh -c \\
-        "[ -e $here/torch.h.gch ] || {{ cat > $here/torch.h && {compiler} $common -O0 -g0 $here/torch.h; }}"
-    flags+=(-O0 -g0 -include "$here/torch.h")
+        "[ -e $here/torch.h.gch ] || {{ cat > $here/torch.h && {compiler} $common $alike $here/torch.h; }}"
+    flags+=($alike -include "$here/torch.h")
 fi
 exec {compiler} "${{flags[@]}}"
 """

@@ -13,10 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lightning_memopt.parallel import ranks
 from lightning_memopt.selfcheck.processes import free_port, process_context
 from tests.support.device import BACKEND, DEVICE, take_device
 
 _PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "tests.support.training"]
+_PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
+_PRELOADED += ["torch.distributed.fsdp", "torch.distributed.checkpoint", "lightning_memopt.engine.onnx_backend"]
 _PRELOADED += ["deepspeed"] * (DEVICE == "cpu")  # it would start the GPU
 
 
@@ -88,6 +91,7 @@ def collect_seldom():
 
 
 def _serve(connection):
+    ranks._SECONDS_TO_FAIL_TOGETHER, ranks._SECONDS_BETWEEN_CHECKS = 1.5, 0.2  # tests of failures sit through these
     collect_seldom()
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):  # gloo's reader spins for a whole time slice if it preempts the thread with its lock

@@ -80,6 +80,11 @@ def save_with_deepspeed(folder, stage, *, steps=3, seed=0, zero=None, client_sta
     deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
 
 
+def deepspeed_job(ranks, size, *args, **kwargs):
+    """For `written_by`."""
+    ranks.run(size, save_with_deepspeed, *args, **kwargs)
+
+
 def to_universal(inner, destination):
     """Runs DeepSpeed's converter in this process."""
     from deepspeed.checkpoint import ds_to_universal

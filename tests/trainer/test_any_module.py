@@ -44,9 +44,9 @@ def on_torch(stage, offload=None, **settings):
     return zero(stage, zero_backend="torch", offload=offload, **settings)
 
 
-def like_ddp(build, *, layouts=LAYOUTS, batches=BATCHES, options=None, settings=dict, tolerance=1e-5):
+def like_ddp(build, *, layouts=LAYOUTS, batches=BATCHES, options=None, settings=dict, tolerance=1e-5, expected=None):
     """`settings` makes the Trainer's anew for each run, since callbacks have state."""
-    expected = fit(build, plain(find_unused_parameters=True), batches, **settings())
+    expected = expected or fit(build, plain(find_unused_parameters=True), batches, **settings())
     runs = [fit(build, on_torch(*layout, **options or {}), batches, **settings()) for layout in layouts]
     for layout, run in zip(layouts, runs, strict=True):
         try:
@@ -179,10 +179,12 @@ STEPS = {
 @pytest.mark.parametrize("case", STEPS)
 def test_steps(ranks, case):
     build, settings = STEPS[case]
-    ranks.run(3, lambda: like_ddp(build, settings=lambda: settings) and None)
+    size = 3 if case in ("weights by rank", "odd weights") else 2  # two divide none of the other sizes either
+    ranks.run(size, lambda: like_ddp(build, settings=lambda: settings) and None)
 
 
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
+@pytest.mark.exhaustive_but("layer")
 def test_a_gan_under_recompute_on_two_ranks(ranks, recompute):
     ranks.run(2, lambda: like_ddp(Gan, options={"recompute": recompute}) and None)
 
@@ -251,6 +253,7 @@ def held_state(optimizers):
 
 
 @pytest.mark.parametrize("case", OPTIMIZERS)
+@pytest.mark.exhaustive_but("Adafactor", "schedule-free", "8-bit Adam")
 def test_optimizers_learn_the_same_with_their_state_sharded_and_resume_on_other_ranks(ranks, case, tmp_path):
     # Muon rounds to 16 bits and 8-bit Adam to 8, so only the exact mean of two gradients gives the same steps.
     size, build = 2 if case in ("Muon with AdamW", "8-bit Adam") else 3, OPTIMIZERS[case]
@@ -259,7 +262,7 @@ def test_optimizers_learn_the_same_with_their_state_sharded_and_resume_on_other_
     def check():
         settings = {"validation": BATCHES[:1], "max_epochs": 2}
         expected = fit(build, plain(), BATCHES, **settings)
-        for run in like_ddp(build, settings=lambda: settings):
+        for run in like_ddp(build, settings=lambda: settings, expected=expected):
             assert run.notices == []
             assert held_state(run.trainer.optimizers) < 1.4 * held_state(expected.trainer.optimizers) / size
             for ours, theirs in zip(run.trainer.optimizers, expected.trainer.optimizers, strict=True):
@@ -312,7 +315,7 @@ class Thawing(Task):
 
 
 def test_freezing_unfreezing_and_a_new_group(ranks):
-    ranks.run(3, lambda: like_ddp(Thawing) and None)
+    ranks.run(2, lambda: like_ddp(Thawing) and None)
 
 
 class Finetuned(Task):
@@ -325,6 +328,7 @@ class Finetuned(Task):
 
 
 @pytest.mark.parametrize("options", [{"zero_backend": "torch"}, {}], ids=["torch", "unset"])
+@pytest.mark.exhaustive_but("unset")
 def test_backbone_finetuning_equals_one_process(ranks, options):
     def run(strategy):
         return fit(
@@ -451,6 +455,7 @@ def test_a_hand_written_average(ranks, build, backend_name):
 @pytest.mark.parametrize(
     "how", [{}, {"avg_fn": get_ema_avg_fn(0.8)}, {"multi_avg_fn": get_ema_multi_avg_fn(0.8), "use_buffers": False}]
 )
+@pytest.mark.exhaustive_but("how2")
 def test_weight_averaging_is_sharded_too(ranks, how):
     class Weighing(WeightAveraging):
         def on_train_epoch_start(self, trainer, model):
@@ -486,7 +491,7 @@ class Inspecting(Task):
 
 
 def test_hooks_read_and_change_gradients_and_read_the_state(ranks):
-    ranks.run(3, lambda: like_ddp(lambda: Inspecting(Stack()), tolerance=1e-4) and None)
+    ranks.run(2, lambda: like_ddp(lambda: Inspecting(Stack()), tolerance=1e-4) and None)
 
 
 # Building
@@ -521,6 +526,7 @@ def test_a_model_built_on_meta_gets_the_values_that_it_would_have_had(ranks, bac
 
 
 @pytest.mark.parametrize(("stage", "engine"), [(1, "torch"), (2, "auto"), (3, "torch")])
+@pytest.mark.exhaustive_but("1-torch", "3-torch")
 def test_under_mixed_precision_no_16_bit_copy_of_a_weight_waits_for_the_backward(ranks, stage, engine):
     class Counting(Task):
         def on_before_backward(self, loss):

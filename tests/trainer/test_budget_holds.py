@@ -49,9 +49,17 @@ def train(build, batches, room=None, budget=None, settings=dict, **options):
     return outcome | ({"report": run.report, "notices": run.notices} if budget else {})
 
 
-def assert_holds(build, batches, **options):
-    """Returns the report of a run that stays within a budget that plain Lightning passes, with the same losses."""
-    expected = in_new_process(train, build, batches, settings=options.get("settings", dict))
+_plain_runs = {}
+
+
+def assert_holds(build, batches, key=None, **options):
+    """Returns the report of a run that stays within a budget that plain Lightning passes, with the same losses.
+
+    Calls with the same `key` share the run of plain Lightning.
+    """
+    if key not in _plain_runs or key is None:
+        _plain_runs[key] = in_new_process(train, build, batches, settings=options.get("settings", dict))
+    expected = _plain_runs[key]
     outcome = in_new_process(train, build, batches, **options)
     assert outcome["peak"] <= outcome["budget"] < expected["peak"], outcome["report"]
     assert outcome["losses"] == pytest.approx(expected["losses"], rel=1e-4)
@@ -91,6 +99,7 @@ def deep(block=Residual, count=12):
 @pytest.mark.parametrize(
     "build", [partial(deep, Recurrent, 3), lambda: Opaque(deep())], ids=["an LSTM", "a step that cannot be traced"]
 )
+@pytest.mark.exhaustive_but("a step that cannot be traced")
 def test_the_smallest_budget_that_is_named_holds(build):
     batches = tokens([(256, 256), (100, 200), (250, 256)])
     smallest = in_new_process(train, build, batches, budget=MIB)["smallest"]
@@ -99,7 +108,9 @@ def test_the_smallest_budget_that_is_named_holds(build):
 
 @pytest.mark.parametrize("options", [{}, {"offload_path": "disk", "zero_stage": 0}], ids=["recompute", "offload"])
 def test_what_the_plan_did_not_see_is_caught_while_the_step_runs(options):
-    report = assert_holds(partial(deep, Deepening), tokens([(128, 256)] * 2), room=400, engine="torch", **options)
+    report = assert_holds(
+        partial(deep, Deepening), tokens([(128, 256)] * 2), key="deepening", room=400, engine="torch", **options
+    )
     if options:
         assert report.offloaded_activations > 200 * MIB
     else:

@@ -73,6 +73,7 @@ def test_resumes_at_another_size_and_stage(ranks, saved_by, resumed_by):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.exhaustive_but("2", "3")
 def test_bf16_master_weights_survive_a_resume(ranks, stage):
     def build():
         # Steps too small for bf16 to register one at a time.

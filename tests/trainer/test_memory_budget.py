@@ -209,6 +209,7 @@ def test_a_trace_of_evaluation_writes_no_made_up_result(tmp_path):
 
 
 @pytest.mark.parametrize("sanity_steps", [0, 1])
+@pytest.mark.exhaustive_but("0")
 def test_a_validation_that_cannot_fit_is_refused_before_any_training(small, sanity_steps):
     settings = {"validation": tokens([(256, 64)]), "num_sanity_val_steps": sanity_steps}
     model = Task(dropping())
@@ -320,6 +321,7 @@ def one_rank_gets_a_long_batch(stage):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.exhaustive_but("3")
 def test_all_ranks_get_the_same_plan(ranks, stage):
     first, second = ranks.run(2, on_ranks, one_rank_gets_a_long_batch, stage)
     assert first == second

@@ -64,6 +64,7 @@ def both(run, strategy=None, **arguments):
     ids=["in order", "shuffled", "worker", "weighted", "listed batches"],
 )
 @pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.exhaustive_but("0-shuffled", "0-weighted", "0-listed batches", "3-in order", "3-shuffled", "3-worker")
 def test_data_order_and_random_streams_are_plain_lightnings(loader, stage):
     both(lambda trainer, model: trainer.fit(model), zero(stage, recompute="layer"), **loader)
 

@@ -18,9 +18,17 @@ from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregate
 from tests.checkpoint.test_files import FIXTURES
 from tests.fixtures.write import SAMPLES, count_samples
+from tests.support.foreign import written_by
 from tests.support.models import ConvNet, Residual, Stack, Task, images, sgd
 from tests.support.training import assert_same_weights, fit, make_trainer, plain, world, zero
-from tests.support.writers import BATCHES, Assorted, assert_exact, save_with_deepspeed, start_deepspeed, to_universal
+from tests.support.writers import (
+    BATCHES,
+    Assorted,
+    assert_exact,
+    deepspeed_job,
+    start_deepspeed,
+    to_universal,
+)
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +51,7 @@ def assert_carries_on(results, unbroken):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.exhaustive_but("2")
 def test_our_shards_resume_on_any_number_of_ranks(ranks, unbroken, stage):
     settings = {"callbacks": [ModelCheckpoint(".", "saved")], "enable_checkpointing": True}
     ranks.run(2, lambda: fit(Assorted, zero(stage, sharded_checkpoints=True), BATCHES, **settings).notices)
@@ -53,8 +62,9 @@ def test_our_shards_resume_on_any_number_of_ranks(ranks, unbroken, stage):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.exhaustive_but("3")
 def test_bare_deepspeed_and_universal_bring_step_moments_and_schedule(ranks, unbroken, stage):
-    ranks.run(2, save_with_deepspeed, "saved", stage)
+    written_by(deepspeed_job, 2, "saved", stage)
     to_universal("saved/global_step3", "converted/universal")
     aggregate("saved", "merged.ckpt")
     assert_carries_on(ranks.run(3, resume, "saved", 2), unbroken)
@@ -131,6 +141,7 @@ def test_batch_statistics_are_rank_0s(ranks):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.exhaustive_but("True")
 def test_loss_scale_callbacks_and_the_modules_own_state_carry_on(ranks, sharded):
     class Remembering(Assorted):
         def on_train_epoch_end(self):
@@ -314,6 +325,14 @@ LOADERS = {
 
 @pytest.mark.parametrize("batch_size", [5, None])
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.exhaustive_but(
+    "shuffled-5",
+    "shuffled-None",
+    "in order-5",
+    "own generator-None",
+    "worker-None",
+    "own generator, worker, drop_last-5",
+)
 def test_on_one_device_a_resumed_run_is_the_unbroken_run_of_plain_lightning(kind, batch_size):
     def run(seed=0, **settings):
         loader = {name: value for name, value in LOADERS[kind](seed).items() if batch_size or name != "drop_last"}

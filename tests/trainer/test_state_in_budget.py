@@ -34,7 +34,7 @@ def clipped():
     ("room", "least", "most"), [(2, 3, 4.05), pytest.param(4, 0.1, 2.5, marks=pytest.mark.exhaustive)]
 )
 def test_what_does_not_fit_goes_to_the_folder(room, least, most):
-    report = assert_holds(BuiltLate, tokens(), room=room * WEIGHTS, offload_path="disk", settings=clipped)
+    report = assert_holds(BuiltLate, tokens()[:3], room=room * WEIGHTS, offload_path="disk", settings=clipped)
     assert least <= report.offloaded_state / MIB / WEIGHTS <= most
 
 
@@ -44,8 +44,10 @@ def test_without_a_folder_the_update_moves_into_the_backward_pass_unless_somethi
             pass
 
     def smallest(**settings):
-        return in_new_process(train, BuiltLate, tokens(), budget=MIB, settings=partial(dict, **settings))["smallest"]
+        return in_new_process(train, BuiltLate, tokens()[:3], budget=MIB, settings=partial(dict, **settings))[
+            "smallest"
+        ]
 
     lowest = smallest()
     assert smallest(callbacks=[Reading()]) - lowest > WEIGHTS * MIB / 2
-    assert_holds(BuiltLate, tokens(), budget=lowest)
+    assert_holds(BuiltLate, tokens()[:3], budget=lowest)

@@ -191,6 +191,7 @@ def test_trains_in_a_notebook_without_a_compiler_and_imports_lightly(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_spawned_processes_hand_back_a_whole_model():
     result = run_script(
         """

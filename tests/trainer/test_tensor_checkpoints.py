@@ -47,6 +47,7 @@ def resume(build, strategy, path):
 
 
 @pytest.mark.parametrize(("name", "layout"), [("llama", "folder"), ("gpt2", "aggregated"), ("bart", "file")])
+@pytest.mark.exhaustive_but("llama-folder", "gpt2-aggregated")
 def test_three_steps_and_three_more_on_any_grid_match_six(ranks, name, layout):
     build = WITHOUT_DROPOUT[name]
 
@@ -91,6 +92,7 @@ def test_deepspeeds_converter_joins_our_folder_as_we_do(ranks):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.exhaustive_but("True")
 def test_bf16_masters_and_frozen_parts_are_kept(ranks, sharded):
     def build():
         model = attending()

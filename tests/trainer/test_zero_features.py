@@ -152,6 +152,7 @@ class SignMomentum(torch.optim.Optimizer):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.exhaustive_but("deepspeed-2", "torch-2")
 def test_every_element_wise_optimizer(ranks, stage):
     def check():
         optimizers = [SignMomentum, lambda weights: torch.optim.AdamW(weights, eps=1e-3, fused=True)]
@@ -335,6 +336,7 @@ def test_entry_points_in_any_order_and_a_second_fit_at_another_stage(ranks, stag
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("engine", ["torch", "ort"])
+@pytest.mark.exhaustive_but("deepspeed-torch-1", "torch-torch-2")
 def test_inference_mode_does_not_poison_partitioned_weights(ranks, size, engine):
     class Inferring(Task):
         def validation_step(self, batch, batch_idx):

@@ -161,6 +161,7 @@ class UsersError(Exception):
 
 
 @pytest.mark.parametrize(("stage", "failing", "hook"), [(0, 1, "training"), (2, 0, "training"), (3, 1, "validation")])
+@pytest.mark.exhaustive_but("3-1-validation", "2-0-training")
 def test_an_exception_on_one_rank_ends_all_with_it(ranks, stage, failing, hook):
     class Failing(Task):
         def loss(self, batch):
