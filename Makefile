@@ -12,18 +12,25 @@ VERSIONS_oldest := torch==2.10.0 $(OLDEST_LIGHTNING)
 VERSIONS_newest :=
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 PAIRS := --numprocesses 2
-QUICK := $(PAIRS) -m "not (slow or ranks or exhaustive)"
+TIMED = $(PAIRS) --dist worksteal --durations 20 --junitxml build/$@.xml
+EMULATOR := .venv/cuda-emulator
+EMULATED := PYTHONPATH=$(abspath $(EMULATOR))/site MEMOPT_TEST_DEVICE=cuda
+AS_T4 := $(EMULATED) CUDA_EMULATOR_CAPABILITY=75 $(PYTEST) -k "(16-mixed and not bf16) or loss_scal or overflow"
+LINES := $(abspath build/lines)
 # The tests of what differs between Lightning's releases, or uses its private APIs.
 BY_LIGHTNING := test_compat.py trainer/test_one_device.py trainer/test_out_of_memory.py trainer/test_preemption.py \
 	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py
 BY_RUNTIME := test_kernels.py test_rules.py test_runtime.py
 
-.PHONY: install demo test test-all test-quick test-gpu test-versions test-old-lightning test-training-runtime test-hydra-plugins operators lint format
+.PHONY: install demo test test-all test-quick emulator test-cuda test-cuda-core cuda-coverage test-gpu test-versions \
+	test-old-lightning test-training-runtime test-hydra-plugins operators lint format
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable ".[cpu,recipes,dev]"
 	touch $@
 
@@ -36,20 +43,37 @@ $(OLD_LIGHTNING): | install
 $(HYDRA_PLUGINS): | install
 	$(PIP) --target $@ hydra-optuna-sweeper hydra-submitit-launcher
 
-demo:
-	$(PYTHON) -m venv .venv
+demo: | $(BIN)/pip
 	$(PIP) torch lightning transformers psutil onnx onnxruntime platformdirs
 	$(BIN)/python -m benchmarks.demo
 
-# Two at a time, except those with ranks of their own: gloo takes several times as long when it shares its cores.
-test: install
-	$(PYTEST) $(PAIRS) -m "not (ranks or exhaustive)"; first=$$?; $(PYTEST) -m "ranks and not exhaustive" && exit $$first
+test: operators
+	$(PYTEST) $(TIMED) -m "not exhaustive"
 
-test-all: test
-	$(PYTEST) -m exhaustive
+test-all: operators
+	MEMOPT_TEST_FOREIGN=write $(PYTEST) $(TIMED)
 
 test-quick: install
-	$(PYTEST) $(QUICK)
+	$(PYTEST) $(PAIRS) -m "not (slow or ranks or exhaustive)"
+
+emulator: | $(BIN)/pip
+	$(BIN)/python tools/cuda-emulator/build.py $(EMULATOR)
+
+test-cuda: install emulator
+	$(EMULATED) $(BIN)/python tools/cuda-emulator/selftest.py
+	$(EMULATED) $(BIN)/python -m tests.support.operators
+	$(EMULATED) $(PYTEST) $(TIMED) -m "not exhaustive"
+	$(AS_T4) -m "not exhaustive"
+
+test-cuda-core: install emulator
+	$(EMULATED) $(PYTEST) $(TIMED) -m "cuda_core and not exhaustive"
+	$(AS_T4) tests/trainer/test_cuda_paths.py
+
+cuda-coverage: install
+	rm -rf $(LINES)
+	MEMOPT_TEST_LINES=$(LINES)/cpu $(MAKE) test
+	MEMOPT_TEST_LINES=$(LINES)/cuda $(MAKE) test-cuda
+	$(BIN)/python -m tests.support.lines $(LINES)/cpu $(LINES)/cuda
 
 # In the active environment, which has your CUDA build of PyTorch: pip install -e ".[cuda,recipes,dev]"
 test-gpu:
@@ -64,7 +88,7 @@ test-versions-%:
 
 test-old-lightning: $(OLD_LIGHTNING)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import lightning; assert lightning.__version__ == '2.4.0'"
-	PYTHONPATH=$(abspath $<) $(PYTEST) -m "not (slow or exhaustive)" $(BY_LIGHTNING:%=tests/%)
+	PYTHONPATH=$(abspath $<) $(PYTEST) $(PAIRS) -m "not (slow or exhaustive)" $(BY_LIGHTNING:%=tests/%)
 
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"
@@ -73,7 +97,7 @@ test-training-runtime: $(TRAINING_RUNTIME)
 test-hydra-plugins: $(HYDRA_PLUGINS)
 	PYTHONPATH=$(abspath $<) $(PYTEST) tests/cli/test_sweepers.py
 
-# The tests compile these as they need them; this does it ahead.
+# DeepSpeed would compile these in the middle of a test, and take three times as long.
 operators: install
 	$(BIN)/python -m tests.support.operators
 

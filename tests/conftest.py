@@ -10,6 +10,7 @@ import pytest
 
 from lightning_memopt.loss import evaluation
 from tests.support.device import DEFAULT_CHUNK, DEVICE, require_engine, take_device
+from tests.support.lines import in_core, recording_lines
 from tests.support.operators import keep_compiled_operators
 from tests.support.ranks import RankPool, collect_seldom
 
@@ -28,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if has_ranks := "ranks" in item.fixturenames:
             item.add_marker(pytest.mark.ranks)
+        if in_core(item.nodeid):
+            item.add_marker(pytest.mark.cuda_core)
         if kept := item.get_closest_marker("exhaustive_but"):
             if item.callspec.id not in kept.args:
                 item.add_marker(pytest.mark.exhaustive)
@@ -49,6 +52,12 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("engine"):
         require_engine(*mark.args)
     require_engine(getattr(item, "callspec", None) and item.callspec.params.get("engine"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with recording_lines():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -84,7 +84,7 @@ def test_without_an_api_of_the_loss_it_is_not_chunked(monkeypatch):
     ("path", "options", "feature"),
     [
         ("torch:_C._autograd._top_saved_tensors_default_hooks", {"recompute": "layer"}, "`recompute`"),
-        ("torch:autograd._get_sequence_nr", {"memory_budget": "20GiB"}, "`memory_budget`"),
+        ("torch:_C._storage_Use_Count", {"memory_budget": "20GiB"}, "`memory_budget`"),
         ("deepspeed.comm.torch:build_shm_op", {"zero_stage": 1, "zero_backend": "deepspeed"}, "zero_stage=1"),
     ],
 )

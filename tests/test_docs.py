@@ -25,6 +25,7 @@ from lightning_memopt.cli.main import main
 from lightning_memopt.cli.train import train
 from lightning_memopt.selfcheck.processes import Runner
 from tests.support import older_megatron
+from tests.support.device import accelerator
 from tests.support.models import Task, attending, gpt2, tokens
 from tests.support.pages import PAGES, ROOT, anchors, links, snippets
 from tests.support.training import fit, loader, zero
@@ -96,7 +97,8 @@ def run_python(code):
     initialize = L.Trainer.__init__
 
     def short_run(self, **settings):
-        short = {"accelerator": "cpu", "max_steps": STEPS, "limit_val_batches": 0, "use_distributed_sampler": False}
+        short = {"max_steps": STEPS, "limit_val_batches": 0, "use_distributed_sampler": False}
+        short |= {"accelerator": accelerator(), "devices": settings.get("devices", 1)}
         initialize(self, **settings | short)
 
     with mock.patch.object(L.Trainer, "__init__", short_run):

@@ -27,6 +27,7 @@ def fit(build, strategy):
     return module
 
 
+@pytest.mark.engine("ort")
 def test_the_lstm_has_a_graph_break_at_which_our_hooks_are_not_compiled():
     strategy = MemOptStrategy(engine="ort")
     assert_same_weights(fit(lstm, strategy), fit(lstm, "auto"))

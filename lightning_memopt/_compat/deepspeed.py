@@ -185,10 +185,14 @@ def partition_of(parameter: Any) -> Tensor:
 def intercept(
     parameter: Any,
     before_gather: Callable[[Sequence[nn.Parameter], bool], None],
+    in_flight: Callable[[Sequence[nn.Parameter], Callable[..., None]], Callable[..., None]],
     was_written: Callable[[nn.Parameter], bool],
     after_release: Callable[[nn.Parameter], None],
 ) -> None:
-    """Wraps the methods that DeepSpeed has given a parameter. `before_gather` is told whether a module's hook asks."""
+    """Wraps the methods that DeepSpeed has given a parameter.
+
+    `before_gather` is told whether a module's hook asks. `in_flight` wraps the function that ends a begun gather.
+    """
     gather_each, gather_together, partition = parameter.all_gather, parameter.all_gather_coalesced, parameter.partition
 
     def all_gather(param_list: Any = None, **kwargs: Any) -> Any:
@@ -197,7 +201,9 @@ def intercept(
 
     def all_gather_coalesced(params: Any, *args: Any, **kwargs: Any) -> Any:
         before_gather(params := list(params), True)
-        return gather_together(params, *args, **kwargs)
+        if accelerator_name() == "cuda":  # DeepSpeed gathers on a stream of its own, and a partition may be written
+            deepspeed.get_accelerator().current_stream().wait_stream(deepspeed.get_accelerator().default_stream())
+        return SimpleNamespace(wait=in_flight(params, gather_together(params, *args, **kwargs).wait))
 
     def release(param_list: Any = None, has_been_updated: bool = False, **kwargs: Any) -> None:
         for each in [parameter] if param_list is None else param_list:

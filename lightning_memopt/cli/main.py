@@ -50,6 +50,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _run(command: str, *arguments: str) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # or each download would describe this machine
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or on a GPU even a local model would fetch code
     try:
         with importing(f"`memopt {command}`"):
             module = importlib.import_module(f"lightning_memopt.cli.{command}")

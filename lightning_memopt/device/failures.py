@@ -1,9 +1,12 @@
 """Recognizes a failed allocation."""
 
 import errno
+import math
 import re
 
 import torch
+
+from lightning_memopt.device import HOST
 
 # PyTorch's CPU allocator, ONNX Runtime's arena, C++ and the CUDA libraries have no exception class for it.
 _MESSAGE = re.compile(
@@ -18,6 +21,8 @@ def failed_allocation(error: BaseException | None) -> BaseException | None:
     seen = set()
     while error is not None and id(error) not in seen:
         is_its_class = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        # Python 3.11 raises this where it cannot map more of its stack.
+        is_its_class |= isinstance(error, SystemError) and HOST.address_limit() < math.inf
         if is_its_class or getattr(error, "errno", None) == errno.ENOMEM or _MESSAGE.search(str(error)):
             return error
         seen.add(id(error))

@@ -7,7 +7,7 @@ import os
 import platform
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,7 @@ from lightning_memopt.device.tiers import Files, Tier
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN = Path("/proc/self")
+_RESERVE = 32 * MIB
 
 
 class Host(Device):
@@ -65,6 +66,13 @@ class Host(Device):
             return math.inf
         limits = [_process(os.getpid()).rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
         return min((limit for limit in limits if limit != psutil.RLIM_INFINITY), default=math.inf)
+
+    def reserve_addresses(self) -> AbstractContextManager[object]:
+        """Under such a limit a failed step leaves all addresses to glibc's heap, and Python needs some to recover."""
+        if self.address_limit() < math.inf:
+            with suppress(OSError), mmap.mmap(-1, _RESERVE, mmap.MAP_PRIVATE):  # as many must be left for the step
+                return mmap.mmap(-1, _RESERVE, mmap.MAP_PRIVATE)
+        return nullcontext()
 
     def tier_below(self, folder: Path | None) -> Tier | None:
         return Files(folder) if folder else None

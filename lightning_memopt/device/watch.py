@@ -98,9 +98,7 @@ class MemoryWatch:
         if not self._memory.is_host:  # PyTorch's allocator counts only what is alive
             yield
             return
-        if (
-            HOST.address_limit() < _ADDRESSES_PER_BYTE * self.budget
-        ):  # such a limit also counts what the heap has returned
+        if HOST.address_limit() < _ADDRESSES_PER_BYTE * self.budget:  # which also counts what the heap has returned
             keep_no_freed_tensors()
         done = threading.Event()
         thread = threading.Thread(target=self._poll, args=(done, threading.get_ident()), name="memopt-memory")

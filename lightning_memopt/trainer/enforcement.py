@@ -21,7 +21,7 @@ from lightning_memopt._scoped import attributes
 from lightning_memopt.blocks.offload import ActivationOffload
 from lightning_memopt.blocks.revision import Usage
 from lightning_memopt.blocks.tightening import Tightening
-from lightning_memopt.device import device_of
+from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.device.mounts import is_in_memory
@@ -90,6 +90,7 @@ class Enforcement:
             watch.settled()
         choice = replanner.choice
         assert choice
+        self._attempt.enter_context(HOST.reserve_addresses())
         self.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._trainer.global_step}")
         self._follow(choice)
         if kind != TRAINING and (training := self._budgeting.replanner(TRAINING).choice):
@@ -100,9 +101,7 @@ class Enforcement:
             profile = choice.search.predictors[0].profile
             writes_batch = profile.writes_batch or replanner.is_measuring
             self._undo = Undo(self._trainer, arguments[0], written=profile.written, writes_batch=writes_batch)
-        if device_of(
-            watch.device
-        ).is_asynchronous:  # where a replay's verdict can wait for the end of the backward pass
+        if device_of(watch.device).is_asynchronous:  # there a replay's verdict can wait for the backward's end
             self._attempt.enter_context(attributes(session.blocks, are_gradients_final=self._are_gradients_final))
         watch.fullest = 0
         usage = self._attempt.enter_context(session.blocks.counting()) if replanner.is_measuring else None

@@ -66,9 +66,8 @@ def _obstacles(
         unused = listed(sorted(dry_run.state.optimized - trained)) if trained is not None else ""
         if dry_run.state.update.is_guess:
             return "the optimizer could not be probed (set `zero_stage` to use it anyway)"
-        if (
-            backend == "torch" and dry_run.setting.ranks == 1 and dry_run.setting.is_on_host
-        ):  # any optimizer can use files
+        # There any optimizer can use files.
+        if backend == "torch" and dry_run.setting.ranks == 1 and dry_run.setting.is_on_host:
             return None
         with dry_run.own_optimizers() as optimizers:
             return selection.why_not_planned(

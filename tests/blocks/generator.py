@@ -316,8 +316,8 @@ def compare(seed, **options):
     """Asserts that the seed's model trains as in plain Lightning, and returns the report."""
     try:
         expected = trained(seed, "auto")
-    except RuntimeError as error:  # some mixtures overwrite what autograd has saved
-        assert "inplace operation" in str(error)
+    except RuntimeError as error:  # some overwrite what autograd has saved, or derive fused attention twice
+        assert "inplace operation" in str(error) or "attention_backward is not implemented" in str(error)
         return None
     model = Model(seed)
     if (model.second, model.use, options.get("engine")) == ("view", "hook on the result", "ort"):

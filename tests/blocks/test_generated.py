@@ -15,5 +15,6 @@ def test_recompute(seed):
     ("seed", "engine", "recompute"), [(24, "auto", "off"), (13, "auto", "selective"), (8, "ort", "layer")]
 )
 @pytest.mark.exhaustive_but("13-auto-selective")
+@pytest.mark.engine("ort")
 def test_the_engine(seed, engine, recompute):
     assert compare(seed, engine=engine, recompute=recompute).layers[0].engine == "ort"

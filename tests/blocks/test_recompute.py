@@ -38,7 +38,7 @@ class CallingMany(Stack):
 
     def body(self, x):
         for block in self.blocks:
-            x = block(2, x, x.sin(), x > 1, x.cos(), None, torch.arange(x.size(1)), flag=True)
+            x = block(2, x, x.sin(), x > 1, x.cos(), None, torch.arange(x.size(1), device=x.device), flag=True)
         return x
 
 
@@ -80,7 +80,7 @@ def test_a_buffer_that_the_forward_reads_and_writes(engine, recompute):
 def test_precision_is_replayed(engine, recompute, precision):
     class Making(Residual):
         def forward(self, x):
-            return super().forward(x + torch.ones(WIDTH))  # in the default dtype
+            return super().forward(x + torch.ones(WIDTH, device=x.device))  # in the default dtype
 
     strategy = MemOptStrategy(engine=engine, recompute=recompute)
     tolerance = 1e-6 if engine == "torch" else 1e-2
@@ -227,7 +227,7 @@ class Unusual(nn.Module):
 
 
 def bytes_kept_by_blocks(blocks, strategy):
-    """What the blocks' forward allocates and does not free: by PyTorch's profiler, and among the runtime's results."""
+    """What the blocks' forward allocates and does not free: by PyTorch's own count, and among the runtime's results."""
     results, run = [], onnxruntime.InferenceSession.run
 
     def watched(*args):
@@ -238,6 +238,11 @@ def bytes_kept_by_blocks(blocks, strategy):
     class Net(Stack):
         def body(self, x):
             results.clear()
+            if x.is_cuda:
+                before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+                x = super().body(x)
+                self.kept = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
+                return x
             with torch.profiler.profile(profile_memory=True) as profile:
                 x = super().body(x)
             self.kept = sum(event.self_cpu_memory_usage for event in profile.key_averages())

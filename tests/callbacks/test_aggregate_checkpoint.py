@@ -20,6 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregation, open_checkpoint, torch_writer
 from tests.fixtures.write import Fixture
+from tests.support.device import DEVICE
 from tests.support.models import Stack, Task
 from tests.support.training import WeightAveraging, assert_same_weights, fit, needs_weight_averaging, plain, world, zero
 from tests.support.writers import BATCHES, Assorted, assert_exact, read_all
@@ -67,7 +68,7 @@ def test_leaves_the_files_that_model_checkpoint_leaves(ranks, stage, settings):
         ours, theirs = (torch.load(Path(folder, name), weights_only=True) for folder in ("ours", "theirs"))
         assert Path("ours", name).is_symlink() == Path("theirs", name).is_symlink()
         assert ours.keys() - {"memopt"} == theirs.keys() and ours["loops"] == theirs["loops"]
-        torch.testing.assert_close(ours["state_dict"], theirs["state_dict"])
+        torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], check_device=False)
         for mine, other in zip(ours.get("optimizer_states", []), theirs.get("optimizer_states", []), strict=True):
             torch.testing.assert_close(mine["state"], other["state"])
             assert mine["param_groups"] == other["param_groups"]
@@ -100,6 +101,7 @@ def test_the_runs_own_objects_and_an_average_survive_the_merge():
     def build():
         model = Scored()
         model.hparams["kind"] = Kind.SMALL
+        model.seen = model.seen.to(torch.int64 if DEVICE == "cpu" else torch.float32)  # all that a GPU can average
         return model
 
     train(zero(3), WeightAveraging(), AggregateCheckpoint("ours", "last"), build=build)
@@ -107,7 +109,7 @@ def test_the_runs_own_objects_and_an_average_survive_the_merge():
     ours, theirs = (torch.load(f"{folder}/last.ckpt", weights_only=False) for folder in ("ours", "theirs"))
     assert ours["hyper_parameters"] == {"kind": Kind.SMALL}
     for key in ("state_dict", "current_model_state"):
-        torch.testing.assert_close(ours[key], theirs[key])
+        torch.testing.assert_close(ours[key], theirs[key], check_device=False)
 
 
 def test_training_goes_on_while_old_files_and_loggers_wait_for_the_merge():
@@ -266,6 +268,7 @@ def _killed_at(point, make_callback, sharded):
         (ModelCheckpoint, False, True, 1),
     ],
 )
+@pytest.mark.cpu
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(ranks, kind, sharded, save_last, stride):
     def saving():
         return kind("saved", "{step}", every_n_train_steps=1, save_last=save_last, enable_version_counter=False)

@@ -23,6 +23,7 @@ from lightning_memopt import MemOptError, MemOptStrategy, MemoryReport
 from lightning_memopt.callbacks.report.timeline import highest_of
 from lightning_memopt.device import HOST
 from lightning_memopt.device.footprint import size
+from tests.support.device import DEVICE
 from tests.support.models import WIDTH, Residual, Stack, Task, attending, tokens
 from tests.support.training import assert_same_training, fit, plain, planned, world, zero
 
@@ -103,7 +104,10 @@ class Manual(Logging):
 
 def spike(mebibytes):
     """A tensor might get memory that is resident already."""
-    mmap.mmap(-1, mebibytes * MIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    if DEVICE == "cuda":
+        torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
+    else:
+        mmap.mmap(-1, mebibytes * MIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def with_dropout():
@@ -123,7 +127,9 @@ def weight_bytes(model):
     [
         (with_dropout, plain, {"accumulate_grad_batches": 2, "val_check_interval": 3, "validation": batches(1)}),
         (lambda: Manual(with_dropout()), plain, {}),
-        (with_dropout, partial(MemOptStrategy, recompute="layer", strict=True), {}),
+        pytest.param(
+            with_dropout, partial(MemOptStrategy, recompute="layer", strict=True), {}, marks=pytest.mark.engine("ort")
+        ),
     ],
     ids=["accumulating", "manual", "ort"],
 )
@@ -144,7 +150,7 @@ def test_it_changes_nothing_and_leaves_nothing_behind(build, strategy, settings)
 
 def test_bytes_by_kind_and_by_block():
     run = fit(partial(Stack, tied=True), "auto", callbacks=[report := Kept()])
-    weights, counters = weight_bytes(run.model), 4 * len(list(run.model.parameters()))
+    weights, counters = weight_bytes(run.model), 4 * len(list(run.model.parameters())) * (DEVICE == "cpu")
     assert report.state == (weights, weights, 2 * weights + counters)
     assert report.saved == [SAVED] * 3
     assert [block.predicted for block in report.findings.blocks] == pytest.approx([SAVED] * 3, rel=0.05)
@@ -153,6 +159,7 @@ def test_bytes_by_kind_and_by_block():
     assert page.count("<code>net.<wbr>blocks.") == 3
 
 
+@pytest.mark.cpu
 def test_weights_that_are_mapped_from_a_file_are_not_taken_out_of_other():
     Path("weights").write_bytes(bytes(64 * MIB))
     net, resident = Stack(), []
@@ -233,6 +240,7 @@ def test_the_timeline_places_a_spike():
     assert list(dict.fromkeys(backward)) == [None, "net.blocks.2", "net.blocks.1", "net.blocks.0"]
 
 
+@pytest.mark.cpu
 def test_the_peak_is_true_and_is_this_runs():
     """It is of a moment in a step that is not recorded, between a higher peak before and someone else's reset."""
     spike(400)
@@ -379,6 +387,7 @@ def test_running_out_of_memory_later(allocator):
     assert "Out of memory in step 3" in PAGE.read_text()
 
 
+@pytest.mark.engine("ort")
 def test_onnx_runtime_running_out_of_memory():
     strategy, growing = (
         MemOptStrategy(engine="ort", recompute="off"),

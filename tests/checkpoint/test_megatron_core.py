@@ -115,6 +115,7 @@ def test_state_without_a_proven_owner_must_be_declined(settings, options, reason
     ("settings", "per_rank", "layout"),
     [(LLAMA | BF16, True, (4, 1)), (GPT2 | BF16, False, (2, 2)), (LLAMA, False, (1, 4))],
 )
+@pytest.mark.cpu
 def test_megatron_loads_a_resharded_run_as_if_it_had_trained_in_that_topology(ranks, settings, per_rank, layout):
     def load():
         with core.running(args := core.arguments(settings, *layout)):
@@ -140,6 +141,7 @@ def test_megatron_loads_a_resharded_run_as_if_it_had_trained_in_that_topology(ra
 @RUNS_MEGATRON
 @pytest.mark.cpu
 @pytest.mark.exhaustive
+@pytest.mark.cpu
 def test_megatron_computes_the_same_logits_on_more_ranks_than_query_groups(ranks):
     def run(tp):
         with core.running(args := core.arguments(LLAMA, tp)):

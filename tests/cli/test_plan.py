@@ -60,10 +60,10 @@ def test_without_a_budget_it_predicts_the_recipe_as_it_is(capsys):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["strategy.memory_budget=80%"], "a share of a GPU that is not here"),
+        pytest.param(["strategy.memory_budget=80%"], "a share of a GPU that is not here", marks=pytest.mark.cpu),
         (["strategy.memory_budget=1GiB", "data.batch_size=1"], "The smallest that fits is"),
         (["strategy.memory_buget=1GiB"], "Did you mean `strategy.memory_budget`"),
-        (["trainer.devices=auto"], "Set `trainer.devices`"),
+        pytest.param(["trainer.devices=auto"], "Set `trainer.devices`", marks=pytest.mark.cpu),
     ],
 )
 def test_an_error_is_one_message(capsys, overrides, message):

@@ -10,6 +10,8 @@ from lightning_memopt.blocks import captured
 from tests.support.models import WIDTH, Residual, Stack, Task, tokens
 from tests.support.training import fit, fit_like_plain
 
+pytestmark = pytest.mark.engine("ort")
+
 
 def ort(**settings):
     return MemOptStrategy(**{"engine": "ort", "recompute": "off"} | settings)

@@ -65,11 +65,13 @@ def test_causal_attention_in_bands_has_the_values_and_layouts_of_one_call(length
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
 @pytest.mark.parametrize("build", [lambda: gpt2(n_positions=300), llama])
 @pytest.mark.exhaustive_but("<lambda>-selective", "llama-layer")
+@pytest.mark.engine("ort")
 def test_long_sequences_train_as_in_pytorch(build, recompute):
     fit_like_plain(build, on_runtime(recompute=recompute, strict=True), tokens([(2, 9), (2, 300), (3, 257)]))
 
 
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
+@pytest.mark.engine("ort")
 def test_two_attentions_of_one_shape_draw_two_masks(recompute):
     class Twice(Residual):
         def forward(self, x):
@@ -99,6 +101,7 @@ def test_a_gpt2_block_keeps_no_score_matrix_and_one_tensor_for_gelu():
     assert saved["hidden states a block"] < 18  # the scores alone would be 64, and each GELU intermediate 4
 
 
+@pytest.mark.engine("ort")
 def test_a_replay_leaves_out_the_last_linear_layer(tmp_path, monkeypatch):
 
     counts, run = Counter(), onnxruntime.InferenceSession.run
@@ -112,6 +115,7 @@ def test_a_replay_leaves_out_the_last_linear_layer(tmp_path, monkeypatch):
     assert counts["Gemm"] + counts["FusedGemm"] == blocks * (2 + 1 + 4) + 2 + 4  # and the trial
 
 
+@pytest.mark.engine("ort")
 def test_a_replay_is_right_when_the_user_turns_early_stopping_off():
     with torch.utils.checkpoint.set_checkpoint_early_stop(False):
         fit_like_plain(Stack, on_runtime(recompute="layer"))

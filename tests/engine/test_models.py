@@ -10,7 +10,7 @@ from lightning_memopt import MemOptStrategy
 from tests.support.models import ZOO, Task, gpt2, llama, tokens
 from tests.support.training import fit_like_plain
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.engine("ort")]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The cache of lowered graphs, the binding of memory, and a runtime that is missing."""
 
 import sys
+from functools import partial
 from unittest import mock
 
 import onnx
@@ -10,6 +11,7 @@ import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt._notices import Notices
+from lightning_memopt.device.accelerator import Accelerator
 from lightning_memopt.engine import execution, runtime
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.runtime import Runtime
@@ -26,6 +28,7 @@ def entries(cache_dir):
     return sorted((cache_dir / "graphs").iterdir())
 
 
+@pytest.mark.engine("ort")
 def test_a_second_run_exports_nothing_and_bad_entries_are_rebuilt(tmp_path, monkeypatch):
     first = train(tmp_path)
     count = first.report.exports
@@ -46,18 +49,21 @@ def test_a_second_run_exports_nothing_and_bad_entries_are_rebuilt(tmp_path, monk
     assert train(tmp_path).report.exports == count
 
 
+@pytest.mark.engine("ort")
 def test_ranks_fill_one_cache_together(ranks, tmp_path):
     ranks.run(2, lambda: train(tmp_path).report)
     assert all(path.suffix == ".graph" for path in entries(tmp_path))
     assert [report.exports for report in ranks.run(2, lambda: train(tmp_path).report)] == [0, 0]
 
 
+@pytest.mark.engine("ort")
 def test_a_cache_that_cannot_be_written_is_only_a_warning(tmp_path):
     (tmp_path / "file").touch()
     [notice] = train(tmp_path / "file").notices
     assert "cache_dir" in notice
 
 
+@pytest.mark.engine("ort")
 def test_weights_are_bound_where_they_lie(tmp_path, monkeypatch):
     addresses, run = set(), onnxruntime.InferenceSession.run
 
@@ -94,6 +100,7 @@ def test_io_binding_matches_pytorch(case, with_binding, tmp_path):
         assert all(result.untyped_storage().resizable() for result in results)  # so it is PyTorch's, not the arena
 
 
+@pytest.mark.engine("ort")
 def test_io_binding_trains_like_plain_lightning(with_binding):
     fit_like_plain(Stack, MemOptStrategy(recompute="layer", strict=True), tokens([(4, 8), (3, 5)]))
 
@@ -121,6 +128,7 @@ def test_a_provider_that_does_not_start_is_named(monkeypatch, tmp_path):
         Runtime(torch.device("cpu"), GraphCache(tmp_path, Notices()))
 
 
+@pytest.mark.engine("ort")
 def test_sessions_follow_the_trainers_determinism():
     try:
         with mock.patch.object(onnxruntime, "InferenceSession", wraps=onnxruntime.InferenceSession) as opened:
@@ -133,7 +141,7 @@ def test_sessions_follow_the_trainers_determinism():
 @pytest.mark.parametrize(("kinds", "expected"), [((True, False), False), ((False, True), True), ((True, True), False)])
 def test_by_default_only_a_graph_of_convolutions_may_use_tf32(kinds, expected, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: mock.Mock(cuda_stream=0))
+    monkeypatch.setattr(Accelerator, "stream_handle", lambda _: 0)
     stand_in = Runtime(torch.device("cpu"), GraphCache(tmp_path, Notices()))
     stand_in.device, stand_in._products["graph"] = torch.device("cuda"), kinds
     assert stand_in._conditions("graph").uses_tf32 == expected
@@ -141,9 +149,11 @@ def test_by_default_only_a_graph_of_convolutions_may_use_tf32(kinds, expected, m
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("products", "convolutions"), [("ieee", "tf32"), ("tf32", "ieee")])
-def test_tf32_is_used_where_pytorch_would_use_it(products, convolutions, monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", products)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", convolutions)
+@pytest.mark.engine("ort")
+def test_tf32_is_used_where_pytorch_would_use_it(products, convolutions, request, tmp_path):
+    for setting, value in ((torch.backends.cuda.matmul, products), (torch.backends.cudnn.conv, convolutions)):
+        request.addfinalizer(partial(setattr, setting, "fp32_precision", setting.fp32_precision))
+        setting.fp32_precision = value
     gpu = Runtime(torch.device("cuda", 0), GraphCache(tmp_path, Notices()))
     for function, shapes, precision in (
         (torch.mm, [(512, 512)] * 2, products),

@@ -22,6 +22,7 @@ from lightning_memopt.device.host import Host
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.parallel.sharded_tensor import local_of
 from tests.parallel.test_disk import small_disk  # noqa: F401
+from tests.support.device import DEVICE
 from tests.support.models import ConvNet, Residual, Stack, Task, images, llama
 from tests.support.optimizers import Normalizing
 from tests.support.training import (
@@ -170,8 +171,8 @@ def test_recompute_on_the_engine_and_channels_last():
 
 def test_loss_scaling_skips_the_same_steps():
     def settings():
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
-        return CLIPPED | {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)], "max_epochs": 2}
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**20)
+        return CLIPPED | {"plugins": [MixedPrecision("16-mixed", DEVICE, scaler)], "max_epochs": 2}
 
     assert like_plain(Stack, settings=settings, tolerance=1e-3).trainer.precision_plugin.scaler.get_scale() < 2**20
 

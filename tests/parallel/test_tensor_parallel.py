@@ -52,6 +52,7 @@ def test_two_by_two_matches_one_process(ranks, name, stage):
     ],
 )
 @pytest.mark.exhaustive_but("llama-selective-2")
+@pytest.mark.engine("ort")
 def test_split_layers_run_on_the_runtime(ranks, name, recompute, devices):
     def train():
         run = fit(WITHOUT_DROPOUT[name], tensor_parallel(engine="ort", strict=True, recompute=recompute))
@@ -143,7 +144,7 @@ def test_masks_differ_on_split_activations_only_and_recompute_repeats_them(ranks
             run = train(engine, recompute, block)
             assert run.notices == [] and run.report.compilations <= 1
             assert_same_weights(run.model, expected)
-        return torch.stack(expected.split), torch.stack(expected.replicated)
+        return torch.stack(expected.split).cpu(), torch.stack(expected.replicated).cpu()
 
     (split, replicated), (other_split, other_replicated) = ranks.run(2, masks)
     assert torch.equal(replicated, other_replicated) and len(replicated.unique(dim=0)) == 9

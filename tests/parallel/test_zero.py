@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.support.device import DEVICE
 from tests.support.models import WIDTH, ConvNet, Residual, Stack, Task, gpt2, images, tokens
 from tests.support.training import assert_same_weights, fit, fit_like_plain, plain, zero
 
@@ -49,6 +50,7 @@ def test_options_compose(ranks, engine, recompute, stage, offload):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive_but("torch")
+@pytest.mark.engine("ort")
 def test_gpt2_with_everything_on(ranks):
     def check():
         fit_like_plain(
@@ -140,7 +142,8 @@ def test_stage_3_releases_a_blocks_weights_after_each_direction(ranks, engine, r
     class Sized(Watching):
         def note(self, when):
             super().note(when)
-            assert not any(type(weight) is nn.Parameter for weight in self.blocks.parameters()), when
+            prefetched = len(list(self.blocks[0].parameters())) * (DEVICE == "cuda")
+            assert sum(type(weight) is nn.Parameter for weight in self.blocks.parameters()) <= prefetched, when
 
     def check():
         gc.freeze()  # hides all that is older from `get_objects`
@@ -188,7 +191,7 @@ def test_the_model_copies_during_fit_and_is_ordinary_after(ranks, stage):
             assert_ordinary(net, Stack())
             assert_same_weights(net, twin)
             assert net.head.weight is net.embed.weight
-            torch.testing.assert_close(net(**batch), twin(**batch))
+            torch.testing.assert_close(net.cpu()(**batch), twin.cpu()(**batch))
         assert "forward" not in vars(actual.model.net.blocks[0])
         actual.model.net(**batch).backward()
         assert all(weight.grad is not None for weight in actual.model.net.parameters())

@@ -72,6 +72,7 @@ def test_operations_are_those_that_pytorch_counts(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("build", "mode"), [(gpt2, "selective"), (llama, "selective"), (gpt2, "off")])
 @pytest.mark.exhaustive_but("gpt2-selective", "gpt2-off")
+@pytest.mark.cpu
 def test_what_a_block_keeps_is_what_the_engine_saves(build, mode):
     saved = []
 

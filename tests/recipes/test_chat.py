@@ -15,6 +15,7 @@ from lightning_memopt.cli.config import build
 from lightning_memopt.recipes.tokenizer import load_tokenizer
 from tests.recipes.test_chat_files import lines, template, turns
 from tests.recipes.test_recipes import composed, exported, logged, run
+from tests.support.device import DEVICE, needs_two_devices
 
 WORDS = ["to", "be", "or", "not", "that", "is", "the", "question", "whether", "nobler", "in", "mind"]
 CHATS = [{"messages": turns(word, word.upper() * n, *["Again?", word] * (n % 2))} for n, word in enumerate(WORDS, 1)]
@@ -24,7 +25,7 @@ PREFERENCES = [
 ]
 SETTINGS = (
     *("model.pretrained=base", "model.learning_rate=1e-3", "model.weight_decay=0.0", "model.schedule=constant"),
-    *("data.validation_share=0.0", "trainer.accelerator=cpu", "callbacks.replies.count=0"),
+    *("data.validation_share=0.0", f"trainer.accelerator={DEVICE}", "callbacks.replies.count=0"),
 )
 
 
@@ -102,6 +103,7 @@ def test_losses_and_weights_are_those_of_trl(recipe, rank, monkeypatch):
         ),
     ],
 )
+@needs_two_devices
 def test_the_loss_depends_on_neither_ranks_nor_accumulation(ranks, recipe, options):
     """The second step of each epoch has half of the batches."""
     same = [option for option in options.split() if option.startswith("model")] + ["trainer.max_epochs=2"]

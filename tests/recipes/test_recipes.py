@@ -24,6 +24,7 @@ from lightning_memopt.recipes.lora import LoraCausalLM
 from lightning_memopt.recipes.text import TextData
 from lightning_memopt.recipes.vit import ImageClassifier
 from tests.support import megatron_core, older_megatron
+from tests.support.device import DEVICE, needs_two_devices
 from tests.support.training import make_trainer, plain, zero
 
 TEXT = "To be, or not to be, that is the question. " * 200
@@ -41,7 +42,7 @@ def composed(*overrides):
 
 def run(recipe, *overrides):
     quick = ["strategy.engine=torch", "trainer.enable_progress_bar=false", "trainer.log_every_n_steps=1"]
-    train(composed(f"recipe={recipe}", "export_dir=exported", *quick, *overrides))
+    train(composed(f"recipe={recipe}", "export_dir=exported", f"trainer.accelerator={DEVICE}", *quick, *overrides))
 
 
 def logged(name):
@@ -86,6 +87,7 @@ def test_the_first_recipes_keep_a_constant_rate_and_export_nothing(recipe):
 
 
 @pytest.mark.slow
+@needs_two_devices
 def test_lora_under_zero_3_exports_the_merged_model_and_the_adapter_and_changes_no_base_weight(ranks):
     base = build(composed("model=tiny").model).net.eval()
     base.save_pretrained("base")
@@ -103,6 +105,7 @@ def test_lora_under_zero_3_exports_the_merged_model_and_the_adapter_and_changes_
 
 
 @pytest.mark.slow
+@needs_two_devices
 def test_bart_split_over_two_ranks_exports_a_model_with_the_logged_validation_loss(ranks):
     words = TEXT.split()[:10]
     Path("pairs.csv").write_text("source;target\n" + "".join(f"{word};{word.upper()}\n" for word in words * 10))
@@ -162,6 +165,7 @@ def test_megatron_carries_on_from_a_tensor_parallel_checkpoint():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_megatron_carries_on_the_step_and_the_optimizer(ranks):
     def three_steps():
         with megatron_core.running(args := megatron_core.arguments(megatron_core.LLAMA)):

@@ -12,9 +12,12 @@ from lightning_memopt.loss import evaluation
 
 DEVICE = os.environ.get("MEMOPT_TEST_DEVICE", "cpu")
 BACKEND = {"cpu": "gloo", "cuda": "nccl"}[DEVICE]
+AMPLE = {"cpu": "20GiB", "cuda": "3GiB"}[DEVICE]  # as a budget
 IS_EMULATED = DEVICE == "cuda" and importlib.util.find_spec("cuda_emulator") is not None
 
 DEFAULT_CHUNK = evaluation._ACCELERATOR_CHUNK
+
+needs_two_devices = pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 class SharedGPUs(CUDAAccelerator):

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from lightning_memopt.parallel import ranks
 from lightning_memopt.selfcheck.processes import free_port, process_context
 from tests.support.device import BACKEND, DEVICE, take_device
+from tests.support.lines import recording_lines
 
 _PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "tests.support.training"]
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
@@ -106,7 +107,8 @@ def _serve(connection):
         try:
             take_device(rank, size)
             dist.init_process_group(BACKEND, rank=rank, world_size=size, timeout=timedelta(seconds=120))
-            reply = cloudpickle.dumps((True, function(*args, **kwargs)))
+            with recording_lines():
+                reply = cloudpickle.dumps((True, function(*args, **kwargs)))
             if dist.is_initialized():
                 dist.barrier()
                 dist.destroy_process_group()

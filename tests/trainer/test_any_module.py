@@ -21,7 +21,7 @@ from torch.optim.swa_utils import get_ema_avg_fn, get_ema_multi_avg_fn
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.parallel.data.torch import backend
 from lightning_memopt.parallel.sharded_tensor import with_full_tensors
-from tests.support.device import DEVICE
+from tests.support.device import DEVICE, IS_EMULATED
 from tests.support.models import WIDTH, ConvNet, Residual, Stack, Task, images, sgd, tokens
 from tests.support.optimizers import Lamb, MuonWithAdamW, Normalizing
 from tests.support.training import (
@@ -178,6 +178,8 @@ STEPS = {
 
 @pytest.mark.parametrize("case", STEPS)
 def test_steps(ranks, case):
+    if case == "sparse" and DEVICE == "cuda":
+        pytest.skip("NCCL has no sparse gradients")
     build, settings = STEPS[case]
     size = 3 if case in ("weights by rank", "odd weights") else 2  # two divide none of the other sizes either
     ranks.run(size, lambda: like_ddp(build, settings=lambda: settings) and None)
@@ -227,6 +229,8 @@ class ScheduleFree(Task):
 
 
 def eight_bit():
+    if IS_EMULATED:
+        pytest.skip("needs the CUDA kernels of bitsandbytes, and the emulator cannot run them")
     bitsandbytes = pytest.importorskip("bitsandbytes")
     net = Stack([Residual(width=64) for _ in range(2)], width=64)
     return Task(net, lambda model: bitsandbytes.optim.Adam8bit(model.parameters(), 0.01, eps=1e-3))
@@ -262,7 +266,8 @@ def test_optimizers_learn_the_same_with_their_state_sharded_and_resume_on_other_
     def check():
         settings = {"validation": BATCHES[:1], "max_epochs": 2}
         expected = fit(build, plain(), BATCHES, **settings)
-        for run in like_ddp(build, settings=lambda: settings, expected=expected):
+        tolerance = 1e-4 if DEVICE == "cuda" and "Muon" in case else 1e-5  # offloaded, it rounds as a CPU does
+        for run in like_ddp(build, settings=lambda: settings, expected=expected, tolerance=tolerance):
             assert run.notices == []
             assert held_state(run.trainer.optimizers) < 1.4 * held_state(expected.trainer.optimizers) / size
             for ours, theirs in zip(run.trainer.optimizers, expected.trainer.optimizers, strict=True):
@@ -546,7 +551,7 @@ def test_under_mixed_precision_no_16_bit_copy_of_a_weight_waits_for_the_backward
     def check():
         expected, run = copies(plain()), copies(on_torch(stage, engine=engine))
         assert_same_training(run, expected, 1e-2 if engine == "auto" else 1e-5)
-        assert run.model.copies == 0 < expected.model.copies
+        assert run.model.copies == (DEVICE == "cuda" and stage < 3) < expected.model.copies  # of the frozen weight
 
     ranks.run(2, check)
 

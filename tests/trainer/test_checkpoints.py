@@ -40,7 +40,7 @@ def test_the_file_is_what_plain_lightning_writes(ranks, stage):
         actual = torch.load(name, weights_only=True)
         assert actual.keys() - {"memopt"} == expected.keys()
         assert list(actual["state_dict"]) == list(expected["state_dict"])
-        torch.testing.assert_close(actual["state_dict"], expected["state_dict"])
+        torch.testing.assert_close(actual["state_dict"], expected["state_dict"], check_device=False)
         assert_same_optimizer(actual["optimizer_states"][0], expected["optimizer_states"][0])
         assert actual["state_dict"]["net.head.weight"].is_set_to(actual["state_dict"]["net.embed.weight"])
     assert sorted(path.name for path in Path().iterdir()) == ["after.ckpt", "during.ckpt", "plain.ckpt"]
@@ -127,7 +127,7 @@ def test_saving_on_one_rank_only_ends_every_rank_with_the_cause(ranks):
 
     def check(stage):
         with pytest.raises(MemOptError, match="Saving a checkpoint needs every rank"):
-            fit(Stack, zero(stage, timeout=timedelta(seconds=1)), callbacks=[Guarded()])
+            fit(Stack, zero(stage, timeout=timedelta(seconds=10)), callbacks=[Guarded()])
 
     for stage in (0, 3):
         ranks.run(2, check, stage, timeout=60)

@@ -153,7 +153,7 @@ def test_logits_kept_from_a_validation_can_be_read_after_it():
 
     model = Keeping(HandWritten())
     make_trainer(zero(0)).validate(model, loader(BATCHES[:1]), verbose=False)
-    torch.testing.assert_close(model.kept + 0, model.net.logits(BATCHES[0]["input_ids"])[:, 1:])
+    torch.testing.assert_close(model.kept + 0, model.net.logits(BATCHES[0]["input_ids"])[:, 1:], check_device=False)
 
 
 def test_predictions_are_ordinary_tensors():

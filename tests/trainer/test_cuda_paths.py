@@ -26,7 +26,7 @@ from lightning_memopt.parallel.optimizers import why_not_elementwise
 from lightning_memopt.planner.kernels import has_fused_attention
 from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from tests.support.device import DEVICE, IS_EMULATED
-from tests.support.models import Residual, Stack, Task, attending, llama, tokens
+from tests.support.models import Residual, Stack, Task, attending, gpt2, llama, tokens
 from tests.support.planning import predictor_of
 from tests.support.ranks import with_device_backend
 from tests.support.training import (
@@ -353,6 +353,13 @@ def test_a_fused_optimizer_trains_and_resumes_under_offload(backends, stage, off
     tolerance = 1e-5 if precision == "32-true" else 2e-3
     assert run.model.losses == pytest.approx(expected.model.losses[4:], rel=tolerance)
     assert_same_weights(run.model, expected.model, tolerance)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("options", [{}, {"recompute": "layer"}, {"memory_budget": "3GiB"}], ids=str)
+def test_gpt2_in_mixed_precision(options, precision):
+    fit_like_plain(gpt2, MemOptStrategy(**options), precision=precision, tolerance=1e-2)
 
 
 def test_only_the_classes_of_devices_name_cuda():

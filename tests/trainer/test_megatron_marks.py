@@ -39,6 +39,7 @@ def assert_same(path, expected):
     )
 
 
+@pytest.mark.cpu
 def test_training_saving_and_resuming_match_one_process(ranks):
     def reference(name, epochs, **settings):
         ranks.run(1, lambda: train(1, tensor_parallel(0, 1), name, max_epochs=epochs, **settings))

@@ -20,7 +20,7 @@ from lightning_memopt.planner import prediction
 from lightning_memopt.planner.setting import Setting
 from lightning_memopt.trainer import budget as budgeting
 from lightning_memopt.trainer import enforcement, planning
-from tests.support.device import DEVICE
+from tests.support.device import AMPLE, DEVICE
 from tests.support.models import Attending, Residual, Stack, Task, attending, gpt2, tokens
 from tests.support.optimizers import Lamb, Normalizing
 from tests.support.training import (
@@ -89,6 +89,7 @@ def dropping():
 
 
 @pytest.mark.slow
+@pytest.mark.engine("ort")
 def test_blocks_get_modes_of_their_own_and_learn_the_same(small):
     build, batches = partial(gpt2, 4), tokens(LONG)
     ends = [peak_with(build, batches, recompute=mode) for mode in ("layer", "off")]
@@ -130,7 +131,7 @@ def test_the_plan_replaces_the_models_own_checkpointing():
     net, calls = gpt2(), []
     net.gradient_checkpointing_enable()
     net.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
-    run = fit(net.train, budget("20GiB"), tokens()[:1])
+    run = fit(net.train, budget(AMPLE), tokens()[:1])
     assert (modes(run), len(calls)) == (["off"] * 2, 1)  # no replay, and the trace is taken back
 
 
@@ -146,7 +147,7 @@ def test_a_step_that_cannot_be_traced_is_planned_from_a_measured_one():
             assert loss.item() != 1, "a guessed value"
             return loss
 
-    run = fit_like_plain(lambda: Opaque(dropping()), budget("20GiB"))
+    run = fit_like_plain(lambda: Opaque(dropping()), budget(AMPLE))
     [note] = run.report.budget_notes
     assert "plans from a measured step" in note and "a guessed value" in note
     assert (modes(run), run.notices) == (["off"] * 4, []) and run.report.predicted_peak
@@ -157,7 +158,7 @@ def test_a_step_with_torch_func_gets_no_saved_tensor_hooks():
         def loss(self, batch):
             return super().loss(batch) + torch.func.grad(lambda x: x.sin().sum())(self.net.head.bias).sum()
 
-    fit_like_plain(lambda: Penalized(Stack()), budget("20GiB", offload_path="disk", zero_stage=0))
+    fit_like_plain(lambda: Penalized(Stack()), budget(AMPLE, offload_path="disk", zero_stage=0))
 
 
 def ctc():
@@ -178,7 +179,7 @@ def mixtral():
 
 @pytest.mark.parametrize("build", [ctc, mixtral])
 def test_operators_without_a_fake_kernel_are_traced(build):
-    report = fit_like_plain(build, budget("20GiB")).report
+    report = fit_like_plain(build, budget(AMPLE)).report
     assert report.predicted_peak and not report.budget_notes
 
 
@@ -202,7 +203,7 @@ def test_a_trace_of_evaluation_writes_no_made_up_result(tmp_path):
                 file.write(line)
 
     model = Writing(Stack())
-    for strategy in ("auto", budget("20GiB")):
+    for strategy in ("auto", budget(AMPLE)):
         make_trainer(strategy).predict(model, DataLoader(tokens(), batch_size=None))
     assert len({path.read_text() for path in tmp_path.glob("*Strategy")}) == 1
     assert strategy.report().predicted_peak

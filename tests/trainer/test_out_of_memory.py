@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
+from tests.support.device import AMPLE
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.training import assert_same_training, fit, world
 from tests.trainer.test_any_module import Gan
@@ -76,7 +77,7 @@ def run_with(strategy, build, **settings):
 
 
 def roomy(**options):
-    return MemOptStrategy(**{"memory_budget": "20GiB", "engine": "torch"} | options)
+    return MemOptStrategy(**{"memory_budget": AMPLE, "engine": "torch"} | options)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from lightning_memopt import AggregateCheckpoint
 from lightning_memopt.errors import CheckpointError, MemOptWarning
 from lightning_memopt.trainer import checkpoint_broadcast
+from tests.support.device import accelerator
 from tests.support.models import Stack, Task, tokens
 from tests.support.training import make_trainer, plain, world, zero
 
@@ -144,7 +145,7 @@ def slurm_trainer():
     os.environ.update(SLURM_NTASKS=str(size), SLURM_NTASKS_PER_NODE=str(size), PATH=str(Path.cwd()))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     return L.Trainer(
-        strategy=zero(1), accelerator="cpu", devices=size, plugins=[SLURMEnvironment()], **quiet, **SETTINGS
+        strategy=zero(1), accelerator=accelerator(), devices=size, plugins=[SLURMEnvironment()], **quiet, **SETTINGS
     )
 
 

@@ -18,6 +18,7 @@ from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregate
 from tests.checkpoint.test_files import FIXTURES
 from tests.fixtures.write import SAMPLES, count_samples
+from tests.support.device import DEVICE
 from tests.support.foreign import written_by
 from tests.support.models import ConvNet, Residual, Stack, Task, images, sgd
 from tests.support.training import assert_same_weights, fit, make_trainer, plain, world, zero
@@ -154,8 +155,8 @@ def test_loss_scale_callbacks_and_the_modules_own_state_carry_on(ranks, sharded)
             checkpoint["state_dict"]["net.gain"] = checkpoint["moved"].mul_(2) / 2
 
     def run(**settings):
-        scaler, stopping = torch.amp.GradScaler("cpu", 256, growth_interval=4), EarlyStopping("flat", patience=9)
-        settings |= {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)], "callbacks": [stopping]}
+        scaler, stopping = torch.amp.GradScaler(DEVICE, 256, growth_interval=4), EarlyStopping("flat", patience=9)
+        settings |= {"plugins": [MixedPrecision("16-mixed", DEVICE, scaler)], "callbacks": [stopping]}
         done = fit(Remembering, zero(3, sharded_checkpoints=sharded), BATCHES, **settings)
         done.trainer.save_checkpoint("saved.ckpt")
         return done.model.state_dict(), scaler.state_dict(), stopping.wait_count

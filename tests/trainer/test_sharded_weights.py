@@ -67,7 +67,7 @@ def test_reading_writing_and_pickling_weights_and_state_on_all_ranks(ranks, kind
 
     expected = run("auto")
     for outcome in ranks.run(2, lambda: run(STRATEGIES.get(kind, lambda: zero(2))())):
-        torch.testing.assert_close(outcome, expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(outcome, expected, rtol=1e-4, atol=1e-5, check_device=False)
 
 
 ALONE = {

@@ -69,6 +69,7 @@ class Adversaries(Task):
         return [torch.optim.SGD(net.parameters(), lr=0.1) for net in self.net]
 
 
+@pytest.mark.engine("ort")
 def test_several_optimizers_with_manual_optimization(ranks):
     def check():
         strategy = MemOptStrategy(recompute="layer", strict=True, find_unused_parameters=True)
@@ -84,6 +85,7 @@ def test_an_optimizer_with_a_closure(ranks):
     ranks.run(2, lambda: fit_like_plain(build, on_runtime(recompute="layer"), tokens()[:2], tolerance=1e-4) and None)
 
 
+@pytest.mark.engine("ort")
 def test_a_model_that_the_user_compiled():
     def build():
         net = Stack()
@@ -153,6 +155,7 @@ def test_a_replay_is_within_the_precision_plugins_context():
     fit_like_plain(lambda: WithoutAutocast([Scaled()]), strategy, tokens()[:1], plugins=[Doubling()])
 
 
+@pytest.mark.engine("ort")
 def test_the_model_summary_with_an_example_input_compiles_nothing():
     class WithExample(Task):
         def forward(self, **batch):
@@ -167,6 +170,7 @@ def test_the_model_summary_with_an_example_input_compiles_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_trains_in_a_notebook_without_a_compiler_and_imports_lightly(tmp_path):
     result = run_script(
         """

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import SumMetric
 
 from lightning_memopt import MemOptError
+from tests.support.device import DEVICE
 from tests.support.models import WITHOUT_DROPOUT, Task, attending, tokens
 from tests.support.training import (
     WeightAveraging,
@@ -80,8 +81,8 @@ class Overflowing(Task):
 @STAGES
 def test_an_overflow_in_one_part_skips_the_step_everywhere(ranks, stage):
     def train(strategy):
-        scaler = torch.amp.GradScaler("cpu", init_scale=64)
-        run = fit(Overflowing, strategy, plugins=[MixedPrecision("16-mixed", "cpu", scaler)])
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=64)
+        run = fit(Overflowing, strategy, plugins=[MixedPrecision("16-mixed", DEVICE, scaler)])
         return scaler.get_scale(), run.model.state_dict()
 
     expected = train("auto")

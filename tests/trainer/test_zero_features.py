@@ -1,16 +1,19 @@
 """Lightning's features give DDP's result under ZeRO, on both backends."""
 
 import copy
+from contextlib import nullcontext
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelSummary
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import get_ema_avg_fn
 
+from tests.support.device import DEVICE
 from tests.support.models import Residual, Stack, Task, gpt2, sgd, tokens
 from tests.support.training import (
     WeightAveraging,
@@ -239,9 +242,9 @@ def test_loss_scaling_with_clipping_and_an_overflow_on_one_rank(ranks, stage, of
             return super().training_step(batch, batch_idx) * (1e9 if (batch_idx, self.global_rank) == (1, 1) else 1)
 
     def run(strategy):
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=3)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=1024, growth_interval=3)
         settings = {"gradient_clip_val": 0.05, "gradient_clip_algorithm": algorithm}
-        plugins = [MixedPrecision("16-mixed", "cpu", scaler)]
+        plugins = [MixedPrecision("16-mixed", DEVICE, scaler)]
         return fit(lambda: Overflowing(Stack()), strategy, tokens([(4, 8)] * 4), plugins=plugins, **settings), scaler
 
     def check():
@@ -259,7 +262,7 @@ def test_weights_changed_by_hand_stay_changed(ranks, stage):
         def on_train_batch_end(self, *_):
             with getattr(self.trainer.strategy, "gathered_weights", torch.no_grad)():
                 self.net.head.weight.data.clamp_(-0.1, 0.1)
-                self.validation_losses.append(self.loss(tokens()[0]).item())
+                self.validation_losses.append(self.loss(move_data_to_device(tokens()[0], self.device)).item())
 
     def check():
         for offload in (None, "optimizer"):
@@ -391,7 +394,8 @@ class Deferred(Task):
 
     def configure_model(self):
         if self.net is None:
-            self.net = self.build().train()
+            with torch.device("cpu") if backend() == "torch" else nullcontext():  # where that backend draws them
+                self.net = self.build().train()
             self.held = held_elements(self.parameters()) / sum(weight.numel() for weight in self.parameters())
 
     def configure_optimizers(self):

@@ -105,6 +105,13 @@ def test_a_copy_to_the_host_lands_only_when_it_is_waited_for():
     assert target.sum() == 4
 
 
+def test_integer_histograms_and_the_ctc_loss():
+    assert torch.histc(torch.tensor([0, 2, 2], device="cuda"), 3, 0, 2).tolist() == [1, 0, 2]
+    arguments = torch.randn(6, 1, 4).log_softmax(-1), torch.tensor([[1, 2]]), torch.tensor([6]), torch.tensor([2])
+    loss = nn.CTCLoss()
+    assert_close(loss(*(each.cuda() for each in arguments)).cpu(), loss(*arguments))
+
+
 def test_counters():
     x = torch.ones(4, device="cuda")
     before = cuda_emulator.counters()

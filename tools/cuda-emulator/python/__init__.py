@@ -1,6 +1,7 @@
 """Runs PyTorch's CUDA build on a machine without a GPU. PyTorch calls `load` as it is imported."""
 
 import ctypes
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,5 +39,6 @@ def load() -> None:
     operators = ctypes.CDLL(str(_LIBRARIES / "liboperators.so"))
     operators.emulator_replace_kernels()
     kernels.register(operators)
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in record.msg)
     torch._C._set_cudnn_enabled(False)
     torch._C._set_sdp_use_cudnn(False)

@@ -279,3 +279,17 @@ def batch_norm_backward_elemt(gradient, inputs, mean, scale, weight, total, cent
     )
     mean, shift, slope, factor = (_along_channels(each, inputs) for each in (mean, shift, slope, factor))
     return ((gradient - shift - (inputs - mean) * slope) * factor).to(inputs.dtype)
+
+
+@_kernel
+def histc(values, bins=100, min=0, max=0):
+    """A GPU also counts integers, as the routers of experts do."""
+    return torch.histc(values if values.is_floating_point() else values.double(), bins, min, max).to(values.dtype)
+
+
+@_kernel
+def _use_cudnn_ctc_loss(*args):
+    return False
+
+
+_KERNELS["_use_cudnn_ctc_loss.Tensor"] = _use_cudnn_ctc_loss

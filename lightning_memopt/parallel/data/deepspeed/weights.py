@@ -22,6 +22,17 @@ from lightning_memopt.parallel.sharded_parameter import WeightShard
 
 class _Partitioned(WeightShard):
     owner: "PartitionedWeights"
+    arrive: Callable[[], None] | None = None  # while DeepSpeed prefetches it
+
+    def end_prefetch(self) -> None:
+        if self.arrive:
+            with torch.inference_mode(False), torch.no_grad():
+                self.arrive()
+
+    @property
+    def full(self) -> Tensor | None:
+        self.end_prefetch()
+        return super().full
 
     @property
     def computes_locally(self) -> bool:  # type: ignore[override]
@@ -88,7 +99,9 @@ class PartitionedWeights:
                 layout = FlatLayout(shape, spans, group, job.device)
                 self.shards[weight] = shard = _Partitioned(weight, torch.empty(0), layout, name, job.ranks, job.copies)
                 shard.owner = self
-                deepspeed.intercept(weight, self._before_gather, self._was_written, self._after_release)
+                deepspeed.intercept(
+                    weight, self._before_gather, self._in_flight, self._was_written, self._after_release
+                )
                 self._after_release(weight)
             if weight in self.shards:
                 self.shards[weight].name = name
@@ -105,6 +118,23 @@ class PartitionedWeights:
             shard.unseal()
             self._versions[shard.weight] = version_of(shard.weight)
 
+    def _in_flight(self, weights: Sequence[nn.Parameter], wait: Callable[..., None]) -> Callable[..., None]:
+        """Until its gather has ended a weight has no values, so it stays sealed, and the first use ends the gather."""
+        pending = [(wait, [self.shards[weight] for weight in weights if weight in self.shards])]
+
+        def arrive(**options: Any) -> None:
+            if pending:
+                wait, shards = pending.pop()
+                for shard in shards:
+                    shard.arrive = None
+                    shard.unseal()
+                wait(**options)
+
+        for shard in pending[0][1]:
+            shard.arrive = arrive
+            shard.seal()
+        return arrive
+
     def _was_written(self, weight: nn.Parameter) -> bool:
         """Nothing tells of a write through `.data`, so a partition in memory is always copied back."""
         self._job.require_values(weight)
@@ -119,6 +149,8 @@ class PartitionedWeights:
     @contextmanager
     def gathered(self, weights: Sequence[nn.Parameter], *, changed: bool = False) -> Iterator[None]:
         """Every rank must enter it."""
+        for shard in filter(None, map(self.shards.get, weights)):
+            shard.end_prefetch()
         absent = list(filter(deepspeed.is_absent, weights))
         with self.collectively():
             for weight in absent:
