@@ -148,7 +148,7 @@ def test_a_step_that_cannot_be_traced_is_planned_from_a_measured_one():
             return loss
 
     run = fit_like_plain(lambda: Opaque(dropping()), budget(AMPLE))
-    [note] = run.report.budget_notes
+    [note] = run.report.budget_notes[DEVICE == "cuda" :]  # where it has first chosen an offload without a trace
     assert "plans from a measured step" in note and "a guessed value" in note
     assert (modes(run), run.notices) == (["off"] * 4, []) and run.report.predicted_peak
 

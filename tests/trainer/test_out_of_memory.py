@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
-from tests.support.device import AMPLE
+from tests.support.device import AMPLE, DEVICE
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.training import assert_same_training, fit, world
 from tests.trainer.test_any_module import Gan
@@ -98,7 +98,11 @@ def test_the_batch_runs_again_with_the_same_result(failures, settings):
     assert run.report.retried_steps == len(*failures.values())
     [notice] = run.notices
     assert "runs again under a tighter plan" in notice
-    assert "validation" in settings or {layer.recompute for layer in run.report.layers} != {"off"}
+    if DEVICE == "cuda":  # where the tighter plan offloads activations
+        unbroken, _ = run_with(roomy(), Stateful, **settings)
+        assert "validation" in settings or run.report.predicted_peak < unbroken.report.predicted_peak
+    else:
+        assert "validation" in settings or {layer.recompute for layer in run.report.layers} != {"off"}
 
 
 def test_after_the_first_of_two_optimizers_has_stepped():

@@ -287,9 +287,5 @@ def histc(values, bins=100, min=0, max=0):
     return torch.histc(values if values.is_floating_point() else values.double(), bins, min, max).to(values.dtype)
 
 
-@_kernel
-def _use_cudnn_ctc_loss(*args):
-    return False
-
-
-_KERNELS["_use_cudnn_ctc_loss.Tensor"] = _use_cudnn_ctc_loss
+for _library_name in ("cudnn", "miopen"):
+    _KERNELS[f"_use_{_library_name}_ctc_loss"] = _KERNELS[f"_use_{_library_name}_ctc_loss.Tensor"] = lambda *_: False

@@ -68,6 +68,8 @@ def build(
         f"{OPTIMIZER_OFFLOAD}.pin_memory": device_of(device).is_asynchronous,
         f"{WEIGHT_OFFLOAD}.pin_memory": device_of(device).is_asynchronous,
     }
+    if sizes and sizes.blocks and overlaps:  # or each module that is called would prefetch one block further
+        tunable["zero_optimization.stage3_max_live_parameters"] = 2 * max(sizes.blocks)
     if swap_folder:
         tunable |= {
             f"{OPTIMIZER_OFFLOAD}.nvme_path": str(swap_folder),
