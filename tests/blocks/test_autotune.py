@@ -83,7 +83,7 @@ def test_a_block_that_cannot_gain_is_not_compiled(build, batches, least_seconds,
 @pytest.mark.parametrize(
     ("later", "compilations"), [([(3, 8), (5, 8), (2, 8)], 1), ([(4, 9), (4, 8), (3, 11), (4, 12)], 2)]
 )
-@pytest.mark.exhaustive_but("later1-2")
+@pytest.mark.exhaustive
 def test_only_the_batch_size_is_symbolic_until_another_size_changes(later, compilations):
     with machine_where(faster="ort"):
         run = fit_like_plain(gpt2, auto(recompute="layer"), tokens([(4, 8)] * 4 + later), tolerance=1e-4)

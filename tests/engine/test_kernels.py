@@ -64,14 +64,15 @@ def test_causal_attention_in_bands_has_the_values_and_layouts_of_one_call(length
 
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
 @pytest.mark.parametrize("build", [lambda: gpt2(n_positions=300), llama])
-@pytest.mark.exhaustive_but("<lambda>-selective", "llama-layer")
 @pytest.mark.engine("ort")
+@pytest.mark.exhaustive_but("<lambda>-selective")
 def test_long_sequences_train_as_in_pytorch(build, recompute):
     fit_like_plain(build, on_runtime(recompute=recompute, strict=True), tokens([(2, 9), (2, 300), (3, 257)]))
 
 
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
 @pytest.mark.engine("ort")
+@pytest.mark.exhaustive_but("layer")
 def test_two_attentions_of_one_shape_draw_two_masks(recompute):
     class Twice(Residual):
         def forward(self, x):

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.engine("ort")]
         ("encoder", "off"),
     ],
 )
-@pytest.mark.exhaustive_but("gpt2-selective", "bert-layer", "conv-layer", "encoder-off")
+@pytest.mark.exhaustive_but("gpt2-selective", "bert-layer", "conv-layer")
 def test_matches_plain_lightning(name, recompute):
     build, data = ZOO[name]
     validation = data()[:1] if name == "encoder" else None  # its evaluation has a fused path of its own
@@ -94,6 +94,7 @@ def test_a_models_own_checkpointing_runs_and_the_option_is_named():
     assert "own gradient checkpointing" in notice and 'recompute="layer"' in notice and "KiB" in notice
 
 
+@pytest.mark.exhaustive
 def test_hidden_states_that_hooks_collect_are_complete():
     class Collecting(Task):
         def loss(self, batch):

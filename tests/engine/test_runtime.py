@@ -50,6 +50,7 @@ def test_a_second_run_exports_nothing_and_bad_entries_are_rebuilt(tmp_path, monk
 
 
 @pytest.mark.engine("ort")
+@pytest.mark.exhaustive
 def test_ranks_fill_one_cache_together(ranks, tmp_path):
     ranks.run(2, lambda: train(tmp_path).report)
     assert all(path.suffix == ".graph" for path in entries(tmp_path))

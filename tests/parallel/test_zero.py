@@ -138,6 +138,7 @@ class Watching(Stack):
     ("engine", "recompute", "by_keyword"),
     [("torch", "off", False), ("torch", "layer", True), ("ort", "off", True), ("ort", "selective", False)],
 )
+@pytest.mark.exhaustive_but("deepspeed-torch-layer-True", "torch-torch-off-False")
 def test_stage_3_releases_a_blocks_weights_after_each_direction(ranks, engine, recompute, by_keyword):
     class Sized(Watching):
         def note(self, when):

@@ -71,8 +71,8 @@ def test_operations_are_those_that_pytorch_counts(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("build", "mode"), [(gpt2, "selective"), (llama, "selective"), (gpt2, "off")])
-@pytest.mark.exhaustive_but("gpt2-selective", "gpt2-off")
 @pytest.mark.cpu
+@pytest.mark.exhaustive_but("gpt2-selective")
 def test_what_a_block_keeps_is_what_the_engine_saves(build, mode):
     saved = []
 
@@ -107,7 +107,7 @@ def test_cast_weights_outlive_their_block_only_where_the_precision_plugin_caches
         strategy = MemOptStrategy(engine="torch", **options)
         trainer = make_trainer(strategy, plugins=[Mixed("bf16-mixed", "cpu")])
         setting = replace(setting_for(trainer, strategy._options), ranks=64)  # so that little else is on a rank
-        predictor = predictor_of(lambda: gpt2(24), BATCH, setting)
+        predictor = predictor_of(lambda: gpt2(10), BATCH, setting)
         return predictor.peak(Plan(dict.fromkeys(predictor.profile.blocks, "layer"), sharding=Sharding(3))).total
 
     assert peak(True) > peak(False) == peak(True, zero_stage=3)

@@ -257,7 +257,7 @@ def held_state(optimizers):
 
 
 @pytest.mark.parametrize("case", OPTIMIZERS)
-@pytest.mark.exhaustive_but("Adafactor", "schedule-free", "8-bit Adam")
+@pytest.mark.exhaustive_but("Adafactor", "8-bit Adam")
 def test_optimizers_learn_the_same_with_their_state_sharded_and_resume_on_other_ranks(ranks, case, tmp_path):
     # Muon rounds to 16 bits and 8-bit Adam to 8, so only the exact mean of two gradients gives the same steps.
     size, build = 2 if case in ("Muon with AdamW", "8-bit Adam") else 3, OPTIMIZERS[case]
@@ -382,6 +382,7 @@ CALLBACKS = {
 
 
 @pytest.mark.parametrize("case", CALLBACKS)
+@pytest.mark.exhaustive_but("pruning", "SWA")
 def test_lightnings_callbacks(ranks, case):
     def settings():
         return {"callbacks": [CALLBACKS[case]()], "max_epochs": 3}
@@ -444,6 +445,7 @@ class Shadowing(Task):
     [partial(Teaching, "step"), partial(Teaching, "hook"), lambda: Shadowing(Stack())],
     ids=["step", "hook", "dict"],
 )
+@pytest.mark.exhaustive_but("step-deepspeed", "hook-torch")
 def test_a_hand_written_average(ranks, build, backend_name):
     def check():
         expected = fit(build, plain(), BATCHES, validation=BATCHES[:1], max_epochs=2)

@@ -99,7 +99,7 @@ def deep(block=Residual, count=12):
 @pytest.mark.parametrize(
     "build", [partial(deep, Recurrent, 3), lambda: Opaque(deep())], ids=["an LSTM", "a step that cannot be traced"]
 )
-@pytest.mark.exhaustive_but("a step that cannot be traced")
+@pytest.mark.exhaustive
 def test_the_smallest_budget_that_is_named_holds(build):
     batches = tokens([(256, 256), (100, 200), (250, 256)])
     smallest = in_new_process(train, build, batches, budget=MIB)["smallest"]

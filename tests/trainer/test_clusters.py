@@ -74,6 +74,8 @@ def test_where_gloo_cannot_connect_the_devices_backend_serves(ranks, failing):
         ):
             run = fit_like_plain(Stack, zero(3, zero_backend="torch", sharded_checkpoints=True), callbacks=[Norms()])
             run.trainer.save_checkpoint("saved.ckpt")
+            if DEVICE == "cpu":  # the stand-in for NCCL needs an interface too, for each further group
+                os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             split = fit(attending, planned())
         return run.notices, str(run.report), split.model.losses
 

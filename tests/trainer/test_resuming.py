@@ -277,6 +277,7 @@ def test_at_the_same_size_samples_and_random_streams_are_the_unbroken_runs(ranks
         (23, 3, None, {}),
     ],
 )
+@pytest.mark.exhaustive_but("23-3-2-loader0", "23-1-3-loader3", "23-3-None-loader4")
 def test_at_another_size_each_sample_of_the_epoch_is_seen_once(ranks, length, size, batch_size, loader):
     first = ranks.run(2, count, length, save={"every_n_train_steps": 8}, sharded=True, max_steps=8)
     second = ranks.run(size, count, length, batch_size, ckpt_path="step=8.ckpt", seed=5, loader=loader)

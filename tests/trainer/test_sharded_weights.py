@@ -193,7 +193,7 @@ def test_a_backward_of_the_users_is_refused_by_deepspeeds_stage_2():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["torch", "deepspeed"])
-@pytest.mark.exhaustive_but("torch")
+@pytest.mark.exhaustive
 def test_a_network_under_the_users_own_compile(ranks, kind):
     def build():
         return torch.compile(Stack(), backend="aot_eager")

@@ -70,6 +70,7 @@ class Adversaries(Task):
 
 
 @pytest.mark.engine("ort")
+@pytest.mark.exhaustive
 def test_several_optimizers_with_manual_optimization(ranks):
     def check():
         strategy = MemOptStrategy(recompute="layer", strict=True, find_unused_parameters=True)
