@@ -107,7 +107,7 @@ def test_cast_weights_outlive_their_block_only_where_the_precision_plugin_caches
         strategy = MemOptStrategy(engine="torch", **options)
         trainer = make_trainer(strategy, plugins=[Mixed("bf16-mixed", "cpu")])
         setting = replace(setting_for(trainer, strategy._options), ranks=64)  # so that little else is on a rank
-        predictor = predictor_of(lambda: gpt2(10), BATCH, setting)
+        predictor = predictor_of(lambda: gpt2(24), BATCH, setting)
         return predictor.peak(Plan(dict.fromkeys(predictor.profile.blocks, "layer"), sharding=Sharding(3))).total
 
     assert peak(True) > peak(False) == peak(True, zero_stage=3)

@@ -151,13 +151,14 @@ def test_someone_elses_mapped_file_does_not_stay_resident_and_what_is_written_to
         read, written = (torch.load(name, mmap=True) for name in ("read", "written"))
         written[3][5] = -1
         target, window = torch.zeros(MIB), PageWindow(lambda: None)
-        os.setuid(65534)
+        os.seteuid(65534)
         before = most = HOST.in_use()
         with PagingOut(read) if reader == "checkpoint" else window.loading():
             for index, tensor in enumerate(read):
                 assert target.copy_(tensor)[-1] == index
                 window.limit()
                 most = max(most, HOST.in_use())
+        os.seteuid(0)
         return most - before, written[3][5].item()
 
     with closing(RankPool()) as pool:
