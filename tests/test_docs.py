@@ -25,7 +25,7 @@ from lightning_memopt.cli.main import main
 from lightning_memopt.cli.train import train
 from lightning_memopt.selfcheck.processes import Runner
 from tests.support import older_megatron
-from tests.support.device import accelerator
+from tests.support.device import accelerator, require_engine
 from tests.support.models import Task, attending, gpt2, tokens
 from tests.support.pages import PAGES, ROOT, anchors, links, snippets
 from tests.support.training import fit, loader, zero
@@ -118,6 +118,8 @@ def run_python(code):
 @pytest.mark.usefixtures("_files")
 @written_in("python")
 def test_python(snippet, ranks):
+    if "strict=True" in snippet.code:
+        require_engine("ort")
     if devices := re.search(r"devices=(\d+)", snippet.code):
         ranks.run(int(devices[1]), run_python, snippet.code)
     else:

@@ -70,7 +70,7 @@ def test_leaves_the_files_that_model_checkpoint_leaves(ranks, stage, settings):
         assert ours.keys() - {"memopt"} == theirs.keys() and ours["loops"] == theirs["loops"]
         torch.testing.assert_close(ours["state_dict"], theirs["state_dict"], check_device=False)
         for mine, other in zip(ours.get("optimizer_states", []), theirs.get("optimizer_states", []), strict=True):
-            torch.testing.assert_close(mine["state"], other["state"])
+            torch.testing.assert_close(mine["state"], other["state"], check_device=False)
             assert mine["param_groups"] == other["param_groups"]
     assert Scored.load_from_checkpoint(best, weights_only=True).seen > 0
 

@@ -14,6 +14,7 @@ from lightning_memopt.cli.plan import plan
 from lightning_memopt.recipes.lora import LoraCausalLM
 from lightning_memopt.recipes.text import TextData
 from tests.recipes.test_recipes import ON_TEXT, TEXT, composed, exported, has_learned, held_out, logged, run
+from tests.support.device import IS_EMULATED
 from tests.support.training import make_trainer
 
 LAST = "run/checkpoints/last.ckpt"
@@ -29,6 +30,12 @@ def save_base(model="llama_tiny", seed=0):
 def _base_and_text():
     Path("my text.txt").write_text(TEXT)
     save_base()
+
+
+@pytest.fixture(autouse=True)
+def _with_kernels(request):
+    if IS_EMULATED and "nf4" in request.node.name:
+        pytest.skip("needs the CUDA kernels of bitsandbytes, and the emulator cannot run them")
 
 
 def tune(steps, *overrides):
@@ -49,7 +56,7 @@ def test_a_checkpoint_has_the_adapters_alone_and_resumes(lossy):
     assert logged("loss") == pytest.approx(expected)
 
     logits = exported(AutoModelForCausalLM)(held_out()).logits
-    torch.testing.assert_close(LoraCausalLM.load_from_checkpoint(LAST).net(held_out()).logits, logits)
+    torch.testing.assert_close(LoraCausalLM.load_from_checkpoint(LAST, "cpu").net(held_out()).logits, logits)
     save_base(seed=1)
     for resume in (lambda: tune(5, *lossy.split()), lambda: LoraCausalLM.load_from_checkpoint(LAST)):
         with pytest.raises(MemOptError, match="another base model"):
@@ -66,7 +73,7 @@ def test_a_checkpoint_that_holds_the_base_resumes_and_the_next_keeps_it():
     tune(3, "ckpt_path=old.ckpt", "trainer.max_epochs=2")
     saved = torch.load(LAST)
     assert frozen and saved["global_step"] == 3
-    torch.testing.assert_close({name: saved["state_dict"][name] for name in frozen}, frozen)
+    torch.testing.assert_close({name: saved["state_dict"][name] for name in frozen}, frozen, check_device=False)
 
 
 @pytest.mark.parametrize(("dtype", "model"), [("bfloat16", "llama_tiny"), ("nf4", "llama_tiny"), ("nf4", "tiny")])

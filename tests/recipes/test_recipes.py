@@ -137,7 +137,7 @@ def test_vit_gets_a_head_for_the_folders_classes():
     assert [model.config.id2label[label] for label in logits.argmax(-1).tolist()] == list(colours)
     assert logged("val_accuracy")[-1] == 1
     assert logged("val_loss")[-1] == pytest.approx(F.cross_entropy(logits, torch.arange(3)).item(), abs=1e-5)
-    reloaded = ImageClassifier.load_from_checkpoint("run/checkpoints/last.ckpt")
+    reloaded = ImageClassifier.load_from_checkpoint("run/checkpoints/last.ckpt", "cpu")
     torch.testing.assert_close(reloaded.net(**pixels).logits, logits)
 
     Path("photos/red").rename("photos/amber")

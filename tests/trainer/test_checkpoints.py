@@ -28,7 +28,7 @@ def save(stage, name, build=Assorted, **settings):
 
 def assert_same_optimizer(actual, expected, tolerance=1e-6):
     assert actual["param_groups"] == expected["param_groups"]
-    torch.testing.assert_close(actual["state"], expected["state"], rtol=1e-4, atol=tolerance)
+    torch.testing.assert_close(actual["state"], expected["state"], rtol=1e-4, atol=tolerance, check_device=False)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])

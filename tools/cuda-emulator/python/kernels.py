@@ -20,6 +20,9 @@ def register(operators: ctypes.CDLL) -> None:
     with warnings.catch_warnings(action="ignore"):
         for name, kernel in _KERNELS.items():
             _library.impl(name, functools.partial(_launch, operators, kernel), "CUDA")
+        for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):  # these only answer whether that library applies
+            for overload in (name, f"{name}.Tensor"):
+                _library.impl(overload, lambda *_: False, "CUDA")
 
 
 def _launch(operators: ctypes.CDLL, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -285,7 +288,3 @@ def batch_norm_backward_elemt(gradient, inputs, mean, scale, weight, total, cent
 def histc(values, bins=100, min=0, max=0):
     """A GPU also counts integers, as the routers of experts do."""
     return torch.histc(values if values.is_floating_point() else values.double(), bins, min, max).to(values.dtype)
-
-
-for _library_name in ("cudnn", "miopen"):
-    _KERNELS[f"_use_{_library_name}_ctc_loss"] = _KERNELS[f"_use_{_library_name}_ctc_loss.Tensor"] = lambda *_: False
