@@ -199,11 +199,11 @@ def as_after_atomics(x):
 @contextmanager
 def allowing_tf32(where):
     backend = torch.backends.cuda.matmul if where == "products" else torch.backends.cudnn
-    backend.allow_tf32 = True
+    before, backend.allow_tf32 = backend.allow_tf32, True
     try:
         yield
     finally:
-        backend.allow_tf32 = False
+        backend.allow_tf32 = before
 
 
 AFTER_ROUNDING = {
