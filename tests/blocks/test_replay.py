@@ -9,11 +9,13 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_memopt import MemOptError
 from lightning_memopt._compat.torch import attention_kernels
 from lightning_memopt.blocks.fingerprint import Fingerprint
+from lightning_memopt.blocks.tf32 import uses_tf32
 from lightning_memopt.blocks.trial import Trial
 from tests.blocks.odd import Odd, odd
 from tests.support.device import DEVICE
@@ -255,3 +257,8 @@ def test_a_replay_that_differs_leaves_no_wrong_gradient(accumulation):
     limit = 0.7 * peak_with(build, batches, layers=Odd)
     run = fit_like_plain(build, budget(limit, layers=Odd), batches, accumulate_grad_batches=accumulation)
     assert "other values" in run.report.layers[0].fallback
+
+
+def test_a_convolution_without_a_gradient_counts_for_tf32():
+    with allowing_tf32("cudnn"):
+        assert uses_tf32(nn.Sequential(nn.Conv1d(1, 1, 1)), [], 0) and not uses_tf32(nn.Linear(1, 1), [], 0)
