@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 SMALLEST_ROWS = 64
 _SMALLEST_CHUNK = 1 << 19  # elements
-_ACCELERATOR_CHUNK = 100 << 20  # elements, or 400 MiB in float32
+_ACCELERATOR_CHUNK = 128 << 20  # elements, or 512 MiB in float32
 _CACHED = 1 << 18  # elements
 _SLICES = 8  # of a chunk, at least
 _CLASSES_AT_ONCE = 2048  # on a CPU the product is faster while this slice of the weight stays in the cache

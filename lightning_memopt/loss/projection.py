@@ -154,12 +154,15 @@ def _gradients_of(projection: Projection, weight: Tensor, gradient: Rows, needed
             for tensor, wanted in zip((hidden, weight, weight[:, 0]), needed, strict=True)
         ]
         hidden_grad, weight_grad, bias_grad = gradients
+        is_in_place = projection.head.device.is_asynchronous and weight.dtype == dtype  # which spares a kernel
         tokens = nonzero_positions(gradient)
         for positions, grad in Pass(Rows(gradient.node, gradient.numbers[tokens])).chunks(projection):
             rows = selector(tokens[positions], hidden.device)
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=dtype)
-            if hidden_grad is not None:
+            if hidden_grad is not None and is_in_place and isinstance(rows, slice):
+                torch.mm(grad, weight, out=hidden_grad[rows])
+            elif hidden_grad is not None:
                 own = projection.hidden_gradient(grad, weight)
                 hidden_grad[rows] = own if isinstance(rows, slice) else own.to(dtype)
             if weight_grad is not None and weight.dtype == dtype:

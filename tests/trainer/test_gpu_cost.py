@@ -65,7 +65,7 @@ LOSSES = {
 
 def test_a_default_chunk_has_some_hundreds_of_mib(default_chunks):
     for vocabulary, width in ((32000, 4096), (50257, 768), (262144, 5376)):
-        assert 300 << 20 < 4 * vocabulary * evaluation.piece_rows(vocabulary, width, device_of("cuda")) <= 400 << 20
+        assert 300 << 20 < 4 * vocabulary * evaluation.piece_rows(vocabulary, width, device_of("cuda")) <= 512 << 20
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
