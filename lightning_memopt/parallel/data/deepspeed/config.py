@@ -68,7 +68,9 @@ def build(
         f"{OPTIMIZER_OFFLOAD}.pin_memory": device_of(device).is_asynchronous,
         f"{WEIGHT_OFFLOAD}.pin_memory": device_of(device).is_asynchronous,
     }
-    if sizes and sizes.blocks and overlaps:  # or each module that is called would prefetch one block further
+    tuning = _users_tuning(settings, sizes, device)
+    if sizes and sizes.blocks and overlaps and not any(name.endswith("prefetch_bucket_size") for name in tuning):
+        # Or each module that is called would prefetch one block further.
         tunable["zero_optimization.stage3_max_live_parameters"] = 2 * max(sizes.blocks)
     if swap_folder:
         tunable |= {
@@ -94,7 +96,7 @@ def build(
         f"{WEIGHT_OFFLOAD}.device": settings.offload_device(weights=True),
     }
     config: dict[str, Any] = {}
-    for name, value in (tunable | _users_tuning(settings, sizes, device) | neutral | fixed).items():
+    for name, value in (tunable | tuning | neutral | fixed).items():
         *sections, key = name.split(".")
         section = config
         for part in sections:
