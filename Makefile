@@ -30,7 +30,11 @@ install: .venv/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+# By itself first, so that its operators can compile while the rest is installed.
+$(BIN)/deepspeed: | $(BIN)/pip
+	$(PIP) deepspeed "setuptools>=69"
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/deepspeed
 	$(PIP) --editable ".[cpu,recipes,dev]"
 	touch $@
 
@@ -47,10 +51,10 @@ demo: | $(BIN)/pip
 	$(PIP) torch lightning transformers psutil onnx onnxruntime platformdirs
 	$(BIN)/python -m benchmarks.demo
 
-test: operators
+test: install operators
 	$(PYTEST) $(TIMED) -m "not exhaustive"
 
-test-all: operators
+test-all: install operators
 	MEMOPT_TEST_FOREIGN=write $(PYTEST) $(TIMED)
 
 test-quick: install
@@ -92,13 +96,13 @@ test-old-lightning: $(OLD_LIGHTNING)
 
 test-training-runtime: $(TRAINING_RUNTIME)
 	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import onnxruntime.training"
-	PYTHONPATH=$(abspath $<) OMP_NUM_THREADS=1 $(BIN)/pytest $(BY_RUNTIME:%=tests/engine/%)
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m "not exhaustive" $(BY_RUNTIME:%=tests/engine/%)
 
 test-hydra-plugins: $(HYDRA_PLUGINS)
 	PYTHONPATH=$(abspath $<) $(PYTEST) tests/cli/test_sweepers.py
 
 # DeepSpeed would compile these in the middle of a test, and take three times as long.
-operators: install
+operators: | $(BIN)/deepspeed
 	$(BIN)/python -m tests.support.operators
 
 lint: install

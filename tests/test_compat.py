@@ -102,6 +102,7 @@ def test_without_lightnings_signal_handler_training_goes_on(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_optional_dependency_is_needed_only_by_its_feature():
     result = run_script(
         """

@@ -93,6 +93,7 @@ def test_the_wrong_callback_names_the_right_import(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_old_name_needs_no_lightning():
     result = run_script(
         """
@@ -110,7 +111,7 @@ def test_the_old_name_needs_no_lightning():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["memopt.py", "memopt"])
-@pytest.mark.exhaustive_but("memopt")
+@pytest.mark.exhaustive
 def test_a_script_named_as_the_command_has_the_strategy_too(name):
     Path(name).write_text("import lightning_memopt, lightning\nlightning.Trainer(strategy='memopt')")
     result = subprocess.run([sys.executable, name], capture_output=True, text=True)

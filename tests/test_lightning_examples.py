@@ -40,6 +40,7 @@ def test_the_lstm_keeps_its_list_of_weights_at_stage_3():
     assert_same_weights(fit(lstm, MemOptStrategy(zero_stage=3, recompute="layer")), fit(lstm, "auto"))
 
 
+@pytest.mark.exhaustive
 def test_the_transformer():
     def build():
         return LightningTransformer(VOCABULARY)

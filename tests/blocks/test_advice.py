@@ -11,6 +11,7 @@ from tests.support.training import fit, fit_like_plain
 LARGE = [(32, 32)] * 3
 
 
+@pytest.mark.exhaustive
 def test_advice_comes_once_on_rank_0_and_switches_nothing_on(ranks):
     def check():
         run = fit_like_plain(Stack, MemOptStrategy(engine="torch"), tokens(LARGE))

@@ -147,7 +147,7 @@ def test_a_block_that_cannot_be_captured_stays_eager():
 
 
 @pytest.mark.parametrize(("faster", "expected"), [(("ort", "torch"), "torch"), (("ort", "ort"), "ort")])
-@pytest.mark.exhaustive_but("faster0-torch")
+@pytest.mark.exhaustive
 def test_ranks_agree(ranks, faster, expected):
     def train():
         with machine_where(faster[world()[0]]):

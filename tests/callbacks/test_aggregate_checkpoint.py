@@ -210,6 +210,7 @@ def test_a_rank_that_cannot_write_its_shard_ends_all_and_keeps_the_old_folder(ra
     assert listing("saved") == ["last.ckpt"] and open_checkpoint("saved/last.ckpt").step == 1
 
 
+@pytest.mark.exhaustive
 def test_a_rank_that_dies_in_a_save_ends_the_others(ranks):
     def check():
         class Dying(L.Callback):

@@ -68,6 +68,7 @@ def test_a_glob_that_matches_nothing_is_an_error(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_from_a_bare_checkout(tmp_path):
     (site := tmp_path / "site").mkdir()
     absent = ["deepspeed", "h5py", "hydra", "omegaconf", "onnx", "onnxruntime", "platformdirs"]

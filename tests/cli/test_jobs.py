@@ -65,6 +65,7 @@ def test_sigterm_to_one_rank_in_a_time_stamped_folder_and_one_device_carries_on(
     assert_as_if_unbroken(run_dir)
 
 
+@pytest.mark.exhaustive
 def test_an_error_on_all_ranks_is_one_message():
     make_project()
     result = shell(f"{TRAIN} trainer.devices=2 strategy.layers=absent")

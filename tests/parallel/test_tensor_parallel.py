@@ -51,8 +51,8 @@ def test_two_by_two_matches_one_process(ranks, name, stage):
         pytest.param("bart", "off", 2, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.exhaustive_but("llama-selective-2")
 @pytest.mark.engine("ort")
+@pytest.mark.exhaustive
 def test_split_layers_run_on_the_runtime(ranks, name, recompute, devices):
     def train():
         run = fit(WITHOUT_DROPOUT[name], tensor_parallel(engine="ort", strict=True, recompute=recompute))

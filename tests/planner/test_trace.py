@@ -98,6 +98,7 @@ def test_each_mode_trades_time_for_memory_on_a_gpu_that_is_not_here(build):
     assert seconds == sorted(set(seconds))
 
 
+@pytest.mark.exhaustive
 def test_cast_weights_outlive_their_block_only_where_the_precision_plugin_caches_them():
     def peak(cache_enabled, **options):
         class Mixed(MixedPrecision):

@@ -131,6 +131,7 @@ def test_packing_is_refused_where_examples_would_see_each_other():
         tune("chat", "data.packing=true")
 
 
+@pytest.mark.exhaustive
 def test_a_run_resumed_within_an_epoch_ends_as_the_unbroken_one():
     layout = ["data.batch_size=2", "trainer.accumulate_grad_batches=2", "trainer.max_epochs=2"]
     expected = anew("chat", *layout)

@@ -136,7 +136,7 @@ def mebibytes(pattern, text):
         ("chat", "model.optimizer=adamw_8bit", "optimizer"),
     ],
 )
-@pytest.mark.exhaustive_but("chat-model.optimizer=adamw_8bit-optimizer")
+@pytest.mark.exhaustive
 def test_a_plan_counts_the_true_size_and_a_refusal_says_what_it_saves(recipe, option, kind):
     def held(*overrides):
         model = build(composed(*settings, *overrides).model)

@@ -106,6 +106,7 @@ def test_lora_under_zero_3_exports_the_merged_model_and_the_adapter_and_changes_
 
 @pytest.mark.slow
 @needs_two_devices
+@pytest.mark.exhaustive
 def test_bart_split_over_two_ranks_exports_a_model_with_the_logged_validation_loss(ranks):
     words = TEXT.split()[:10]
     Path("pairs.csv").write_text("source;target\n" + "".join(f"{word};{word.upper()}\n" for word in words * 10))

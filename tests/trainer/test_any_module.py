@@ -177,6 +177,15 @@ STEPS = {
 
 
 @pytest.mark.parametrize("case", STEPS)
+@pytest.mark.exhaustive_but(
+    "memory of a weight reused",
+    "adversarial",
+    "two passes",
+    "weights in the loss",
+    "odd weights",
+    "sparse",
+    "written in the forward",
+)
 def test_steps(ranks, case):
     if case == "sparse" and DEVICE == "cuda":
         pytest.skip("NCCL has no sparse gradients")
@@ -257,7 +266,7 @@ def held_state(optimizers):
 
 
 @pytest.mark.parametrize("case", OPTIMIZERS)
-@pytest.mark.exhaustive_but("Adafactor", "8-bit Adam")
+@pytest.mark.exhaustive_but("Adafactor")
 def test_optimizers_learn_the_same_with_their_state_sharded_and_resume_on_other_ranks(ranks, case, tmp_path):
     # Muon rounds to 16 bits and 8-bit Adam to 8, so only the exact mean of two gradients gives the same steps.
     size, build = 2 if case in ("Muon with AdamW", "8-bit Adam") else 3, OPTIMIZERS[case]
@@ -333,7 +342,7 @@ class Finetuned(Task):
 
 
 @pytest.mark.parametrize("options", [{"zero_backend": "torch"}, {}], ids=["torch", "unset"])
-@pytest.mark.exhaustive_but("unset")
+@pytest.mark.exhaustive
 def test_backbone_finetuning_equals_one_process(ranks, options):
     def run(strategy):
         return fit(
@@ -462,7 +471,7 @@ def test_a_hand_written_average(ranks, build, backend_name):
 @pytest.mark.parametrize(
     "how", [{}, {"avg_fn": get_ema_avg_fn(0.8)}, {"multi_avg_fn": get_ema_multi_avg_fn(0.8), "use_buffers": False}]
 )
-@pytest.mark.exhaustive_but("how2")
+@pytest.mark.exhaustive
 def test_weight_averaging_is_sharded_too(ranks, how):
     class Weighing(WeightAveraging):
         def on_train_epoch_start(self, trainer, model):

@@ -117,6 +117,7 @@ def test_what_the_plan_did_not_see_is_caught_while_the_step_runs(options):
         assert {layer.recompute for layer in report.layers} >= {"layer"}
 
 
+@pytest.mark.exhaustive
 def test_a_copy_that_a_callback_keeps_tightens_the_plan():
     class Keeping(L.Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -127,6 +128,7 @@ def test_a_copy_that_a_callback_keeps_tightens_the_plan():
     assert_holds(partial(deep, count=16), tokens([(128, 256)] * 3), **options)
 
 
+@pytest.mark.exhaustive
 def test_a_validation_that_logs_accuracy():
     class Accurate(Task):
         def validation_step(self, batch, batch_idx):

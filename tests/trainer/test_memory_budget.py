@@ -90,6 +90,7 @@ def dropping():
 
 @pytest.mark.slow
 @pytest.mark.engine("ort")
+@pytest.mark.exhaustive
 def test_blocks_get_modes_of_their_own_and_learn_the_same(small):
     build, batches = partial(gpt2, 4), tokens(LONG)
     ends = [peak_with(build, batches, recompute=mode) for mode in ("layer", "off")]
@@ -210,7 +211,7 @@ def test_a_trace_of_evaluation_writes_no_made_up_result(tmp_path):
 
 
 @pytest.mark.parametrize("sanity_steps", [0, 1])
-@pytest.mark.exhaustive_but("0")
+@pytest.mark.exhaustive
 def test_a_validation_that_cannot_fit_is_refused_before_any_training(small, sanity_steps):
     settings = {"validation": tokens([(256, 64)]), "num_sanity_val_steps": sanity_steps}
     model = Task(dropping())
@@ -243,6 +244,7 @@ def test_manual_optimization_with_two_optimizers(small):
     assert set(modes(run)) != {"off"}
 
 
+@pytest.mark.exhaustive
 def test_smaller_pieces_of_the_loss_are_the_last_resort(small):
     def build():
         net = Stack()
@@ -306,6 +308,7 @@ def chooses_zero(path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_zero_is_chosen_without_disturbing_the_data(ranks, tmp_path):
     first, second = ranks.run(2, on_ranks, chooses_zero, tmp_path / "last.ckpt")
     stages, resumed_stage, step = first

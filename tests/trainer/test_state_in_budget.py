@@ -38,6 +38,7 @@ def test_what_does_not_fit_goes_to_the_folder(room, least, most):
     assert least <= report.offloaded_state / MIB / WEIGHTS <= most
 
 
+@pytest.mark.exhaustive
 def test_without_a_folder_the_update_moves_into_the_backward_pass_unless_something_needs_the_gradients():
     class Reading(L.Callback):
         def on_before_optimizer_step(self, *_):

@@ -121,6 +121,7 @@ def test_without_an_engine_the_users_compile_reaches_the_blocks(recompute):
 
 @pytest.mark.parametrize("recompute", ["off", "layer"])
 @pytest.mark.parametrize("strategy", [partial(zero, 3), planned], ids=["stage 3", "tensor parallel"])
+@pytest.mark.exhaustive
 def test_the_users_compile_with_sharded_blocks(ranks, strategy, recompute):
     def compiled():
         net = attending()
