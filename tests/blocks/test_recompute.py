@@ -44,7 +44,7 @@ class CallingMany(Stack):
 
 @pytest.mark.parametrize("recompute", ["selective", "layer"])
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.exhaustive_but("torch-selective", "torch-layer", "ort-selective", "ort-layer")
+@pytest.mark.exhaustive_but("torch-selective", "torch-layer", "ort-selective", "ort-layer", "inductor-layer")
 def test_masks_are_replayed_and_buffers_written_once_with_any_arguments(engine, recompute):
     run = fit_like_plain(CallingMany, MemOptStrategy(engine=engine, recompute=recompute, strict=True), tokens()[:3])
     assert run.model.net.blocks[0].statistics.num_batches_tracked == 3

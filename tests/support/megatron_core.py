@@ -168,7 +168,7 @@ def logits(model):
 
 def loss(all_logits):
     """Over the real tokens, which is all that a model without padding has."""
-    return F.cross_entropy(all_logits[:, :-1, :50].flatten(0, 1).float(), TOKENS[:, 1:].flatten())
+    return F.cross_entropy(all_logits[:, :-1, :50].flatten(0, 1).float(), TOKENS[:, 1:].flatten().to(all_logits.device))
 
 
 def optimizer_for(chunks, args, *, bucket_size=None):
