@@ -109,6 +109,14 @@ def _graph_cache(tmp_path_factory):
     os.environ.pop("ORTMODULE_MEMORY_OPT_LEVEL", None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _deepspeed_on_the_tests_device(_graph_cache):
+    """It serves the kind of device that it is imported for, and a few tests train on a CPU in any case."""
+    if DEVICE == "cuda":
+        with mock.patch.dict(os.environ, DS_ACCELERATOR=DEVICE):
+            import deepspeed  # noqa: F401
+
+
 @pytest.fixture(autouse=True)
 def _with_cheap_garbage_collection():
     """DeepSpeed and the tuners collect many times in a run, and would search all imported modules each time."""
