@@ -143,7 +143,8 @@ def on_rank(rank, store):
         dist.all_reduce(torch.ones(1 + rank, device="cuda"))
 
 
-def test_nccl_under_ddp_and_fsdp2():
+def test_nccl_under_ddp_and_fsdp2(monkeypatch):
+    monkeypatch.setenv("CUDA_EMULATOR_NCCL_TIMEOUT", "10")  # one rank sits through it, after the mismatch
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(on_rank, (f"{folder}/store",), nprocs=2)
 
