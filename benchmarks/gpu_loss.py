@@ -1,13 +1,14 @@
 """What the chunked loss asks of a GPU, counted on the emulator, beside plain Lightning.
 
-CUDA_EMULATOR_MIB=20000 python -m benchmarks.gpu_loss
-CUDA_EMULATOR_MIB=20000 python -m benchmarks.gpu_loss --use "soft cap and accuracy" --sequences 8
+python -m benchmarks.gpu_loss
+python -m benchmarks.gpu_loss --use "soft cap and accuracy" --sequences 8
 
 The model has GPT-2's vocabulary and depth. It is narrow, which changes no count and leaves the memory to the logits.
 """
 
 import argparse
 import gc
+import os
 from typing import Any
 
 import cuda_emulator
@@ -73,6 +74,7 @@ def main() -> None:
     parser.add_argument("--precision", default="32-true")
     args = parser.parse_args()
 
+    os.environ.setdefault("CUDA_EMULATOR_MIB", "20000")  # plain Lightning needs more than the default
     sides = {"Plain Lightning": "auto", "No options": MemOptStrategy()}
     rows = [[side, *measure(strategy, args)] for side, strategy in sides.items()]
     print_table([["Trained with", "Kernels", "Waits", "Peak (MiB)", "Last loss"], *rows])

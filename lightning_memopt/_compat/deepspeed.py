@@ -185,13 +185,14 @@ def partition_of(parameter: Any) -> Tensor:
 def intercept(
     parameter: Any,
     before_gather: Callable[[Sequence[nn.Parameter], bool], None],
-    in_flight: Callable[[Sequence[nn.Parameter], Callable[..., None]], Callable[..., None]],
+    in_flight: Callable[[Sequence[nn.Parameter], Callable[..., None]], object],
     was_written: Callable[[nn.Parameter], bool],
     after_release: Callable[[nn.Parameter], None],
 ) -> None:
     """Wraps the methods that DeepSpeed has given a parameter.
 
-    `before_gather` is told whether a module's hook asks. `in_flight` wraps the function that ends a begun gather.
+    `before_gather` is told whether a module's hook asks. `in_flight` takes the function that ends a begun gather, and
+    returns a handle with that `wait`.
     """
     gather_each, gather_together, partition = parameter.all_gather, parameter.all_gather_coalesced, parameter.partition
 
@@ -203,7 +204,7 @@ def intercept(
         before_gather(params := list(params), True)
         if accelerator_name() == "cuda":  # DeepSpeed gathers on a stream of its own, and a partition may be written
             deepspeed.get_accelerator().current_stream().wait_stream(deepspeed.get_accelerator().default_stream())
-        return SimpleNamespace(wait=in_flight(params, gather_together(params, *args, **kwargs).wait))
+        return in_flight(params, gather_together(params, *args, **kwargs).wait)
 
     def release(param_list: Any = None, has_been_updated: bool = False, **kwargs: Any) -> None:
         for each in [parameter] if param_list is None else param_list:

@@ -90,8 +90,7 @@ class Fingerprint:
         if not device_of(device).uses_atomics:
             return _TOLERANCE
         tolerance = _COARSE_TOLERANCE if uses_tf32 or self._has_16_bits else _TOLERANCE
-        by_chunk = [_INDEX_TOLERANCE if is_index else tolerance for is_index in self._is_index[device]]
-        return torch.tensor(by_chunk, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+        return _by_chunk(tolerance, tuple(self._is_index[device]), device)
 
 
 def _is_data(tensor: Tensor) -> bool:
@@ -131,6 +130,12 @@ def _projected(values: Tensor) -> Tensor:
     chunks = values.clamp_(-_LIMIT, _LIMIT).view(-1, _CHUNK)
     norms = torch.linalg.vector_norm(chunks, dim=1)
     return torch.stack([chunks.mul_(_direction(values.device)).sum(1), norms])  # a matrix product might use TF32
+
+
+@functools.lru_cache(256)
+def _by_chunk(tolerance: float, is_index: tuple[bool, ...], device: torch.device) -> Tensor:
+    tolerances = [_INDEX_TOLERANCE if each else tolerance for each in is_index]
+    return torch.tensor(tolerances, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
 
 
 @functools.cache

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_memopt._autograd import upstream
 from lightning_memopt._compat.torch import active_saved_tensor_hooks, base_of, saved_by_node, storage_id, tensors_in
 from lightning_memopt._saved_tensors import is_within_checkpoint, pack_checked, unpack_checked
-from lightning_memopt.engine.gradients import upstream
 
 
 class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
@@ -36,7 +36,7 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
 
 def bytes_kept_for(loss: Tensor) -> int:
     """Returns the size of the activations that the loss's graph holds as they are."""
-    packed = tensors_in([saved_by_node(node) for node in upstream(loss.grad_fn)])
+    packed = tensors_in([saved_by_node(node) for node in upstream([loss])])
     own = {storage_id(each): each for each in packed if not isinstance(base_of(each), torch.nn.Parameter)}
     return sum(tensor.untyped_storage().nbytes() for key, tensor in own.items() if key)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import OpOverload, allows_tf32, autograd_node_number, tensors_in
+from lightning_memopt._autograd import upstream
+from lightning_memopt._compat.torch import OpOverload, allows_tf32, tensors_in
 from lightning_memopt.device import device_of
 
 _ON_CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
@@ -28,13 +29,4 @@ def uses_tf32(block: nn.Module, results: Iterable[Tensor], first_node: int) -> b
         return in_products
     if any(isinstance(module, _ON_CUDNN) for module in block.modules()):
         return True
-    waiting: list[Any] = [result.grad_fn for result in results]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen and autograd_node_number(node) >= first_node:
-            if node.name().startswith(("Convolution", "Cudnn")):
-                return True
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return False
+    return any(node.name().startswith(("Convolution", "Cudnn")) for node in upstream(results, since=first_node))

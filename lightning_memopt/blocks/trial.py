@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_memopt._autograd import upstream
 from lightning_memopt._compat.torch import OpOverload, TorchDispatchMode, storage_id, tensors_in, written_arguments
 from lightning_memopt._notices import summary
 from lightning_memopt._saved_tensors import pack_checked, saving_with, unpack_checked
@@ -20,7 +21,7 @@ from lightning_memopt.blocks.snapshot import Snapshot
 from lightning_memopt.blocks.tf32 import may_round
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.conditions import without_autocast
-from lightning_memopt.engine.gradients import is_compiled_as_unused, upstream
+from lightning_memopt.engine.gradients import is_compiled_as_unused
 
 _ENOUGH_BYTES = 1 << 18  # of the first input. Of a larger batch the leading rows will do
 _TENSOR_PARALLEL = "memopt_c10d"
@@ -175,7 +176,7 @@ def _inner_result(results: list[tuple[str, Tensor]]) -> str | None:
     """In a graph, the gradient from the other result would not pass through it, where a hook or `grad` expects it."""
     if len(results) < 2:
         return None
-    behind = set().union(*(upstream(result.grad_fn) - {result.grad_fn} for _, result in results))
+    behind = set().union(*(upstream([result]) - {result.grad_fn} for _, result in results))
     return next((label for label, result in results if result.grad_fn in behind and label != _CACHE_WRITES), None)
 
 

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx
 
-from lightning_memopt._compat.torch import eager_copy, intercept_compiled_backward, storage_id, version_of
+from lightning_memopt._autograd import upstream
+from lightning_memopt._compat.torch import eager_copy, intercept_compiled_backward, storage_id, tensors_in, version_of
 from lightning_memopt._notices import summary
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.conditions import Conditions
@@ -34,16 +35,6 @@ class Listener(Protocol):
 
     def on_unused(self, code: str, positions: frozenset[int]) -> None:
         """These results of the graph with this code had no gradient, and it was not compiled for that."""
-
-
-def upstream(node: Any) -> set[Any]:
-    """Returns the autograd nodes that a gradient reaches from `node`, which is among them."""
-    found, pending = set(), [node]
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found.add(node)
-            pending += [source for source, _ in node.next_functions]
-    return found
 
 
 def is_compiled_as_unused(result: Tensor) -> bool:
@@ -120,7 +111,7 @@ def _reached(examples: Iterable[Any]) -> list[set[int]]:
     numbers: dict[Any, int] = {}
     reached = []
     for position, example in enumerate(examples):
-        nodes = upstream(getattr(example, "grad_fn", None))
+        nodes = upstream(tensors_in(example))
         computing = (node for node in nodes if not node.name().startswith(_MOVES))
         reached.append({numbers.setdefault(node, len(numbers)) for node in computing} if nodes else {-1 - position})
     return reached

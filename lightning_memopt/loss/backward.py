@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lightning_memopt._autograd import upstream
 from lightning_memopt._compat.torch import (
     TorchDispatchMode,
     argument_names,
-    autograd_node_number,
-    next_autograd_node,
     tensors_in,
 )
 from lightning_memopt.loss.deferred import Deferred
@@ -71,14 +70,8 @@ def call_node(node: Any, gradient: Tensor) -> Tensor:
 
 def defer_gradients(results: Iterable[Tensor], first_node: int, shapes: Shapes) -> None:
     """Has `shapes` surround the autograd nodes from number `first_node` on that lead to `results`."""
-    waiting: list[Any] = [tensor.grad_fn for tensor in results]
-    # Each thread counts its own, and a GPU's backward pass, which may make a graph too, has a thread to itself.
-    numbers = range(first_node, next_autograd_node())
-    while waiting:
-        node = waiting.pop()
-        is_new = node is not None and node.next_functions and autograd_node_number(node) in numbers
-        if is_new and Shapes not in node.metadata:
+    for node in upstream(results, since=first_node):
+        if node.next_functions and Shapes not in node.metadata:
             node.metadata[Shapes] = shapes
             node.register_prehook(shapes.begin)
             node.register_hook(shapes.end)
-            waiting += [each for each, _ in node.next_functions]

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memopt._compat.torch import FakeTensor, version_of
-from lightning_memopt.errors import MemOptError
+from lightning_memopt._compat.torch import FakeTensor
 
 if TYPE_CHECKING:
     from lightning_memopt.loss.evaluation import Reduction
@@ -26,7 +25,6 @@ ALL_CLASSES = slice(None)
 # An operator gives a row of zeros if its first operand has one there, or if any has, or if the first and last have.
 ZeroRule = Literal["first", "any", "first and last"]
 
-_LARGEST_COPY = 1 << 20  # elements
 _numbers = itertools.count()
 
 
@@ -61,26 +59,16 @@ class Node:
 
 
 class Constant(Node):
-    """Holds an ordinary tensor, with the classes last. Along a dimension of size 1 it is broadcast."""
+    """Holds a copy of an ordinary tensor, with the classes last. Along a dimension of size 1 it is broadcast."""
 
     def __init__(self, values: Tensor, tokens: Sequence[int], heads: Iterable["Head"] = ()) -> None:
         super().__init__("constant", int(np.prod(tokens)), heads=heads)
         self._tokens, self._classes = tuple(tokens), values.shape[-1:]
-        self._original, self._version = None, version_of(values)
-        compact = values.detach()[tuple(slice(None if stride else 1) for stride in values.stride())]
-        if compact.numel() <= _LARGEST_COPY:
-            compact = compact.clone()  # the caller may write to it
-        else:
-            self._original = values
-        self._values = compact
+        # The caller may write to it unseen. The copy is no larger than the result that we put off.
+        self._values = values.detach()[tuple(slice(None if stride else 1) for stride in values.stride())].clone()
 
     def compute(self, rows: Index, inputs: list[Any]) -> Tensor:
         values = self._values
-        if self._original is not None and version_of(self._original) != self._version:
-            raise MemOptError(
-                "A large tensor that was combined with logits was changed in place before the logits were used, and "
-                "chunked_loss=True had put off computing them. Set chunked_loss=False."
-            )
         if not values.ndim:  # with dimensions it would count for more in type promotion
             return values
         if values.shape[:-1] == self._tokens and values.is_contiguous():  # consecutive rows then take no kernel
@@ -91,7 +79,7 @@ class Constant(Node):
         return values.reshape(-1, values.shape[-1]).expand(len(rows), *self._classes)
 
     def nonzero(self, inputs: list[Mask]) -> Mask:
-        if self._original is not None or not can_read(self._values):
+        if not can_read(self._values):
             return super().nonzero(inputs)
         return np.broadcast_to(torch.atleast_1d(self._values != 0).any(-1).numpy(), self._tokens).flatten()
 

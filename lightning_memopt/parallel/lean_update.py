@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._autograd import weights_reached_by
 from lightning_memopt._optimizer_step import around_update
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.parallel.data.graph import weights_reached_by
 from lightning_memopt.parallel.partial_update import Homes, PartialUpdate
 from lightning_memopt.parallel.state import weights_of
 

@@ -1,5 +1,7 @@
 """The ways in which training code uses logits. Each must give PyTorch's results, and never hold them whole."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 from torchmetrics.functional.classification import multiclass_accuracy
 from torchmetrics.functional.text import perplexity
 
-from tests.loss.eager import BATCH, LENGTH, VOCABULARY, WIDTH, Model, assert_chunked, flat
+from tests.loss.eager import BATCH, LENGTH, VOCABULARY, WIDTH, Model, assert_chunked, compare, flat
 from tests.support.device import DEVICE
 
 EVEN = torch.arange(0, VOCABULARY, 2)
@@ -215,6 +217,17 @@ def test_a_teacher_may_be_updated_before_the_backward_pass():
 
     weight = (model := Pair(is_taught=True)).teacher[1].weight
     assert_chunked(lambda pair, y: DISTILLATIONS["reverse"](*pair, y), model=model, backward=backward)
+
+
+@pytest.mark.parametrize("shape", [(VOCABULARY,), (BATCH, LENGTH, VOCABULARY)])
+def test_a_tensor_may_be_overwritten_once_it_is_combined_with_logits(shape):
+    def use(z, y):
+        prior = torch.arange(math.prod(shape)).sin().view(shape)
+        z = z + prior
+        prior.data.zero_()
+        return flat(z, y)
+
+    assert compare(use)[0] == (True, None)
 
 
 PRODUCTS = {

@@ -9,11 +9,11 @@ from itertools import accumulate
 
 from torch import Tensor, nn
 
+from lightning_memopt._autograd import weights_reached_by
 from lightning_memopt._notices import listed
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.data.base import Job, norm_over_ranks
 from lightning_memopt.parallel.data.deepspeed.partitions import Partition
-from lightning_memopt.parallel.data.graph import weights_reached_by
 from lightning_memopt.parallel.mesh import Group
 
 

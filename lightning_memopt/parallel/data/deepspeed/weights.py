@@ -20,14 +20,33 @@ from lightning_memopt.parallel.shard import ADVICE
 from lightning_memopt.parallel.sharded_parameter import WeightShard
 
 
+class _Prefetch:
+    """A gather that has begun. Its weights have no values yet, so they stay sealed until the first use ends it."""
+
+    def __init__(self, shards: list["_Partitioned"], wait: Callable[..., None]) -> None:
+        self._shards = shards
+        self._wait: Callable[..., None] | None = wait
+        for shard in shards:
+            shard.prefetch = self
+            shard.seal()
+
+    def wait(self, **options: Any) -> None:
+        wait, self._wait = self._wait, None
+        if wait:
+            for shard in self._shards:
+                shard.prefetch = None
+                shard.unseal()
+            wait(**options)
+
+
 class _Partitioned(WeightShard):
     owner: "PartitionedWeights"
-    arrive: Callable[[], None] | None = None  # while DeepSpeed prefetches it
+    prefetch: _Prefetch | None = None
 
     def end_prefetch(self) -> None:
-        if self.arrive:
+        if self.prefetch:
             with torch.inference_mode(False), torch.no_grad():
-                self.arrive()
+                self.prefetch.wait()
 
     @property
     def full(self) -> Tensor | None:
@@ -118,22 +137,8 @@ class PartitionedWeights:
             shard.unseal()
             self._versions[shard.weight] = version_of(shard.weight)
 
-    def _in_flight(self, weights: Sequence[nn.Parameter], wait: Callable[..., None]) -> Callable[..., None]:
-        """Until its gather has ended a weight has no values, so it stays sealed, and the first use ends the gather."""
-        pending = [(wait, [self.shards[weight] for weight in weights if weight in self.shards])]
-
-        def arrive(**options: Any) -> None:
-            if pending:
-                wait, shards = pending.pop()
-                for shard in shards:
-                    shard.arrive = None
-                    shard.unseal()
-                wait(**options)
-
-        for shard in pending[0][1]:
-            shard.arrive = arrive
-            shard.seal()
-        return arrive
+    def _in_flight(self, weights: Sequence[nn.Parameter], wait: Callable[..., None]) -> _Prefetch:
+        return _Prefetch([self.shards[weight] for weight in weights if weight in self.shards], wait)
 
     def _was_written(self, weight: nn.Parameter) -> bool:
         """Nothing tells of a write through `.data`, so a partition in memory is always copied back."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_memopt._autograd import weights_reached_by
 from lightning_memopt._compat.torch import TensorWithoutData
-from lightning_memopt.parallel.data.graph import weights_reached_by
 from lightning_memopt.parallel.data.torch.buckets import Bucket, Tensors
 from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded
