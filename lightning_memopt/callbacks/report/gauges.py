@@ -30,9 +30,8 @@ class PeakGauge:
         self.is_exact = device_of(self.device).reset_peak()
 
     def read(self) -> int:
-        self.highest = max(
-            self.highest, device_of(self.device).peak() if self.is_exact else device_of(self.device).in_use()
-        )
+        device = device_of(self.device)
+        self.highest = max(self.highest, device.peak() if self.is_exact else device.in_use())
         return self.highest
 
 
