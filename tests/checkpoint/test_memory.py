@@ -60,6 +60,7 @@ class Resuming(Callback):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.cpu
 def test_saving_merging_and_resuming_stay_near_a_ranks_share(ranks):
     def save(sharded):
         trainer = fit(Wide, zero(3, sharded_checkpoints=sharded), tokens()[:1]).trainer

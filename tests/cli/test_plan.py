@@ -19,6 +19,7 @@ def figures(text):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("default_chunks")
 def test_the_manuals_7b_plan_is_what_it_prints(capsys):
     command, shown = [snippet for snippet in snippets("docs/out-of-memory.md") if "memopt plan" in snippet.heading][:2]
     assert main(command.code.replace("\\\n", " ").split()[1:]) == 0

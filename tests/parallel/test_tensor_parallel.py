@@ -165,6 +165,7 @@ def test_dropout_on_replicated_activations_alone_draws_what_one_process_does(ran
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.engine("ort")
 def test_attention_dropout_is_the_same_on_the_runtime_with_recompute(ranks):
     def train():
         expected = fit(gpt2, tensor_parallel())
