@@ -12,11 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_memopt._autograd import upstream
-from lightning_memopt._compat.torch import (
-    TorchDispatchMode,
-    argument_names,
-    tensors_in,
-)
+from lightning_memopt._compat.torch import TorchDispatchMode, argument_names, tensors_in
 from lightning_memopt.loss.deferred import Deferred
 from lightning_memopt.loss.indexing import BLANK, PADDING, blank
 from lightning_memopt.loss.rowwise import name_of, on_meta
