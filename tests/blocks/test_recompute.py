@@ -205,6 +205,7 @@ class Sparse(Stack):
 
 
 @pytest.mark.parametrize("engine", ["torch", "ort"])
+@pytest.mark.exhaustive_but("torch")
 def test_frozen_input_with_a_reused_and_an_unused_block_under_ddp(ranks, engine):
     def check():
         strategy = MemOptStrategy(engine=engine, recompute="layer", strict=True, find_unused_parameters=True)

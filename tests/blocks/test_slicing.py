@@ -116,7 +116,7 @@ def test_a_block_that_begins_to_draw_later_is_caught():
     ],
     ids=["the batch, with a key-value cache", "the tokens of one long sequence", "beside dropout"],
 )
-@pytest.mark.exhaustive_but("the batch, with a key-value cache", "the tokens of one long sequence")
+@pytest.mark.exhaustive_but("the tokens of one long sequence")
 def test_a_budget_goes_below_one_block(build, shape, name):
     batches = tokens([shape] * 2)
     run = fit_like_plain(build, budget(0.7 * peak_with(build, batches, recompute="layer")), batches)

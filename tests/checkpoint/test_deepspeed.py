@@ -238,7 +238,7 @@ class Random(Task):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.exhaustive_but("0", "4")
+@pytest.mark.exhaustive_but("0")
 def test_random_models_round_trip_between_world_sizes(ranks, seed):
     draw = random.Random(seed)
     models = {4 * seed + offset: (draw.randint(1, 3), draw.randint(0, 3)) for offset in range(4)}

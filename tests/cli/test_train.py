@@ -2,12 +2,13 @@ import re
 
 import pytest
 
+from lightning_memopt.cli.main import main
 from tests.cli.project import saved, shell
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
 
-def test_the_tiny_demo_learns_on_two_processes_and_resumes_on_one():
+def test_the_tiny_demo_learns_on_two_processes_and_resumes_on_one(capsys):
     first = shell("memopt train recipe=tiny")
     assert (first.returncode, first.stderr) == (0, "")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", first.stdout)]
@@ -17,8 +18,7 @@ def test_the_tiny_demo_learns_on_two_processes_and_resumes_on_one():
     assert first.stdout.count("ZeRO stage 2, offload: optimizer") == 1
 
     resume = re.search(r"ckpt_path=\S+", first.stdout)[0]
-    second = shell(f"memopt train recipe=tiny trainer.devices=1 trainer.max_steps=25 {resume}")
-    assert second.returncode == 0, second.stderr
-    [(step, loss)] = re.findall(r"step +(\d+) +loss (\S+)", second.stdout)
+    assert main(["train", "recipe=tiny", "trainer.devices=1", "trainer.max_steps=25", resume]) == 0
+    [(step, loss)] = re.findall(r"step +(\d+) +loss (\S+)", capsys.readouterr().out)
     assert step == "25" and float(loss) < losses[1]
     assert saved("runs/tiny")["global_step"] == 25

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.engine("ort")]
         ("encoder", "off"),
     ],
 )
-@pytest.mark.exhaustive_but("gpt2-selective", "bert-layer", "conv-layer")
+@pytest.mark.exhaustive_but("gpt2-selective", "conv-layer")
 def test_matches_plain_lightning(name, recompute):
     build, data = ZOO[name]
     validation = data()[:1] if name == "encoder" else None  # its evaluation has a fused path of its own

@@ -139,7 +139,7 @@ def test_one_device_learns_the_same(case):
         for case in CASES
     ],
 )
-@pytest.mark.exhaustive_but("odd weights", "clipped and accumulated", "a teacher")
+@pytest.mark.exhaustive_but("odd weights", "clipped and accumulated")
 def test_two_ranks_learn_the_same(ranks, case):
     build, settings = CASES[case]
     ranks.run(2, lambda: like_plain(build, settings=lambda: settings, tolerance=1e-4) and None)

@@ -128,6 +128,7 @@ class Masks(Task):
 
 
 @pytest.mark.parametrize("engine", ["torch", "ort"])
+@pytest.mark.exhaustive_but("torch")
 def test_masks_differ_on_split_activations_only_and_recompute_repeats_them(ranks, engine):
     def train(engine, recompute, block=Dropping):
         strategy = tensor_parallel(0, tensor_parallel_plan=MLP_PLAN, engine=engine, recompute=recompute, strict=True)

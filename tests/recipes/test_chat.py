@@ -84,6 +84,7 @@ def with_trl(recipe, monkeypatch, rank=None):
     ("recipe", "rank"),
     [("chat", None), ("dpo", None), ("dpo", 4), pytest.param("chat", 4, marks=pytest.mark.exhaustive)],
 )
+@pytest.mark.exhaustive_but("chat-None", "dpo-None")
 def test_losses_and_weights_are_those_of_trl(recipe, rank, monkeypatch):
     layout = ["data.batch_size=2", "trainer.accumulate_grad_batches=2", "data.shuffle=false"]
     assert_same(anew(recipe, *layout, f"model.rank={rank or 'null'}"), with_trl(recipe, monkeypatch, rank))

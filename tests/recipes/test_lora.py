@@ -43,6 +43,7 @@ def tune(steps, *overrides):
 
 
 @pytest.mark.parametrize("lossy", ["", "model.frozen_dtype=nf4 model.optimizer=adamw_8bit model.rank=64"])
+@pytest.mark.exhaustive_but("")
 def test_a_checkpoint_has_the_adapters_alone_and_resumes(lossy):
     tune(4, *lossy.split())
     expected = logged("loss")

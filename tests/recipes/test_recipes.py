@@ -224,6 +224,7 @@ def test_the_users_own_module_trains_and_exports(monkeypatch):
     ("schedule", "later_batch", "steps"),
     [("constant", 128, 8), ("linear", 128, 8), ("cosine", 128, 8), ("linear", 512, 6)],
 )
+@pytest.mark.exhaustive_but("cosine-128-8", "linear-512-6")
 def test_the_schedule_is_that_of_transformers_also_across_a_restart(schedule, later_batch, steps):
     class Stop(L.Callback):
         def on_before_optimizer_step(self, trainer, _, optimizer):

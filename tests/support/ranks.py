@@ -21,7 +21,7 @@ from tests.support.lines import recording_lines
 _PRELOADED = ["lightning_memopt", "transformers.modeling_utils", "torch._dynamo", "tests.support.training"]
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
 _PRELOADED += ["torch.distributed.fsdp", "torch.distributed.checkpoint", "lightning_memopt.engine.onnx_backend"]
-_PRELOADED += ["deepspeed"] * (DEVICE == "cpu")  # it would start the GPU
+_PRELOADED += ["deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"] * (DEVICE == "cpu")  # it would start the GPU
 
 
 @functools.cache

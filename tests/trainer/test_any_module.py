@@ -177,15 +177,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("case", STEPS)
-@pytest.mark.exhaustive_but(
-    "memory of a weight reused",
-    "adversarial",
-    "two passes",
-    "weights in the loss",
-    "odd weights",
-    "sparse",
-    "written in the forward",
-)
+@pytest.mark.exhaustive_but("memory of a weight reused", "adversarial", "odd weights", "written in the forward")
 def test_steps(ranks, case):
     if case == "sparse" and DEVICE == "cuda":
         pytest.skip("NCCL has no sparse gradients")
@@ -394,7 +386,7 @@ CALLBACKS = {
 
 
 @pytest.mark.parametrize("case", CALLBACKS)
-@pytest.mark.exhaustive_but("pruning", "SWA")
+@pytest.mark.exhaustive_but("pruning")
 def test_lightnings_callbacks(ranks, case):
     def settings():
         return {"callbacks": [CALLBACKS[case]()], "max_epochs": 3}

@@ -107,6 +107,7 @@ def test_the_smallest_budget_that_is_named_holds(build):
 
 
 @pytest.mark.parametrize("options", [{}, {"offload_path": "disk", "zero_stage": 0}], ids=["recompute", "offload"])
+@pytest.mark.exhaustive_but("offload")
 def test_what_the_plan_did_not_see_is_caught_while_the_step_runs(options):
     report = assert_holds(
         partial(deep, Deepening), tokens([(128, 256)] * 2), key="deepening", room=400, engine="torch", **options

@@ -47,7 +47,7 @@ def resume(build, strategy, path):
 
 
 @pytest.mark.parametrize(("name", "layout"), [("llama", "folder"), ("gpt2", "aggregated"), ("bart", "file")])
-@pytest.mark.exhaustive_but("llama-folder", "gpt2-aggregated")
+@pytest.mark.exhaustive_but("llama-folder")
 def test_three_steps_and_three_more_on_any_grid_match_six(ranks, name, layout):
     build = WITHOUT_DROPOUT[name]
 
