@@ -22,14 +22,16 @@ def figures(text):
 @pytest.mark.usefixtures("default_chunks")
 def test_the_manuals_7b_plan_is_what_it_prints(capsys):
     command, shown = [snippet for snippet in snippets("docs/out-of-memory.md") if "memopt plan" in snippet.heading][:2]
-    assert main(command.code.replace("\\\n", " ").split()[1:]) == 0
+    assert main(words := command.code.replace("\\\n", " ").split()[1:]) == 0
     printed = capsys.readouterr().out
     assert printed.strip() == shown.code.strip()
-    # By the ZeRO paper: a rank has an eighth of Adam's two moments.
-    share = 6_738_415_616 * 4 / 8 / 2**30
-    assert figures(printed)["optimizer"] == pytest.approx(2 * share, abs=0.01)
     strategy = eval(printed.rpartition("strategy = ")[2], {"MemOptStrategy": MemOptStrategy})
     assert strategy._options.zero.stage == 3
+
+    assert main([*words, "trainer.devices=8"]) == 0
+    # By the ZeRO paper: a rank has an eighth of Adam's two moments.
+    share = 6_738_415_616 * 4 / 8 / 2**30
+    assert figures(capsys.readouterr().out)["optimizer"] == pytest.approx(2 * share, abs=0.01)
 
 
 @pytest.mark.exhaustive
