@@ -130,15 +130,7 @@ def test_one_device_learns_the_same(case):
     like_plain(build, settings=lambda: settings, tolerance=1e-4)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        case
-        if case in ("clipped and accumulated", "gan", "odd weights", "Muon with AdamW", "a teacher")
-        else pytest.param(case, marks=pytest.mark.exhaustive)
-        for case in CASES
-    ],
-)
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.exhaustive_but("odd weights", "clipped and accumulated")
 def test_two_ranks_learn_the_same(ranks, case):
     build, settings = CASES[case]

@@ -80,10 +80,7 @@ def with_trl(recipe, monkeypatch, rank=None):
     return losses, (model.merge_and_unload() if rank else model).state_dict()
 
 
-@pytest.mark.parametrize(
-    ("recipe", "rank"),
-    [("chat", None), ("dpo", None), ("dpo", 4), pytest.param("chat", 4, marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.parametrize(("recipe", "rank"), [("chat", None), ("dpo", None), ("dpo", 4), ("chat", 4)])
 @pytest.mark.exhaustive_but("chat-None", "dpo-None")
 def test_losses_and_weights_are_those_of_trl(recipe, rank, monkeypatch):
     layout = ["data.batch_size=2", "trainer.accumulate_grad_batches=2", "data.shuffle=false"]

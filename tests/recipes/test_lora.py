@@ -133,7 +133,7 @@ def mebibytes(pattern, text):
     ("recipe", "option", "kind"),
     [
         ("lora", "model.frozen_dtype=nf4", "weights"),
-        pytest.param("lora", "model.frozen_dtype=bfloat16", "weights", marks=pytest.mark.exhaustive),
+        ("lora", "model.frozen_dtype=bfloat16", "weights"),
         ("chat", "model.optimizer=adamw_8bit", "optimizer"),
     ],
 )
