@@ -18,7 +18,7 @@ EMULATED := PYTHONPATH=$(abspath $(EMULATOR))/site MEMOPT_TEST_DEVICE=cuda
 AS_T4 := $(EMULATED) CUDA_EMULATOR_CAPABILITY=75 $(PYTEST) -k "(16-mixed and not bf16) or loss_scal or overflow"
 LINES := $(abspath build/lines)
 # The tests of what differs between Lightning's releases, or uses its private APIs.
-BY_LIGHTNING := test_compat.py trainer/test_one_device.py trainer/test_out_of_memory.py trainer/test_preemption.py \
+BY_LIGHTNING := _compat/test_features.py trainer/test_one_device.py trainer/test_out_of_memory.py trainer/test_preemption.py \
 	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py
 BY_RUNTIME := test_kernels.py test_rules.py test_runtime.py
 
@@ -71,7 +71,7 @@ test-cuda: install emulator
 
 test-cuda-core: install emulator
 	$(EMULATED) $(PYTEST) $(TIMED) -m "cuda_core and not exhaustive"
-	$(AS_T4) tests/trainer/test_cuda_paths.py
+	$(AS_T4) tests/device/test_cuda_paths.py
 
 cuda-coverage: install
 	rm -rf $(LINES)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import MIB, LanguageModel, bare_trainer, join_ranks, print_table
 from benchmarks.step import MODELS, network
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.blocks.saved import SavedBytes
+from lightning_memopt.autograd.saved_tensors import SavedBytes
 
 
 class Measured(LanguageModel):

@@ -23,10 +23,11 @@ from torch.utils.data import DataLoader
 from benchmarks import models, step
 from benchmarks.harness import WARM_UP_STEPS, LanguageModel, bare_trainer, join_ranks, print_table
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.blocks import captured, replay
-from lightning_memopt.blocks.fingerprint import Fingerprint
-from lightning_memopt.blocks.snapshot import Snapshot
-from lightning_memopt.blocks.trial import Trial
+from lightning_memopt.blocks import captured
+from lightning_memopt.blocks.parity import ParityCheck
+from lightning_memopt.blocks.recompute import replay
+from lightning_memopt.blocks.recompute.fingerprint import Fingerprint
+from lightning_memopt.blocks.rewind.snapshot import Snapshot
 from lightning_memopt.engine import gradients
 
 MODELS = models.MODELS | {"small": (lambda: LanguageModel(step.network("small")), step.MODELS["small"])}
@@ -90,7 +91,7 @@ class Clock(L.Callback):
             ("fingerprints", Fingerprint, ["__init__", "differs_from"]),
             ("fingerprints", replay.Call, ["prepare"]),
             ("gradients", gradients._Call, ["begin_backward"]),
-            ("trial", Trial, ["objection"]),
+            ("trial", ParityCheck, ["objection"]),
         ):
             for attribute in attributes:
                 stack.enter_context(mock.patch.object(owner, attribute, self.timed(name, getattr(owner, attribute))))

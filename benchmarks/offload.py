@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from benchmarks.families import FAMILIES
 from benchmarks.harness import MIB, Variant, bare_trainer, compare, import_late, join_ranks, memory, print_table
 from lightning_memopt import MemOptError, MemOptStrategy
-from lightning_memopt._native import return_freed_memory
+from lightning_memopt.device import heap
 
 SCALE = 4  # times the rows of `benchmarks.budget`
 
@@ -40,7 +40,7 @@ def probe(family: str, options: dict[str, Any] | None) -> tuple[int, int]:
         trainer.fit(model, DataLoader(data, batch_size=None))
     except MemOptError as error:
         return (int(re.findall(r'fits is memory_budget="(\d+)MiB', str(error))[0]) * MIB,) * 2
-    return_freed_memory()
+    heap.trim()
     return memory("VmRSS"), memory("VmHWM")
 
 

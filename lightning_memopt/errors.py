@@ -1,6 +1,8 @@
-"""What the package raises and warns with."""
+"""What the package raises and warns with, and the wording that its messages share."""
 
 import pickle
+import warnings
+from collections.abc import Hashable, Iterable
 
 
 class MemOptError(Exception):
@@ -49,3 +51,36 @@ class RankError(MemOptError, RuntimeError):
 
 class MemOptWarning(UserWarning):
     """A fallback, a difference from `ddp`, or advice."""
+
+
+class Notices:
+    """Says each thing once, on rank 0."""
+
+    def __init__(self) -> None:
+        self._said: set[Hashable] = set()
+
+    def say(self, topic: Hashable, message: str) -> None:
+        if topic in self._said:
+            return
+        self._said.add(topic)
+        import torch.distributed as dist  # `memopt --help` does without PyTorch
+
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            warnings.warn(message, MemOptWarning, stacklevel=2)
+
+
+def listed(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def first_line(error: BaseException) -> str:
+    """Of its message, which may be empty."""
+    return "".join(str(error).strip().splitlines()[:1])
+
+
+def summary(error: BaseException) -> str:
+    """Returns an error's class and the start of its message."""
+    return f"{type(error).__name__}: {first_line(error)[:200]}".removesuffix(": ")

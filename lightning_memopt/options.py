@@ -17,17 +17,17 @@ from torch import nn
 
 from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
-from lightning_memopt._notices import Notices
 from lightning_memopt.blocks.discovery import Selector
 from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.mounts import is_on_local_disk
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, Notices
 from lightning_memopt.parallel.building import Building
-from lightning_memopt.parallel.data.deepspeed.keys import STAGE
-from lightning_memopt.parallel.data.deepspeed.user_config import flatten, requested_offload
-from lightning_memopt.parallel.data.settings import ZeroSettings
 from lightning_memopt.parallel.tensor.rules import Rule, parse
+from lightning_memopt.parallel.zero import selection
+from lightning_memopt.parallel.zero.deepspeed.keys import STAGE
+from lightning_memopt.parallel.zero.deepspeed.user_config import flatten, requested_offload
+from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.planner.budget import Budget
 
 PathLike = str | os.PathLike[str]
@@ -48,6 +48,7 @@ class Options:
     recompute: str | None = None  # None if the user has not chosen
     chunked_loss: bool = True
     zero: ZeroSettings = field(default_factory=lambda: ZeroSettings(0))
+    backend_reason: str | None = None
     sharded_checkpoints: bool = False
     cache_dir: Path | None = None
     tensor_parallel: int = 1
@@ -91,6 +92,10 @@ class Options:
         local = [*filter(is_on_local_disk, dict.fromkeys([root, Path(tempfile.gettempdir())]))]
         places: list[Path | int] = [_BUILT_IN_MEMORY, *local, free // 2] if is_on_host else [free // 2, *local]
         return Building(places + [root] * (root not in local), False, notices)
+
+    def with_backend(self, precision: str) -> "Options":
+        backend, reason = selection.choose(self.zero, precision)
+        return replace(self, zero=replace(self.zero, backend=backend), backend_reason=reason)
 
     def usable_on(self, device: str) -> "Options":
         """Resolves `engine="auto"`, and turns off a default that cannot work here. A user's choice raises instead."""
@@ -298,4 +303,4 @@ def _zero_settings(
                 f"{option} needs zero_stage={lowest}{' or higher' if lowest < 3 else ''}, not {stage}. "
                 "Raise `zero_stage`, or leave it unset."
             )
-    return ZeroSettings(stage, offload or asked.what, offload_path or asked.path, config or {})
+    return ZeroSettings(stage, offload or asked.what, offload_path or asked.path, config)

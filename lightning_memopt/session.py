@@ -5,34 +5,50 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._notices import Notices
-from lightning_memopt._optimizer_step import before_update, fused_on_cpu, is_fusable
+from lightning_memopt._compat.torch import RECOMPUTE
+from lightning_memopt.blocks.autotune import Autotuner
+from lightning_memopt.blocks.block import BlockSetup
 from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
+from lightning_memopt.blocks.guard import MemoryGuard
+from lightning_memopt.blocks.recompute.advice import RecomputeAdvice
 from lightning_memopt.device import device_of
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import to_memory
 from lightning_memopt.device.state_files import copy_on_file, drop_pages
+from lightning_memopt.engine.cache import GraphCache
+from lightning_memopt.engine.capture import Engine
+from lightning_memopt.engine.selection import backend_for
+from lightning_memopt.errors import Notices
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.loss.discovery import heads_of
+from lightning_memopt.optim.fused import fused_on_cpu, is_fusable
+from lightning_memopt.optim.hooks import before_update
+from lightning_memopt.optim.parameters import weights_of
 from lightning_memopt.options import Options
 from lightning_memopt.parallel import meta
-from lightning_memopt.parallel.data import selection
-from lightning_memopt.parallel.data.base import DataParallel, Job, StepKind
-from lightning_memopt.parallel.data.settings import Training, ZeroSettings
 from lightning_memopt.parallel.mesh import one_process_group
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.shard import Copies
+from lightning_memopt.parallel.shard import DerivedShards
+from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.tensor.model import SplitModel
-from lightning_memopt.parallel.tensor.weights import Splits
+from lightning_memopt.parallel.tensor.placements import Placements
+from lightning_memopt.parallel.zero import selection
+from lightning_memopt.parallel.zero.deepspeed import config, support
+from lightning_memopt.parallel.zero.interface import Backend, Job, StepKind
+from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
 from lightning_memopt.planner.setting import Plan
 from lightning_memopt.report import Report
+
+if TYPE_CHECKING:
+    from lightning_memopt.parallel.zero.deepspeed.backend import DeepSpeedBackend
+    from lightning_memopt.parallel.zero.torch.mapped import MappedBackend
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -56,34 +72,25 @@ class Session:
         self.options, self.settings = options, options.zero
         self.budget: int | None = None
         group = partial(one_process_group, device, process_group_backend) if ranks.size == 1 else nullcontext
-        self.job = Job(
-            model,
-            training,
-            ranks,
-            device,
-            Splits(ranks.tensor, device),
-            Copies(ranks),
-            notices,
-            scratch,
-            self._room,
-            group,
-        )
-        self.backend = DataParallel(ZeroSettings(0), self.job)
+        heap = Heap(device, training.processes, is_tight=options.replaces_checkpointing)
+        placements, copies = Placements(ranks.tensor, device), DerivedShards(ranks)
+        self.job = Job(model, training, ranks, device, placements, copies, notices, heap, scratch, self._room, group)
+        self.backend = Backend(ZeroSettings(0), self.job)
         self.tensor: SplitModel | None = None
         self.optimizers: Sequence[Optimizer] = ()
         self.is_prepared = False
-        self._backend_reason: str | None = None
         self._loss: ChunkedLoss | None = None
         self._materialized: list[Tensor] = []
         self._wrappers = ExitStack()
-        self._heap = (
-            Heap(training.processes, is_frugal=options.replaces_checkpointing) if device_of(device).is_host else None
-        )
 
     # Setting up
 
     def prepare(
-        self, plan: Callable[[], ZeroSettings], set_up: Callable[[], Sequence[Optimizer]], forward_context: Context
+        self,
+        plan: Callable[[], ZeroSettings],
+        set_up: Callable[[], Sequence[Optimizer]],
+        forward_context: Context,
+        averages: Sequence[nn.Module],
     ) -> None:
         """`plan` chooses what the options leave open. `set_up` places the model and builds the optimizers."""
         job = self.job
@@ -94,9 +101,11 @@ class Session:
 
         # 1. Split the layers.
         if job.ranks.tensor.size > 1:
-            self.tensor = SplitModel(job.model, self.options.tensor_parallel_plan, job.splits, job.ranks, job.device)
+            self.tensor = SplitModel(
+                job.model, self.options.tensor_parallel_plan, job.placements, job.ranks, job.device
+            )
 
-        # 2. Build the optimizers. They come before the sharding, which keeps the Parameters, and decide its backend.
+        # 2. Build the optimizers. They come before the sharding, which keeps the Parameters.
         self.settings = plan()
         if device_of(job.device).is_host and not self._keeps_weights_apart:
             to_memory(job.model.parameters())
@@ -108,21 +117,22 @@ class Session:
             blocks = find_blocks(job.model, self.options.layers)
             if self.tensor:
                 self.tensor.require_splittable(self.optimizers, self.settings.optimizer_device(job.device))
-        self._use_backend(self.optimizers)
-        selection.review_config(self.settings, self.backend)
+        if self.is_sharded:
+            self._start_backend(self.optimizers)
+        if self.settings.user_config:
+            config.review(self.settings, job.training, job.notices)
         with job.ranks.failing_together():
-            self.blocks = Blocks(
-                job.model, blocks, self.options, job.device, forward_context, job.notices, self._heap, job.ranks.gather
-            )
+            setup = self._block_setup(forward_context)
         if self.tensor:
             self.tensor.watch(self.optimizers, is_fitting=job.training.is_fitting)
-        self.backend.shard(self.blocks.modules, self.optimizers)
-        self.is_prepared = True
+        self.backend.shard(list(blocks.values()), self.optimizers, averages)
 
         # 4. Wrap the blocks in the engine and recompute, and the heads in the chunked loss.
+        gathering = self.tensor.gathering(self.backend.gathering) if self.tensor else self.backend.gathering
+        self.blocks, self.is_prepared = Blocks(job.model, blocks, replace(setup, gathering=gathering)), True
         self._wrap()
         if self.tensor:
-            self.tensor.seal(job.copies)
+            self.tensor.wrap(job.copies)
 
     @property
     def is_sharded(self) -> bool:
@@ -136,14 +146,23 @@ class Session:
         return settings.shards_weights and (job.ranks.size > 1 or settings.offloads_weights(job.device))
 
     def building(self) -> AbstractContextManager[None]:
-        """Surrounds the code that builds the model, which a backend may shard as it appears."""
-        return self.backend.building() if self.shards_as_it_builds else nullcontext()
+        """Surrounds the code that builds the model, which DeepSpeed shards as it appears."""
+        if self.shards_as_it_builds:
+            self._start_backend(None)
+        return self.deepspeed.building() if self.deepspeed else nullcontext()
 
     @property
     def shards_as_it_builds(self) -> bool:
-        if self.settings.shards_weights:
-            self._use_backend(None)
-        return self.backend.name == "deepspeed"
+        return self.settings.shards_weights and self.settings.backend == "deepspeed"
+
+    @property
+    def deepspeed(self) -> "DeepSpeedBackend | None":
+        return cast("DeepSpeedBackend", self.backend) if self.backend.name == "deepspeed" else None
+
+    @property
+    def mapped(self) -> "MappedBackend | None":
+        """Is the backend if the model computes on mapped files."""
+        return cast("MappedBackend", self.backend) if hasattr(self.backend, "stream") else None
 
     def spilling(self) -> AbstractContextManager[None]:
         """Within this context new weights, and copies of weights, go to files if the full model is not to be held."""
@@ -163,43 +182,70 @@ class Session:
         """Comes before each batch, since hooks may unfreeze weights, add some, or replace an optimizer."""
         for weight in self.job.model.parameters() if self.is_sharded or self.tensor else ():
             self.job.require_values(weight)
-        seals = self.job.splits.seals
-        with seals.lifted():
-            outgrown = self.backend.follow(optimizers)
-        self.optimizers = seals.optimizers = optimizers
-        if outgrown:
-            with seals.lifted(state=True):
-                self._wrappers.close()
-                self._use_backend(optimizers, outgrown)
-                self.backend.shard(self.blocks.modules, optimizers)
-                self._wrap()
+        full_views = self.job.placements.full_views
+        with full_views.local():
+            self.backend.follow(optimizers)
+        self.optimizers = full_views.optimizers = optimizers
 
-    def _use_backend(self, optimizers: Sequence[Optimizer] | None, outgrown: str | None = None) -> None:
-        if not self.is_sharded:
-            return
-        name, self._backend_reason = selection.choose(self.settings, self.job, optimizers, outgrown=outgrown)
-        if self.settings.backend != self.options.zero.backend:
-            self._backend_reason = "`memory_budget` planned for it"
-        if name != self.backend.name or (name == "torch" and self.settings != self.backend.settings):
-            self.backend.close(in_step=True)
-            self.backend = selection.build(name, self.settings, self.job)
+    def _start_backend(self, optimizers: Sequence[Optimizer] | None) -> None:
+        """`optimizers` is None while the model is still to be built."""
+        if self.settings.backend == "deepspeed":
+            support.require(self.settings, self.job, optimizers)
+        elif self.options.zero.stage and self.options.backend_reason == selection.DEFAULT:
+            self._advise_on_master_weights(optimizers or ())
+        if not self.backend.name:
+            self.backend = selection.build(self.settings, self.job)
         self.backend.settings = self.settings
 
+    def _advise_on_master_weights(self, optimizers: Sequence[Optimizer]) -> None:
+        if any(each.requires_grad and each.itemsize == 2 for own in optimizers for each in weights_of(own)):
+            self.job.notices.say(
+                "masters",
+                'The optimizer updates 16-bit weights in 16 bits, as under `ddp`. Set zero_backend="deepspeed" for '
+                'float32 master weights, or zero_backend="torch" to leave things as they are.',
+            )
+
+    def _block_setup(self, forward_context: Context) -> BlockSetup:
+        options, job, engine, autotuner = self.options, self.job, None, None
+        if options.engine_fallback:
+            job.notices.say("engine", f"The blocks run in eager PyTorch, as {options.engine_fallback}.")
+        if options.engine != "torch":
+            backend = backend_for(options.engine, job.device, options.cache_folder, job.notices)
+            engine = Engine(
+                options.engine, backend, job.notices, strict=options.strict, is_chosen=options.engine_is_chosen
+            )
+        if engine and options.autotunes:
+            autotuner = Autotuner(GraphCache(options.cache_folder / "timings", job.notices), engine, job.ranks.gather)
+        is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
+        return BlockSetup(
+            recompute=options.recompute,
+            replaces_checkpointing=options.replaces_checkpointing,
+            has_budget=options.memory_budget is not None,
+            engine=engine,
+            autotuner=autotuner,
+            engine_fallback=options.engine_fallback,
+            advice=RecomputeAdvice() if is_open else None,
+            forward_context=forward_context,
+            heap=job.heap,
+            notices=job.notices,
+        )
+
     def _wrap(self) -> None:
-        enter, gathering = self._wrappers.enter_context, self.backend.gathering
-        enter(self.blocks.installed(self.tensor.gathering(gathering) if self.tensor else gathering))
-        options = self.options
-        is_open = not (options.memory_budget or options.layers or self.tensor or self.backend.has_sharded_weights)
-        if options.replaces_checkpointing and is_open and self.job.training.is_fitting:
-            self.blocks.look_beside(heads_of(self.job.model) if options.chunked_loss else ())
+        enter, options = self._wrappers.enter_context, self.options
+        enter(self.blocks.installed())
+        is_sharded = self.tensor or (self.settings.shards_weights and self.backend.has_sharded_weights)
+        if options.replaces_checkpointing and self.job.training.is_fitting and not is_sharded:
+            heads = heads_of(self.job.model) if options.chunked_loss else ()
+            self.blocks.follow_activations(heads, may_add_blocks=not (options.layers or options.memory_budget))
         if fallback := self.options.chunked_loss_fallback:
             self.job.notices.say(fallback, f"The loss is not chunked, as {fallback}.")
         if self.options.chunked_loss:
             job, device, folder = self.job, device_of(self.job.device), self.settings.offload_path
             is_streaming = folder and device.is_host and self.backend.name == "torch"
             copy = partial(copy_on_file, folder) if folder and is_streaming else Tensor.clone
+            same_graph = bool(self.deepspeed) and self.settings.stage > 1  # it reduces gradients as they arrive
             self._loss = ChunkedLoss(
-                job.model, self.blocks.modules, device, job.notices, same_graph=self.backend.needs_same_graph, copy=copy
+                job.model, self.blocks.modules, device, job.notices, same_graph=same_graph, copy=copy
             )
             enter(self._loss.installed())
         for optimizer in self.optimizers:
@@ -218,14 +264,11 @@ class Session:
             if self.tensor:
                 stack.callback(self.tensor.close, in_step=in_step)
             stack.callback(self.backend.close, in_step=in_step)
-            stack.callback(job.splits.seals.remove)
-            if self._heap:
-                stack.callback(self._heap.close)
+            stack.callback(job.placements.full_views.remove)
+            stack.callback(job.heap.close)
             self._wrappers.close()
-            if self.is_prepared:
-                self.blocks.close()
-                if in_step and self.has_sharded_weights:
-                    job.copies.gather(job.host_room())
+            if self.is_prepared and in_step and self.has_sharded_weights:
+                job.copies.gather(job.host_room())
         for weight in job.model.parameters() if in_step and self.is_sharded else ():
             job.require_values(weight)
 
@@ -233,25 +276,30 @@ class Session:
 
     def begin_training_step(self, steps_left: int | None) -> None:
         """Comes before each batch. `steps_left` counts batches, and is None if the run may end at any time."""
-        if self._heap:
-            self._heap.begin_step(may_keep=self.blocks.has_room and not self.is_sharded)
+        self.job.heap.begin_step(may_keep=self.blocks.has_room and not self.is_sharded)
         self.blocks.begin_training_step(steps_left)
         if self._loss:
-            self._loss.multiply_with(self.blocks.products)
+            self._loss.multiply_with(self.blocks.matmul)
 
-    def run(self, step: Callable[[], Any], kind: StepKind, *, accumulating: bool = False) -> Any:
+    def run(
+        self, step: Callable[[], Any], kind: StepKind, *, accumulating: bool = False, guard: MemoryGuard | None = None
+    ) -> Any:
         loss = None if kind == "prediction" else self._loss
 
         def wrapped() -> Any:
-            with self.blocks.step(), loss.step(training=kind == "training") if loss else nullcontext():
-                return self.blocks.revising(step) if kind == "training" else step()
+            with loss.step(training=kind == "training") if loss else nullcontext():
+                return self.blocks.run(step, is_training=kind == "training", guard=guard)
 
         with self._stepping():
             return self.backend.forward(wrapped, kind, accumulating=accumulating)
 
     @contextmanager
     def backward(self, loss: Tensor, *, accumulating: bool) -> Iterator[None]:
-        with self._stepping(), self.job.splits.seals.lifted(), self.backend.backward(loss, accumulating=accumulating):
+        with (
+            self._stepping(),
+            self.job.placements.full_views.local(),
+            self.backend.backward(loss, accumulating=accumulating),
+        ):
             yield
 
     def _stepping(self) -> AbstractContextManager[None]:
@@ -275,11 +323,11 @@ class Session:
             self.blocks.trim()
 
     def use_plan(self, blocks: Mapping[str, nn.Module], plan: Plan, *, on_engine: bool, has_room: bool) -> None:
-        self.blocks.use(blocks, plan.recompute)
-        self.blocks.uses_engine, self.blocks.has_room = on_engine, has_room
+        self.blocks.use_plan(blocks, plan.recompute, on_engine=on_engine, has_room=has_room)
         if self._loss:
             self._loss.limit_pieces(plan.loss_rows)
-        self.backend.keep_at_most(plan.sharding.resident)
+        if self.mapped:
+            self.mapped.keep_at_most(plan.sharding.resident)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -287,8 +335,8 @@ class Session:
         with (
             self.blocks.suspended(),
             self._loss.suspended() if self._loss else nullcontext(),
-            self.backend.suspended(),
-            self.job.splits.seals.lifted(),
+            self.deepspeed.suspended() if self.deepspeed else nullcontext(),
+            self.job.placements.full_views.local(),
         ):
             yield
 
@@ -317,9 +365,9 @@ class Session:
             yield
 
     def full_value(self, weight: nn.Parameter) -> Tensor:
-        """Call it with the seals of tensor parallelism lifted."""
-        own, splits = self.backend.full_value(weight), self.job.splits
-        return splits.joined(weight, own) if splits.is_part(weight) else own
+        """Call it within the local view of tensor parallelism."""
+        own, placements = shard.read() if (shard := shard_of(weight)) else weight.detach(), self.job.placements
+        return placements.joined(weight, own) if placements.is_part(weight) else own
 
     def _room(self, device: torch.device) -> int:
         """Returns how much a rank may take on `device` for full tensors."""
@@ -338,11 +386,11 @@ class Session:
         options = self.options
         loss = self._loss.outcome() if self._loss else (False, options.chunked_loss_fallback or "chunked_loss=False")
         report = Report(self.blocks.reports(), self.settings.stage, self.settings.offload, *self.blocks.counts(), *loss)
-        reason = "; ".join(filter(None, [self._backend_reason, *self.backend.limits])) or None
+        reason = "; ".join(filter(None, [self.backend.name and options.backend_reason, *self.backend.limits])) or None
         return replace(
             report,
             zero_backend=self.backend.name,
             zero_backend_reason=reason,
-            offloaded_state=self.backend.offloaded_bytes(),
+            offloaded_state=self.backend.offloaded_bytes,
             gloo_fallback=self.job.ranks.fallback,
         )

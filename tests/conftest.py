@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from lightning_memopt.loss import evaluation
+from lightning_memopt.loss import head
 from tests.support.device import DEFAULT_CHUNK, DEVICE, require_engine, take_device
 from tests.support.lines import in_core, recording_lines
 from tests.support.operators import keep_compiled_operators
@@ -90,7 +90,12 @@ def nodes():
 
 @pytest.fixture
 def default_chunks(monkeypatch):
-    monkeypatch.setattr(evaluation, "_ACCELERATOR_CHUNK", DEFAULT_CHUNK)
+    monkeypatch.setattr(head, "_ACCELERATOR_CHUNK", DEFAULT_CHUNK)
+
+
+@pytest.fixture
+def on_deepspeed(monkeypatch):
+    monkeypatch.setenv("MEMOPT_TEST_BACKEND", "deepspeed")
 
 
 @pytest.fixture(params=["deepspeed", "torch"])

@@ -130,7 +130,7 @@ def test_python(snippet, ranks):
 
 
 def _memopt(command, *arguments):
-    if command == "check":  # tests/cli/test_check.py runs it
+    if command == "check":  # tests/selfcheck/test_check.py runs it
         with mock.patch.object(Runner, "run", return_value=[]):
             assert main([command, *arguments]) == 0
     elif command not in ("train", "plan"):

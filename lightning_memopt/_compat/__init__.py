@@ -21,6 +21,7 @@ _OPTIONAL = {
     "omegaconf": "omegaconf",
     "onnx": "onnx",
     "platformdirs": "platformdirs",
+    "pydantic": "pydantic",
 }
 
 

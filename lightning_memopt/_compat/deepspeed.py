@@ -7,6 +7,7 @@ import sysconfig
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,11 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat import Feature, private
+from lightning_memopt._compat.scoped import attributes, environment, ignoring, new_attributes
 from lightning_memopt._compat.torch import FORWARD_HOOK_FIELDS, base_of, tensors_in, uncompiled
-from lightning_memopt._native import return_freed_memory
-from lightning_memopt._scoped import attributes, environment, ignoring, new_attributes
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.data.deepspeed.partitions import Partition, Slice
 
 deepspeed_comm = private("deepspeed.comm.comm:")
 groups = private("deepspeed.utils.groups:")
@@ -68,6 +67,30 @@ _STAGE_3_OPTIMIZER = (
 )
 
 
+@dataclass(frozen=True)
+class Slice:
+    """Locates flat elements `start` to `stop` of a parameter at `offset` in their partition. It may be empty."""
+
+    parameter: nn.Parameter
+    start: int
+    stop: int
+    offset: int
+
+    def within(self, flat: Tensor) -> Tensor:
+        return flat[self.offset : self.offset + self.stop - self.start]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Is one flat tensor that the optimizer steps. Every rank lists the same parameters in it."""
+
+    group: int
+    master: Tensor
+    size: int
+    slices: list[Slice]
+    master_is_weights: bool  # else it is a copy: in float32 for 16-bit weights, or offloaded
+
+
 def require(stage: int) -> None:
     Feature(f"zero_stage={stage}", _ANY_STAGE + _STAGE_3 * (stage == 3)).require()
 
@@ -83,10 +106,6 @@ def _setting_up() -> Iterator[None]:
     """Surrounds DeepSpeed's constructors. No code of Lightning's or the user's may run within it."""
     with _quiet(), environment(**_local_rank()):
         yield
-
-
-def release_of_deepspeed() -> str:
-    return deepspeed.__version__
 
 
 def accelerator_name() -> str:
@@ -230,7 +249,6 @@ def gather(parameters: Sequence[Any]) -> None:
         if parameters and parameters[0].nvme_swapper is None:
             parameters[0].all_gather_coalesced(list(parameters)).wait()
         elif parameters:
-            return_freed_memory()  # of the weights before these, or it adds up to the whole model
             for parameter in parameters:
                 parameter.all_gather()
                 if is_on_disk(parameter):  # DeepSpeed would hold the swap buffer until the release
@@ -375,7 +393,7 @@ class ZeroEngine:
             self._engine, self._zero, *_ = deepspeed.initialize(model=self._root, optimizer=optimizer, config=config)
         needs = _STAGE_3_OPTIMIZER if self.stage == 3 else _FLAT_OPTIMIZER
         Feature(f"zero_stage={self.stage}", tuple(f"optimizer.{name}" for name in needs)).require(optimizer=self._zero)
-        self._is_offloaded = "offload_optimizer" in config["zero_optimization"]
+        self.is_offloaded = "offload_optimizer" in config["zero_optimization"]
         self._rank = torch.distributed.get_rank(self._zero.dp_process_group)
         self._overrides = ExitStack()
         if self.stage == 3:
@@ -386,7 +404,7 @@ class ZeroEngine:
                         {key: torch.compiler.disable(hook) for key, hook in hooks.items() if _is_deepspeeds(hook)}
                     )
             self._reduce_by_parameter()
-            self._keep_host_memory_low()
+            self._gather_from_disk_one_by_one()
             for block in blocks:
                 self._overrides.enter_context(block.register_forward_pre_hook(_watch_keyword_inputs, with_kwargs=True))
         else:
@@ -405,7 +423,7 @@ class ZeroEngine:
     def reduce_gradients(self) -> list[Tensor]:
         """Ends the accumulation. Returns this rank's share of the mean gradient, to be changed in place."""
         shares = self._reduced_gradients()
-        if self._is_offloaded:  # the last copies to the host are still on their way
+        if self.is_offloaded:  # the last copies to the host are still on their way
             deepspeed.get_accelerator().synchronize()
         return shares
 
@@ -468,25 +486,17 @@ class ZeroEngine:
                 vars(parameter).pop("ds_z3_leaf_module", None)
         zero.create_reduce_and_remove_grad_hooks()
 
-    def _keep_host_memory_low(self) -> None:
-        """Gathered weights and a step's temporaries stay resident after they are freed, and add up to the model."""
-        zero = self._zero
-        if accelerator_name() == "cpu" or zero.offload_optimizer:
-            self.optimizer.register_step_post_hook(lambda *_: return_freed_memory())
-        if accelerator_name() != "cpu" and not zero.params_in_nvme_and_cpu:
-            return
-        coordinator = zero.parameter_offload.get_param_coordinator()
-        name = "_PartitionedParameterCoordinator__all_gather_params"
-        start_gathering = getattr(coordinator, name)
+    def _gather_from_disk_one_by_one(self) -> None:
+        """All at once would take a swap buffer for each weight."""
 
         def fetch(parameters: Any, forward: bool) -> None:
-            if zero.params_in_nvme_and_cpu:  # all at once would take a swap buffer for each weight
-                gather(sorted(filter(is_absent, parameters), key=lambda parameter: parameter.ds_id))
-            else:
-                return_freed_memory()
-                start_gathering(parameters, forward)
+            gather(sorted(filter(is_absent, parameters), key=lambda parameter: parameter.ds_id))
 
-        self._overrides.enter_context(attributes(coordinator, **{name: fetch}))
+        if self._zero.params_in_nvme_and_cpu:
+            coordinator = self._zero.parameter_offload.get_param_coordinator()
+            self._overrides.enter_context(
+                attributes(coordinator, _PartitionedParameterCoordinator__all_gather_params=fetch)
+            )
 
     # This rank's share of the optimizer
 

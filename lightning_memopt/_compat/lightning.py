@@ -17,7 +17,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_memopt._compat import Feature
-from lightning_memopt._scoped import attributes, environment, new_attributes
+from lightning_memopt._compat.scoped import attributes, environment, new_attributes
 from lightning_memopt.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ PLANNER = Feature(
         "trainer._results",
     ),
 )
-ZERO = Feature("ZeRO", ("trainer.precision_plugin._after_closure",))
+DEEPSPEED_STEP = Feature("ZeRO on DeepSpeed", ("trainer.precision_plugin._after_closure",))
 AGGREGATION = Feature(
     "AggregateCheckpoint",
     _below(
@@ -84,7 +84,7 @@ AGGREGATION = Feature(
     ),
 )
 FOREIGN_CHECKPOINTS = Feature(
-    "ResumeFromShards", _below("trainer._checkpoint_connector", "_loaded_checkpoint", "resume_start")
+    "ResumeFromShards", _below("trainer._checkpoint_connector", "restore_training_state", "resume_start")
 )
 
 
@@ -325,17 +325,22 @@ def set_global_step(trainer: Trainer, step: int) -> None:
     counter.total.ready = counter.total.completed = loop._batches_that_stepped = step
 
 
-def providing_checkpoint(trainer: Trainer, provide: Callable[[], dict[str, Any]]) -> AbstractContextManager[None]:
-    """A run that has no checkpoint of its own to resume from gets `provide()`."""
-    connector = trainer._checkpoint_connector
-    start = connector.resume_start
+def without_own_checkpoint(trainer: Trainer, load: Callable[[], Callable[[], None]]) -> AbstractContextManager[None]:
+    """A run that has no checkpoint calls `load` when it would load weights, and its result once it has optimizers."""
+    connector, pending = trainer._checkpoint_connector, []
+    start, restore = connector.resume_start, connector.restore_training_state
 
     def resume_start(checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         start(checkpoint_path, *args, **kwargs)
         if not checkpoint_path:
-            connector._loaded_checkpoint = provide()
+            pending.append(load())
 
-    return attributes(connector, resume_start=resume_start)
+    def restore_training_state() -> None:
+        if pending:
+            pending.pop()()
+        restore()
+
+    return attributes(connector, resume_start=resume_start, restore_training_state=restore_training_state)
 
 
 def before_training_loop(trainer: Trainer, action: Callable[[], None]) -> AbstractContextManager[None]:
@@ -507,3 +512,7 @@ def state_of_step(trainer: Trainer) -> list[Any]:
 
 def ddp_arguments(strategy: object) -> dict[str, Any]:
     return getattr(strategy, "_ddp_kwargs", {})
+
+
+def has_default_io(trainer: Trainer) -> bool:
+    return type(trainer.strategy.checkpoint_io) is package_of(trainer).plugins.TorchCheckpointIO

@@ -21,7 +21,7 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend
 
 from lightning_memopt._compat import Feature, private
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.errors import MemOptWarning
 
 if TYPE_CHECKING:
@@ -604,10 +604,10 @@ class UnderCompiler:
             set_compiler(previous)
 
 
-def with_graph_break(runner: Callable[..., Any], function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """Returns a call of `runner(function, args, kwargs)` for code under `torch.compile`.
+def with_graph_break(route: Callable[..., Any], function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """Returns a call of `route(function, args, kwargs)` for code under `torch.compile`.
 
-    That `torch.compile` skips the runner, and compiles `function` whenever the runner calls it, even later on.
+    That `torch.compile` skips the route, and compiles `function` whenever the route calls it, even later on.
     """
     obstacle = _USERS_COMPILE.obstacle()
 
@@ -615,7 +615,7 @@ def with_graph_break(runner: Callable[..., Any], function: Callable[..., Any]) -
     def run(compiler: Any, args: Any, kwargs: Any) -> Any:
         if obstacle:
             warnings.warn(f"{obstacle}. The blocks run eagerly.", MemOptWarning, stacklevel=2)
-        return runner(UnderCompiler(compiler, function) if compiler else function, args, kwargs)
+        return route(UnderCompiler(compiler, function) if compiler else function, args, kwargs)
 
     def enter(args: Any, kwargs: Any) -> Any:
         return run(None if obstacle else torch._C._dynamo.eval_frame.get_eval_frame_callback(), args, kwargs)

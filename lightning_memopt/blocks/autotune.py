@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -18,11 +18,11 @@ from torch import nn
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.device import HOST
 from lightning_memopt.engine.cache import GraphCache
-from lightning_memopt.engine.capture import Variant
+from lightning_memopt.engine.capture import Engine, Variant
 
 if TYPE_CHECKING:
+    from lightning_memopt.engine.matmul import Matmul
     from lightning_memopt.engine.onnx_backend import OnnxRuntimeBackend
-    from lightning_memopt.engine.products import Products
 
 COMPILE_SECONDS = 5.0  # for one kind of block, until it has been measured
 LEAST_SECONDS = 0.003  # of a forward pass. A compiled call has a fixed cost, which a shorter one cannot win back
@@ -66,8 +66,9 @@ class Candidate:
 class Autotuner:
     """Every rank must call `begin_step`. They decide from the same figures, so all run a block on the same engine."""
 
-    def __init__(self, cache: GraphCache, backend: "OnnxRuntimeBackend", gather: Callable[[Any], list[Any]]) -> None:
-        self.products: Products | None = None  # is set if the runtime multiplies faster than PyTorch
+    def __init__(self, cache: GraphCache, engine: Engine, gather: Callable[[Any], list[Any]]) -> None:
+        backend = cast("OnnxRuntimeBackend", engine.backend)
+        self.matmul: Matmul | None = None  # is set if the runtime multiplies faster than PyTorch
         self.candidates: dict[str, Candidate] = defaultdict(Candidate)
         self._cache, self._backend, self._gather = cache, backend, gather
         self._machine = [_processor(), backend.build, torch.__version__]
@@ -76,7 +77,7 @@ class Autotuner:
     def begin_step(self, model: nn.Module, steps_left: int | None) -> bool:
         """Returns whether blocks have just been timed. A run of unknown length is taken to last as long again."""
         if not self._steps:
-            self._time_products(model)
+            self._time_matmul(model)
         were_timed = any(each.why_not == _BEING_TIMED for each in self.candidates.values())
         for each in self.candidates.values():
             each.seconds, each.seconds_now = min(each.seconds, each.seconds_now or each.seconds), 0.0
@@ -103,20 +104,20 @@ class Autotuner:
         if timing.speedup:  # else the cause may lie in code that the key does not cover
             self._cache.put(candidate.key, json.dumps(timing).encode())
 
-    def _time_products(self, model: nn.Module) -> None:
-        """Sets `products`, unless they are slower on some rank."""
+    def _time_matmul(self, model: nn.Module) -> None:
+        """Sets `matmul`, unless they are slower on some rank."""
         is_open = (
             largest_matrix(model) >= SMALLEST_MATRIX
             and not torch.are_deterministic_algorithms_enabled()
             and HOST.address_limit() == math.inf  # the runtime's threads would count against it
         )
         if all(self._gather(is_open and self._multiplies_faster())):
-            self.products = self._backend.products
+            self.matmul = self._backend.matmul
 
     def _multiplies_faster(self) -> bool:
         key = hashlib.sha256(repr([self._machine, torch.get_num_threads()]).encode()).hexdigest()
         if not (timing := self._remembered(key)):
-            timing = Timing(self._backend.products.speedup(), 0)
+            timing = Timing(self._backend.matmul.speedup(), 0)
             if abs(timing.speedup - LEAST_PRODUCT_SPEEDUP) > _NOISE:
                 self._cache.put(key, json.dumps(timing).encode())
         return timing.speedup >= LEAST_PRODUCT_SPEEDUP

@@ -1,224 +1,199 @@
-"""Puts the engine and recompute on a model's blocks."""
+"""Puts the engine and recompute on a model's blocks, and gives each its policy."""
 
-import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
-from lightning_memopt._compat import importing
-from lightning_memopt._compat.torch import RECOMPUTE
-from lightning_memopt._native import return_freed_memory
-from lightning_memopt._notices import Notices, listed
-from lightning_memopt._scoped import attributes
-from lightning_memopt.blocks.advice import RecomputeAdvice
-from lightning_memopt.blocks.autotune import Autotuner
-from lightning_memopt.blocks.forward import routed
-from lightning_memopt.blocks.parts import segmented, with_those_beside
-from lightning_memopt.blocks.revision import Revision, Usage
-from lightning_memopt.blocks.runner import Runner
-from lightning_memopt.blocks.saved import bytes_kept_for
-from lightning_memopt.device.heap import Heap
-from lightning_memopt.engine.cache import GraphCache
-from lightning_memopt.errors import EngineError
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.autograd.saved_tensors import bytes_kept_for
+from lightning_memopt.blocks.block import Block, BlockSetup
+from lightning_memopt.blocks.guard import MemoryGuard
+from lightning_memopt.blocks.policy import EngineUse, Usage
+from lightning_memopt.blocks.recompute.tuning import BlockTuner
+from lightning_memopt.blocks.routing import routed
+from lightning_memopt.blocks.selection import segmented, with_those_beside
+from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.blocks.substitutes import Substitutes
+from lightning_memopt.device import heap
+from lightning_memopt.errors import EngineError, listed
 from lightning_memopt.report import LayerReport
 
 if TYPE_CHECKING:
-    from lightning_memopt.engine.capture import Engine
-    from lightning_memopt.engine.onnx_backend import OnnxRuntimeBackend
-    from lightning_memopt.engine.products import Products
-    from lightning_memopt.options import Options
+    from lightning_memopt.engine.matmul import Matmul
 
 
 class Blocks:
     """Holds the blocks of one model, for one run."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        blocks: Mapping[str, nn.Module],
-        options: "Options",
-        device: torch.device,
-        forward_context: Callable[[], AbstractContextManager[Any]],
-        notices: Notices,
-        heap: Heap | None,
-        gather: Callable[[Any], list[Any]],
-    ) -> None:
-        if options.engine_fallback:
-            notices.say(options.engine_fallback, f"The blocks run in eager PyTorch, as {options.engine_fallback}.")
-        self.options, self.forward_context = options, forward_context
-        self.gathering: Callable[[nn.Module], AbstractContextManager[None]] | None = None
-        self.engine = _build_engine(options, device, notices)
-        is_open = options.recompute is None and not options.memory_budget and not RECOMPUTE.obstacle()
-        self.advice = RecomputeAdvice() if is_open else None
-        self.in_step = self.is_suspended = False
-        self.autotuner = None
-        if self.engine and options.autotunes:
-            timings = GraphCache(options.cache_folder / "timings", notices)
-            self.autotuner = Autotuner(timings, cast("OnnxRuntimeBackend", self.engine.backend), gather)
-        self.uses_engine = not self.autotuner  # for every block
-        self.has_room = not options.memory_budget  # for a compilation that no plan has counted
-        # Is called before each block, with whether it could keep less than planned. Returns whether it must.
-        self.is_short_of_memory: Callable[[str, bool], bool] | None = None
-        # Is called before each replay. Returns whether a wrong gradient would outlast a repeat of the step.
-        self.are_gradients_final: Callable[[], bool] = bool
-        self.heap = heap
-        self._model, self.notices = model, notices
-        self.repeated = dict(blocks)
-        self._every = {block: Runner(name, block, self) for name, block in blocks.items()}
-        self.runners = list(self._every.values())  # those in use
+    def __init__(self, model: nn.Module, usual: Mapping[str, nn.Module], setup: BlockSetup) -> None:
+        self.usual, self._model, self._setup = dict(usual), model, setup
+        self.has_room = not setup.has_budget  # for memory that no plan has counted
+        self._every = {module: Block(name, module, setup) for name, module in usual.items()}
+        self._in_use = list(self._every.values())
         self._added_routes = ExitStack()
-        self._revision: Revision | None = None
+        self._substitutes: dict[Block, Substitutes] = {}
+        self._heads: Collection[nn.Module] | None = None  # is set if substitutes are wanted
+        self._tuner: BlockTuner | None = None
         self._next: Mapping[str, nn.Module] | None = None
+        self._usage: dict[str, Usage] = {}
+        self._may_add_blocks, self._is_measured = False, setup.advice is not None
 
     @property
     def modules(self) -> list[nn.Module]:
-        """Are the blocks that a backend shards by."""
-        return list(self.repeated.values())
+        return list(self.usual.values())
 
     @property
-    def products(self) -> "Products | None":
-        """Is set if eager code is to multiply on ONNX Runtime."""
-        return self.autotuner.products if self.autotuner else None
-
-    def begin_training_step(self, steps_left: int | None) -> None:
-        if self.autotuner and self.autotuner.begin_step(self._model, steps_left):
-            return_freed_memory()  # blocks that move to the engine leave it unused
-
-    @property
-    def every_runner(self) -> Iterable[Runner]:
+    def every(self) -> Iterable[Block]:
         return self._every.values()
 
+    @property
+    def matmul(self) -> "Matmul | None":
+        """Is set if eager code is to multiply on ONNX Runtime."""
+        return self._setup.autotuner.matmul if self._setup.autotuner else None
+
     @contextmanager
-    def installed(self, gathering: Callable[[nn.Module], AbstractContextManager[None]] | None) -> Iterator[None]:
-        """`gathering` gives the context in which a block has its weights."""
-        self.gathering = gathering
+    def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for runner in map(self._every.__getitem__, self.modules):
-                stack.enter_context(routed(runner.block, runner.run, when_compiled=runner.when_compiled))
-            stack.enter_context(self._added_routes)
-            self._route_added()
-            yield
+            if engine := self._setup.engine:
+                stack.callback(engine.backend.close)
+            for block in self._in_use:
+                stack.enter_context(routed(block.module, block, when_compiled=block.when_compiled))
+            with self._added_routes:
+                yield
 
-    def look_beside(self, heads: Collection[nn.Module]) -> None:
-        """Recomputes the modules beside the blocks too, and lets the first steps show which of them are worth it."""
-        is_chosen = bool(self.engine and self.engine.is_chosen)
-        self._revision = Revision(self.repeated, is_layer=self.options.recompute == "layer", may_split=not is_chosen)
-        self.use(with_those_beside(self._model, self.repeated, heads))
+    # Which modules are the blocks
 
-    def use(self, blocks: Mapping[str, nn.Module], modes: Mapping[str, str] | None = None) -> None:
-        """Makes these the blocks. Those that are not among the repeated ones are added for their memory."""
-        earlier = self.runners
-        for name, block in blocks.items():
-            if block not in self._every:
-                self._every[block] = Runner(name, block, self, is_added=True)
-        self.runners = [self._every[block] for block in blocks.values()]
-        for runner in self.runners:
-            runner.mode = (modes or {}).get(runner.name, runner.mode)
-        if self.runners != earlier:
-            for runner in self._every.values():
-                runner.is_active = runner in self.runners
-            self._route_added()
+    def follow_activations(self, heads: Collection[nn.Module], *, may_add_blocks: bool) -> None:
+        """Serves blocks that a step does not call. With `may_add_blocks`, the first steps also choose further ones."""
+        self._heads, self._may_add_blocks, setup = heads, may_add_blocks, self._setup
+        if may_add_blocks:
+            may_split = not (setup.engine and setup.engine.is_chosen)
+            self._tuner = BlockTuner(self.usual, is_layer=setup.recompute == "layer", may_split=may_split)
+        self._use(with_those_beside(self._model, self.usual, heads) if may_add_blocks else self.usual)
 
-    def _route_added(self) -> None:
+    def use_plan(
+        self, blocks: Mapping[str, nn.Module], modes: Mapping[str, str], *, on_engine: bool, has_room: bool
+    ) -> None:
+        self.has_room = has_room
+        if list(blocks.values()) != [block.module for block in self._in_use]:
+            self._use(blocks)
+        engine = EngineUse.ALWAYS if on_engine else EngineUse.IF_FASTER if has_room else EngineUse.NEVER
+        for block in self._in_use:
+            slices = SLICED.get(mode := modes[block.name], 1)
+            own = EngineUse.NEVER if block.is_added else engine
+            block.policy = replace(block.policy, recompute="layer" if slices > 1 else mode, slices=slices, engine=own)
+
+    def _use(self, blocks: Mapping[str, nn.Module]) -> None:
+        for name, module in blocks.items():
+            if module not in self._every:
+                self._every[module] = Block(name, module, self._setup, is_added=True)
+        self._in_use = [self._every[module] for module in blocks.values()]
+        in_use = set(self._in_use)
+        for block in self.every:
+            block.policy = replace(block.policy, is_split=block not in in_use)
         self._added_routes.close()
-        self._added_routes.enter_context(segmented({runner.name: runner.block for runner in self.runners}))
-        for runner in (runner for runner in self.runners if runner.is_added):
-            self._added_routes.enter_context(routed(runner.block, runner.run, when_compiled=runner.when_compiled))
+        self._added_routes.enter_context(segmented(blocks))
+        for block in (block for block in self._in_use if block.is_added):
+            self._added_routes.enter_context(routed(block.module, block, when_compiled=block.when_compiled))
+        if self._heads is not None:
+            owners = Counter(module for block in blocks.values() for module in block.modules())
+            taken = {*self._heads, *(module for module, count in owners.items() if count > 1)}
+            for block in in_use - self._substitutes.keys():
+                self._substitutes[block] = Substitutes(block, self._setup, taken, may_add_blocks=self._may_add_blocks)
 
-    def close(self) -> None:
-        if self.engine:
-            self.engine.backend.close()
+    def _with_substitutes(self, block: Block) -> list[Block]:
+        return [block, *(self._substitutes[block].blocks() if block in self._substitutes else ())]
 
-    def step(self) -> AbstractContextManager[None]:
+    # Steps
+
+    def begin_training_step(self, steps_left: int | None) -> None:
+        if self._setup.autotuner and self._setup.autotuner.begin_step(self._model, steps_left):
+            heap.trim()  # blocks that move to the engine leave it unused
+
+    def run(self, step: Callable[[], Any], *, is_training: bool, guard: MemoryGuard | None) -> Any:
+        """Runs a step's forward pass. One of training also chooses the next one's blocks, while that is open."""
         if self._next is not None:  # until now a replay could need the blocks as they were
-            self.use(self._next)
+            self._use(self._next)
             self._next = None
-        for runner in self.runners:
-            runner.begin_step()
-        return attributes(self, in_step=True)
+        if not (is_training and (tuner := self._tuner)):
+            with self._stepping(is_training, guard):
+                return step()
+        with self.counting() as usage, self._stepping(is_training, guard):
+            output = step()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        kept = bytes_kept_for(loss) if isinstance(loss, Tensor) else 0
+        self._next = tuner.after_step({block.name: block.module for block in self._in_use}, usage, kept)
+        if tuner.message:
+            self._setup.notices.say("saves little", tuner.message)
+        self._tuner = None if tuner.is_done else tuner
+        return output
+
+    @contextmanager
+    def _stepping(self, is_training: bool, guard: MemoryGuard | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for owner in self._in_use:
+                usage = self._usage.get(owner.name)
+                for block in self._with_substitutes(owner):
+                    block.begin_step()
+                    policy = replace(
+                        block.policy, in_step=True, is_measured=self._is_measured, guard=guard, usage=usage
+                    )
+                    stack.enter_context(attributes(block, policy=policy))
+                if is_training and owner in self._substitutes:
+                    stack.enter_context(self._substitutes[owner].installed())
+            yield
 
     @contextmanager
     def counting(self) -> Iterator[dict[str, Usage]]:
         """Yields what each block's recompute drops within this context."""
-        with ExitStack() as stack:
-            usage = {runner.name: Usage() for runner in self.runners}
-            for runner in self.runners:
-                stack.enter_context(attributes(runner.recompute, usage=usage[runner.name]))
+        with attributes(self, _usage=(usage := {block.name: Usage() for block in self._in_use})):
             yield usage
-        for runner in self.runners:
-            usage[runner.name].slices = 1 if runner.slicing.obstacle else runner.slicing.slices
+        for block in self._in_use:
+            usage[block.name].slices = 1 if block.slicing.obstacle else block.slicing.slices
 
-    def revising(self, step: Callable[[], Any]) -> Any:
-        """Runs a training step's forward pass, and chooses the next one's blocks by it."""
-        if not (revision := self._revision):
-            return step()
-        with self.counting() as usage:
-            output = step()
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        kept = bytes_kept_for(loss) if isinstance(loss, Tensor) else 0
-        self._next = revision.after_step({runner.name: runner.block for runner in self.runners}, usage, kept)
-        if revision.message:
-            self.notices.say("saves little", revision.message)
-        self._revision = None if revision.is_done else revision
-        return output
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within this context the blocks run as they would without their wrappers, and nothing is counted."""
+        with ExitStack() as stack:
+            for block in self.every:
+                stack.enter_context(attributes(block, is_suspended=True))
+            yield
 
     def trim(self) -> None:
         """Returns the memory that the engine keeps for the next step."""
-        if self.engine:
-            self.engine.backend.trim()
+        if self._setup.engine:
+            self._setup.engine.backend.trim()
 
-    def suspended(self) -> AbstractContextManager[None]:
-        """Within this context the blocks run as they would without their wrappers, and nothing is counted."""
-        return attributes(self, is_suspended=True, gathering=None)
+    # Saying what happened
 
     def review_first_training_step(self, state_bytes: int) -> None:
-        if self.advice and (message := self.advice.message(state_bytes)):
-            self.notices.say("advice", message)
-        self.advice = None
-        wants_blocks = self.engine or self.options.recompute in ("selective", "layer")
-        if wants_blocks and not any(
-            runner.calls for runner in [*self._reported, *map(self._every.__getitem__, self.modules)]
-        ):
-            names = listed(self.repeated) or "the model has none"
-            message = (
-                f"`training_step` called none of the blocks ({names}), so it ran in plain PyTorch without recompute. "
-                "Set `layers` to modules that it calls."
-            )
-            if self.options.strict and self.engine:
-                raise EngineError(f"strict=True, but {message}")
-            self.notices.say("no blocks", message)
+        setup, self._is_measured = self._setup, False
+        if setup.advice and (message := setup.advice.message(state_bytes)):
+            setup.notices.say("advice", message)
+        message = (
+            f"`training_step` called none of the blocks ({listed(self.usual) or 'the model has none'}), so it ran in "
+            "plain PyTorch without recompute. Set `layers` to modules that it calls."
+        )
+        usual = [self._every[module] for module in self.usual.values()]
+        if setup.engine and setup.engine.strict and not any(each.calls and not each.is_walked for each in usual):
+            raise EngineError(f"strict=True, but {message}")
+        wants_blocks = setup.engine or setup.recompute in ("selective", "layer")
+        if wants_blocks and not any(block.calls for block in [*self._reported(), *usual]):
+            setup.notices.say("no blocks", message)
 
     def reports(self) -> tuple[LayerReport, ...]:
-        return tuple(runner.report() for runner in self._reported)
+        return tuple(block.report() for block in self._reported())
 
-    @property
-    def _reported(self) -> list[Runner]:
-        staying = [
-            runner for runner in self.runners if not runner.is_added or self._next is None or runner.name in self._next
-        ]
-        return [runner for runner in staying if not runner.is_added or runner.recompute.has_dropped]
+    def _reported(self) -> list[Block]:
+        staying = [each for each in self._in_use if not each.is_added or self._next is None or each.name in self._next]
+        blocks = (block for owner in staying for block in self._with_substitutes(owner))
+        return [block for block in blocks if not block.is_added or block.recompute.has_dropped]
 
     def counts(self) -> tuple[int, int, int]:
         """Returns the numbers of compilations, of exported graphs and of graphs from the cache."""
-        engine = self.engine
+        engine = self._setup.engine
         return (engine.compilations, engine.backend.exports, engine.backend.cache_hits) if engine else (0, 0, 0)
-
-
-def _build_engine(options: "Options", device: torch.device, notices: Notices) -> "Engine | None":
-    if options.engine == "torch":
-        return None
-    from lightning_memopt.engine.backends import Backend, InductorBackend
-    from lightning_memopt.engine.capture import Engine
-
-    backend: Backend = InductorBackend()
-    if options.engine == "ort":
-        with importing('engine="ort"'):
-            from lightning_memopt.engine.onnx_backend import OnnxRuntimeBackend
-
-        profile_dir = os.environ.get("MEMOPT_ORT_PROFILE_DIR")
-        backend = OnnxRuntimeBackend(device, options.cache_folder, notices, Path(profile_dir) if profile_dir else None)
-    return Engine(options.engine, backend, notices, strict=options.strict, is_chosen=options.engine_is_chosen)

@@ -17,28 +17,26 @@ from lightning_memopt._compat.torch import (
     is_within_function_transform,
     tensors_in,
 )
-from lightning_memopt._notices import first_line, listed, summary
-from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
 from lightning_memopt.blocks.autotune import Timing
-from lightning_memopt.blocks.forward import Forward
-from lightning_memopt.blocks.recompute import Recompute
-from lightning_memopt.blocks.snapshot import Snapshot
-from lightning_memopt.blocks.trial import Trial, rows_for_trial
-from lightning_memopt.blocks.variables import LIBRARIES, package_of
+from lightning_memopt.blocks.parity import ParityCheck, rows_to_check
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy
+from lightning_memopt.blocks.recompute.wrapper import Recompute
+from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.blocks.rewind.variables import LIBRARIES, package_of
+from lightning_memopt.blocks.routing import Args, Forward, Kwargs
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.random import RandomState
 from lightning_memopt.engine.capture import Engine, NotCompiled, Trace, Unchecked, Variant
 from lightning_memopt.engine.coverage import Coverage
-from lightning_memopt.errors import EngineError, RecomputeError
+from lightning_memopt.errors import EngineError, RecomputeError, first_line, listed, summary
 
 # Training and evaluation, with and without a mask, with sizes of 1 as cases of their own: a block that needs more
 # compilations than this depends on something that never stops changing.
 _COMPILATIONS_PER_BLOCK = 24
 _TIMED_ROUNDS = 5  # after one to warm up
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-Compute = Callable[[Forward], Any]  # calls a forward, the block's own or a compiled one, within recompute
+Compute = Callable[[Forward | None], Any]  # calls the compiled forward, or else the block's own, within recompute
 
 
 class _Declined(Exception):
@@ -63,7 +61,7 @@ class CapturedBlock:
     def run(self, forward: Forward, args: Args, kwargs: Kwargs, variant: Variant, compute: Compute) -> Any:
         if self._is_eager[torch.is_grad_enabled()]:
             self._set_graphs([])
-            return compute(forward)
+            return compute(None)
         if not (reason := _obstacle(args, kwargs)):
             try:
                 return self._on_engine(forward, args, kwargs, variant, compute)
@@ -71,41 +69,41 @@ class CapturedBlock:
                 reason, lasts = str(declined), True
         else:
             lasts = False
-        output = compute(forward)  # a fault in the user's code surfaces here, as itself, before anything is recorded
+        output = compute(None)  # a fault in the user's code surfaces here, as itself, before anything is recorded
         self._is_eager[torch.is_grad_enabled()] |= lasts
         self._set_graphs([])
         self._fall_back_wholly(reason)
         return output
 
     def timed(
-        self, forward: Forward, eager: Forward, args: Args, kwargs: Kwargs, variant: Variant, *, is_frugal: bool
+        self, forward: Forward, eager: Forward, args: Args, kwargs: Kwargs, variant: Variant, *, saves_memory: bool
     ) -> Timing:
         """Compiles the block and runs that and `eager` by turns, leaving no trace.
 
-        If it `is_frugal`, it takes a quarter of the batch.
+        If it `saves_memory`, it takes a quarter of the batch.
         """
         start, recompute, block = time.perf_counter(), variant.recompute, self._block
         objection = _obstacle(args, kwargs)
-        for rows in () if objection else rows_for_trial(args, kwargs):
-            if not (objection := self._try(forward, variant, self._engine.checked, Trial(block, args, kwargs, rows))):
+        for rows in () if objection else rows_to_check(args, kwargs):
+            if not (
+                objection := self._try(forward, variant, self._engine.checked, ParityCheck(block, args, kwargs, rows))
+            ):
                 break
         compile_seconds = time.perf_counter() - start
         if objection:
             self._fall_back_wholly(objection)
             return Timing(0, compile_seconds)
-        trial = Trial(
-            block, args, kwargs, rows and max(rows, len(tensors_in((args, kwargs))[0]) // 4) if is_frugal else None
+        check = ParityCheck(
+            block, args, kwargs, rows and max(rows, len(tensors_in((args, kwargs))[0]) // 4) if saves_memory else None
         )
-        recomputed = Recompute(self._name, block, is_planned=False)
+        recomputed = Recompute(self._name, block, is_required=True)
 
         def seconds(call: Forward) -> float:
-            is_compiled, is_selective = call is not eager, recompute == "selective"
-            if recompute == "off" or (is_compiled and is_selective):
-                return trial.seconds(call)
-            return trial.seconds(
-                lambda *args, **kwargs: recomputed(
-                    call, args, kwargs, keep_costly=is_selective, is_compiled=is_compiled
-                )
+            compiled, policy = None if call is eager else call, BlockPolicy(recompute)
+            if recompute == "off":
+                return check.seconds(call)
+            return check.seconds(
+                lambda *args, **kwargs: recomputed(BlockCall.run, BlockCall(eager, args, kwargs, compiled), policy)
             )
 
         try:
@@ -162,7 +160,7 @@ class CapturedBlock:
     def _on_engine(self, forward: Forward, args: Args, kwargs: Kwargs, variant: Variant, compute: Compute) -> Any:
         if self._compilations > _COMPILATIONS_PER_BLOCK:
             raise _Declined(f"it was compiled {self._compilations} times (TORCH_LOGS=recompiles shows why)")
-        trials = rows_for_trial(args, kwargs)
+        checks = rows_to_check(args, kwargs)
         objection = None
         while True:
             variant = variant._replace(whole=self._graph_break is None, unused=frozenset(self._unused.items()))
@@ -186,9 +184,9 @@ class CapturedBlock:
                     return output
                 finally:
                     self._compilations += trace.compiled
-            if not trials:
+            if not checks:
                 raise _Declined(objection or "it takes another path each time it runs")
-            objection = self._try(forward, variant, checked, Trial(self._block, args, kwargs, trials.pop(0)))
+            objection = self._try(forward, variant, checked, ParityCheck(self._block, args, kwargs, checks.pop(0)))
 
     def _allow_pieces(self, error: Exception) -> None:
         """Raises unless `error` is a graph break, and the block may have some."""
@@ -197,18 +195,18 @@ class CapturedBlock:
         if self._graph_break or not isinstance(error, capture_error()):
             raise _Declined(f"it raised {summary(error)}")
         cause = first_line(error)[:200] or type(error).__name__
-        # The code between pieces can do anything, such as write to a file, and a trial would repeat that.
+        # The code between pieces can do anything, such as write to a file, and a parity check would repeat that.
         hooks = (hook for table in forward_hook_tables(list(self._block.modules())[1:]) for hook in table.values())
         has_hooks = any(not isinstance(hook, FunctionType) or package_of(hook) not in LIBRARIES for hook in hooks)
         if not self._engine.is_chosen or has_hooks or is_within_checkpoint():
             raise _Declined(f"it has a graph break ({cause})")
         self._graph_break = cause
 
-    def _try(self, forward: Forward, variant: Variant, checked: set[Coverage], trial: Trial) -> str | None:
+    def _try(self, forward: Forward, variant: Variant, checked: set[Coverage], check: ParityCheck) -> str | None:
         trace = Trace(found := _Findings(), None)
         compiled = self._engine.prepare(forward, variant, trace)
-        objection = trial.objection(forward, compiled, lambda: found.failure, allows_inner=self._engine.is_chosen)
-        self._engine.backend.trim()  # its free chunks have the sizes of the trial
+        objection = check.objection(forward, compiled, lambda: found.failure, allows_inner=self._engine.is_chosen)
+        self._engine.backend.trim()  # its free chunks have the sizes of the parity check
         if not objection and not trace.graphs:
             objection = f"Dynamo captured nothing of it{self._with_missed(trace)}"
         if not objection:
@@ -240,7 +238,7 @@ class CapturedBlock:
 
 
 class _Findings:
-    """What the backward passes of a step or of a trial ran into."""
+    """What the backward passes of a step or of a parity check ran into."""
 
     def __init__(self) -> None:
         self.failure: str | None = None

@@ -19,9 +19,10 @@ from lightning_memopt._compat.torch import (
     version_of,
     without_fake_tracebacks,
 )
-from lightning_memopt._notices import summary
-from lightning_memopt.blocks.forward import Forward, fresh_stand_in
-from lightning_memopt.blocks.snapshot import Snapshot
+from lightning_memopt.blocks.huggingface import fresh_stand_in
+from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.blocks.routing import Forward
+from lightning_memopt.errors import summary
 
 NOT_ORDINARY = "it takes a sparse or nested tensor, or a subclass"
 FEWEST_ROWS = 2  # in a slice. Code such as `squeeze()` treats a size of 1 in a way of its own

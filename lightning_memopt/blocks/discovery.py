@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from lightning_memopt._notices import listed
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, listed
 
 Selector = type[nn.Module] | str
 Named = tuple[str, nn.Module]

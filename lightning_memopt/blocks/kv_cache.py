@@ -8,22 +8,20 @@ Import this module only if `transformers` is in use.
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, Inner
 from lightning_memopt.device.random import RandomState
 
 
 class CacheNeeded(Exception):
     """The block does more with the cache than fill its own slot, so it needs the real one."""
-
-
-Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class CacheDeferral:
@@ -33,26 +31,25 @@ class CacheDeferral:
         slots = {getattr(module, "layer_idx", None) for module in block.modules()} - {None}
         self._slot = slots.pop() if len(slots) == 1 else None
 
-    def __call__(self, call: Call, with_real_cache: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
-        if cache is None:
-            return call(args, kwargs)
+    def __call__(self, inner: Inner, call: BlockCall, policy: BlockPolicy) -> Any:
+        cache = next((value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Cache)), None)
+        if cache is None or policy.is_plain:
+            return inner(call, policy)
         if self._slot is None or not _can_defer(cache, self._slot):
-            return with_real_cache(args, kwargs)
-        deferred = _Deferred(cache, self._slot)
-        random_state = RandomState()
+            return inner(call, replace(policy, has_filled_cache=True))
+
+        deferred, random_state = _Deferred(cache, self._slot), RandomState()
+        args = tuple(deferred.stand_in if value is cache else value for value in call.args)
+        kwargs = {name: deferred.stand_in if value is cache else value for name, value in call.kwargs.items()}
         try:
-            output = call(
-                tuple(deferred.stand_in if value is cache else value for value in args),
-                {name: deferred.stand_in if value is cache else value for name, value in kwargs.items()},
-            )
+            output = inner(call._replace(args=args, kwargs=kwargs), policy)
             if any(value is deferred.stand_in for value in (output if isinstance(output, tuple) else ())):
                 raise CacheNeeded
             deferred.commit()
         except CacheNeeded:
             self._slot = None
             random_state.restore()
-            return with_real_cache(args, kwargs)
+            return self(inner, call, policy)
         return output
 
 

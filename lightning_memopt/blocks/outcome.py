@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_memopt.blocks.reach import CONTAINERS, is_open
+from lightning_memopt.blocks.rewind.reach import CONTAINERS, is_open
+from lightning_memopt.blocks.rewind.snapshot import is_equal
 from lightning_memopt.engine.conditions import is_autocasting
 
 _DEPTH = 6
@@ -114,16 +115,6 @@ def _is_close(actual: Any, expected: Any, tolerance: float, least: float) -> boo
     if not torch.equal(one.isfinite(), other.isfinite()):
         return False
     return _root_mean_square(one.double() - other.double()) <= tolerance * max(_root_mean_square(other), least)
-
-
-def is_equal(one: Any, other: Any) -> bool:
-    if isinstance(one, Tensor | np.ndarray):
-        return np.array_equal(one, other)
-    if isinstance(one, dict):
-        return one.keys() == other.keys() and all(is_equal(one[key], other[key]) for key in one)
-    if isinstance(one, tuple):
-        return len(one) == len(other) and all(map(is_equal, one, other))
-    return bool(one == other)
 
 
 def _root_mean_square(values: Tensor) -> float:

@@ -8,21 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import fake_tensor_mode, flattened
+from lightning_memopt._compat.torch import fake_tensor_mode, flattened, is_within_function_transform
+from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
 from lightning_memopt.blocks.cuts import NOT_ORDINARY, Cut, NoCut, find_cut, is_ordinary, slices_of
-from lightning_memopt.blocks.forward import Forward, fresh_stand_in, join_stand_ins
-from lightning_memopt.blocks.snapshot import Snapshot
-from lightning_memopt.blocks.trial import Trial
+from lightning_memopt.blocks.huggingface import fresh_stand_in, join_stand_ins
+from lightning_memopt.blocks.parity import ParityCheck
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, Inner
+from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.blocks.routing import Args, Forward, Kwargs
 
 SLICED = {"layer, 4 slices": 4, "layer, 16 slices": 16}  # modes of recompute that only a budget chooses
 
 _ROWS_IN_TRIAL = 4
 
-Compute = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-
 
 class Slicing:
-    """Slices one block, once its operators and a trial on real values have shown that this changes nothing."""
+    """Slices one block, once its operators and a parity check on real values have shown that this changes nothing."""
 
     def __init__(self, block: nn.Module) -> None:
         self.obstacle: str | None = None
@@ -30,8 +31,14 @@ class Slicing:
         self._block = block
         self._cuts: dict[Any, Cut] = {}
 
-    def __call__(self, forward: Forward, compute: Compute, args: Any, kwargs: Any, most_slices: int) -> Any:
-        """Returns `compute(args, kwargs)`. `forward` is the block's own, without any wrapper."""
+    def __call__(self, inner: Inner, call: BlockCall, policy: BlockPolicy) -> Any:
+        if policy.slices == 1 or policy.has_filled_cache or is_within_checkpoint() or is_within_function_transform():
+            return inner(call, policy)
+        (forward, args, kwargs, _), most_slices = call, policy.slices
+
+        def compute(args: Args, kwargs: Kwargs) -> Any:
+            return inner(BlockCall(forward, args, kwargs), policy)
+
         if not self.obstacle:
             start = Snapshot(self._block, (), {})
             try:
@@ -74,8 +81,8 @@ class Slicing:
             return _joined(lambda args, kwargs: forward(*args, **kwargs), (args, kwargs), cut, 2, lambda: None)
 
         args, kwargs = arguments
-        if objection := Trial(self._block, args, kwargs, rows=None).objection(forward, in_halves, lambda: None):
-            raise NoCut(f"in a trial {objection}")
+        if objection := ParityCheck(self._block, args, kwargs, rows=None).objection(forward, in_halves, lambda: None):
+            raise NoCut(f"in a parity check {objection}")
 
 
 def _first(tensor: Tensor, dim: int, rows: int) -> Tensor:
@@ -88,7 +95,9 @@ def _require_unchanged(start: Snapshot) -> None:
         raise NoCut(f"each call changes {changed}")
 
 
-def _joined(compute: Compute, arguments: Any, cut: Cut, count: int, after_first: Callable[[], None]) -> Any:
+def _joined(
+    compute: Callable[[Args, Kwargs], Any], arguments: Any, cut: Cut, count: int, after_first: Callable[[], None]
+) -> Any:
     leaves, rebuild = flattened(arguments)
     sizes = [cut.size // count + (index < cut.size % count) for index in range(count)]
     split = {id(leaves[position]): leaves[position].split(sizes, cut.dim) for position in cut.arguments}

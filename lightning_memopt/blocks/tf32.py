@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_memopt._autograd import upstream
 from lightning_memopt._compat.torch import OpOverload, allows_tf32, tensors_in
+from lightning_memopt.autograd.graph import upstream
 from lightning_memopt.device import device_of
 
 _ON_CUDNN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)

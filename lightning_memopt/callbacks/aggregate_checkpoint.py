@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 from weakref import proxy
 
-from lightning_memopt._atomic import partial_path, sync_folder
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Callback, LightningModule, ModelCheckpointBase, Trainer
 from lightning_memopt.callbacks import recovery
 from lightning_memopt.callbacks.merging import Merger
 from lightning_memopt.checkpoint import folders
+from lightning_memopt.checkpoint.atomic import partial_path, sync_folder
+from lightning_memopt.checkpoint.folders import local_path
 from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.trainer.saving import folders_of, local_path
+from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 

@@ -8,16 +8,16 @@ import fsspec
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_memopt._atomic import atomic_write
 from lightning_memopt._compat.lightning import CallbackBase, LightningModule, Trainer, package_of, require_same_package
 from lightning_memopt.callbacks.report import out_of_memory
 from lightning_memopt.callbacks.report.findings import Findings, gather
 from lightning_memopt.callbacks.report.pace import over_ranks
 from lightning_memopt.callbacks.report.page import render
-from lightning_memopt.callbacks.report.watch import Watch
+from lightning_memopt.callbacks.report.tracker import Tracker
+from lightning_memopt.checkpoint.atomic import atomic_write
+from lightning_memopt.checkpoint.folders import local_path
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
-from lightning_memopt.trainer.saving import local_path
 
 _FILE_NAME = "memory-report.html"
 
@@ -37,14 +37,14 @@ class MemoryReportMixin(CallbackBase):
             raise ConfigurationError(f"path={path!r} is not valid. Give an .html file or a folder.")
         self._path = None if path is None else os.fspath(path)
         self._destination: str | None = None
-        self._watch: Watch | None = None  # during a run
+        self._watch: Tracker | None = None  # during a run
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_watch": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_same_package(self, trainer)
-        self._watch, self._destination = Watch(trainer), None
+        self._watch, self._destination = Tracker(trainer), None
         if stage == "fit":
             path = os.fspath(self._path or trainer.log_dir or trainer.default_root_dir)
             is_file = self._path and path.lower().endswith((".html", ".htm"))
@@ -54,7 +54,7 @@ class MemoryReportMixin(CallbackBase):
         self._watch = None
 
     @property
-    def _running(self) -> Watch:
+    def _running(self) -> Tracker:
         assert self._watch
         return self._watch
 
@@ -123,7 +123,7 @@ class MemoryReportMixin(CallbackBase):
         except Exception as error:  # it would take the place of the user's
             exception.add_note(f"MemoryReport failed too, with {type(error).__name__}: {error}")
 
-    def _explain(self, watch: Watch, exception: BaseException, cause: BaseException) -> None:
+    def _explain(self, watch: Tracker, exception: BaseException, cause: BaseException) -> None:
         failure = out_of_memory.examine(watch, cause)
         exception.add_note(out_of_memory.breakdown(watch, failure))
         findings = gather(watch, watch.speed(), {watch.trainer.global_rank: watch.peak.read()}, failure)

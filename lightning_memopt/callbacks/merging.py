@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_memopt._atomic import atomic_write, partial_path, sync_folder
-from lightning_memopt.checkpoint import aggregation, folders, open_checkpoint
+from lightning_memopt.checkpoint import aggregation, detection, folders
+from lightning_memopt.checkpoint.atomic import atomic_write, partial_path, sync_folder
 from lightning_memopt.checkpoint.formats import safetensors
-from lightning_memopt.checkpoint.plain import keeping_objects
+from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.errors import CheckpointError
 
 
@@ -75,8 +75,7 @@ class Merger:
     def _write(self, shards: Path, destination: Path) -> None:
         is_merged = shards.is_file()  # the strategy had nothing to shard
         if self._with_safetensors or not is_merged:
-            with keeping_objects():
-                state = open_checkpoint(shards)
+            state = detection.read(shards, Hints(), keeps_objects=True)
             aggregation.warn_of_omissions(state, weights_alone=is_merged)
             for file in self._files(destination)[: -1 if is_merged else None]:
                 aggregation.write(state, file)

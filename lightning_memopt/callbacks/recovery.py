@@ -10,8 +10,9 @@ from typing import Any
 
 from lightning_memopt._compat.lightning import ModelCheckpointBase
 from lightning_memopt.callbacks.merging import Merger
-from lightning_memopt.checkpoint import checksums, folders, open_checkpoint
-from lightning_memopt.checkpoint.plain import keeping_objects
+from lightning_memopt.checkpoint import checksums, detection, folders
+from lightning_memopt.checkpoint.hints import Hints
+from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.verification import checksums_of_file
 from lightning_memopt.errors import CheckpointError, MemOptWarning
 
@@ -35,8 +36,7 @@ def recover(callback: ModelCheckpointBase, merger: Merger, places: Sequence[Path
 def _is_whole_or_set_aside(shards: Path) -> bool:
     """Damaged shards would fail their merge, and with it every later run in this folder."""
     try:
-        with keeping_objects():
-            checksums.verify(checksums_of_file(shards) if shards.is_file() else open_checkpoint(shards)._checksums)
+        checksums.verify(checksums_of_file(shards) if shards.is_file() else _read(shards)._checksums)
     except (CheckpointError, FileNotFoundError) as error:
         if not shards.exists():  # their own job is alive, and has merged them
             return False
@@ -48,12 +48,16 @@ def _is_whole_or_set_aside(shards: Path) -> bool:
     return True
 
 
+def _read(shards: Path) -> LogicalState:
+    return detection.read(shards, Hints(), keeps_objects=True)
+
+
 def _last_for(callback: ModelCheckpointBase, shards: Path, destination: Path) -> Path:
     """Returns the `last` of the run that wrote `shards`, which need not be the only one in the folder."""
     if destination.name.startswith(callback.CHECKPOINT_NAME_LAST):
         return destination
-    with suppress(CheckpointError, KeyError), keeping_objects():
-        saved = open_checkpoint(shards).trainer["callbacks"][callback.state_key]["last_model_path"]
+    with suppress(CheckpointError, KeyError):
+        saved = _read(shards).trainer["callbacks"][callback.state_key]["last_model_path"]
         if (name := Path(str(saved)).name).endswith(callback.FILE_EXTENSION):
             return Path(callback.dirpath or "", name)
     return _free_last(callback, destination.resolve())

@@ -8,23 +8,20 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import CallbackBase, LightningModule, Trainer
-from lightning_memopt._notices import Notices, listed
-from lightning_memopt._scoped import attributes
-from lightning_memopt.callbacks.placement import Placement
-from lightning_memopt.checkpoint import open_checkpoint
+from lightning_memopt.callbacks.pretrained_names import PretrainedNames
+from lightning_memopt.checkpoint import frozen, open_checkpoint
 from lightning_memopt.checkpoint.formats import huggingface_trainer
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.hints import Splits
 from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
-from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.parallel.state import load_state
-from lightning_memopt.trainer import resuming, verifying
+from lightning_memopt.errors import CheckpointError, ConfigurationError, Notices, listed
+from lightning_memopt.optim.parameters import load_states
+from lightning_memopt.trainer import load
+from lightning_memopt.trainer.optimizer_state import FullShape, restore_optimizers
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
@@ -80,7 +77,7 @@ class ResumeFromShardsMixin(CallbackBase):
                 "single device, or merge the checkpoint with `memopt aggregate` and load that."
             )
         if trainer.global_step == 0:
-            self._overrides.enter_context(lightning.providing_checkpoint(trainer, partial(self._checkpoint, trainer)))
+            self._overrides.enter_context(lightning.without_own_checkpoint(trainer, partial(self._load, trainer)))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._overrides.close()
@@ -91,58 +88,60 @@ class ResumeFromShardsMixin(CallbackBase):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._overrides.close()
 
+    def _load(self, trainer: Trainer) -> Callable[[], None]:
+        """Loads the weights, and returns what loads the rest."""
+        checkpoint, model, strategy = self._checkpoint(trainer), trainer.lightning_module, trainer.strategy
+        if isinstance(strategy, StrategyMixin):
+            strategy.load_model_state_dict(checkpoint, strict=False)
+        else:
+            frozen.require_same_base(checkpoint, model)
+            model.load_state_dict(checkpoint["state_dict"], strict=False)
+        return partial(self._load_training_state, trainer, checkpoint)
+
+    def _load_training_state(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        strategy, precision = trainer.strategy, trainer.precision_plugin
+        if not checkpoint["optimizer_states"]:
+            return
+        if isinstance(strategy, StrategyMixin):
+            strategy.load_optimizer_state_dict(checkpoint)
+        else:
+            restore_optimizers(trainer, checkpoint, load_states, _full_shape(strategy), self._notices)
+        for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
+            config.scheduler.load_state_dict(state)
+        if state := checkpoint.get(type(precision).__qualname__):
+            precision.load_state_dict(state)
+
     def _checkpoint(self, trainer: Trainer) -> dict[str, Any]:
         model, strategy = trainer.lightning_module, trainer.strategy
         takes_optimizer = self._takes_optimizer and trainer.state.fn == "fit"
         state = self._open(optimizer=takes_optimizer)
         if isinstance(strategy, StrategyMixin):  # under the others each rank reads, and so verifies, whole tensors
             of_weights = (checksum for weight in state.weights.values() for checksum in weight.checksums())
-            verifying.verify_together(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
+            load.verify_together(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
         state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state, model), self._rename)
         state, base = self._placed(state, model) if state.format in _OF_A_SUBMODULE else (state, [])
-        frozen = lightning_format.own_section(state.trainer).get("frozen", {})
+        left_out = frozen.left_out(state.trainer)
         if not takes_optimizer:
             state = replace(state, step=0, trainer={})
         elif not state.optimizers:
             raise CheckpointError(f"{self._path} has no optimizer state. Pass optimizer=False to take its weights.")
         kept = ("lr_schedulers", "MixedPrecision")
         state.trainer = {key: state.trainer[key] for key in kept if key in state.trainer}
-        checkpoint = resuming.as_lazy_checkpoint(state)
+        checkpoint = load.as_lazy_checkpoint(state)
 
-        frozen = {renamed: value for name, value in frozen.items() if (renamed := self._rename(name))}
-        checkpoint["state_dict"] = resuming.with_ties(model, checkpoint["state_dict"])
+        left_out = {renamed: value for name, value in left_out.items() if (renamed := self._rename(name))}
+        checkpoint["state_dict"] = load.with_ties(model, checkpoint["state_dict"])
         lacking = [name for name in model.state_dict() if any(fnmatchcase(name, glob) for glob in self._may_lack)]
-        resuming.require_fitting(model, checkpoint["state_dict"], _full_shape(strategy), {*lacking, *frozen, *base})
-        lightning_format.note(checkpoint, frozen=frozen)
-
-        def load_weights(checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-            if isinstance(strategy, StrategyMixin):
-                type(strategy).load_model_state_dict(strategy, checkpoint, strict=False)
-            else:
-                resuming.require_same_base(model, frozen, nn.Parameter.detach)
-                model.load_state_dict(checkpoint["state_dict"], strict=False)
-
-        def load_optimizers(checkpoint: Mapping[str, Any]) -> None:
-            if not checkpoint["optimizer_states"]:
-                return
-            if isinstance(strategy, StrategyMixin):
-                type(strategy).load_optimizer_state_dict(strategy, checkpoint)
-            else:
-                resuming.restore_optimizers(trainer, checkpoint, load_state, _full_shape(strategy), self._notices)
-
-        # The module's `on_load_checkpoint` expects what its own `on_save_checkpoint` wrote.
-        self._overrides.enter_context(attributes(model, on_load_checkpoint=None))
-        self._overrides.enter_context(
-            attributes(strategy, load_model_state_dict=load_weights, load_optimizer_state_dict=load_optimizers)
-        )
+        load.require_fitting(model, checkpoint["state_dict"], _full_shape(strategy), {*lacking, *left_out, *base})
+        lightning_format.note(checkpoint, frozen=left_out)
         return checkpoint
 
     def _placed(self, state: LogicalState, model: LightningModule) -> tuple[LogicalState, list[str]]:
         """Also returns the base model's tensors, if the checkpoint is an adapter's and so leaves them out."""
-        placement = Placement(model)
-        prefix = placement.prefix_for(state.weights) if self._key_map is None else ""
-        base = placement.base_of([prefix + name for name in state.weights])
-        return _renamed(state, lambda name: placement.with_adapter_name(prefix + name)), base
+        known = PretrainedNames(model)
+        prefix = known.prefix_for(state.weights) if self._key_map is None else ""
+        base = known.base_of([prefix + name for name in state.weights])
+        return _renamed(state, lambda name: known.with_adapter_name(prefix + name)), base
 
     def _from_megatron(self, state: LogicalState, model: LightningModule) -> LogicalState:
         pretrained = fitting.pretrained_models(model)
@@ -171,7 +170,7 @@ class ResumeFromShardsMixin(CallbackBase):
         return None if replacement is None else replacement + name.removeprefix(prefix)
 
 
-def _full_shape(strategy: object) -> resuming.FullShape:
+def _full_shape(strategy: object) -> FullShape:
     if isinstance(strategy, StrategyMixin):
         return strategy._full_shape
     return lambda tensor: getattr(tensor, "ds_shape", tensor.shape)  # under Lightning's DeepSpeedStrategy

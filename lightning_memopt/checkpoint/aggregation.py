@@ -11,9 +11,8 @@ from typing import Any, Literal
 import torch
 from tqdm import tqdm
 
-from lightning_memopt._atomic import atomic_write
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint import checksums, folders, parameter_order, torch_writer
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.detection import open_checkpoint
 from lightning_memopt.checkpoint.formats import deepspeed_universal, lightning, safetensors
 from lightning_memopt.checkpoint.formats.universal_writer import Universal
@@ -22,7 +21,7 @@ from lightning_memopt.checkpoint.megatron import huggingface, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import Cast
-from lightning_memopt.errors import CheckpointError, MemOptWarning
+from lightning_memopt.errors import CheckpointError, MemOptWarning, listed
 
 _CONFIG = "config.json"
 

@@ -10,8 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from lightning_memopt._notices import listed
-from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, listed
 
 try:
     from zlib_ng.zlib_ng import crc32, crc32_combine

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning_memopt._compat import importing
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint import folders, naming, torch_reader
 from lightning_memopt.checkpoint.checksums import Checksums
 from lightning_memopt.checkpoint.files import inside, reading, starts_with
@@ -29,7 +28,7 @@ from lightning_memopt.checkpoint.formats import (
 )
 from lightning_memopt.checkpoint.hints import Hints, Splits
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError, ConfigurationError, MissingCheckpointError
+from lightning_memopt.errors import CheckpointError, ConfigurationError, MissingCheckpointError, listed
 
 Reader = Callable[..., LogicalState]
 
@@ -69,8 +68,11 @@ def open_checkpoint(
     return state
 
 
-def read(path: Path, hints: Hints, *, merged: bool = False) -> LogicalState:
-    """With `merged`, reads what is at `path` even if newer shards wait to take its place."""
+def read(path: Path, hints: Hints, *, merged: bool = False, keeps_objects: bool = False) -> LogicalState:
+    """With `merged`, reads what is at `path` even if newer shards wait to take its place.
+
+    One that `keeps_objects` has stand-ins for them, which suits it only for being written out again.
+    """
     with reading(path):
         reader, location = locate(path, merged=merged)
     if hints.args and reader not in _MEGATRON_READERS:
@@ -79,6 +81,8 @@ def read(path: Path, hints: Hints, *, merged: bool = False) -> LogicalState:
     checksums.tensors_in = partial(naming.tensors_in, None)
     with checksums.collecting(), reading(location):
         state = reader(location, hints) if reader in (*_MEGATRON_READERS, _read_hdf5) else reader(location)
+        if not keeps_objects:
+            state._simplify()
         state._checksums, checksums.tensors_in = checksums, partial(naming.tensors_in, state)
     hints.require_fitting(state.weights)
     return state

@@ -14,8 +14,7 @@ from zipfile import BadZipFile
 
 import fsspec
 
-from lightning_memopt._notices import listed
-from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError, listed
 
 _REMOTE_BLOCK = 1 << 23
 _MAX_DIMENSIONS = 64

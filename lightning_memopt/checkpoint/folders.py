@@ -5,8 +5,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from lightning_memopt._atomic import atomic_write, is_abandoned, partial_path, partial_paths, sync_folder
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_memopt.checkpoint.atomic import atomic_write, is_abandoned, partial_path, partial_paths, sync_folder
 from lightning_memopt.errors import CheckpointError
 
 LATEST = "latest"
@@ -14,6 +18,13 @@ TAG = "checkpoint"  # what Lightning's DeepSpeedStrategy calls the inner folder
 
 _SHARDS = ".shards"
 _TAGS = {TAG, f"{TAG}-next"}
+
+
+def local_path(url: Any) -> Path | None:
+    if os.fspath(url).startswith(("http://", "https://")):  # fsspec would need aiohttp only to say so
+        return None
+    filesystem, path = fsspec.url_to_fs(os.fspath(url))
+    return Path(path) if isinstance(filesystem, LocalFileSystem) else None
 
 
 def publish(staged: Path, destination: Path) -> None:

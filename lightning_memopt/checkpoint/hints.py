@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.bundles import Bundle, combined, compared
 from lightning_memopt.checkpoint.splits import Split
-from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.errors import CheckpointError, ConfigurationError, listed
 
 Rule = Split | Literal["replicated", "first"]
 Splits = Mapping[str, str | int]

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from lightning_memopt._compat import importing
-from lightning_memopt._notices import summary
 from lightning_memopt.checkpoint import detection, positions
 from lightning_memopt.checkpoint.files import inside, read_json
 from lightning_memopt.checkpoint.formats import huggingface_trainer
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
-from lightning_memopt.errors import CheckpointError, MemOptWarning
+from lightning_memopt.errors import CheckpointError, MemOptWarning, summary
 
 _BUFFERS = (".running_mean", ".running_var")  # they have the shape of the parameters beside them
 

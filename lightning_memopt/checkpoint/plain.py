@@ -1,9 +1,7 @@
 """Turns what an unpickled file holds besides weights into plain data."""
 
 import posixpath
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,9 +13,7 @@ from lightning_memopt.checkpoint.unpickling import MAX_DEPTH, Global, StandIn
 from lightning_memopt.errors import CheckpointError
 
 _MAX_NODES = 1 << 22
-_DATA = StoredTensor | torch.dtype | torch.Size | str | bytes | int | float | np.ndarray | np.generic
-
-_keeps_objects = ContextVar("keeps_objects", default=False)
+_DATA = StoredTensor | torch.Tensor | torch.dtype | torch.Size | str | bytes | int | float | np.ndarray | np.generic
 
 
 def mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -46,29 +42,25 @@ def classes_in(value: Any) -> list[str]:
     return list(dict.fromkeys(name for part in parts for name in classes_in(part)))
 
 
-@contextmanager
-def keeping_objects() -> Iterator[None]:
-    """A checkpoint that is opened within keeps its stand-ins, which suits it only for being written out again."""
-    token = _keeps_objects.set(True)
-    try:
-        yield
-    finally:
-        _keeps_objects.reset(token)
+def bounded(value: Any) -> Any:
+    """Returns a copy of the containers, which is safe to walk: it refuses those that refer to themselves."""
+    return Simplifier(keeps_objects=True)(value)
 
 
 class Simplifier:
     """Configs, paths and NumPy's data keep their values. Any other object becomes its class name, and is noted."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_objects: bool = False) -> None:
+        self._keeps_objects = keeps_objects
         self.unknown: dict[str, None] = {}
         self._nodes = 0
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
-        if _keeps_objects.get():
-            return value
         self._nodes += 1
         if depth > 2 * MAX_DEPTH or self._nodes > _MAX_NODES:
             raise CheckpointError("its settings refer to themselves.")
+        if self._keeps_objects and not (isinstance(value, dict) or type(value) in (list, tuple, set)):
+            return value
         if isinstance(value, StandIn):
             return self(self._content(value, depth), depth + 1)
         if isinstance(value, dict):

@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_memopt._atomic import atomic_write
 from lightning_memopt.checkpoint import detection, folders, torch_writer
 from lightning_memopt.checkpoint.aggregation import warn_of_omissions
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.bundles import bundled
 from lightning_memopt.checkpoint.formats import megatron_ranks, megatron_writer
 from lightning_memopt.checkpoint.hints import Hints, Splits

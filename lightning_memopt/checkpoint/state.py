@@ -68,16 +68,21 @@ class LogicalState:
     ) -> "LogicalState":
         """From what was unpickled. `source` is the file that `trainer` came from."""
         weights = {name: value for name, value in state_dict.items() if isinstance(value, StoredTensor)}
-        state = cls(format, weights, _trainer_file=source, **rest)
-        state.extra_state = Simplifier()({name: value for name, value in state_dict.items() if name not in weights})
-        for key, value in trainer.items():
-            simplify = Simplifier()
-            state.trainer[key] = simplify(value)
-            if simplify.unknown:
-                state.unknown_objects[key] = list(simplify.unknown)
+        extra_state = {name: value for name, value in state_dict.items() if name not in weights}
+        state = cls(format, weights, trainer=dict(trainer), extra_state=extra_state, _trainer_file=source, **rest)
         if state.step is None and type(state.trainer.get("global_step")) is int:
             state.step = state.trainer["global_step"]
         return state
+
+    def _simplify(self) -> None:
+        """Turns the stand-ins for pickled objects, as a reader leaves them, into plain data."""
+        self.extra_state = Simplifier()(self.extra_state)
+        for optimizer in self.optimizers:
+            optimizer.groups, optimizer.state = Simplifier()((optimizer.groups, optimizer.state))
+        for key, value in self.trainer.items():
+            self.trainer[key] = (simplify := Simplifier())(value)
+            if simplify.unknown:
+                self.unknown_objects[key] = list(simplify.unknown)
 
     @property
     def ties(self) -> dict[str, str]:

@@ -1,9 +1,13 @@
 """Whether a value from YAML suits a parameter's annotation. What cannot be judged is accepted."""
 
+import json
 import os
 from collections.abc import Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaError
 
 _IN_WORDS = {
     bool: "true or false",
@@ -17,34 +21,19 @@ _IN_WORDS = {
 
 
 def accepts(annotation: Any, value: Any) -> bool:
-    kind, arguments = get_origin(annotation) or annotation, get_args(annotation)
-    if isinstance(value, dict) and "_target_" in value:
-        return True
-    if kind in (Union, UnionType):
-        return any(accepts(option, value) for option in arguments)
-    if kind is Literal:
-        return value in arguments
-    if kind is Annotated:
-        return accepts(arguments[0], value)
-    if kind is Any or not isinstance(kind, type):
-        return True
-    if kind is bool:
-        return value in (True, False)
-    if kind in (int, float):
-        return isinstance(value, int | kind) and not isinstance(value, bool)
-    if issubclass(kind, os.PathLike):
-        return isinstance(value, str | os.PathLike)
-    if isinstance(value, list) and kind in (tuple, set, frozenset):
-        return True
     try:
-        if not isinstance(value, kind):
-            return isinstance(value, dict) and issubclass(kind, Mapping)  # such as a TypedDict or a DictConfig
-    except TypeError:  # a protocol
-        return True
-    if isinstance(value, dict) and len(arguments) == 2:
-        return all(accepts(arguments[1], item) for item in value.values())
-    if isinstance(value, list | str) and len(arguments) == 1:
-        return isinstance(value, list) and all(accepts(arguments[0], item) for item in value)
+        text = json.dumps([value])  # which YAML's values are too, so a list passes for a tuple and text for a path
+        TypeAdapter(tuple[annotation], config={"arbitrary_types_allowed": True}).validate_json(text, strict=True)
+    except ValidationError as error:
+        # Hydra builds a `_target_`, and any class may be a mapping.
+        is_open = isinstance(value, dict) and any(each["type"] == "needs_python_object" for each in error.errors())
+        return (
+            is_open
+            or '"_target_"' in text
+            or (type(value) is int and value in (0, 1) and accepts(annotation, bool(value)))
+        )
+    except (TypeError, NameError, RuntimeError, SchemaError):
+        pass
     return True
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_memopt._notices import listed
 from lightning_memopt.cli.checking import leaves, references
+from lightning_memopt.errors import listed
 
 _NOT_OF_THE_RUN = ("run_dir", "ckpt_path", "trust_checkpoint", "optimized_metric")
 # These leave a finished run finished.

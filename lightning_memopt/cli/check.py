@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lightning_memopt._atomic import atomic_write
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.device import Accelerator, device_of
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError

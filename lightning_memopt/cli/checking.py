@@ -19,10 +19,9 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_memopt._notices import first_line
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli.annotations import accepts, in_words
-from lightning_memopt.errors import ConfigurationError, MemOptWarning
+from lightning_memopt.errors import ConfigurationError, MemOptWarning, first_line
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 _OBJECTS = ("model", "data", "strategy", "trainer")

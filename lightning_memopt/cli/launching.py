@@ -21,7 +21,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_memopt._scoped import attributes, environment
+from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.errors import ConfigurationError, MemOptError
 
 EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback

@@ -8,10 +8,9 @@ from typing import Any
 import lightning.pytorch as pl
 import torch.distributed as dist
 
-from lightning_memopt._atomic import atomic_write
-from lightning_memopt._notices import listed
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.cli.checking import guess
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, listed
 
 Objective = float | list[float] | None
 

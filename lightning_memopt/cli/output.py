@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from tqdm import tqdm
 
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli.launching import is_speaker
 
 _SECONDS_BETWEEN_LINES = 60.0

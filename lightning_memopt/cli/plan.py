@@ -56,6 +56,7 @@ def plan(config: DictConfig) -> str:
         raise ConfigurationError(f"tensor_parallel={options.tensor_parallel} does not divide {ranks} devices.")
     here = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "logger": False, "enable_checkpointing": False}
     trainer = build(config.trainer, **here)
+    options = options.with_backend(trainer.precision)
     setting = replace(planning.setting_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
     model, batch = _without_weights(config, trainer)
     split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
@@ -185,6 +186,6 @@ def _call(plan: Plan, options: Options, written: Any) -> str:
     defaults = MemOptStrategy.__init__.__kwdefaults__ or {}
     arguments = {name: value for name, value in written.items() if name in defaults and value != defaults[name]}
     arguments |= {"zero_stage": plan.sharding.stage or None, "offload": plan.sharding.offload}
-    if plan.sharding.stage and not options.zero.stage:  # a stage that is set by hand would choose differently
+    if plan.sharding.stage and not options.zero.stage:  # under bf16-true a stage that is set by hand chooses otherwise
         arguments["zero_backend"] = plan.sharding.backend
     return f"strategy = {planning.as_python(arguments)}"

@@ -15,16 +15,16 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_memopt._atomic import atomic_write
 from lightning_memopt._compat import lightning
 from lightning_memopt.checkpoint import folders
+from lightning_memopt.checkpoint.atomic import atomic_write
+from lightning_memopt.checkpoint.folders import local_path
 from lightning_memopt.cli import metrics
 from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.checking import leaves
 from lightning_memopt.cli.output import say
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.trainer.preemption import RestartPoints
-from lightning_memopt.trainer.saving import local_path
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 _CONFIG, _FINISHED, _LAST, _LOCK, _PREVIOUS = "config.yaml", "finished", "last.ckpt", ".lock", "previous"

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt._compat import lightning
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli import launching, metrics, output, sweeps
 from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, complete, compose, import_from, split_sources
 from lightning_memopt.cli.run_folder import RunFolder

@@ -8,15 +8,17 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_memopt._compat.libc import page_out, unmap_pages
 from lightning_memopt._compat.torch import storage_id, tensors_in
-from lightning_memopt._native import page_out, unmap_pages
 from lightning_memopt.device.footprint import MIB
+from lightning_memopt.device.polling import Poller
 
 WINDOW = 16 * MIB
 WINDOW_WITH_LATENCY = 64 * MIB  # with what an operator can map before the thread looks again
@@ -59,7 +61,7 @@ class PageWindow:
         self._lowest, self._last_drop = self._mapped(), time.monotonic()
         self._loader: int | None = None  # the thread that reads others' files
         self._is_loader_due = False
-        threading.Thread(target=_poll, args=(weakref.ref(self),), name="memopt-pages", daemon=True).start()
+        Poller("pages", partial(_check, weakref.ref(self)))
 
     def limit(self) -> None:
         level = self._mapped()
@@ -100,12 +102,10 @@ class PageWindow:
         return int(os.pread(self._statistics, 128, 0).split()[2]) * mmap.PAGESIZE
 
 
-def _poll(reference: weakref.ref[PageWindow]) -> None:
-    while window := reference():
+def _check(reference: weakref.ref[PageWindow]) -> float | None:
+    if window := reference():
         window.limit()
-        interval = window.interval
-        del window
-        time.sleep(interval)
+    return window.interval if window else None
 
 
 def _mapped_bytes() -> int:

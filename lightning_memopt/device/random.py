@@ -1,13 +1,14 @@
 """The global random streams."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
-from lightning_memopt.device import HOST, Accelerator
+from lightning_memopt.device import HOST, Accelerator, device_of
 
 
 class RandomState:
@@ -43,3 +44,25 @@ def keeping_random_state() -> Iterator[None]:
         yield
     finally:
         state.restore()
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """Returns the states of PyTorch's, Python's and NumPy's generators, in types that `weights_only=True` loads."""
+    version, words, gaussian = random.getstate()
+    name, keys, *rest = np.random.get_state()
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": (version, torch.tensor(words, device="cpu"), gaussian),
+        "numpy": (name, torch.from_numpy(np.asarray(keys).astype(np.int64)), *rest),
+    }
+    return state | ({} if device_of(device).is_host else {device.type: device_of(device).generator.get_state()})
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(state["torch"].clone())
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))
+    name, keys, *rest = state["numpy"]
+    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
+    if device.type in state:
+        device_of(device).generator.set_state(state[device.type].clone())

@@ -1,16 +1,39 @@
-"""Moves live tensors between memory and files. They stay the same objects."""
+"""Copies tensors to files, and moves live ones between memory and files. Those stay the same objects."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import base_of, storage_id, unobserved, users_of
-from lightning_memopt._native import return_freed_memory
+from lightning_memopt.device import heap
 from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.paging import WINDOW
 from lightning_memopt.device.state_files import StateFiles, can_stream, drop_pages, is_on_file
+from lightning_memopt.errors import CheckpointError, ConfigurationError
+
+
+class Spill:
+    """Copies tensors to host memory until `memory_bytes` are used, and from then on to files in `folder`."""
+
+    def __init__(self, folder: Path, memory_bytes: int) -> None:
+        self._folder, self._room = folder, memory_bytes
+        self._files: StateFiles | None = None
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if not can_stream(tensor) or tensor.nbytes <= self._room:
+            self._room -= tensor.nbytes
+            return tensor.to("cpu", copy=True)
+        heap.trim()  # of the tensors before this one
+        try:
+            self._files = self._files or StateFiles(self._folder)
+            return self._files.copy_of(tensor)
+        except (ConfigurationError, OSError) as error:
+            cause = error.__cause__ or error
+            raise CheckpointError(f"Gathered tensors cannot be written to {self._folder}: {cause}") from error
 
 
 def to_files(tensors: Iterable[Tensor], files: StateFiles) -> list[Tensor]:
@@ -50,10 +73,10 @@ def _move(tensors: Sequence[Tensor], copy: Callable[[Tensor], Tensor]) -> list[T
             continue
         relocate(sharing, copy)
         if (freed := freed + sharing[0].nbytes) > WINDOW:
-            return_freed_memory()
+            heap.trim()
             freed = 0
     if freed > MIB:  # a model is built a weight at a time, and glibc would keep them all
-        return_freed_memory()
+        heap.trim()
     return left
 
 

@@ -4,12 +4,10 @@ Such a tensor is an ordinary one, so any code may read or write it at any time. 
 kernel caches them, writes them back, and brings them in again at the next touch.
 """
 
-import ctypes
 import errno
 import mmap
 import os
 import shutil
-import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,11 +18,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from lightning_memopt._compat.libc import make_writable, map_privately
 from lightning_memopt._compat.torch import storage_id, unobserved
-from lightning_memopt._native import make_writable, map_privately
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.paging import PageWindow
+from lightning_memopt.device.scratch_file import ScratchFile, in_pages
 from lightning_memopt.errors import ConfigurationError
 
 _SMALLEST = 1 << 14  # bytes. A smaller tensor stays in memory
@@ -35,7 +34,7 @@ _files: weakref.WeakSet["_File"] = weakref.WeakSet()
 
 
 class StateFiles:
-    """Allocates from files without names, which go with the process. Every byte has its room on the disk beforehand."""
+    """Allocates from scratch files. Every byte has its room on the disk beforehand."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -44,22 +43,22 @@ class StateFiles:
         self._free: dict[int, list[tuple[_File, int]]] = defaultdict(list)  # by size
         self._reuses, self._process = False, os.getpid()
         self._reader = ThreadPoolExecutor(1, "memopt-read-ahead")
-        with self._explaining():
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        if is_in_memory(folder):
-            raise self._unsuitable("it is a tmpfs, whose files are kept in memory")
 
     @classmethod
     def at(cls, folder: Path) -> "StateFiles":
-        """Returns the process's files in that folder. They last for as long as one of their tensors does."""
-        return _open.get(folder) or _open.setdefault(folder, cls(folder))
+        """Returns the process's files in a folder on a disk. They last for as long as one of their tensors does."""
+        if not (files := _open.get(folder)):
+            with (files := cls(folder))._explaining():
+                ScratchFile(folder)
+            if is_in_memory(folder):
+                raise files._unsuitable("it is a tmpfs, whose files are kept in memory")
+        return _open.setdefault(folder, files)
 
     # Room
 
     def reserve(self, sizes: Iterable[int]) -> None:
         """Takes room on the disk for tensors of these sizes, which are still to come."""
-        if needed := sum(_in_pages(each) for each in sizes if is_worth_a_file(each)):
+        if needed := sum(in_pages(each) for each in sizes if is_worth_a_file(each)):
             with self._explaining(needed):
                 if needed > shutil.disk_usage(self.folder).free:  # a failed attempt would fill the disk for a moment
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -81,14 +80,14 @@ class StateFiles:
                 file.give_back(file.used, len(file.mapping) - file.used)
 
     def _allocate(self, count: int) -> Tensor:
-        room = _in_pages(count)
+        room = in_pages(count)
         if self._free[room]:
             file, start = self._free[room].pop()
         else:
             with self._explaining(room):
                 if not (fitting := [each for each in self._own if each.used + room <= len(each.mapping)]):
                     so_far = sum(each.used for each in self._own)
-                    self._own.append(_File(self.folder, max(room, _in_pages(so_far // 4), _SMALLEST_FILE)))
+                    self._own.append(_File(self.folder, max(room, in_pages(so_far // 4), _SMALLEST_FILE)))
                 file = (fitting or self._own)[-1]
                 os.posix_fallocate(file.descriptor, start := file.used, room)
             file.used += room
@@ -119,19 +118,14 @@ class StateFiles:
         return self.copy_of(tensor) if can_stream(tensor) and not is_on_file(tensor) else tensor.to("cpu")
 
     def write(self, target: Tensor, values: Tensor) -> None:
-        """Fills a dense tensor on a file. Unlike a copy into the mapping, this reads and maps no page."""
+        """Fills a dense tensor on a file."""
         if not target.numel():
             return
         file, start = _place_of(target)
         with unobserved(), self._explaining():
             is_alike = values.stride() == target.stride() and values.is_cpu and values.dtype == target.dtype
             source = values if is_alike else torch.empty_like(target).copy_(values)
-            # `Tensor.numpy` would forbid resizing its storage from then on, which FSDP2 does.
-            rest = memoryview((ctypes.c_char * source.nbytes).from_address(source.data_ptr()))
-            while rest:
-                count = os.pwrite(file.descriptor, rest[: 8 * MIB], start)
-                rest, start = rest[count:], start + count
-                self.window.limit()  # the source may be mapped
+            file.write(start, source, self.window.limit)  # the source may be mapped
 
     def prepare_to_write(self, tensor: Tensor) -> None:
         """Maps a dense tensor's pages at once. A file system that copies on write says here if it is full."""
@@ -166,13 +160,11 @@ class StateFiles:
         )
 
 
-class _File:
+class _File(ScratchFile):
     def __init__(self, folder: Path, length: int) -> None:
-        file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, file.close).atexit = False
-        file.truncate(length)
-        self.descriptor, self.used = file.fileno(), 0
-        self.mapping = mmap.mmap(self.descriptor, length)
+        super().__init__(folder)
+        os.ftruncate(self.descriptor, length)
+        self.mapping, self.used = self.map(0, length, is_shared=True), 0
         self.address = torch.frombuffer(self.mapping, dtype=torch.uint8).data_ptr()
         _files.add(self)
 
@@ -235,10 +227,6 @@ def _place_of(tensor: Tensor) -> tuple[_File, int]:
     file = _file_at(tensor.data_ptr())
     assert file
     return file, tensor.data_ptr() - file.address
-
-
-def _in_pages(count: int) -> int:
-    return count + -count % mmap.PAGESIZE
 
 
 def _leave_to_parent() -> None:

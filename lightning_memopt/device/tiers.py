@@ -1,8 +1,6 @@
 """The memory below a device's own: files for a CPU, and pinned host memory for a GPU."""
 
-import mmap
 import os
-import tempfile
 import weakref
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from lightning_memopt.device.scratch_file import ScratchFile, in_pages
 from lightning_memopt.errors import ConfigurationError
 
 
@@ -35,7 +34,7 @@ class Tier(Protocol):
 
 
 class Files:
-    """Writes to files without names, which go with the process, and maps them to read.
+    """Writes to scratch files, and maps them to read.
 
     The kernel writes back and reads ahead meanwhile. What it caches is not the process's, and gives way when memory is
     short. Each step overwrites the last one's bytes, so a disk with enough cache sees few of them.
@@ -46,8 +45,7 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._files = [_File(folder)]
+            self._files = [_StepFile(folder)]
         except OSError as error:
             raise ConfigurationError(f"`offload_path` must be a folder that can be written: {error}") from error
 
@@ -55,7 +53,7 @@ class Files:
         """A graph that the user keeps may still need its part of a file, and another file then takes over."""
         self._files.sort(key=lambda file: bool(file.regions))
         if self._files[0].regions:
-            self._files.insert(0, _File(self._folder))
+            self._files.insert(0, _StepFile(self._folder))
 
     def store(self, data: Tensor) -> Stored:
         return self._files[0].append(data)
@@ -64,30 +62,21 @@ class Files:
         self._files.clear()
 
 
-class _File:
+class _StepFile(ScratchFile):
     def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
         self.regions: weakref.WeakSet[_Region] = weakref.WeakSet()
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self.descriptor = self._file.fileno()
         self._end = 0
 
     def append(self, data: Tensor) -> "_Region":
-        start = self._file.seek(self._end if self.regions else 0)
-        rest = data.numpy().data
-        while rest:
-            rest = rest[self._file.write(rest) :]
-        self._end = start + len(data) + -len(data) % mmap.ALLOCATIONGRANULARITY
+        self.write(start := self._end if self.regions else 0, data)
+        self._end = start + in_pages(len(data))
         self.regions.add(region := _Region(self, start, len(data)))
         return region
 
 
-class _Mapping(mmap.mmap):
-    region: "_Region"  # which must not be overwritten while it is mapped
-
-
 class _Region:
-    def __init__(self, file: _File, start: int, size: int) -> None:
+    def __init__(self, file: _StepFile, start: int, size: int) -> None:
         self._file, self._start, self._size = file, start, size
 
     def prefetch(self) -> None:
@@ -95,8 +84,8 @@ class _Region:
             os.posix_fadvise(self._file.descriptor, self._start, self._size, os.POSIX_FADV_WILLNEED)
 
     def load(self) -> Tensor:
-        mapping = _Mapping(self._file.descriptor, self._size, access=mmap.ACCESS_COPY, offset=self._start)
-        mapping.region = self
+        mapping = self._file.map(self._start, self._size, is_shared=False)
+        mapping.owner = self  # so it is not overwritten while it is mapped
         return torch.frombuffer(mapping, dtype=torch.uint8)
 
 

@@ -4,8 +4,9 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 from types import FrameType
@@ -13,9 +14,9 @@ from types import FrameType
 import torch
 
 from lightning_memopt._compat.python import frame_of_thread
-from lightning_memopt._native import keep_no_freed_tensors, return_freed_memory
-from lightning_memopt.device import HOST, device_of
+from lightning_memopt.device import HOST, device_of, heap
 from lightning_memopt.device.footprint import MIB
+from lightning_memopt.device.polling import Poller
 
 _TRAINERS = {"lightning", "lightning_fabric", "lightning_memopt", "lightning_utilities", "pytorch_lightning"}
 _NOT_THE_USERS = _TRAINERS | sys.stdlib_module_names | {"deepspeed", "torch"}
@@ -49,7 +50,8 @@ class MemoryWatch:
         self._mark = self._seen = 0  # the kernel's or the allocator's peak when last read, and the thread's since then
         self._code: str | None = None
         self._usual: float = budget
-        self._wake = threading.Event()
+        self._poller: Poller | None = None
+        self._after_trim = 0
 
     def level(self) -> int:
         return self._memory.in_use()
@@ -57,10 +59,10 @@ class MemoryWatch:
     def settled(self) -> int:
         """Returns the bytes in use, once what was freed has been returned."""
         if self._memory.is_host:
-            return_freed_memory()
+            heap.trim()
             if self._memory.in_use() > self._ceiling:
                 self._release_caches()
-                return_freed_memory()
+                heap.trim()
         self.fullest = max(self.fullest, level := self._memory.in_use())
         return level
 
@@ -84,7 +86,8 @@ class MemoryWatch:
         """Within this context no freed memory is kept, so that `fullest` becomes what is really needed."""
         ceiling, self._ceiling = self._ceiling, 0
         mark, self.fullest = self._memory.peak(), 0
-        self._wake.set()
+        if self._poller:
+            self._poller.wake()
         try:
             yield
         finally:
@@ -99,30 +102,19 @@ class MemoryWatch:
             yield
             return
         if HOST.address_limit() < _ADDRESSES_PER_BYTE * self.budget:  # which also counts what the heap has returned
-            keep_no_freed_tensors()
-        done = threading.Event()
-        thread = threading.Thread(target=self._poll, args=(done, threading.get_ident()), name="memopt-memory")
-        thread.daemon = True
-        thread.start()
-        try:
+            heap.map_each_tensor()
+        self._poller = Poller("memory", partial(self._check, threading.get_ident()))
+        with closing(self._poller):
             yield
-        finally:
-            done.set()
-            self._wake.set()
-            thread.join()
 
-    def _poll(self, done: threading.Event, main_thread: int) -> None:
-        settled = 0
-        while not done.is_set():
-            level = self._memory.in_use()
-            if level > max(self.budget, self._seen):
-                self._seen, self._code = level, _users_code(frame_of_thread(main_thread))
-            ceiling = self._ceiling
-            if level > max(ceiling, settled + _WORTH_RETURNING):
-                level = settled = self.settled()
-            settled = min(settled, level)
-            if self._wake.wait(min(max((ceiling - level) / self._rate, _SHORTEST_SLEEP), _LONGEST_SLEEP)):
-                self._wake.clear()
+    def _check(self, main_thread: int) -> float:
+        level, ceiling = self._memory.in_use(), self._ceiling
+        if level > max(self.budget, self._seen):
+            self._seen, self._code = level, _users_code(frame_of_thread(main_thread))
+        if level > max(ceiling, self._after_trim + _WORTH_RETURNING):
+            level = self._after_trim = self.settled()
+        self._after_trim = min(self._after_trim, level)
+        return min(max((ceiling - level) / self._rate, _SHORTEST_SLEEP), _LONGEST_SLEEP)
 
 
 def _users_code(frame: FrameType | None) -> str | None:

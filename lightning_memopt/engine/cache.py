@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from lightning_memopt._atomic import atomic_write
-from lightning_memopt._notices import Notices
+from lightning_memopt.checkpoint.atomic import atomic_write
+from lightning_memopt.errors import Notices
 
 _DIGEST_BYTES = 32
 

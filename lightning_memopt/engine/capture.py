@@ -11,10 +11,10 @@ import torch
 from torch import fx
 
 from lightning_memopt._compat.torch import capture_restart, captured
-from lightning_memopt._notices import Notices, summary
 from lightning_memopt.engine.coverage import Coverage
 from lightning_memopt.engine.gradients import Differentiable, Listener
-from lightning_memopt.engine.replay import Tape
+from lightning_memopt.engine.tape import Tape
+from lightning_memopt.errors import Notices, summary
 
 if TYPE_CHECKING:
     from lightning_memopt.engine.backends import Backend
@@ -42,7 +42,7 @@ class Trace:
     """What one call of a block may do, and what it did."""
 
     listener: Listener
-    checked: set[Coverage] | None  # the graphs that may run. In a trial all may
+    checked: set[Coverage] | None  # the graphs that may run. In a parity check all may
     graphs: list[Coverage] = field(default_factory=list)
     graph_inputs: set[int] = field(default_factory=set)
     compiled: bool = False

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula, sdpa_backward_flop_count, sdpa_flop_count
 
-from lightning_memopt.engine.replay import drawn_once
+from lightning_memopt.engine.tape import drawn_once
 
 aten = torch.ops.aten
 

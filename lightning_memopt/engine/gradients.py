@@ -13,12 +13,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx
 
-from lightning_memopt._autograd import upstream
 from lightning_memopt._compat.torch import eager_copy, intercept_compiled_backward, storage_id, tensors_in, version_of
-from lightning_memopt._notices import summary
+from lightning_memopt.autograd.graph import upstream
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.engine.conditions import Conditions
-from lightning_memopt.errors import MemOptError
+from lightning_memopt.errors import MemOptError, summary
 
 _SMALL = 1 << 12
 
@@ -49,7 +48,7 @@ class Differentiable:
     def __init__(self, module: fx.GraphModule, unused: frozenset[int]) -> None:
         self.code, self.unused = module.code, unused
         self.eager = eager_copy(module).forward
-        self._written: list[int] = []  # inputs, such as batch statistics. The first call, a trial, finds them
+        self._written: list[int] = []  # inputs, such as batch statistics. The first call, a parity check, finds them
         output = module.graph.output_node()
         results: Any = output.args[0]
         examples = [getattr(node, "meta", {}).get("example_value") for node in results]

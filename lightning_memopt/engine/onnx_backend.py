@@ -14,19 +14,19 @@ from lightning_memopt._compat.torch import (
     compile_with_inductor,
     uses_flex_attention,
 )
-from lightning_memopt._notices import Notices
+from lightning_memopt.engine.assignment import LINEAR, Assignment, is_computation
 from lightning_memopt.engine.backends import Compiled
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.causal_attention import IN_BANDS
 from lightning_memopt.engine.coverage import Coverage, flops_of
 from lightning_memopt.engine.execution import compile_region
 from lightning_memopt.engine.fusion import fuse
-from lightning_memopt.engine.placement import LINEAR, Placement, is_computation
-from lightning_memopt.engine.products import Products
+from lightning_memopt.engine.matmul import Matmul
 from lightning_memopt.engine.regions import assemble, drop_idle_views, schedule
-from lightning_memopt.engine.replay import either, without_results
 from lightning_memopt.engine.runtime import Runtime
+from lightning_memopt.engine.tape import either, without_results
 from lightning_memopt.engine.threads import alone_when_small
+from lightning_memopt.errors import Notices
 
 aten = torch.ops.aten
 
@@ -37,9 +37,9 @@ _IN_PYTORCH = IN_BANDS | dict.fromkeys((aten.view.default, aten._unsafe_view.def
 class OnnxRuntimeBackend:
     def __init__(self, device: torch.device, cache_dir: Path, notices: Notices, profile_dir: Path | None) -> None:
         self._runtime = Runtime(device, GraphCache(cache_dir / "graphs", notices), profile_dir)
-        self._placement = Placement(self._runtime)
+        self._placement = Assignment(self._runtime)
         self.build = self._runtime.build
-        self.products = Products(self._runtime)
+        self.matmul = Matmul(self._runtime)
 
     @property
     def exports(self) -> int:

@@ -13,13 +13,12 @@ import numpy as np
 import torch
 from onnx import ModelProto
 
+from lightning_memopt._compat.libc import dismiss_openmp_threads
 from lightning_memopt._compat.torch import allows_tf32
-from lightning_memopt._native import dismiss_openmp_threads
-from lightning_memopt._notices import first_line
 from lightning_memopt.device import Accelerator
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.onnx_graph import OnnxGraph
-from lightning_memopt.errors import EngineError
+from lightning_memopt.errors import EngineError, first_line
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # By default a tensor may get a free chunk of twice its size, and the arena grows by up to 1 GiB at once. Tensors wander

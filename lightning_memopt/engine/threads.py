@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from lightning_memopt._compat.libc import single_threaded
 from lightning_memopt._compat.torch import Boxed, size_hint, tensors_in
-from lightning_memopt._native import single_threaded
+from lightning_memopt.engine.assignment import is_computation
 from lightning_memopt.engine.coverage import flops_of
-from lightning_memopt.engine.placement import is_computation
 
 _SMALL = 200e6  # FLOPs, about 3 ms on one core
 _FLOPS_PER_ELEMENT = 16  # in the time that it takes to write one

@@ -6,19 +6,17 @@ dispatch mode surrounds just the nodes that operations on logits have made.
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_memopt._autograd import upstream
 from lightning_memopt._compat.torch import TorchDispatchMode, argument_names, tensors_in
+from lightning_memopt.autograd.graph import upstream
 from lightning_memopt.loss.deferred import Deferred
+from lightning_memopt.loss.head import Head
 from lightning_memopt.loss.indexing import BLANK, PADDING, blank
 from lightning_memopt.loss.rowwise import name_of, on_meta
-
-if TYPE_CHECKING:
-    from lightning_memopt.loss.head import Head
 
 
 class Shapes(TorchDispatchMode):

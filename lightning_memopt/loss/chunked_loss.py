@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import is_compiled
-from lightning_memopt._notices import Notices, listed
-from lightning_memopt._scoped import attributes
-from lightning_memopt.blocks.forward import Forward, routed
+from lightning_memopt.blocks.routing import Forward, routed
 from lightning_memopt.device import Device
+from lightning_memopt.errors import Notices, listed
 from lightning_memopt.loss.discovery import InLayer, InStep, linear_heads, vocabularies, vocabulary_weights
 from lightning_memopt.loss.head import Head
+from lightning_memopt.loss.logits import linear
 
 if TYPE_CHECKING:
-    from lightning_memopt.engine.products import Products
+    from lightning_memopt.engine.matmul import Matmul
 
 # Under any function mode these leave their fast path, which also gives other values for padding.
 _WITH_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -70,7 +71,7 @@ class ChunkedLoss:
         if not self._is_in_step:
             return forward(*args, **kwargs)
         self._layer_calls += head.is_vocabulary
-        with InLayer(head.linear):
+        with InLayer(partial(linear, head)):
             return forward(*args, **kwargs)
 
     @contextmanager
@@ -87,7 +88,10 @@ class ChunkedLoss:
         if not self._products or self._has_only_layers.get(training):
             yield
             return
-        mode, calls = InStep({shape: head.linear for shape, head in self._products.items()}), self._layer_calls
+        mode, calls = (
+            InStep({shape: partial(linear, head) for shape, head in self._products.items()}),
+            self._layer_calls,
+        )
         with ExitStack() as stack:
             for module in self._with_a_fast_path:
                 stack.enter_context(routed(module, _unchanged, when_compiled="bypass"))
@@ -119,9 +123,9 @@ class ChunkedLoss:
         for head in self._heads:
             head.most_rows, head.is_planned = rows, True
 
-    def multiply_with(self, products: "Products | None") -> None:
+    def multiply_with(self, matmul: "Matmul | None") -> None:
         for head in self._heads:
-            head.products = products
+            head.matmul = matmul
 
     def chunks(self) -> dict[tuple[int, ...], int]:
         """Returns how many chunks have been projected, by the shape of the weight, for the heads that are chunked."""

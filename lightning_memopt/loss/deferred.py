@@ -5,18 +5,16 @@ As with ordinary tensors, a view shares the storage of its base. So any view wor
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_memopt._compat.torch import TensorWithoutData, running_backward
-from lightning_memopt.loss.evaluation import Pass, plainly
+from lightning_memopt.loss.evaluation import Pass, Reduction, plainly
 from lightning_memopt.loss.expression import ALL_CLASSES, Apply, Constant, Index, Node, Rows, Write, every_row
-
-if TYPE_CHECKING:
-    from lightning_memopt.loss.head import Head
+from lightning_memopt.loss.head import Head
 
 
 @dataclass
@@ -49,8 +47,7 @@ class Deferred(TensorWithoutData):
         window = _window(layout, memory)
         assert window
         memory.rows = Rows(node, rows.numbers[np.argsort(window.places.flatten(), kind="stable")])
-        for head in node.heads:
-            head.attach_reductions(node)
+        _attach_expected_reductions(node)
         return cls.over(memory, layout, device)
 
     @classmethod
@@ -62,12 +59,12 @@ class Deferred(TensorWithoutData):
         return tensor
 
     @classmethod
-    def holding(cls, values: Tensor, layout: Tensor, dim: int, heads: Iterable["Head"]) -> Self:
+    def holding(cls, values: Tensor, layout: Tensor, dim: int, heads: Iterable[Head]) -> Self:
         """Returns a deferred tensor for `values`, which take less memory than the shape that they are broadcast to."""
         return cls.of(layout, values.device, dim, constant(values.expand(layout.shape), layout.shape, dim, heads))
 
     @property
-    def heads(self) -> frozenset["Head"]:
+    def heads(self) -> frozenset[Head]:
         return self.memory.rows.node.heads
 
     def window(self) -> Window | None:
@@ -86,8 +83,7 @@ class Deferred(TensorWithoutData):
         assert self.memory.values is None
         node = Write(self.memory.rows, window.places.flatten(), window.classes, values, adds=adds)
         self.memory.rows = every_row(node)
-        for head in node.heads:
-            head.attach_reductions(node)
+        _attach_expected_reductions(node)
 
     def copy_of_values(self, window: Window) -> Tensor:
         """Computes only what this tensor shows, and leaves its storage deferred."""
@@ -129,7 +125,7 @@ class Deferred(TensorWithoutData):
             self._has_data = True
 
 
-def constant(values: Tensor, shape: Sequence[int], dim: int, heads: Iterable["Head"] = ()) -> Rows:
+def constant(values: Tensor, shape: Sequence[int], dim: int, heads: Iterable[Head] = ()) -> Rows:
     """Returns the rows of an ordinary tensor that is broadcast to `shape`, except along the classes at `dim`."""
     if values.ndim:
         values = values[(None,) * (len(shape) - values.ndim)].movedim(dim, -1)
@@ -138,6 +134,12 @@ def constant(values: Tensor, shape: Sequence[int], dim: int, heads: Iterable["He
 
 def without(shape: Sequence[int], dim: int) -> tuple[int, ...]:
     return (*shape[:dim], *shape[dim + 1 :])
+
+
+def _attach_expected_reductions(node: Node) -> None:
+    for label, function in (item for head in node.heads for item in head.expected(node.signature).items()):
+        if label not in node.reductions:
+            node.reductions[label] = Reduction.of(function, node.length)
 
 
 def _window(tensor: Tensor, memory: Storage) -> Window | None:

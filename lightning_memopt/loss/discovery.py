@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_memopt.blocks.forward import OutsideBlocks
+from lightning_memopt.blocks.routing import OutsideBlocks
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 

@@ -8,16 +8,15 @@ kernel, so chunks are large and are not sliced.
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_memopt._compat.libc import on_huge_pages
 from lightning_memopt._compat.torch import tensors_in
-from lightning_memopt._native import on_huge_pages
-from lightning_memopt.device import HOST, Device
 from lightning_memopt.loss.expression import (
     NO_ROWS,
     Index,
@@ -29,33 +28,13 @@ from lightning_memopt.loss.expression import (
     on_device,
     selector,
 )
+from lightning_memopt.loss.head import SMALLEST_ROWS, Head, rounded_up
 
-if TYPE_CHECKING:
-    from lightning_memopt.loss.head import Head
-
-SMALLEST_ROWS = 64
-_SMALLEST_CHUNK = 1 << 19  # elements
-_ACCELERATOR_CHUNK = 128 << 20  # elements, or 512 MiB in float32
 _CACHED = 1 << 18  # elements
 _SLICES = 8  # of a chunk, at least
 _CLASSES_AT_ONCE = 2048  # on a CPU the product is faster while this slice of the weight stays in the cache
 _ROWS_AT_ONCE = 16  # a product of fewer rows takes as long, and is rounded differently
 _MOST_PRODUCTS = 16  # of the full size, before the logits are computed once and kept
-
-
-def piece_rows(vocabulary: int, width: int, device: Device = HOST) -> int:
-    """Returns the rows in a chunk of logits.
-
-    On a CPU that is a third of the weight's size: each chunk reads the full weight, so smaller ones would be bound by
-    memory bandwidth.
-    """
-    if device.is_asynchronous:
-        return SMALLEST_ROWS * max(_ACCELERATOR_CHUNK // vocabulary // SMALLEST_ROWS, 1)
-    return _rounded_up(max(width // 3, _SMALLEST_CHUNK // vocabulary, 1), SMALLEST_ROWS)
-
-
-def _rounded_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
 
 
 @contextmanager
@@ -68,7 +47,7 @@ def plainly(device: torch.device) -> Iterator[None]:
 class Projection(Node):
     """Stands for `F.linear(hidden, weight, bias)`. Nothing may write to those tensors."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: "Head") -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> None:
         super().__init__("projection", len(hidden), heads=[head])
         self.hidden, self.weight, self.bias, self.head = hidden, weight, bias, head
         self.classes, self.chunk_rows = len(weight), head.chunk_rows(weight.shape)
@@ -76,11 +55,9 @@ class Projection(Node):
         self._unit = _ROWS_AT_ONCE
         if head.device.is_asynchronous:  # cuBLAS picks a kernel by the shape, so all chunks get one, and waste little
             chunks = -(-self.length // self.chunk_rows)
-            self._unit = self.chunk_rows = _rounded_up(-(-self.length // chunks), _ROWS_AT_ONCE)
-        suits_runtime = (
-            head.products and weight.is_contiguous() and head.products.takes(self.chunk_rows, weight, hidden)
-        )
-        self._products = head.products if suits_runtime else None
+            self._unit = self.chunk_rows = rounded_up(-(-self.length // chunks), _ROWS_AT_ONCE)
+        suits_runtime = head.matmul and weight.is_contiguous() and head.matmul.takes(self.chunk_rows, weight, hidden)
+        self._matmul = head.matmul if suits_runtime else None
         self._rows_computed = 0
         self._full: Tensor | None = None
 
@@ -99,7 +76,7 @@ class Projection(Node):
         return self._product(rows, buffer)
 
     def _product(self, rows: Index, buffer: Tensor | None) -> Tensor:
-        padded = np.resize(rows, _rounded_up(len(rows), self._unit))
+        padded = np.resize(rows, rounded_up(len(rows), self._unit))
         hidden = self.hidden[selector(padded, self.hidden.device)]
         if self.head.device.is_asynchronous:
             products = [F.linear(each, self.weight, self.bias) for each in hidden.split(self._unit)]
@@ -107,8 +84,8 @@ class Projection(Node):
         if buffer is None or len(buffer) < len(padded):
             buffer = on_huge_pages(self.hidden.new_empty(len(padded), self.classes))
         logits = buffer[: len(padded)]
-        if self._products:
-            self._products.multiply(hidden, self.weight.T, self.bias, out=logits)
+        if self._matmul:
+            self._matmul.multiply(hidden, self.weight.T, self.bias, out=logits)
             return buffer
         classes = _CLASSES_AT_ONCE if can_read(self.weight) else self.classes
         for some_weights, some_logits in zip(self.weight.split(classes), logits.split(classes, 1), strict=True):
@@ -119,7 +96,7 @@ class Projection(Node):
 
     def hidden_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         """Returns it for the rows whose logits have this gradient."""
-        return self._products.multiply(grad, weight) if self._products else grad @ weight
+        return self._matmul.multiply(grad, weight) if self._matmul else grad @ weight
 
 
 class _Slice:

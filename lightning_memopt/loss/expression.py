@@ -5,17 +5,14 @@ The numbers of rows are NumPy arrays, so keeping track of them never waits for a
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_memopt._compat.torch import FakeTensor
-
-if TYPE_CHECKING:
-    from lightning_memopt.loss.evaluation import Reduction
-    from lightning_memopt.loss.head import Head
+from lightning_memopt.loss.head import Head
 
 Index = np.ndarray
 Mask = np.ndarray
@@ -38,12 +35,12 @@ class Rows(NamedTuple):
 class Node:
     """Stands for a matrix of `length` rows. It never changes, and neither do the values that it returns."""
 
-    def __init__(self, name: str, length: int, inputs: Sequence[Rows] = (), heads: Iterable["Head"] = ()) -> None:
+    def __init__(self, name: str, length: int, inputs: Sequence[Rows] = (), heads: Iterable[Head] = ()) -> None:
         self.length, self.inputs = length, inputs
         self.number = next(_numbers)  # higher than those of its inputs
         self.heads: frozenset[Head] = frozenset(heads).union(*(each.node.heads for each in inputs))
         self.signature: int = hash((name, *(each.node.signature for each in inputs)))  # the same in each step
-        self.reductions: dict[Any, Reduction] = {}  # these see each row that is computed
+        self.reductions: dict[Any, Any] = {}  # each a `Reduction`, which sees every row that is computed
 
     def needs(self, rows: Index) -> list[Index]:
         """Returns the rows of each input that these rows are computed from."""
@@ -61,7 +58,7 @@ class Node:
 class Constant(Node):
     """Holds a copy of an ordinary tensor, with the classes last. Along a dimension of size 1 it is broadcast."""
 
-    def __init__(self, values: Tensor, tokens: Sequence[int], heads: Iterable["Head"] = ()) -> None:
+    def __init__(self, values: Tensor, tokens: Sequence[int], heads: Iterable[Head] = ()) -> None:
         super().__init__("constant", int(np.prod(tokens)), heads=heads)
         self._tokens, self._classes = tuple(tokens), values.shape[-1:]
         # The caller may write to it unseen. The copy is no larger than the result that we put off.

@@ -1,26 +1,38 @@
-"""Defers the logits of one vocabulary projection, and remembers what became of them."""
+"""Decides whether one vocabulary projection defers its logits, and remembers what became of them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_memopt._compat.torch import FakeTensor, is_within_function_transform, version_of
-from lightning_memopt._notices import Notices
-from lightning_memopt._saved_tensors import is_within_checkpoint
-from lightning_memopt.device import Device
-from lightning_memopt.loss.deferred import Deferred
-from lightning_memopt.loss.evaluation import Reduction, piece_rows
-from lightning_memopt.loss.expression import Node
-from lightning_memopt.loss.logits import ORDINARY, Logits
-from lightning_memopt.loss.projection import project
+from lightning_memopt._compat.torch import FakeTensor, version_of
+from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
+from lightning_memopt.device import HOST, Device
+from lightning_memopt.errors import Notices
 
 if TYPE_CHECKING:
-    from lightning_memopt.engine.products import Products
+    from lightning_memopt.engine.matmul import Matmul
+
+SMALLEST_ROWS = 64
+_SMALLEST_CHUNK = 1 << 19  # elements
+_ACCELERATOR_CHUNK = 128 << 20  # elements, or 512 MiB in float32
+
+
+def piece_rows(vocabulary: int, width: int, device: Device = HOST) -> int:
+    """Returns the rows in a chunk of logits.
+
+    On a CPU that is a third of the weight's size: each chunk reads the full weight, so smaller ones would be bound by
+    memory bandwidth.
+    """
+    if device.is_asynchronous:
+        return SMALLEST_ROWS * max(_ACCELERATOR_CHUNK // vocabulary // SMALLEST_ROWS, 1)
+    return rounded_up(max(width // 3, _SMALLEST_CHUNK // vocabulary, 1), SMALLEST_ROWS)
+
+
+def rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 @dataclass
@@ -46,15 +58,15 @@ class Head:
         """A layer that is merely wide `is_vocabulary` only once a softmax has been taken of its output."""
         self.name, self.shape, self.is_vocabulary = name, shape, is_vocabulary
         self.device, self.copy = device, copy
-        self.tensors: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
+        self.tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # those that are deferred
         self.is_predictable = True  # whether the gradient of a cross-entropy has been the only one
         self.was_called = self.applied = self.is_small = False
         self.why_full: str | None = None
         self.most_rows: int | None = None
         self.is_planned = False  # by a budget, which counts on chunks wherever they can save memory
-        self.products: Products | None = None
+        self.matmul: Matmul | None = None
         self.chunks = 0  # that have been projected
-        self._notices, self._same_graph = notices, same_graph
+        self._notices, self.needs_same_graph = notices, same_graph
         self._has_trained = self._is_reporting = False
         self._indices: dict[Any, tuple[Tensor, Tensor]] = {}
         self._habits: dict[bool, _Habits] = {}
@@ -69,20 +81,18 @@ class Head:
         if self._is_reporting:
             self.was_called, self.applied, self.why_full = False, False, None
 
-    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        self.was_called |= self._is_reporting
-        if not _are_ordinary(input, weight, bias):
-            self.on_read("the head got nested, quantized or transformed tensors", quietly=True)
-            return F.linear(input, weight, bias)
-        is_small = self.is_small = input.shape[:-1].numel() <= self._most_whole_rows(weight.shape)
+    def defers(self, rows: int, shape: Sequence[int]) -> bool:
+        """Returns whether the logits of a call are to be deferred."""
+        self.is_small = rows <= self._most_whole_rows(shape)
         if is_within_checkpoint():  # its replay comes after the step, and must save the same tensors
-            self.on_read("the head runs under `torch.utils.checkpoint`", quietly=is_small)
-            return F.linear(input, weight, bias)
-        if is_small:
+            self.on_read("the head runs under `torch.utils.checkpoint`", quietly=self.is_small)
+            return False
+        if self.is_small:
             self.on_read("they fit in one piece", quietly=True)
-        elif self.is_vocabulary or not self._earlier.read_in_full:
-            return project(input, weight, bias, self, Logits)
-        return project(input, weight, bias, None, Logits) if self._same_graph else F.linear(input, weight, bias)
+        return not self.is_small and (self.is_vocabulary or not self._earlier.read_in_full)
+
+    def on_call(self) -> None:
+        self.was_called |= self._is_reporting
 
     def chunk_rows(self, shape: Sequence[int]) -> int:
         default = piece_rows(shape[0], shape[1], self.device)
@@ -102,14 +112,12 @@ class Head:
             self._indices[key] = index, index.cpu()  # the first keeps its address from being used again
         return self._indices[key][1]
 
-    def expect(self, node: Node, label: str, function: Callable[..., Any]) -> None:
+    def expect(self, signature: int, label: str, function: Callable[..., Any]) -> None:
         """Notes a reduction, such as an accuracy's `argmax`, so that the next step's loss computes it on the way."""
-        self._now.reductions.setdefault(node.signature, {})[label] = function
+        self._now.reductions.setdefault(signature, {})[label] = function
 
-    def attach_reductions(self, node: Node) -> None:
-        for label, function in self._earlier.reductions.get(node.signature, {}).items():
-            if label not in node.reductions:
-                node.reductions[label] = Reduction.of(function, node.length)
+    def expected(self, signature: int) -> dict[str, Callable[..., Any]]:
+        return self._earlier.reductions.get(signature, {})
 
     def on_chunked(self) -> None:
         self.applied |= self._is_reporting and self.is_vocabulary
@@ -127,17 +135,3 @@ class Head:
                 "if each use treats the tokens one by one and ends in something small. Set chunked_loss=False if the "
                 "step needs them.",
             )
-
-
-def _are_ordinary(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Returns whether these are plain dense tensors that `F.linear` would accept."""
-    tensors = [input, weight] if bias is None else [input, weight, bias]
-    return (
-        all(type(tensor) in ORDINARY and tensor.layout == torch.strided for tensor in tensors)
-        and not (input.is_nested or is_within_function_transform())
-        and weight.ndim == 2
-        and weight.is_floating_point()
-        and input.shape[-1:] == weight.shape[1:]
-        and (bias is None or bias.shape == weight.shape[:1])
-        and (len({tensor.dtype for tensor in tensors}) == 1 or torch.is_autocast_enabled(input.device.type))
-    )

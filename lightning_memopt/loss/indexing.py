@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +11,8 @@ from torch import Tensor
 from lightning_memopt._compat.torch import FakeTensor, OpOverload, is_mutating
 from lightning_memopt.loss.deferred import Deferred, Window
 from lightning_memopt.loss.expression import Index, Rows
+from lightning_memopt.loss.head import Head
 from lightning_memopt.loss.rowwise import Arguments, call, class_dim, name_of, on_meta, rows_of
-
-if TYPE_CHECKING:
-    from lightning_memopt.loss.head import Head
 
 aten = torch.ops.aten
 
@@ -66,7 +64,7 @@ def _created(operator: OpOverload, arguments: Arguments, first: Deferred, dim: i
 
 
 def blank(
-    kind: type[Deferred], operator: OpOverload, arguments: Arguments, layout: Tensor, dim: int, heads: Iterable["Head"]
+    kind: type[Deferred], operator: OpOverload, arguments: Arguments, layout: Tensor, dim: int, heads: Iterable[Head]
 ) -> Tensor:
     """Returns deferred zeros, with the first argument written into them if the operator pads."""
     first = next(iter(arguments.values()))

@@ -25,12 +25,14 @@ from lightning_memopt._compat.torch import (
     tensors_in,
     written_arguments,
 )
-from lightning_memopt._saved_tensors import is_within_checkpoint, outer_hooks, saving_with
+from lightning_memopt.autograd.saved_tensors import is_within_checkpoint, outer_hooks, saving_with
 from lightning_memopt.loss import cross_entropy
 from lightning_memopt.loss.backward import Shapes, defer_gradients
 from lightning_memopt.loss.deferred import Deferred, Window, constant
-from lightning_memopt.loss.evaluation import SMALLEST_ROWS, plainly
+from lightning_memopt.loss.evaluation import plainly
+from lightning_memopt.loss.head import SMALLEST_ROWS, Head
 from lightning_memopt.loss.indexing import indexing
+from lightning_memopt.loss.projection import project
 from lightning_memopt.loss.rowwise import call, name_of, rowwise
 
 aten = torch.ops.aten
@@ -174,3 +176,29 @@ def _on_copies(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     values, dim = (values[..., None], values.ndim) if window.dim is None else (values, window.dim)
     own[0].write(window, constant(values, values.shape, dim))
     return own[0]
+
+
+def linear(head: Head, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Takes the place of `F.linear` in a head."""
+    head.on_call()
+    if not _are_ordinary(input, weight, bias):
+        head.on_read("the head got nested, quantized or transformed tensors", quietly=True)
+    elif head.defers(input.shape[:-1].numel(), weight.shape):
+        return project(input, weight, bias, head, Logits)
+    elif head.needs_same_graph and not is_within_checkpoint():
+        return project(input, weight, bias, None, Logits)
+    return F.linear(input, weight, bias)
+
+
+def _are_ordinary(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Returns whether these are plain dense tensors that `F.linear` would accept."""
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    return (
+        all(type(tensor) in ORDINARY and tensor.layout == torch.strided for tensor in tensors)
+        and not (input.is_nested or is_within_function_transform())
+        and weight.ndim == 2
+        and weight.is_floating_point()
+        and input.shape[-1:] == weight.shape[1:]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and (len({tensor.dtype for tensor in tensors}) == 1 or torch.is_autocast_enabled(input.device.type))
+    )

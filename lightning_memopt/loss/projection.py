@@ -2,20 +2,18 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_memopt._native import on_huge_pages
+from lightning_memopt._compat.libc import on_huge_pages
 from lightning_memopt.loss.deferred import Deferred
 from lightning_memopt.loss.evaluation import Pass, Projection, plainly
 from lightning_memopt.loss.expression import Node, Rows, ancestors, can_read, every_row, nonzero_positions, selector
+from lightning_memopt.loss.head import Head
 from lightning_memopt.loss.rowwise import class_dim, rows_of
-
-if TYPE_CHECKING:
-    from lightning_memopt.loss.head import Head
 
 Gradients = list[Tensor | None]  # of the hidden states, the weight and the bias
 
@@ -52,7 +50,7 @@ def form_of(rows: Rows) -> list[Any]:
     return [(each.node.signature, hash(each.numbers.tobytes())) for each in picks]
 
 
-def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: "Head | None", kind: type[Deferred]) -> Tensor:
+def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head | None, kind: type[Deferred]) -> Tensor:
     """Applies `F.linear`, and returns a `kind`, or without a `head` a plain tensor with the same autograd graph."""
     rows = hidden.reshape(-1, hidden.shape[-1])
     arguments: list[Any] = [rows, weight, bias]

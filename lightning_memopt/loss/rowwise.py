@@ -193,7 +193,7 @@ def _reduced(label: str, function: Callable[..., Any], inputs: list[Rows], *, is
     else:
         rows, node = inputs[0], inputs[0].node
         for head in node.heads:
-            head.expect(node, label, function)
+            head.expect(node.signature, label, function)
     if label not in node.reductions:
         node.reductions[label] = Reduction.of(function, node.length)
     return node.reductions[label].results(rows)

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from lightning_memopt._notices import Notices
-from lightning_memopt._scoped import environment
+from lightning_memopt._compat.scoped import environment
 from lightning_memopt.device.relocation import to_files
 from lightning_memopt.device.state_files import StateFiles, can_stream, is_on_file, loading
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, Notices
 
 _COPYING = (Tensor.clone, Tensor.to, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
 

@@ -11,10 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from lightning_memopt._notices import first_line
-from lightning_memopt._scoped import attributes, environment
-from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.interfaces import VARIABLE, gloo_interface
+from lightning_memopt._compat.scoped import attributes, environment
+from lightning_memopt.errors import ConfigurationError, first_line
+from lightning_memopt.parallel.network import VARIABLE, gloo_interface
 
 _TIME_TO_CONNECT = timedelta(seconds=60)
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_memopt._notices import listed
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, listed
 
 _INITIALIZERS = ("reset_parameters", "_reset_parameters", "init_weights")
 

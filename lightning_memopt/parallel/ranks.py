@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import (
     SEVERAL_DEVICES,
     abort_device_collectives,
@@ -24,7 +25,6 @@ from lightning_memopt._compat.torch import (
     default_store,
     device_collectives_issued,
 )
-from lightning_memopt._scoped import attributes
 from lightning_memopt.errors import CheckpointError, RankError
 from lightning_memopt.parallel.barrier import Barrier, wait_until
 from lightning_memopt.parallel.mesh import Group, mesh_of

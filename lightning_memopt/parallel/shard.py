@@ -41,7 +41,9 @@ class Shard:
 
     computes_locally = True  # else even an element-wise operator takes the full tensor
 
-    def __init__(self, local: Tensor, layout: Layout, name: str, ranks: Ranks, copies: "Copies | None" = None) -> None:
+    def __init__(
+        self, local: Tensor, layout: Layout, name: str, ranks: Ranks, copies: "DerivedShards | None" = None
+    ) -> None:
         self._local, self.layout, self.name, self.ranks, self.copies = local, layout, name, ranks, copies
         self.tensors: WeakValueDictionary[int, TensorWithoutData] = WeakValueDictionary()
         self._full: Tensor | None = None
@@ -97,7 +99,7 @@ class Shard:
         return shard
 
 
-class Copies:
+class DerivedShards:
     """Tracks what user code computes from sharded weights and keeps, such as a moving average."""
 
     def __init__(self, ranks: Ranks) -> None:

@@ -1,7 +1,7 @@
 """Lets a Parameter act as the full weight while its own data is absent, or is only a shard.
 
 The object stays the one that the user's code and the optimizer know. Only its class changes, and only for as long as it
-is sealed: what computes with it at full speed, such as a block's forward, sees an ordinary Parameter.
+is wrapped: what computes with it at full speed, such as a block's forward, sees an ordinary Parameter.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from lightning_memopt._compat.torch import TensorWithoutData
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.parallel.layout import Layout
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.shard import Copies, Shard, placeholder
+from lightning_memopt.parallel.shard import DerivedShards, Shard, placeholder
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
 
 _KEY = "_memopt_shard"
@@ -33,7 +33,7 @@ class WeightShard(Shard):
     """Backs a Parameter. A subclass says where the shard is, and what becomes of a gradient."""
 
     def __init__(
-        self, weight: nn.Parameter, local: Tensor, layout: Layout, name: str, ranks: Ranks, copies: Copies
+        self, weight: nn.Parameter, local: Tensor, layout: Layout, name: str, ranks: Ranks, copies: DerivedShards
     ) -> None:
         super().__init__(local, layout, name, ranks, copies)
         self.weight = weight
@@ -43,26 +43,26 @@ class WeightShard(Shard):
         is_full = not shard_of(self.weight) and self.weight.shape == self.layout.shape
         return self.weight.data if is_full else None
 
-    def seal(self) -> None:
+    def wrap(self) -> None:
         """From now on the weight's own data is not what operators see."""
         if not shard_of(self.weight):
             self._own_class = type(self.weight)
-            self.weight.__class__ = _sealed_class(self._own_class)
+            self.weight.__class__ = _wrapper_subclass(self._own_class)
         vars(self.weight)[_KEY] = self
 
-    def unseal(self) -> None:
+    def unwrap(self) -> None:
         if vars(self.weight).pop(_KEY, None):
             self.weight.__class__ = self._own_class
 
     def drop_full(self, device: torch.device) -> None:
-        """Seals the weight and frees its data."""
-        self.unseal()
+        """FullViews the weight and frees its data."""
+        self.unwrap()
         with torch.inference_mode(False):
             self.weight.data = placeholder(self.layout.shape, self.weight.dtype, device)
-        self.seal()
+        self.wrap()
 
     def set_full(self, values: Tensor) -> None:
-        self.unseal()
+        self.unwrap()
         self.weight.data = values
 
     def own_gradient(self, gradient: Tensor) -> Tensor:
@@ -75,21 +75,21 @@ class WeightShard(Shard):
 
 
 def shard_of(weight: Any) -> WeightShard | None:
-    """Returns None unless it is a sealed Parameter."""
-    return vars(weight)[_KEY] if isinstance(weight, _Sealed) else None
+    """Returns None unless it is a wrapped Parameter."""
+    return vars(weight)[_KEY] if isinstance(weight, _WrapperSubclass) else None
 
 
 @contextmanager
-def unsealed(weights: Iterable[Any]) -> Iterator[None]:
+def unwrapped(weights: Iterable[Any]) -> Iterator[None]:
     """Within this context operators see the weights' own data."""
     shards = list(filter(None, map(shard_of, weights)))
     for shard in shards:
-        shard.unseal()
+        shard.unwrap()
     try:
         yield
     finally:
         for shard in shards:
-            shard.seal()
+            shard.wrap()
 
 
 def own_data(weight: Tensor) -> Tensor:
@@ -98,12 +98,12 @@ def own_data(weight: Tensor) -> Tensor:
 
 
 @cache
-def _sealed_class(original: type) -> type[nn.Parameter]:
-    return type(original)(f"Sharded{original.__name__}", (_Sealed, original), {})
+def _wrapper_subclass(original: type) -> type[nn.Parameter]:
+    return type(original)(f"Sharded{original.__name__}", (_WrapperSubclass, original), {})
 
 
-class _Sealed(nn.Parameter):
-    """Is mixed into the class of a sealed Parameter."""
+class _WrapperSubclass(nn.Parameter):
+    """Is mixed into the class of a wrapped Parameter."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -242,7 +242,7 @@ def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _one_by_one(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Splits a foreach operator, so that no more than one tensor is full at a time."""
+    """Placements a foreach operator, so that no more than one tensor is full at a time."""
     has_tensor_of_scalars = operator.overloadpacket.__name__.startswith("_foreach_addc") and isinstance(
         args[-1], Tensor
     )

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._compat.torch import FakeTensor, without_overrides
-from lightning_memopt._saved_tensors import is_within_checkpoint
+from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
 from lightning_memopt.engine.fusion import fused
 from lightning_memopt.planner.setting import Setting
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lightning_memopt.blocks.revision import Usage
+from lightning_memopt.blocks.policy import Usage
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.planner.profile import HEAP, Cost, Curve, Profile
 from lightning_memopt.planner.setting import MODES, Setting

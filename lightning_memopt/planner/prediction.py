@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from lightning_memopt.blocks.guard import Entry
 from lightning_memopt.blocks.slicing import SLICED
-from lightning_memopt.blocks.tightening import Entry
 from lightning_memopt.device.footprint import MIB, Footprint
-from lightning_memopt.parallel.data.cost import ShardingCost
-from lightning_memopt.parallel.data.selection import cost_of
+from lightning_memopt.planner.cost.choice import cost_of
+from lightning_memopt.planner.cost.unsharded import ShardingCost
 from lightning_memopt.planner.profile import ARENA, HEAP, Cost, Curve, Profile
 from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from lightning_memopt.planner.state import ModelState

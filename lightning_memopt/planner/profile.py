@@ -14,7 +14,7 @@ from lightning_memopt.blocks.cuts import slices_of
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.device import device_of
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
-from lightning_memopt.loss.evaluation import SMALLEST_ROWS, piece_rows
+from lightning_memopt.loss.head import SMALLEST_ROWS, piece_rows
 from lightning_memopt.planner.recomputing import recomputation, saved_by
 from lightning_memopt.planner.recording import Buffer, Call, Operation, Saved
 from lightning_memopt.planner.setting import MODES, Setting
@@ -74,7 +74,7 @@ def profile_of(trace: Trace, setting: Setting, batch_bytes: int) -> Profile:
 
 
 def _is_lowered(operator: OpOverload) -> bool:
-    from lightning_memopt.engine.placement import is_lowered  # it imports onnx, which other engines do without
+    from lightning_memopt.engine.assignment import is_lowered
 
     return is_lowered(operator)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_memopt.blocks.selective import COSTLY
+from lightning_memopt.blocks.recompute.selective import COSTLY
 from lightning_memopt.engine.dropout_attention import DRAW_BITS
 from lightning_memopt.planner.recording import Buffer, Call, Operation
 from lightning_memopt.planner.setting import Setting

@@ -7,11 +7,10 @@ from itertools import product
 
 import numpy as np
 
-from lightning_memopt.blocks.tightening import Entry
+from lightning_memopt.blocks.guard import Entry
 from lightning_memopt.device.footprint import Footprint
-from lightning_memopt.parallel.data.settings import IN_BACKWARD, WHOLE
 from lightning_memopt.planner.prediction import Predictor, Step
-from lightning_memopt.planner.setting import MODES, UNSHARDED, Plan, Sharding
+from lightning_memopt.planner.setting import IN_BACKWARD, MODES, UNSHARDED, WHOLE, Plan, Sharding
 
 _SPARE = 0.05  # of the budget
 

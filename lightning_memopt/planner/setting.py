@@ -1,7 +1,7 @@
 """What a plan takes as given, and what it chooses."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,9 +9,19 @@ import torch
 
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.device import device_of
-from lightning_memopt.parallel.data.settings import WHOLE
 
 MODES = ("off", "selective", "layer", *SLICED)  # each keeps less than the one before
+# How the optimizer steps on one device without ZeRO. Each takes less memory than the one before.
+WHOLE, IN_PARTS, DROPPING, IN_BACKWARD = UPDATES = (
+    "as a whole",
+    "in parts",
+    "in parts, dropping the gradients",
+    "during the backward pass",
+)
+
+
+def leanest_after_backward(updates: Sequence[str]) -> str:
+    return [each for each in updates if each != IN_BACKWARD][-1]
 
 
 @dataclass(frozen=True)

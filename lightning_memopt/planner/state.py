@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._optimizer_step import is_fusable
 from lightning_memopt.device import Accelerator
 from lightning_memopt.device.state_files import is_worth_a_file
-from lightning_memopt.parallel.optimizers import is_known_as_elementwise, with_groups
+from lightning_memopt.optim.fused import is_fusable
+from lightning_memopt.optim.probe import is_known_as_elementwise, with_groups
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.recording import Recorder
 from lightning_memopt.planner.setting import Setting

@@ -12,14 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import FakeTensor, flattened, next_autograd_node, tensors_in
-from lightning_memopt._notices import Notices
-from lightning_memopt.blocks.checkpointing import without_own_checkpointing
 from lightning_memopt.blocks.cuts import NOT_ORDINARY, NoCut, find_cut, is_ordinary
-from lightning_memopt.blocks.forward import Forward, cache_deferral, routed
-from lightning_memopt.blocks.parts import segmented
+from lightning_memopt.blocks.huggingface import cache_deferral, without_own_checkpointing
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, BlockWrapper
+from lightning_memopt.blocks.recompute.walk import WALKED, Start, Walk
+from lightning_memopt.blocks.recompute.wrapper import Recording
+from lightning_memopt.blocks.routing import Args, Forward, Kwargs, routed
+from lightning_memopt.blocks.selection import segmented
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.device import device_of
 from lightning_memopt.engine.fusion import spells_out_gelu
+from lightning_memopt.errors import Notices
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.kernels import Kernels
@@ -86,9 +89,12 @@ def trace_step(
             stack.enter_context(without_own_checkpointing(block))
         stack.enter_context(segmented(blocks))
         for name, block in blocks.items():
+            start = partial(_start_call, recorder, setting, name)
+            if setting.may_slice and isinstance(block, nn.Sequential):
+                stack.enter_context(Walk(block, start).installed())
             if setting.may_slice:
                 stack.enter_context(routed(block, partial(_noting_example, examples, name, block, fakes)))
-            stack.enter_context(routed(block, partial(_run_block, recorder, setting, name)))
+            stack.enter_context(routed(block, partial(_run_block, start)))
             if deferral := None if setting.is_plain else cache_deferral(block):
                 stack.enter_context(routed(block, partial(_with_cache_aside, deferral)))
             for module in filter(spells_out_gelu, block.modules()) if setting.engine == "ort" else ():
@@ -104,6 +110,8 @@ def trace_step(
             backward(output)
     with torch.compiler.set_stance("force_eager"), _precision(setting):
         trace.cuts = {name: examine() for name, examine in examples.items()}
+    if setting.may_slice:
+        trace.cuts |= {call.block: WALKED for call in trace.calls if call.block not in examples}
     trace.heads = loss.chunks() if loss else {}
     return trace
 
@@ -178,26 +186,32 @@ def _kernels(setting: Setting, *, in_block: bool) -> AbstractContextManager[Any]
     return Kernels(setting, in_block=in_block) if is_needed else nullcontext()
 
 
-def _with_cache_aside(deferral: Any, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return forward(*args, **kwargs)
-
-    return deferral(call, call, args, kwargs)
+def _with_cache_aside(deferral: BlockWrapper, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    return deferral(BlockCall.run, BlockCall(forward, args, kwargs), BlockPolicy())
 
 
-def _run_block(
-    recorder: Recorder, setting: Setting, name: str, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _run_block(start: Start, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    recording = start(forward, args, kwargs)
+    return recording.run(forward, args, kwargs) if recording else forward(*args, **kwargs)
+
+
+def _start_call(
+    recorder: Recorder, setting: Setting, name: str, _: Forward, args: Args, kwargs: Kwargs
+) -> Recording | None:
     if recorder.running:  # one block calls another
-        return forward(*args, **kwargs)
-    call = recorder.running = Call(name, recorder.buffers_of(tensors_in((args, kwargs))))
-    recorder.calls.append(call)
+        return None
+    recorder.calls.append(call := Call(name, recorder.buffers_of(tensors_in((args, kwargs)))))
     first_node = next_autograd_node()
-    try:
-        with _kernels(setting, in_block=True):
-            return forward(*args, **kwargs)
-    finally:
-        recorder.running, call.nodes = None, range(first_node, next_autograd_node())
+
+    def run(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        recorder.running = call
+        try:
+            with _kernels(setting, in_block=True):
+                return forward(*args, **kwargs)
+        finally:
+            recorder.running, call.nodes = None, range(first_node, next_autograd_node())
+
+    return Recording(run, lambda _: None, lambda: None)
 
 
 @contextmanager

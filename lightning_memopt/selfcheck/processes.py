@@ -19,9 +19,9 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from lightning_memopt._notices import first_line
-from lightning_memopt._scoped import environment
+from lightning_memopt._compat.scoped import environment
 from lightning_memopt.device import device_of
+from lightning_memopt.errors import first_line
 from lightning_memopt.selfcheck.catalog import Check
 
 _SECONDS_FOR_ONE = 300.0

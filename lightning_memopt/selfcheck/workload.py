@@ -15,9 +15,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_memopt._native import return_freed_memory
 from lightning_memopt.callbacks.report.gauges import PeakGauge
-from lightning_memopt.device import device_of
+from lightning_memopt.device import device_of, heap
 
 _GIB = 1 << 30
 
@@ -134,7 +133,7 @@ class Run(L.Callback):
 
     def begin(self) -> None:
         gc.collect()
-        return_freed_memory()
+        heap.trim()
         self.held_before, self._beyond = device_of(self.device).in_use(), device_of(self.device).uncounted()
         self._gauge = PeakGauge(self.device)
         self._gauge.restart()

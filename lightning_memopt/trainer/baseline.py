@@ -36,12 +36,12 @@ class Baseline:
         """Gradients and optimizer state beyond what is `planned` for, such as a history, stay in the figure."""
         session, model, device = self._session, self._session.job.model, self._session.job.device
         shards, gradients, moments = session.backend.held()
-        with session.job.splits.seals.lifted(state=True):
-            gradients = gradients + [weight.grad for weight in model.parameters() if weight.grad is not None]
+        with session.job.placements.full_views.local(state=True):
+            gradients = [*gradients, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
             states = [list(getattr(optimizer, "state", {}).values()) for optimizer in self._trainer.optimizers]
             counted = self._in_memory([*model.parameters(), *model.buffers(), *shards])
             counted += min(self._in_memory(map(local_of, gradients)), planned.gradients)
-            counted += min(self._in_memory(map(local_of, moments + tensors_in(states))), planned.optimizer)
+            counted += min(self._in_memory(map(local_of, [*moments, *tensors_in(states)])), planned.optimizer)
         drop_pages()
         return planning.process_bytes(device, session.options.engine) - counted
 

@@ -12,18 +12,17 @@ from torch import nn
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._notices import listed
-from lightning_memopt._scoped import attributes
-from lightning_memopt.blocks.revision import Usage
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.blocks.policy import Usage
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import MIB, Footprint, size
 from lightning_memopt.device.state_files import is_on_file
-from lightning_memopt.errors import PlanningError
-from lightning_memopt.parallel.data.selection import cost_of
-from lightning_memopt.parallel.data.settings import WHOLE, ZeroSettings, leanest_after_backward
+from lightning_memopt.errors import PlanningError, listed
+from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.planner.budget import room_on
+from lightning_memopt.planner.cost.choice import cost_of
 from lightning_memopt.planner.profile import Profile
-from lightning_memopt.planner.setting import MODES, UNSHARDED
+from lightning_memopt.planner.setting import MODES, UNSHARDED, WHOLE, leanest_after_backward
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import first_batch, planning
 from lightning_memopt.trainer.baseline import Baseline
@@ -105,10 +104,9 @@ class Budgeting:
                 replace(self._given(TRAINING), shardings=shardings, process=process, most_resident=math.inf)
             )
         sharding = self._sharding
-        backend = zero.backend if zero.stage else sharding.backend  # what was set by hand chooses as it always does
         path = zero.offload_path if sharding.offload else None
         chosen: Any = {"stage": sharding.stage, "offload": sharding.offload, "resident": sharding.resident}
-        return replace(zero, offload_path=path, backend=backend, **chosen)
+        return replace(zero, offload_path=path, **chosen)
 
     def _choose_sharding(self, given: Given) -> None:
         planner, batch, failure = self.replanner(TRAINING).planner, None, None
@@ -145,7 +143,6 @@ class Budgeting:
 
     def end_setting_up(self) -> None:
         self._baseline.for_backend += self._baseline.beyond_state(self._planned_state)
-        self._sharding = self._sharding._replace(backend=self._session.backend.name)
 
     # During the run
 
@@ -181,9 +178,9 @@ class Budgeting:
 
     def _note_obstacles(self) -> None:
         """Has plans do without the modes that blocks have turned out not to allow."""
-        runners = self._session.blocks.every_runner
-        found = {each.name: _UNSLICED for each in runners if each.slicing.obstacle}
-        if self._fix(found | {each.name: _KEPT for each in runners if each.obstacle}):
+        blocks = self._session.blocks.every
+        found = {each.name: _UNSLICED for each in blocks if each.slicing.obstacle}
+        if self._fix(found | {each.name: _KEPT for each in blocks if each.recompute.obstacle}):
             for replanner in self.replanners.values():
                 replanner.review(surely=True)
 
@@ -256,7 +253,7 @@ class Budgeting:
     def _new_dry_run(self) -> DryRun:
         setting = planning.setting_for(self._trainer, self._options)
         setting = replace(setting, is_training=self._is_fitting)
-        blocks = self._session.blocks.repeated if self._session.is_prepared else None
+        blocks = self._session.blocks.usual if self._session.is_prepared else None
         return DryRun(self._trainer.lightning_module, self._options.layers, setting, blocks)
 
     def _note(self, line: str) -> None:

@@ -13,11 +13,10 @@ import torch
 import torch.distributed as dist
 
 from lightning_memopt._compat.lightning import CHECKPOINT_BROADCAST, Trainer, choosing_checkpoint, obstacle_to
-from lightning_memopt._notices import Notices, listed
 from lightning_memopt.checkpoint import detection
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.checkpoint.folders import local_path
+from lightning_memopt.errors import CheckpointError, Notices, listed
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.trainer.saving import local_path
 
 _CHUNK = 1 << 24  # bytes in one broadcast
 _TAIL = 1 << 20  # a `torch.save` archive ends with the checksums of its entries

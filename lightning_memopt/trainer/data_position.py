@@ -1,19 +1,15 @@
 """Saves and restores what Lightning does not: the position in the data, and the random streams."""
 
 import os
-import random
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
-
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer, TrainingLoop
-from lightning_memopt._notices import Notices
-from lightning_memopt.device import device_of
+from lightning_memopt.device.random import set_random_state
+from lightning_memopt.errors import Notices
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.trainer.sampling import Order, RestOfEpoch, Sampling, is_resumable
 
@@ -152,25 +148,3 @@ def _order_in(position: Mapping[str, Any], sampling: Sampling) -> Order:
 def _default_seed() -> int:
     """Returns the seed that Lightning gives the sampler that it injects."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    """Returns the states of PyTorch's, Python's and NumPy's generators, in types that `weights_only=True` loads."""
-    version, words, gaussian = random.getstate()
-    name, keys, *rest = np.random.get_state()
-    state = {
-        "torch": torch.get_rng_state(),
-        "python": (version, torch.tensor(words, device="cpu"), gaussian),
-        "numpy": (name, torch.from_numpy(np.asarray(keys).astype(np.int64)), *rest),
-    }
-    return state | ({} if device_of(device).is_host else {device.type: device_of(device).generator.get_state()})
-
-
-def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
-    torch.set_rng_state(state["torch"].clone())
-    version, words, gaussian = state["python"]
-    random.setstate((version, tuple(words.tolist()), gaussian))
-    name, keys, *rest = state["numpy"]
-    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
-    if device.type in state:
-        device_of(device).generator.set_state(state[device.type].clone())

@@ -17,11 +17,9 @@ from torch.optim import Optimizer
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._compat.torch import FakeTensor, without_fake_tracebacks
-from lightning_memopt._notices import summary
 from lightning_memopt.blocks.discovery import Selector, find_blocks
-from lightning_memopt.blocks.snapshot import Snapshot
-from lightning_memopt.device.random import keeping_random_state
-from lightning_memopt.errors import PlanningError
+from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.errors import PlanningError, summary
 from lightning_memopt.planner.fake_tensors import FakeTensors
 from lightning_memopt.planner.profile import HEAP, Profile, profile_of
 from lightning_memopt.planner.recording import Abandoned
@@ -137,8 +135,7 @@ class DryRun:
         module, fakes = self.module, FakeTensors(self.setting.dtype)
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(Snapshot(module, (), {}, with_tensors=False).rewound())  # globals and closures
-            stack.enter_context(keeping_random_state())
+            stack.enter_context(Snapshot(module, (), {}, with_tensors=False).rewound())  # globals, random streams
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(without_fake_tracebacks())
             stack.enter_context(redirect_stdout(io.StringIO()))

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -15,21 +14,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._native import keep_no_freed_tensors
-from lightning_memopt._notices import summary
-from lightning_memopt._scoped import attributes
-from lightning_memopt.blocks.offload import ActivationOffload
-from lightning_memopt.blocks.revision import Usage
-from lightning_memopt.blocks.tightening import Tightening
-from lightning_memopt.device import HOST, device_of
+from lightning_memopt.blocks.activation_offload import ActivationOffload
+from lightning_memopt.blocks.guard import MemoryGuard
+from lightning_memopt.blocks.policy import Usage
+from lightning_memopt.device import HOST, device_of, heap
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.watch import Excess, MemoryWatch
-from lightning_memopt.errors import MemOptWarning, RecomputeError
-from lightning_memopt.parallel.data.settings import DROPPING, IN_BACKWARD, WHOLE
-from lightning_memopt.parallel.lean_update import LeanUpdate
-from lightning_memopt.parallel.state import weights_of
+from lightning_memopt.errors import MemOptWarning, RecomputeError, summary
+from lightning_memopt.optim.in_backward import OptimizerInBackward
+from lightning_memopt.optim.parameters import weights_of
+from lightning_memopt.planner.setting import DROPPING, IN_BACKWARD, WHOLE
 from lightning_memopt.report import Report
 from lightning_memopt.session import Session
 from lightning_memopt.trainer.budget import TRAINING, Budgeting
@@ -55,14 +51,15 @@ class Enforcement:
             tier = device_of(job.device).tier_below(folder) if budgeting.has_tier else None
         if tier and device_of(job.device).is_host and folder and is_in_memory(folder):
             job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
-        self._offload = tier and ActivationOffload(tier, self.watch, self._on_full_tier)
+        self._offload = ActivationOffload(tier, self.watch, self._on_full_tier) if tier else None
         self._excesses: dict[Any, Excess] = {}
         self._retries = self._most_offloaded = 0
         self._undo: Undo | None = None
+        self._guard: MemoryGuard | None = None
         self._updates_in_last_step: int | None = None
         self._attempt = ExitStack()  # lasts from a step's forward pass to the end of its backward pass
         self._kind, self._update = TRAINING, WHOLE
-        self._lean: dict[Optimizer, LeanUpdate] = {}
+        self._chunked: dict[Optimizer, OptimizerInBackward] = {}
         self._until_the_end = ExitStack()
         self._measured: Callable[[], None] | None = None
 
@@ -79,7 +76,7 @@ class Enforcement:
 
     # One attempt at a step
 
-    def forward(self, kind: str, step: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+    def forward(self, kind: str, step: Callable[[MemoryGuard], Any], arguments: Sequence[Any]) -> Any:
         """Runs a step's forward pass under a plan for these arguments. Call it within `surviving`."""
         session, watch, replanner = self._session, self.watch, self._budgeting.replanner(kind)
         self._kind = kind
@@ -101,31 +98,41 @@ class Enforcement:
             profile = choice.search.predictors[0].profile
             writes_batch = profile.writes_batch or replanner.is_measuring
             self._undo = Undo(self._trainer, arguments[0], written=profile.written, writes_batch=writes_batch)
-        if device_of(watch.device).is_asynchronous:  # there a replay's verdict can wait for the backward's end
-            self._attempt.enter_context(attributes(session.blocks, are_gradients_final=self._are_gradients_final))
         watch.fullest = 0
         usage = self._attempt.enter_context(session.blocks.counting()) if replanner.is_measuring else None
         if usage is not None:
             self._measure(arguments, usage)
-        is_short = partial(self._is_short, Tightening(watch, replanner.needs[1]))
-        with attributes(session.blocks, is_short_of_memory=is_short), self._saving(kind, choice):
-            output = step()
+        # A replay that gathers weights would be this rank's alone.
+        may_recompute = kind == TRAINING and session.options.recompute is None and not session.has_sharded_weights
+        offload = self._offload if self._budgeting.may_offload else None
+        guard = self._guard = MemoryGuard(watch, replanner.needs[1], offload, may_recompute=may_recompute)
+        self.before_backward()  # the step may take gradients itself
+        try:
+            with self._saving(kind, choice):
+                output = step(guard)
+        finally:
+            if guard.recomputed:
+                replanner.tightened |= guard.recomputed
+                replanner.review()
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if kind == TRAINING and self._update == IN_BACKWARD and isinstance(loss, Tensor):
-            for lean in self._lean.values():
-                self._attempt.enter_context(lean.during_backward(loss, session.blocks.modules))
+            for optimizer in self._chunked.values():
+                self._attempt.enter_context(optimizer.during_backward(loss, session.blocks.modules))
         return output
 
-    def _are_gradients_final(self) -> bool:
-        return self._update == IN_BACKWARD or bool(self._undo and self._undo.adds_to_gradients)
+    def before_backward(self) -> None:
+        """On a GPU a replay's verdict waits for the end of the backward pass, if the step could then be taken back."""
+        if self._guard and device_of(self.watch.device).is_asynchronous:
+            is_accumulating = bool(self._undo and self._undo.adds_to_gradients)
+            self._guard.are_gradients_final = self._update == IN_BACKWARD or is_accumulating
 
     def _use_update(self, update: str) -> None:
         self._update = update
-        for optimizer in self._session.optimizers if update != WHOLE or self._lean else ():
-            if optimizer not in self._lean:
-                self._lean[optimizer] = LeanUpdate(optimizer, self.watch.device)
-                self._until_the_end.enter_context(self._lean[optimizer].installed())
-            self._lean[optimizer].drops_gradients = is_dropping = update in (DROPPING, IN_BACKWARD)
+        for optimizer in self._session.optimizers if update != WHOLE or self._chunked else ():
+            if optimizer not in self._chunked:
+                self._chunked[optimizer] = OptimizerInBackward(optimizer, self.watch.device)
+                self._until_the_end.enter_context(self._chunked[optimizer].installed())
+            self._chunked[optimizer].drops_gradients = is_dropping = update in (DROPPING, IN_BACKWARD)
             if is_dropping and self._trainer.accumulate_grad_batches == 1:  # an earlier plan has left them
                 optimizer.zero_grad()
 
@@ -136,29 +143,11 @@ class Enforcement:
         self._session.use_plan(choice.layout.blocks, choice.plan, on_engine=on_engine, has_room=has_room)
 
     def _saving(self, kind: str, choice: Choice) -> AbstractContextManager[None]:
-        if not (self._offload and self._is_offloading and kind == TRAINING):
+        if not (self._offload and self._budgeting.may_offload and kind == TRAINING):
             return nullcontext()
         headroom = choice.search.least_activations(choice.plan)
         self._offload.planned, self._offload.headroom = choice.plan.offloaded, headroom
         return self._offload.saving()
-
-    @property
-    def _is_offloading(self) -> bool:
-        return bool(self._offload and self._budgeting.may_offload)
-
-    def _is_short(self, tightening: Tightening, block: str, could_keep_less: bool) -> bool:
-        """Makes room for a block. Returns whether it must be recomputed, though the plan keeps its activations."""
-        replanner, session = self._budgeting.replanner(self._kind), self._session
-        if self._offload and self._is_offloading:
-            self._offload.make_room()
-            return False
-        # A replay that gathers weights would be this rank's alone.
-        is_open = could_keep_less and session.options.recompute is None and not session.has_sharded_weights
-        if not is_open or self._kind != TRAINING or not tightening.is_due(block):
-            return False
-        replanner.tightened.add(block)
-        replanner.review()
-        return True
 
     def _measure(self, arguments: Sequence[Any], usage: Mapping[str, Usage]) -> None:
         def learn() -> None:
@@ -227,7 +216,7 @@ class Enforcement:
     def _tighten_after(self, attempt: int, failure: str) -> None:
         self._budgeting.replanner(self._kind).tighten(math.inf if attempt else _FIRST_TIGHTENING)
         if device_of(self.watch.device).is_host:
-            keep_no_freed_tensors()
+            heap.map_each_tensor()
         self._retries += 1
         self._session.job.notices.say(
             "retry",

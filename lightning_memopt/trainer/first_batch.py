@@ -1,28 +1,21 @@
 """Reads a batch before the Trainer opens the training data, without consuming data or random numbers."""
 
 import copy
-import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
+from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt.device.random import keeping_random_state
+from lightning_memopt.blocks.rewind.snapshot import keeping_generators
 from lightning_memopt.errors import PlanningError
-
-_DEPTH = 3  # from a data module to its data set, that one's transform, and its generator
 
 
 def peek(trainer: Trainer) -> Any:
     """Returns a batch of the first training samples."""
-    owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
-    with keeping_random_state(), _keeping_generators(owners):
+    with keeping_generators(trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
         loaders = lightning.new_training_loader(trainer)
         if isinstance(loaders, dict):
             return {name: _first_of(loader) for name, loader in loaders.items()}
@@ -37,8 +30,7 @@ def first_arguments(trainer: Trainer, step: str) -> list[tuple[Any, ...]]:
         return [(peek(trainer),)]
     if not trainer.enable_validation:
         return []
-    owners = [trainer.lightning_module, trainer.datamodule]  # type: ignore[attr-defined]
-    with keeping_random_state(), _keeping_generators(owners):
+    with keeping_generators(trainer.lightning_module, trainer.datamodule):  # type: ignore[attr-defined]
         loaders = trainer.val_dataloaders or lightning.new_validation_loader(trainer)
         loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
         loaders = loaders if isinstance(loaders, list | tuple) else [loaders]
@@ -52,7 +44,7 @@ def _first_of(loader: Any) -> Any:
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset):
         raise PlanningError("a batch cannot be read from an IterableDataset without using it up")
-    with _keeping_generators([loader, dataset]):
+    with keeping_generators(nn.Module(), dataset, vars(loader)):
         try:
             if loader.batch_sampler is None:
                 return loader.collate_fn(dataset[_first_index(loader.sampler, dataset)])
@@ -67,24 +59,3 @@ def _first_of(loader: Any) -> Any:
 
 def _first_index(sampler: Any, dataset: Any) -> Any:
     return next(iter(copy.deepcopy(sampler, {id(dataset): dataset})))
-
-
-@contextmanager
-def _keeping_generators(owners: list[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for restore in [restore for owner in owners for restore in _restorers(owner, _DEPTH)]:
-            stack.callback(restore)
-        yield
-
-
-def _restorers(value: Any, depth: int) -> Iterator[Callable[[], Any]]:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        generator: Any = value
-        yield partial(generator.set_state, generator.get_state())
-    elif isinstance(value, np.random.Generator):
-        yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    elif type(value) is random.Random:
-        yield partial(value.setstate, value.getstate())
-    elif depth and not hasattr(type(value), "lightning_module"):  # a Trainer or a strategy
-        for member in list(getattr(value, "__dict__", {}).values()):
-            yield from _restorers(member, depth - 1)

@@ -14,7 +14,7 @@ from lightning_memopt.options import Options
 from lightning_memopt.planner.budget import room_on
 from lightning_memopt.planner.prediction import Predictor
 from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
+from lightning_memopt.planner.setting import MODES, Plan, Setting
 from lightning_memopt.trainer import planning
 from lightning_memopt.trainer.dry_run import DryRun
 from lightning_memopt.trainer.strategy import StrategyMixin
@@ -41,7 +41,9 @@ def forecast(trainer: Trainer, batch: Any, *, baseline: int, out_of_memory: bool
     if obstacle := PLANNER.obstacle() or lightning.obstacle_to(lightning.PLANNER, trainer):
         raise PlanningError(f"There is no prediction: {obstacle}.")
     room = 0 if out_of_memory else _ROOMY * room_on(strategy.root_device, trainer.num_devices)
-    options = (ours._options if ours else Options()).usable_on(strategy.root_device.type)
+    options = (
+        (ours._options if ours else Options()).usable_on(strategy.root_device.type).with_backend(trainer.precision)
+    )
     if ours and (budgeting := ours._run.budgeting) and (choice := budgeting.training_choice):
         search, plan = choice.search, choice.plan
         modes = dict.fromkeys(plan.recompute, (options.recompute,) if options.recompute else MODES[:3])
@@ -55,7 +57,7 @@ def forecast(trainer: Trainer, batch: Any, *, baseline: int, out_of_memory: bool
     search = Search([predictor], Choices(dict.fromkeys(blocks, MODES[:3]), shardings))
     plan = Plan(
         dict.fromkeys(blocks, options.recompute or "off"),
-        planning.as_set(options)._replace(backend=ours._run.session.backend.name) if ours else Sharding(),
+        planning.as_set(options),
     )
     plan = replace(plan, heap_room=predictor.useful_heap_room)
     if not ours:  # only for its memory: the rates are too rough to compare two engines' times

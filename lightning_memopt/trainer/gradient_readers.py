@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import has_step_hooks
-from lightning_memopt.parallel.data.settings import DROPPING, IN_PARTS, UPDATES, WHOLE
-from lightning_memopt.trainer.hooks import callbacks_of, users_hooks
+from lightning_memopt.planner.setting import DROPPING, IN_PARTS, UPDATES, WHOLE
+from lightning_memopt.trainer.callbacks import callbacks_of, users_hooks
 
 _BEFORE_UPDATE = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _AROUND_UPDATE = ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad")

@@ -10,22 +10,20 @@ import torch
 from torch import nn
 
 from lightning_memopt.blocks.autotune import COMPILE_SECONDS
-from lightning_memopt.blocks.parts import split, with_those_beside
+from lightning_memopt.blocks.selection import finer, with_those_beside
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.options import Options
-from lightning_memopt.parallel.data.settings import UPDATES, WHOLE
 from lightning_memopt.planner.prediction import Predictor
 from lightning_memopt.planner.profile import Profile
 from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
+from lightning_memopt.planner.setting import MODES, UPDATES, WHOLE, Plan, Setting, Sharding
 from lightning_memopt.trainer.dry_run import DryRun, batch_tensors
 
 Shapes = tuple[torch.Size, ...]
 Gather = Callable[[Any], list[Any]]
 
-_MOST_SPLITS = 3
 _UNTRACED_LOSS_ROWS = 256
 _WORTH_LEAVING = 0.9  # of the step time on the layout before
 _WORTH_SPLITTING = 0.02  # of the peak
@@ -205,11 +203,10 @@ class Planner:
         if not layout.may_slice:  # compiling takes memory, and the runtime's arena returns little
             return self._with_slices(self.first_layout, given)
         working = choice.search.predictors[0].profile.working
-        if layout.engine != "torch" or self.options.layers or layout.splits == _MOST_SPLITS:
+        if layout.engine != "torch" or self.options.layers:
             return None
-        least = max(max(working.values(), default=0) / 2, _WORTH_SPLITTING * choice.peak)
-        finer = split(layout.blocks, [name for name in layout.blocks if working.get(name, math.inf) >= least])
-        return replace(layout, blocks=finer, splits=layout.splits + 1) if finer.keys() != layout.blocks.keys() else None
+        parts = finer(layout.blocks, working, _WORTH_SPLITTING * choice.peak, layout.splits)
+        return replace(layout, blocks=parts, splits=layout.splits + 1) if parts else None
 
     def _with_slices(self, layout: Layout, given: Given) -> Layout | None:
         """A block that gathers its weights or is split between ranks must run in step with theirs, and whole."""

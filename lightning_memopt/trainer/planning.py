@@ -13,14 +13,12 @@ import torch
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._native import return_freed_memory
-from lightning_memopt.device import device_of
+from lightning_memopt.device import device_of, heap
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
-from lightning_memopt.parallel.data import selection
-from lightning_memopt.parallel.data.settings import WHOLE, Training, ZeroSettings
-from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
+from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
+from lightning_memopt.planner.setting import MODES, WHOLE, Plan, Setting, Sharding
 
 _BASELINE_STEP = 16 * MIB
 
@@ -74,7 +72,7 @@ def process_bytes(device: torch.device, engine: str) -> int:
     if engine == "ort":
         with suppress(ImportError):  # the engine will name the extra
             importlib.import_module("onnxruntime")
-    return_freed_memory()
+    heap.trim()
     return device_of(device).in_use()
 
 
@@ -89,8 +87,7 @@ def as_set(options: Options) -> Sharding:
 
 
 def _sharding(zero: ZeroSettings, stage: int, offload: str | None) -> Sharding:
-    backend = selection.planned_backend(zero)
-    return Sharding(stage, offload, backend if stage else None)
+    return Sharding(stage, offload, zero.backend if stage else None)
 
 
 def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
@@ -104,7 +101,7 @@ def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
             shardings.append(_sharding(zero, stage, zero.offload))
         if can_offload and stage >= (3 if setting.disk else 1):
             # At stage 3 the PyTorch backend offloads as much as it must, of the weights too.
-            kinds = ["optimizer"] * (stage < 3 or selection.planned_backend(zero) != "torch") + ["all"] * (stage == 3)
+            kinds = ["optimizer"] * (stage < 3 or zero.backend != "torch") + ["all"] * (stage == 3)
             shardings += [_sharding(zero, stage, offload) for offload in kinds]
     return shardings
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._notices import Notices
+from lightning_memopt.errors import Notices
 from lightning_memopt.parallel.ranks import Ranks
 
 

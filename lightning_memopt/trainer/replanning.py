@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning_memopt.blocks.revision import Usage
-from lightning_memopt.blocks.tightening import Entry
+from lightning_memopt.blocks.guard import Entry
+from lightning_memopt.blocks.policy import Usage
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.parallel.data.settings import IN_BACKWARD, leanest_after_backward
 from lightning_memopt.planner.measured import measured_profile
 from lightning_memopt.planner.profile import Profile
-from lightning_memopt.planner.setting import MODES, Plan
+from lightning_memopt.planner.setting import IN_BACKWARD, MODES, Plan, leanest_after_backward
 from lightning_memopt.trainer.planner import Choice, Gather, Given, Planner, Shapes, is_within, shapes_of
 
 _STEEPEST_GROWTH = 3  # memory can grow as this power of a batch's size, as for attention between pairs

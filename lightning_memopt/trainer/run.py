@@ -8,26 +8,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._notices import Notices
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.checkpoint import folders
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, Notices
+from lightning_memopt.optim.parameters import weights_of
 from lightning_memopt.options import Options
-from lightning_memopt.parallel.data.base import StepKind
-from lightning_memopt.parallel.data.settings import ZeroSettings
 from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.zero import clipping
+from lightning_memopt.parallel.zero.interface import StepKind
+from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.report import Report
 from lightning_memopt.session import Session
-from lightning_memopt.trainer import hooks, optimizer_step, preemption, sampling
+from lightning_memopt.trainer import callbacks, preemption, sampling
+from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.checkpoint_broadcast import same_checkpoint
 from lightning_memopt.trainer.data_position import Progress
 from lightning_memopt.trainer.planning import training_of
-from lightning_memopt.trainer.saving import folders_of
 from lightning_memopt.trainer.tensor_parallel import TensorParallelLoop
 
 if TYPE_CHECKING:
@@ -78,7 +81,7 @@ class Run:
         self._resources, self._adaptations, self._watching = ExitStack(), ExitStack(), ExitStack()
         self._resources.enter_context(self.ranks.watching())
         self._resources.enter_context(same_checkpoint(trainer, self.ranks, scratch, notices))
-        self._resources.enter_context(hooks.building_averages(trainer, self.session))
+        self._resources.enter_context(callbacks.building_averages(trainer, self.session))
 
     # Setting up and tearing down
 
@@ -115,15 +118,21 @@ class Run:
                 lightnings_own()
             return trainer.optimizers if self.is_fitting else []
 
-        session.prepare(self.plan, build_optimizers, precision.forward_context)
+        session.prepare(self.plan, build_optimizers, precision.forward_context, callbacks.averages(trainer))
         if self.budgeting and self.enforcement:
             self.budgeting.end_setting_up()
             enter(lightning.around_closures(trainer, self.enforcement.surviving))
         if self._tensor:
             enter(self._tensor.adapting())
         if session.is_sharded or self._tensor:
-            enter(optimizer_step.adapting(trainer, session, lambda: self.is_accumulating))
-            enter(hooks.serving_full_weights(trainer, session))
+            enter(self._routing_gradients())
+            enter(callbacks.serving_full_weights(trainer, session))
+        if session.deepspeed and session.deepspeed.optimizer:
+            from lightning_memopt.trainer.deepspeed_step import DeepSpeedStep
+
+            step = DeepSpeedStep(trainer, session.deepspeed.optimizer, session.job)
+            enter(step.installed())
+            enter(attributes(self, grad_norm=step.grad_norm))
         if self.progress:
             self._resources.enter_context(self.progress.following())
             self._resources.enter_context(preemption.Preemption(trainer, self.ranks, self.notices).watching())
@@ -131,12 +140,27 @@ class Run:
     def start_training(self) -> None:
         assert self.progress
         self.progress.restore_random_streams()
-        self.session.backend.stream(hooks.tensors_of_callbacks(self.trainer))
+        if self.session.mapped:
+            self.session.mapped.stream(callbacks.tensors_of_callbacks(self.trainer))
+
+    def _routing_gradients(self) -> AbstractContextManager[None]:
+        """The strategy's own `post_backward` would come too late: after `on_after_backward`, which may read them."""
+        precision, job = self.trainer.precision_plugin, self.session.job
+        lightnings_own = precision.backward
+
+        def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            with self.session.backward(loss, accumulating=self.is_accumulating):
+                lightnings_own(loss, *args, **kwargs)
+
+        def clip(optimizer: Optimizer, limit: float) -> None:
+            clipping.clip_by_norm(weights_of(optimizer), limit, job)
+
+        return attributes(precision, backward=backward, clip_grad_by_norm=clip)
 
     def _not_broadcasting_shards(self) -> AbstractContextManager[None]:
         """Outside `fit` Lightning gives rank 0's weights to all. A backend that shards them does that itself."""
         model, session = self.trainer.lightning_module, self.session
-        is_own = [session.settings.shards_weights or session.job.splits.of(each) for each in model.parameters()]
+        is_own = [session.settings.shards_weights or session.job.placements.of(each) for each in model.parameters()]
         names = [name for (name, _), flag in zip(model.named_parameters(), is_own, strict=True) if flag]
         return lightning.not_broadcasting(model, names) if names and not self.is_fitting else nullcontext()
 
@@ -189,9 +213,9 @@ class Run:
         """Runs the module's method of that name, which `step` calls with `arguments`."""
         session, kind = self.session, _KINDS[name]
 
-        def run() -> Any:
+        def run(guard: MemoryGuard | None = None) -> Any:
             with self._tensor.step() if self._tensor else nullcontext():
-                return session.run(step, kind, accumulating=self.is_accumulating)
+                return session.run(step, kind, accumulating=self.is_accumulating, guard=guard)
 
         if self.enforcement:
             forward = partial(self.enforcement.forward, name, run, arguments)
@@ -209,15 +233,8 @@ class Run:
         with attributes(self, is_accumulating=True):
             yield
 
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], lightnings_own: Callable[..., Any], **kwargs: Any
-    ) -> Any:
-        def as_usual(closure: Callable[[], Any]) -> Any:
-            return lightnings_own(self._tensor.overflowing_together(optimizer, closure) if self._tensor else closure)
-
-        update = optimizer_step.LightningUpdate(self.trainer, optimizer, as_usual)
-        step = partial(self.session.backend.step, optimizer, closure, update, **kwargs)
-        return self.enforcement.updating(optimizer, closure, step) if self.enforcement else step()
+    def grad_norm(self) -> Tensor:
+        return clipping.grad_norm(self.session.job.model.parameters(), self.session.job)
 
 
 def _require_replayable(trainer: Trainer, options: Options) -> None:

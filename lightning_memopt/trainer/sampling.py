@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
 
 
 @dataclass(frozen=True)

@@ -2,31 +2,35 @@
 
 import os
 import uuid
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._atomic import partial_path
-from lightning_memopt._notices import listed
-from lightning_memopt._scoped import attributes
-from lightning_memopt.checkpoint import folders
+from lightning_memopt._compat.lightning import has_default_io
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.checkpoint import folders, frozen
+from lightning_memopt.checkpoint.atomic import partial_path
+from lightning_memopt.checkpoint.folders import local_path
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
-from lightning_memopt.errors import CheckpointError, ConfigurationError
-from lightning_memopt.parallel.data.base import ShardedSave
-from lightning_memopt.parallel.state import parameter_names
+from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.device.random import random_state
+from lightning_memopt.device.relocation import Spill
+from lightning_memopt.device.state_files import is_on_file
+from lightning_memopt.errors import CheckpointError, ConfigurationError, listed
+from lightning_memopt.optim.parameters import parameter_names, weights_of
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded, with_full_tensors
+from lightning_memopt.parallel.tensor.placements import Placements
+from lightning_memopt.parallel.zero.interface import Activity, Job, ShardedSave
 from lightning_memopt.session import Session
-from lightning_memopt.trainer import resuming
-from lightning_memopt.trainer.data_position import random_state
-from lightning_memopt.trainer.gather import gathering
 from lightning_memopt.trainer.run import Run
-from lightning_memopt.trainer.saving import has_default_io, local_path
 
 _SAVING = "Saving a checkpoint"
+_IN_MEMORY = 1 << 22  # bytes; the rest of a checkpoint waits in mapped files
 
 
 class Saver:
@@ -71,7 +75,7 @@ class Saver:
     def _writes_shards(self) -> bool:
         # A later run that shards the weights anew has not the layout of the optimizer's state.
         is_resharded = self.run is not self._fit and self.run.is_open and self.run.session.backend.has_sharded_weights
-        return bool(self._is_sharded and self._trained and self._trained.backend.writes_shards and not is_resharded)
+        return bool(self._is_sharded and self._trained and self._trained.is_sharded and not is_resharded)
 
     # Lightning's dict
 
@@ -80,10 +84,9 @@ class Saver:
         job, trained = session.job, self._trained or session
         if not (session.is_sharded or trained.is_sharded) and job.ranks.tensor.size == 1:
             return job.model.state_dict()
-        session.backend.pause()
+        session.backend.serve_all_gathers(Activity.PAUSED)
         job.ranks.barrier(_SAVING)
-        with job.splits.seals.lifted(state=True):
-            session.backend.before_saving()
+        with job.placements.full_views.local(state=True):
             if self._writes_shards:  # the Parameters stand for themselves until `save`
                 entries = job.model.state_dict(keep_vars=True)
                 return {name: value.detach() if type(value) is Tensor else value for name, value in entries.items()}
@@ -110,9 +113,9 @@ class Saver:
             streams = ranks.gather(random_state(job.device))[:: ranks.tensor.size]
             position = self._fit and self._fit.progress and self._fit.progress.position()
             lightning_format.note(checkpoint, parameter_names=names, random_states=streams, position=position)
-        with job.splits.seals.lifted(state=True):
+        with job.placements.full_views.local(state=True):
             if self._trainable_only:
-                self._leave_out_frozen(checkpoint)
+                frozen.leave_out(checkpoint, job.model, self._fingerprints, self.run.session.full_value)
             if self._writes_shards:
                 self._write_shards(checkpoint, path)
                 return
@@ -149,7 +152,7 @@ class Saver:
         token, staged = ranks.gather((uuid.uuid4().hex, partial_path(destination).name))[0]
         staged = destination.with_name(staged)
         try:
-            with session.job.splits.seals.lifted(state=True), self.run.session.job.splits.as_parts():
+            with session.job.placements.full_views.local(state=True), self.run.session.job.placements.as_parts():
                 self._require_no_partial_weights(checkpoint["state_dict"])
                 save = ShardedSave(checkpoint, self.run.trainer.optimizers, staged / folders.TAG, destination, token)
                 session.backend.write_shards(save)
@@ -160,24 +163,13 @@ class Saver:
             if ranks.rank == 0:
                 folders.discard(staged)
 
-    def _leave_out_frozen(self, checkpoint: dict[str, Any]) -> None:
-        session = self.run.session
-        self._fingerprints = {
-            name: self._fingerprints.get(name) or resuming.fingerprint(session.full_value(weight))
-            for name, weight in session.job.model.named_parameters(remove_duplicate=False)
-            if not weight.requires_grad
-        }
-        for name in self._fingerprints:
-            checkpoint["state_dict"].pop(name, None)
-        lightning_format.note(checkpoint, frozen=self._fingerprints)
-
     def _require_no_partial_weights(self, state_dict: Mapping[str, Any]) -> None:
         job = self.run.session.job
         if computed := [
             name
             for name, weight in job.model.named_parameters()
             if type(value := state_dict.get(name)) is Tensor
-            and value.shape == weight.shape != job.splits.full_shape(weight)
+            and value.shape == weight.shape != job.placements.full_shape(weight)
         ]:
             raise CheckpointError(
                 f"A hook computed {listed(computed)} from tensor-parallel shards. In a sharded save, "
@@ -189,3 +181,72 @@ def _identity(file: Path) -> tuple[int, ...]:
     """Any write to the file changes this, and its writer cannot set it back."""
     status = file.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+class Gatherer:
+    """Keeps full tensors on rank 0 as they arrive. A failure waits for the end, since other ranks keep sending."""
+
+    def __init__(self, spill: Spill, rank: int, placements: Placements) -> None:
+        self._spill, self._rank, self._placements = spill, rank, placements
+        self.failure: CheckpointError | None = None
+
+    def state_dict(self, model: nn.Module, value_of: Callable[[nn.Parameter], Tensor]) -> dict[str, Any]:
+        state_dict = model.state_dict(keep_vars=True)
+        kept: dict[Tensor, Tensor] = {}  # tied weights stay one tensor
+        for name, value in state_dict.items():
+            if isinstance(value, nn.Parameter):
+                if value not in kept:
+                    kept[value] = self._keep(value, value_of(value))
+                state_dict[name] = kept[value]
+            elif isinstance(value, Tensor):
+                state_dict[name] = value.detach()
+        return state_dict
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        def full(weight: Tensor, value: Any) -> Any:
+            if is_sharded(value):
+                return self._keep(weight, value.shard.flat_layout.on_first_rank(value.shard.local))
+            value = value.full_tensor() if isinstance(value, ShardedTensor) else value
+            is_split = isinstance(value, Tensor) and value.ndim and self._placements.of(weight)
+            return self._keep(weight, value) if is_split else value
+
+        state_dict, weights = optimizer.state_dict(), weights_of(optimizer)
+        state = {
+            position: mapped(entries, partial(full, weights[position])) if type(position) is int else entries
+            for position, entries in sorted(
+                state_dict["state"].items(), key=lambda item: (type(item[0]) is not int, item[0])
+            )
+        }
+        return {**state_dict, "state": state}
+
+    def with_full_tensors(self, value: Any) -> Any:
+        kept: dict[Any, Tensor] = {}
+
+        def gather(tensor: ShardedTensor) -> Tensor:
+            if (key := (tensor.shard, tensor.view_of_full)) not in kept:
+                kept[key] = self._keep(None, tensor.full_tensor())
+            return kept[key]
+
+        return with_full_tensors(value, gather)
+
+    def _keep(self, weight: Tensor | None, part: Tensor) -> Tensor:
+        tensor = self._placements.joined(weight, part)
+        if self._rank == 0 and is_on_file(tensor):
+            return tensor
+        if self._rank == 0 and not self.failure:
+            try:
+                return self._spill.keep(tensor)
+            except CheckpointError as error:
+                self.failure = error
+        return tensor.to("meta")
+
+
+@contextmanager
+def gathering(job: Job) -> Iterator[Gatherer]:
+    scratch, ranks, placements = job.scratch, job.ranks, job.placements
+    gatherer = Gatherer(Spill(scratch, _IN_MEMORY), ranks.rank, placements)
+    with placements.full_views.local(state=True), placements.as_parts():
+        yield gatherer
+    with ranks.failing_together():
+        if gatherer.failure:
+            raise gatherer.failure

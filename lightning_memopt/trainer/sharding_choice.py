@@ -7,12 +7,11 @@ from functools import cache
 import torch
 
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._notices import listed
 from lightning_memopt.device.footprint import MIB
-from lightning_memopt.parallel.data import selection
-from lightning_memopt.parallel.data.settings import IN_BACKWARD, WHOLE
-from lightning_memopt.parallel.optimizers import treats_tensors_apart
-from lightning_memopt.planner.setting import Sharding
+from lightning_memopt.errors import listed
+from lightning_memopt.optim.probe import is_per_parameter
+from lightning_memopt.parallel.zero.deepspeed import support
+from lightning_memopt.planner.setting import IN_BACKWARD, WHOLE, Sharding
 from lightning_memopt.trainer.dry_run import DryRun
 from lightning_memopt.trainer.gradient_readers import exact_updates
 from lightning_memopt.trainer.planner import Choice, Given, Planner
@@ -51,7 +50,7 @@ def worthwhile_updates(dry_run: DryRun, trainer: Trainer, device: torch.device) 
     if trainer.world_size > 1 or setting.ranks > 1 or state.update.is_guess or state.trainable < _NOTABLE:
         return (WHOLE,)
     with dry_run.own_optimizers() as own:
-        exact = exact_updates(trainer, own) if all(treats_tensors_apart(each, device) for each in own) else (WHOLE,)
+        exact = exact_updates(trainer, own) if all(is_per_parameter(each, device) for each in own) else (WHOLE,)
     saved_in_backward = state.trainable - state.outside_blocks - 2 * state.largest_block
     return tuple(each for each in exact if each != IN_BACKWARD or saved_in_backward >= _NOTABLE)
 
@@ -70,8 +69,17 @@ def _obstacles(
         if backend == "torch" and dry_run.setting.ranks == 1 and dry_run.setting.is_on_host:
             return None
         with dry_run.own_optimizers() as optimizers:
-            return selection.why_not_planned(
-                backend, dry_run.module, training_of(trainer), optimizers, stepped_on, unused
+            if backend == "torch":
+                joint = [type(each).__name__ for each in optimizers if not is_per_parameter(each, stepped_on)]
+                return (
+                    f"{joint[0]} does not update each weight on its own, so its state cannot be sharded"
+                    if joint
+                    else None
+                )
+            if unused:
+                return f"DeepSpeed would decay weights without a gradient ({unused}), unless you freeze them"
+            return support.missing() or support.unsupported(
+                dry_run.module, training_of(trainer), optimizers, stepped_on
             )
 
     def why_not(sharding: Sharding) -> str | None:

@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from lightning_memopt import options
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import LightningModule, Trainer
-from lightning_memopt._notices import Notices
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.blocks.discovery import Selector
-from lightning_memopt.errors import MemOptError
+from lightning_memopt.errors import MemOptError, Notices
 from lightning_memopt.options import PathLike
+from lightning_memopt.parallel.zero.interface import Activity
 from lightning_memopt.report import Report
 from lightning_memopt.trainer import load
 from lightning_memopt.trainer.collectives import DataParallelCollectives
@@ -43,7 +43,8 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         chunked_loss: A vocabulary projection that feeds cross-entropy is computed in pieces, and never whole.
         zero_stage: Partitions optimizer state (1), also gradients (2), also weights (3). By default the lowest
             that the other options need.
-        zero_backend: What runs ZeRO. By default DeepSpeed does, unless it cannot or `memory_budget` chose the stage.
+        zero_backend: What runs ZeRO. By default PyTorch does; DeepSpeed with a `deepspeed_config`, or for a stage
+            that is set by hand under `bf16-true`.
         offload: Keeps optimizer state, or with `"all"` the weights too, in host memory.
         offload_path: A folder to offload to instead of host memory. Under a budget a CPU's activations may go there.
         tensor_parallel: How many ranks split each layer, as in Megatron. The rest of the parallelism is over data.
@@ -120,9 +121,9 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def grad_norm(self) -> Tensor:
         """Returns the full gradient's 2-norm, unscaled and before clipping. Call it in `on_before_optimizer_step`."""
-        weights = self._module.parameters()
         if self._current:
-            return self._current.session.backend.grad_norm(weights)
+            return self._current.grad_norm()
+        weights = self._module.parameters()
         return torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
 
     def gathered_weights(self) -> AbstractContextManager[None]:
@@ -150,8 +151,10 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     def setup_environment(self) -> None:
         super().setup_environment()
         self._options = self._options.usable_on(self.root_device.type)
-        timeout = self._timeout or timedelta(minutes=30)
-        self._current = Run(self._module.trainer, self._options, self._notices, timeout, self._process_group_backend)
+        trainer, timeout = self._module.trainer, self._timeout or timedelta(minutes=30)
+        self._current = Run(
+            trainer, self._options.with_backend(trainer.precision), self._notices, timeout, self._process_group_backend
+        )
         self._checkpoints.follow(self._current)
 
     @contextmanager
@@ -247,13 +250,18 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         with self._run.accumulating(), super().block_backward_sync() if self.world_size > 1 else nullcontext():
             yield
 
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        if self._run.enforcement:
+            self._run.enforcement.before_backward()
+
     def post_backward(self, closure_loss: Tensor) -> None:
         super().post_backward(closure_loss)
         self._run.session.after_backward()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        lightnings_own = partial(super().optimizer_step, optimizer, model=model, **kwargs)
-        return self._run.optimizer_step(optimizer, closure, lightnings_own, **kwargs)
+        step = partial(super().optimizer_step, optimizer, closure, model, **kwargs)
+        return self._run.enforcement.updating(optimizer, closure, step) if self._run.enforcement else step()
 
     # Collectives
 
@@ -263,7 +271,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def _before_collective(self) -> None:
         if self._current:
-            self._current.session.backend.pause()
+            self._current.session.backend.serve_all_gathers(Activity.PAUSED)
 
     # Checkpoints
 
@@ -301,4 +309,4 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
             super().load_optimizer_state_dict(checkpoint)
 
     def _full_shape(self, tensor: Tensor) -> torch.Size:
-        return self._run.session.job.splits.full_shape(tensor)
+        return self._run.session.job.placements.full_shape(tensor)

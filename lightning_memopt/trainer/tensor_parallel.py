@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +14,16 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._notices import Notices
-from lightning_memopt._scoped import attributes
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.device.random import random_state, set_random_state
+from lightning_memopt.errors import ConfigurationError, Notices
+from lightning_memopt.optim.parameters import weights_of
 from lightning_memopt.parallel.mesh import Group
-from lightning_memopt.parallel.state import weights_of
 from lightning_memopt.parallel.tensor import replicas
 from lightning_memopt.parallel.tensor.model import SplitModel
+from lightning_memopt.parallel.zero.clipping import grad_norm
 from lightning_memopt.session import Session
-from lightning_memopt.trainer.data_position import random_state, set_random_state
-from lightning_memopt.trainer.hooks import callbacks_of
+from lightning_memopt.trainer.callbacks import callbacks_of
 
 _OWN_SHARDING = "Take `num_replicas` and `rank` from `trainer.distributed_sampler_kwargs`"
 _OBSTACLES = {
@@ -62,6 +63,9 @@ class TensorParallelLoop:
             for module in self._module.modules():
                 if isinstance(module, Metric) and module.process_group is None and module.dist_sync_fn is None:
                     stack.enter_context(attributes(module, dist_sync_fn=_GatherOver(self._ranks.data)))
+            if getattr(precision := self._trainer.precision_plugin, "scaler", None):
+                step = partial(self._overflowing_together, precision.optimizer_step)
+                stack.enter_context(attributes(precision, optimizer_step=step))
             yield
 
     # Data
@@ -107,18 +111,20 @@ class TensorParallelLoop:
         finally:
             self._model.streams.use_shared()
 
-    def overflowing_together(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _overflowing_together(
+        self, step: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
         """A loss scaler looks at this rank's gradients only, and the whole group must skip a step or take it."""
 
         def run() -> Any:
             loss, weights = closure(), weights_of(optimizer)
-            if not self._session.backend.grad_norm(weights).isfinite():
+            if not grad_norm(weights, self._session.job).isfinite():
                 for weight in weights:
                     if weight.grad is not None:
                         weight.grad.mul_(torch.nan)
             return loss
 
-        return run if getattr(self._trainer.precision_plugin, "scaler", None) else closure
+        return step(optimizer, closure=run, **kwargs)
 
 
 class _GatherOver:

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import version_of
-from lightning_memopt.blocks.snapshot import Snapshot
-from lightning_memopt.parallel.state import weights_of
+from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.optim.parameters import weights_of
+from lightning_memopt.trainer.callbacks import callbacks_of
 from lightning_memopt.trainer.dry_run import batch_tensors
-from lightning_memopt.trainer.hooks import callbacks_of
 
 _HOOKS_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.blocks import autotune
-from lightning_memopt.blocks.trial import Trial
+from lightning_memopt.blocks.parity import ParityCheck
 from lightning_memopt.engine.runtime import Runtime
 from tests.support.models import ConvNet, Residual, Stack, gpt2, images, tokens
 from tests.support.training import fit, fit_like_plain, world
@@ -23,7 +23,7 @@ BATCHES = tokens([(4, 8), (4, 9), (4, 8), (4, 7), (4, 8)])
 @contextmanager
 def machine_where(faster, compile_seconds=0.0, least_seconds=0.0):
     """The timed passes really run. Those on the slower engine are charged a second more."""
-    seconds, calls = Trial.seconds, []
+    seconds, calls = ParityCheck.seconds, []
 
     def charged(trial, forward):
         before = len(calls)
@@ -34,7 +34,7 @@ def machine_where(faster, compile_seconds=0.0, least_seconds=0.0):
         return run(*arguments)
 
     with (
-        mock.patch.object(Trial, "seconds", charged),
+        mock.patch.object(ParityCheck, "seconds", charged),
         mock.patch.object(Runtime, "run", counted),
         mock.patch.multiple(autotune, COMPILE_SECONDS=compile_seconds, LEAST_SECONDS=least_seconds),
     ):

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_memopt import AggregateCheckpoint, _atomic
-from lightning_memopt._atomic import atomic_write, partial_path
+from lightning_memopt import AggregateCheckpoint
 from lightning_memopt.callbacks.merging import Merger
-from lightning_memopt.checkpoint import folders, open_checkpoint
+from lightning_memopt.checkpoint import atomic, folders, open_checkpoint
+from lightning_memopt.checkpoint.atomic import atomic_write, partial_path
 from tests.callbacks.test_aggregate_checkpoint import listing, train
 from tests.checkpoint.test_files import FIXTURES
 from tests.checkpoint.test_objects import Stats
@@ -103,7 +103,7 @@ def test_a_job_that_starts_and_saves_leaves_the_saves_of_another_alone(writer, m
     shutil.copytree("saved/a.ckpt/checkpoint", "saved/a.ckpt/checkpoint-next")
     with monkeypatch.context() as elsewhere:
         if writer == "another node":
-            elsewhere.setattr(_atomic, "_machine", lambda: "0" * 8)
+            elsewhere.setattr(atomic, "_machine", lambda: "0" * 8)
         theirs = [partial_path(Path("saved", name)) for name in ("a.ckpt", "step=1.ckpt")]
     theirs[0].mkdir()
     theirs[1].touch()

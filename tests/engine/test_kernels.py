@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_memopt.blocks.saved import SavedBytes
+from lightning_memopt.autograd.saved_tensors import SavedBytes
 from lightning_memopt.engine import dropout_attention
 from lightning_memopt.engine.causal_attention import IN_BANDS
 from tests.support.models import Residual, Stack, gpt2, llama, tokens

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lightning_memopt._notices import Notices
+from lightning_memopt.engine.assignment import Assignment, is_computation
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.execution import compile_region
-from lightning_memopt.engine.placement import Placement, is_computation
 from lightning_memopt.engine.regions import assemble, schedule
 from lightning_memopt.engine.rules import RULES
 from lightning_memopt.engine.runtime import Runtime
+from lightning_memopt.errors import Notices
 
 aten = torch.ops.aten
 
@@ -70,7 +70,7 @@ def traced(function, *examples):
 
 def on_runtime(function, runtime, *examples):
     module = traced(function, *examples)
-    placement = Placement(runtime)
+    placement = Assignment(runtime)
     lowerable = {node for node in module.graph.nodes if placement.obstacle(node) is None}
     assert [node for node in module.graph.nodes if is_computation(node) and node not in lowerable] == []
     graph = assemble(schedule(module.graph, lowerable), lambda region: compile_region(region, runtime))

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
-from lightning_memopt._notices import Notices
 from lightning_memopt.device.accelerator import Accelerator
 from lightning_memopt.engine import execution, runtime
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.runtime import Runtime
+from lightning_memopt.errors import Notices
 from tests.engine.test_rules import CASES, LAYOUTS, on_runtime
 from tests.support.models import Stack, tokens
 from tests.support.training import assert_same_training, fit, fit_like_plain

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_memopt._notices import Notices
 from lightning_memopt.device import device_of
+from lightning_memopt.errors import Notices
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.loss.logits import Logits
 from tests.support.device import DEVICE

@@ -3,7 +3,6 @@ import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.device import HOST
-from lightning_memopt.device.host import cgroup_limits
 from lightning_memopt.planner.budget import Budget
 
 CPU = torch.device("cpu")
@@ -37,15 +36,3 @@ def test_a_share_of_the_host_is_divided_among_its_processes():
 def test_what_is_not_a_size_is_refused(written):
     with pytest.raises(MemOptError, match='Give a size such as "6GiB"'):
         MemOptStrategy(memory_budget=written)
-
-
-@pytest.mark.parametrize(
-    ("membership", "folder", "name"),
-    [("0::/job/step", "job", "memory.max"), ("5:cpu:/\n4:memory:/job/step", "memory/job", "memory.limit_in_bytes")],
-)
-def test_the_limit_of_a_group_above_this_process_counts(tmp_path, membership, folder, name):
-    (tmp_path / folder / "step").mkdir(parents=True)
-    (tmp_path / folder / name).write_text("1000\n")
-    (tmp_path / folder / "step" / name).write_text("max\n")
-    (tmp_path / "cgroup").write_text(membership)
-    assert list(cgroup_limits(tmp_path, tmp_path / "cgroup")) == [1000]

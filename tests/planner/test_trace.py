@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.autograd.saved_tensors import SavedBytes
 from lightning_memopt.blocks.discovery import find_blocks
-from lightning_memopt.blocks.saved import SavedBytes
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.planner.profile import profile_of
 from lightning_memopt.planner.setting import Plan, Setting, Sharding

@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from lightning_memopt._atomic import partial_path
+from lightning_memopt.checkpoint.atomic import partial_path
 
 
 def flip(path, offset, mask=0x40):

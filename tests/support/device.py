@@ -8,14 +8,14 @@ import pytest
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
 
-from lightning_memopt.loss import evaluation
+from lightning_memopt.loss import head
 
 DEVICE = os.environ.get("MEMOPT_TEST_DEVICE", "cpu")
 BACKEND = {"cpu": "gloo", "cuda": "nccl"}[DEVICE]
 AMPLE = {"cpu": "20GiB", "cuda": "3GiB"}[DEVICE]  # as a budget
 IS_EMULATED = DEVICE == "cuda" and importlib.util.find_spec("cuda_emulator") is not None
 
-DEFAULT_CHUNK = evaluation._ACCELERATOR_CHUNK
+DEFAULT_CHUNK = head._ACCELERATOR_CHUNK
 
 needs_two_devices = pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.device_count() < 2, reason="needs two GPUs")
 
@@ -41,7 +41,7 @@ def take_device(rank=0, size=1):
         return
     torch.cuda.set_device(rank % torch.cuda.device_count())
     torch.backends.cudnn.allow_tf32 = False  # the tests' tolerances are those of float32
-    evaluation._ACCELERATOR_CHUNK = evaluation._SMALLEST_CHUNK  # so that tiny models have several chunks of logits
+    head._ACCELERATOR_CHUNK = head._SMALLEST_CHUNK  # so that tiny models have several chunks of logits
     if size > torch.cuda.device_count():
         # NCCL refuses two ranks of one host on one GPU. As two hosts they talk over the loopback interface.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")

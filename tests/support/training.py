@@ -32,7 +32,7 @@ def plain(**settings):
 
 
 def backend():
-    """The one that the fixture `backends` has chosen for this test, if any."""
+    """The one that the fixture `backends` or `on_deepspeed` has chosen for this test, if any."""
     return os.environ.get("MEMOPT_TEST_BACKEND")
 
 

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
-from lightning_memopt._native import return_freed_memory
+from lightning_memopt.device import heap
 from lightning_memopt.errors import PlanningError
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.ranks import RankPool
@@ -175,7 +175,7 @@ def test_a_limit_of_the_kernel_below_the_budget_is_survived():
     class Limiting(L.Callback):
         def on_train_batch_end(self, trainer, *_):
             if trainer.global_step == 1:
-                return_freed_memory()
+                heap.trim()
                 resource.setrlimit(resource.RLIMIT_DATA, (status("VmData") + 330 * MIB, resource.RLIM_INFINITY))
 
     build, batches = partial(deep, count=16), tokens([(4, 8), (256, 256), (256, 256)])

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.device import watch
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.parallel.data.deepspeed import cost as deepspeed_cost
-from lightning_memopt.parallel.data.torch import cost as torch_cost
 from lightning_memopt.planner import prediction
+from lightning_memopt.planner.cost import deepspeed_zero as deepspeed_cost
+from lightning_memopt.planner.cost import torch_zero as torch_cost
 from lightning_memopt.planner.setting import Setting
 from lightning_memopt.trainer import budget as budgeting
 from lightning_memopt.trainer import enforcement, planning

@@ -43,7 +43,7 @@ def test_torch_lightning_and_later_models_are_left_as_they_were():
 
         before = state()
         from lightning_memopt import MemOptStrategy
-        from tests.trainer.test_zero_features import Deferred
+        from tests.parallel.zero.test_features import Deferred
         from tests.support.models import Stack, gpt2
         from tests.support.training import on_runtime, assert_same_training, fit
 

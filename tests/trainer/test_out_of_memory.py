@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
+from tests.parallel.zero.torch.test_any_module import Gan
 from tests.support.device import AMPLE, DEVICE
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.training import assert_same_training, fit, world
-from tests.trainer.test_any_module import Gan
 
 
 class Failures:

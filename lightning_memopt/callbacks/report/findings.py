@@ -9,7 +9,7 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.callbacks.report.pace import Speed
 from lightning_memopt.callbacks.report.recording import BlockUse
 from lightning_memopt.callbacks.report.timeline import Point
-from lightning_memopt.callbacks.report.watch import Watch, moved
+from lightning_memopt.callbacks.report.tracker import Tracker, moved
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.errors import MemOptError
@@ -69,7 +69,7 @@ class Findings:
         return self.forecast.advice if self.forecast else _GENERAL_ADVICE
 
 
-def gather(watch: Watch, speed: Speed, peaks: dict[int, int], failure: Failure | None = None) -> Findings:
+def gather(watch: Tracker, speed: Speed, peaks: dict[int, int], failure: Failure | None = None) -> Findings:
     """Returns a run's findings. It traces the training step, which takes a second or so, and uses no collective."""
     trainer, recorded = watch.trainer, watch.recorded
     report = _strategy_report(trainer)
@@ -99,7 +99,7 @@ def gather(watch: Watch, speed: Speed, peaks: dict[int, int], failure: Failure |
     )
 
 
-def _predict(watch: Watch, *, out_of_memory: bool) -> tuple[Forecast | None, str | None]:
+def _predict(watch: Tracker, *, out_of_memory: bool) -> tuple[Forecast | None, str | None]:
     if watch.recorded is None or watch.baseline is None:
         return None, "No training step began."
     try:
@@ -118,7 +118,7 @@ def _strategy_report(trainer: Trainer) -> Report | None:
     return None
 
 
-def _settings(watch: Watch, report: Report | None) -> list[str]:
+def _settings(watch: Tracker, report: Report | None) -> list[str]:
     trainer, device = watch.trainer, watch.device
     name = "CPU" if device_of(device).is_host else device_of(device).name()
     shape = watch.recorded.size.shape if watch.recorded else ()

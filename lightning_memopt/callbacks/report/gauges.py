@@ -11,6 +11,7 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.parallel.zero.interface import Held
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 
@@ -46,14 +47,14 @@ class StateGauge:
         self._session = trainer.strategy._run.session if isinstance(trainer.strategy, StrategyMixin) else None
 
     def read(self) -> Footprint:
-        shards, reduced, inner_state = self._session.backend.held() if self._session else ([], [], [])
+        shards, reduced, inner_state = self._session.backend.held() if self._session else Held()
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         state = tensors_in([list(getattr(optimizer, "state", {}).values()) for optimizer in self._optimizers])
         seen: set[int] = set()
         return Footprint(
             weights=self._bytes([*self._weights, *self._buffers, *shards], seen),
-            gradients=self._bytes(gradients + reduced, seen),
-            optimizer=self._bytes(state + inner_state, seen),
+            gradients=self._bytes([*gradients, *reduced], seen),
+            optimizer=self._bytes([*state, *inner_state], seen),
         )
 
     def page_in(self) -> None:

@@ -1,14 +1,14 @@
 """Says what held the memory when an allocation failed."""
 
-from lightning_memopt._notices import first_line
 from lightning_memopt.callbacks.report.findings import Failure
 from lightning_memopt.callbacks.report.timeline import peak_by_kind
-from lightning_memopt.callbacks.report.watch import Watch
+from lightning_memopt.callbacks.report.tracker import Tracker
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import size
+from lightning_memopt.errors import first_line
 
 
-def examine(watch: Watch, error: BaseException) -> Failure:
+def examine(watch: Tracker, error: BaseException) -> Failure:
     """Closes the watch and describes the failure, while the traceback still holds most of what the step held."""
     trainer, recording = watch.trainer, watch.recording
     watch.close()
@@ -22,7 +22,7 @@ def examine(watch: Watch, error: BaseException) -> Failure:
     return Failure(message, "set-up" if watch.baseline is None else f"step {trainer.global_step}", watch.held_now())
 
 
-def breakdown(watch: Watch, failure: Failure) -> str:
+def breakdown(watch: Tracker, failure: Failure) -> str:
     who = f"Rank {watch.trainer.global_rank}" if watch.trainer.world_size > 1 else "The process"
     return (
         f"Out of memory in {failure.place}. {who} held {size(failure.held.total)} "

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_memopt._compat.torch import is_within_function_transform, tensors_in
-from lightning_memopt._saved_tensors import is_within_checkpoint
-from lightning_memopt.blocks.forward import Forward, routed
-from lightning_memopt.blocks.saved import SavedBytes
+from lightning_memopt.autograd.saved_tensors import SavedBytes, is_within_checkpoint
+from lightning_memopt.blocks.routing import Forward, routed
 from lightning_memopt.callbacks.report.timeline import Timeline
 
 

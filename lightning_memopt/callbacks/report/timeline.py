@@ -9,6 +9,7 @@ from typing import Literal
 from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.device.polling import Poller
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -57,12 +58,11 @@ class Timeline:
         self._state, self._peak = state, peak
         self._held = Footprint()  # at the latest mark
         self._samples: list[tuple[float, int]] = []  # since then
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
         peak.read()
         self._origin = time.perf_counter()
         self.mark("forward", exactly=0)
-        self._thread = threading.Thread(target=self._keep_sampling, name="MemoryReport", daemon=True)
-        self._thread.start()
+        self._poller = Poller("timeline", self._sample_between_marks)
 
     @property
     def activations(self) -> int:
@@ -87,8 +87,7 @@ class Timeline:
             self._origin = time.perf_counter() - seconds  # counting is no part of the step
 
     def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
+        self._poller.close()
         self.mark(self.phase, self._block, exactly=0 if self.phase == "update" else None)
 
     def _between_marks(self, state: Footprint, total: int) -> Footprint:
@@ -98,10 +97,10 @@ class Timeline:
             return replace(state, optimizer=state.optimizer + growth, other=rest - growth)
         return replace(state, activations=growth, other=rest - growth)
 
-    def _keep_sampling(self) -> None:
-        while not self._stopped.wait(max(_SHORTEST_INTERVAL, self._seconds() / _SAMPLES_PER_ELAPSED)):
-            with self._lock:
-                self._sample()
+    def _sample_between_marks(self) -> float:
+        with self._lock:
+            self._sample()
+        return max(_SHORTEST_INTERVAL, self._seconds() / _SAMPLES_PER_ELAPSED)
 
     def _sample(self) -> None:
         """Samples the total, and the high-water mark, which reveals a spike that fell between two samples."""

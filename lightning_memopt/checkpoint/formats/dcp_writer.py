@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
-from lightning_memopt._scoped import ignoring
+from lightning_memopt._compat.scoped import ignoring
 from lightning_memopt.checkpoint.checksums import crc32
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.formats.dcp import MARK, METADATA, REST, TENSOR_SECTIONS

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_memopt.checkpoint import torch_reader
 from lightning_memopt.checkpoint.files import checked_shape, inside, reading, require_ranks
 from lightning_memopt.checkpoint.formats import lightning
-from lightning_memopt.checkpoint.plain import Simplifier, loaded, mapped
+from lightning_memopt.checkpoint.plain import bounded, loaded, mapped
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
 from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
 from lightning_memopt.checkpoint.unpickling import StandIn
@@ -84,7 +84,7 @@ class ModelFiles:
         self, saved: list[dict[str, Any]] | None, shapes: list[dict[str, Any]]
     ) -> list[dict[str, Any]]:
         """At stage 3 a group lists its sub-groups; before that, each is one flat group."""
-        saved = loaded(Simplifier()(saved)) or [{} for _ in shapes]
+        saved = loaded(bounded(saved)) or [{} for _ in shapes]
         groups = []
         for index, group in enumerate(saved):
             names = [name for flat in (group["params"] if self.is_stage_3 else [index]) for name in shapes[flat]]
@@ -184,7 +184,7 @@ def _as_we_saved_it(client: dict[str, Any], known: Mapping[str, StoredTensor], o
     state_dict, groups = mapped(section.pop("state_dict"), resolve), section.pop("param_groups")
     client.update(mapped(client, resolve))
     if optimizer:
-        optimizer.groups = loaded(Simplifier()(groups))
+        optimizer.groups = loaded(bounded(groups))
     return state_dict
 
 

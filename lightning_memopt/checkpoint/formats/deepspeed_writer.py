@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memopt._atomic import atomic_write
 from lightning_memopt.checkpoint import torch_writer
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.checksums import crc32_of_json
 from lightning_memopt.checkpoint.files import inside, read_json
 from lightning_memopt.checkpoint.formats import lightning

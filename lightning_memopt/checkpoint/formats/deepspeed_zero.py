@@ -11,7 +11,7 @@ from lightning_memopt.checkpoint.bundles import Bundle, combined, scalars
 from lightning_memopt.checkpoint.files import reading, require_ranks
 from lightning_memopt.checkpoint.formats import deepspeed_writer, lightning
 from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles, Shapes, leading, rank_files
-from lightning_memopt.checkpoint.plain import Simplifier, loaded
+from lightning_memopt.checkpoint.plain import Simplifier, bounded, loaded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
 from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
 from lightning_memopt.errors import CheckpointError
@@ -111,7 +111,7 @@ class OptimizerShard:
 def _scalar_or_flat(key: str, value: Any) -> Any:
     if key == "step":
         return step_count(value)
-    return value if isinstance(value, StoredTensor) and value.shape else loaded(Simplifier()(value))
+    return value if isinstance(value, StoredTensor) and value.shape else loaded(bounded(value))
 
 
 def require_one_save(shards: Sequence[OptimizerShard], world_size: int) -> None:

@@ -15,10 +15,10 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
-from lightning_memopt._atomic import atomic_write
-from lightning_memopt.checkpoint import folders, spill, torch_reader
+from lightning_memopt.checkpoint import folders, torch_reader
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.lazy import as_stored
-from lightning_memopt.checkpoint.plain import Simplifier, loaded, mapped
+from lightning_memopt.checkpoint.plain import bounded, loaded, mapped
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
@@ -75,7 +75,7 @@ def state_of(saved: Mapping[str, Any], path: Path) -> LogicalState:
 
 def stored_optimizer(state_dict: Mapping[str, Any], names: list[list[str]] | None) -> OptimizerState:
     """`by_name` for a `state_dict` that was read as data."""
-    return by_name(Simplifier()({key: state_dict[key] for key in ("state", "param_groups")}), names)
+    return by_name(bounded({key: state_dict[key] for key in ("state", "param_groups")}), names)
 
 
 def by_name(state_dict: Mapping[str, Any], names: list[list[str]] | None) -> OptimizerState:
@@ -177,9 +177,7 @@ def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
 
     def write(data: bytes) -> int:
         try:
-            count = file.write(data)
-            spill.release(data)
-            return count
+            return file.write(data)
         except OSError as error:
             failures.append(error)
             raise

@@ -3,13 +3,12 @@
 import re
 from pathlib import Path
 
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint import torch_reader
 from lightning_memopt.checkpoint.files import inside, read_json, reading
 from lightning_memopt.checkpoint.formats import safetensors
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import StoredTensor
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, listed
 
 INDEXES = ("*.safetensors.index.json", "*.bin.index.json")
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from lightning_memopt._atomic import atomic_write
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint import folders, torch_writer
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.formats.deepspeed_model import model_file
 from lightning_memopt.checkpoint.formats.deepspeed_universal import LATEST, MOMENTS, SETTINGS_FILE
 from lightning_memopt.checkpoint.state import IMPLEMENTATION, LogicalState, step_count
 from lightning_memopt.checkpoint.tensors import Cast, StoredTensor
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, listed
 
 _DEEPSPEED_VERSION = "0.20.3"  # whose layout this is; the engine refuses a file without one
 

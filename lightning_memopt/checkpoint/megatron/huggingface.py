@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.bundles import Bundle, bundled, with_bundles
 from lightning_memopt.checkpoint.megatron import names, rows
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.megatron.huggingface_config import config_for
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import StoredTensor, Strided
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, listed
 
 # Each module's role: how Megatron spells it, and what it is called in GPT-2 and in Llama. `{}` is a part of it.
 _MODULES = {

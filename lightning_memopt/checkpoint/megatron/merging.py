@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.bundles import Bundle, compared, with_bundles
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.megatron import names, rows, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, listed
 
 Model = dict[str, Bundle]
 

@@ -1,1 +1,1 @@
-"""Splits layers over ranks, as Megatron does."""
+"""Placements layers over ranks, as Megatron does."""

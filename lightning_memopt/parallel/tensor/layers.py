@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.sharded_parameter import shard_of, unsealed
+from lightning_memopt.parallel.sharded_parameter import shard_of, unwrapped
 from lightning_memopt.parallel.tensor.operators import SumGradient, begin_split, end_split, gather, scatter
 from lightning_memopt.parallel.tensor.rules import Rule, Style, is_transposed
 
@@ -31,7 +31,7 @@ class SplitLayer:
             if not shard_of(self._module.weight):
                 return self._forward(input)
             self._require_group()  # it is in no block
-            with unsealed(self._module.parameters()):
+            with unwrapped(self._module.parameters()):
                 return self._forward(input)
 
         return attributes(self._module, forward=forward, __reduce_ex__=self._reduce_module)

@@ -8,23 +8,23 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_memopt._optimizer_step import around_update
-from lightning_memopt._scoped import attributes
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.blocks.policy import Gathering
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.data.base import Gathering
+from lightning_memopt.optim.hooks import around_update
+from lightning_memopt.optim.parameters import weight_names
+from lightning_memopt.optim.probe import why_not_elementwise
 from lightning_memopt.parallel.mesh import Group
-from lightning_memopt.parallel.optimizers import why_not_elementwise
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.shard import ADVICE, Copies
-from lightning_memopt.parallel.sharded_parameter import unsealed
-from lightning_memopt.parallel.state import weight_names
+from lightning_memopt.parallel.shard import ADVICE, DerivedShards
+from lightning_memopt.parallel.sharded_parameter import unwrapped
 from lightning_memopt.parallel.tensor import operators
 from lightning_memopt.parallel.tensor.layers import SplitLayer
+from lightning_memopt.parallel.tensor.placements import Placements, holding
 from lightning_memopt.parallel.tensor.plan import make_plan
 from lightning_memopt.parallel.tensor.random import RandomStreams
 from lightning_memopt.parallel.tensor.replicas import GradientCheck, broadcast_model
 from lightning_memopt.parallel.tensor.rules import Rule
-from lightning_memopt.parallel.tensor.weights import Splits, holding
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def as_one_rank(model: nn.Module, globs: Mapping[str, Rule] | None, size: int) -
         for (module, name), count in plan.counts.items():
             stack.enter_context(attributes(module, **{name: count // size}))
         stack.enter_context(holding({weight: weight.data for weight in plan.splits}))  # undoes the split
-        Splits(Group(range(size), 0), torch.device("meta")).split(plan.splits)
+        Placements(Group(range(size), 0), torch.device("meta")).split(plan.splits)
         yield
 
 
@@ -45,19 +45,24 @@ class SplitModel:
     """Build it, and call each method, on every rank."""
 
     def __init__(
-        self, model: nn.Module, globs: Mapping[str, Rule] | None, splits: Splits, ranks: Ranks, device: torch.device
+        self,
+        model: nn.Module,
+        globs: Mapping[str, Rule] | None,
+        placements: Placements,
+        ranks: Ranks,
+        device: torch.device,
     ) -> None:
         group = ranks.tensor
         with ranks.failing_together():
             self._plan = make_plan(model, globs, group.size)
         self.streams = RandomStreams(device, group.rank)
-        self._splits, self._ranks, self._device = splits, ranks, device
+        self._placements, self._ranks, self._device = placements, ranks, device
         self.is_gathered = self._is_in_step = False
         self._model = model
         self._check: GradientCheck | None = None
         self._changes = ExitStack()
         broadcast_model(model, ranks, device)
-        splits.split(self._plan.splits)
+        placements.split(self._plan.splits)
         self._handle = self._changes.enter_context(operators.registered(group, self.streams))
         self._layers = [
             SplitLayer(module, rule, self._handle, group.size, self._require_group)
@@ -79,25 +84,27 @@ class SplitModel:
 
     def watch(self, optimizers: Sequence[Optimizer], *, is_fitting: bool) -> None:
         """Has the optimizers step the shards, and checks the plan against the first backward pass."""
-        self._splits.seals.optimizers = optimizers
+        self._placements.full_views.optimizers = optimizers
         for optimizer in optimizers:
-            self._changes.enter_context(around_update(optimizer, partial(self._splits.seals.lifted, state=True)))
+            self._changes.enter_context(
+                around_update(optimizer, partial(self._placements.full_views.local, state=True))
+            )
         if is_fitting:
             weights = self._model.named_parameters()
-            replicated = {name: each for name, each in weights if each.requires_grad and not self._splits.of(each)}
+            replicated = {name: each for name, each in weights if each.requires_grad and not self._placements.of(each)}
             self._check = GradientCheck(replicated, self._ranks)
             self._changes.callback(self._check.close)
 
-    def seal(self, copies: Copies) -> None:
+    def wrap(self, copies: DerivedShards) -> None:
         """From now on the user's code sees full weights."""
-        self._splits.seals.apply(self._splits.layouts(), weight_names(self._model), self._ranks, copies)
+        self._placements.full_views.apply(self._placements.layouts(), weight_names(self._model), self._ranks, copies)
 
     def close(self, *, in_step: bool) -> None:
         """Leaves an ordinary model, unless the ranks are no longer `in_step` and so cannot exchange their parts."""
         self.streams.forget()
         self._changes.close()
         if in_step:
-            self._splits.make_whole()
+            self._placements.make_whole()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -105,8 +112,8 @@ class SplitModel:
         with ExitStack() as stack:
             if not self.is_gathered:
                 self._ranks.barrier("Under tensor_parallel, `gathered_weights()`")
-                stack.enter_context(self._splits.seals.lifted())
-                stack.enter_context(self._splits.gathered())
+                stack.enter_context(self._placements.full_views.local())
+                stack.enter_context(self._placements.gathered())
                 stack.enter_context(attributes(self, is_gathered=True))
                 for layer in self._layers:
                     stack.enter_context(attributes(layer, is_split=False))
@@ -120,7 +127,7 @@ class SplitModel:
         @contextmanager
         def running(block: nn.Module) -> Iterator[None]:
             self._require_group()
-            with unsealed(block.parameters()), inner(block) if inner else nullcontext():
+            with unwrapped(block.parameters()), inner(block) if inner else nullcontext():
                 yield
 
         return running

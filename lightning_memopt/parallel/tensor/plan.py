@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.splits import Split
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, listed
 from lightning_memopt.parallel.tensor.known_models import known_rules
+from lightning_memopt.parallel.tensor.placements import marked_split
 from lightning_memopt.parallel.tensor.rules import Rule, Style, is_transposed, targets
-from lightning_memopt.parallel.tensor.weights import marked_split
 
 _COLUMNS = (Style.COLUMN, Style.GATHERED_COLUMN)
 _ROWS = (Style.ROW, Style.SCATTERED_ROW)

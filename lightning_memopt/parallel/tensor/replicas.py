@@ -11,12 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_memopt._notices import listed
 from lightning_memopt.checkpoint.tensors import raw_bytes
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.errors import ConfigurationError, listed
 from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.tensor.weights import marked_split
+from lightning_memopt.parallel.tensor.placements import marked_split
 
 _SAMPLED = 64  # elements of each gradient
 _DEPTH = 6  # of containers in a batch

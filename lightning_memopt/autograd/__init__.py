@@ -1,0 +1,1 @@
+"""Walks autograd's graph, and watches what it saves."""

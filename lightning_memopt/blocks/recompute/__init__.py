@@ -1,0 +1,1 @@
+"""Activation checkpointing: drops what a block saves for the backward pass, and checks the replay."""

@@ -1,0 +1,60 @@
+"""Leaves frozen weights out of a checkpoint, and checks on loading that the model has the same."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_memopt.checkpoint.formats.lightning import note, own_section
+from lightning_memopt.checkpoint.tensors import InMemory, raw_bytes
+from lightning_memopt.errors import CheckpointError, listed
+
+FullValue = Callable[[nn.Parameter], Tensor]
+
+
+def full_value(weight: nn.Parameter) -> Tensor:
+    """The copy of a sharded weight is the full one."""
+    return weight.detach() if type(weight) is nn.Parameter else weight.detach().clone()
+
+
+def frozen_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+
+
+def leave_out(
+    checkpoint: dict[str, Any], model: nn.Module, known: dict[str, str], full: FullValue = full_value
+) -> None:
+    """Puts a fingerprint in place of each frozen weight. `known` keeps those from one save to the next."""
+    fingerprints = {name: known.get(name) or _fingerprint(full(each)) for name, each in frozen_weights(model).items()}
+    known.clear()
+    known.update(fingerprints)
+    for name in fingerprints:
+        checkpoint["state_dict"].pop(name, None)
+    note(checkpoint, frozen=fingerprints)
+
+
+def left_out(checkpoint: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the fingerprints by name."""
+    return own_section(checkpoint).get("frozen", {})
+
+
+def require_same_base(checkpoint: Mapping[str, Any], model: nn.Module, full: FullValue = full_value) -> None:
+    live = dict(model.named_parameters(remove_duplicate=False))
+    if others := [
+        name
+        for name, expected in left_out(checkpoint).items()
+        if name not in live or _fingerprint(full(live[name]).to(getattr(torch, expected.split(":")[0]))) != expected
+    ]:
+        raise CheckpointError(
+            "The checkpoint holds only trainable weights, and was trained on another base model than this one: "
+            f"{listed(others, 20)} differ. Build the model from the same frozen weights."
+        )
+
+
+def _fingerprint(tensor: Tensor) -> str:
+    digest = hashlib.sha256(str(list(tensor.shape)).encode())
+    for chunk in InMemory(tensor).chunks():
+        digest.update(raw_bytes(chunk))
+    return f"{str(tensor.dtype).removeprefix('torch.')}:{digest.hexdigest()}"

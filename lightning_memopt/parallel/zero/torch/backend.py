@@ -1,0 +1,295 @@
+"""One run under ZeRO on PyTorch's own engines, from sharding the model to giving it back."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.checkpoint.state import OptimizerState
+from lightning_memopt.device import device_of, heap
+from lightning_memopt.device.relocation import Spill
+from lightning_memopt.optim.hooks import around_update
+from lightning_memopt.optim.parameters import load_state, weight_names
+from lightning_memopt.optim.probe import is_per_parameter
+from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
+from lightning_memopt.parallel.sharded_parameter import WeightShard, shard_of
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor
+from lightning_memopt.parallel.zero.interface import Activity, Backend, Held, Job, ShardedSave, StepKind
+from lightning_memopt.parallel.zero.saved_weights import saving_weights_by_reference
+from lightning_memopt.parallel.zero.settings import ZeroSettings
+from lightning_memopt.parallel.zero.torch import saving
+from lightning_memopt.parallel.zero.torch.buckets import Bucket, ReplicatedBucket, in_buckets
+from lightning_memopt.parallel.zero.torch.fsdp import Fsdp, ShardedBucket, can_shard
+from lightning_memopt.parallel.zero.torch.optimizer import ShardedOptimizer
+from lightning_memopt.parallel.zero.torch.placement import OffloadPlacement
+from lightning_memopt.parallel.zero.torch.reducer import Reducer
+from lightning_memopt.parallel.zero.torch.weights import ShardedWeights
+
+
+class TorchBackend(Backend):
+    """Treats a weight that FSDP2 cannot take, or that is added during the run, as stage 1 does."""
+
+    name = "torch"
+    is_repeatable = False
+
+    def __init__(self, settings: ZeroSettings, job: Job) -> None:
+        super().__init__(settings, job)
+        self._is_needed = job.ranks.data.size > 1 or settings.offload is not None  # else there is nothing to shard
+        self._placement = OffloadPlacement(settings, job.device, job.ranks.data.size)
+        self._fsdp: Fsdp | None = None
+        self._weights: ShardedWeights | None = None  # at stage 3
+        self._buckets: list[Bucket] = []
+        self._sharded: dict[nn.Parameter, ShardedBucket] = {}
+        self._known: set[nn.Parameter] = set()
+        self._reducer = Reducer(
+            job.ranks.data, self._before_reducing, lambda: self._fsdp.finish_reductions() if self._fsdp else None
+        )
+        self._optimizers: dict[Optimizer, ShardedOptimizer | None] = {}
+        self._owners: dict[nn.Parameter, int] = {}
+        self._copies: list[WeightShard] = []
+        self._running: Sequence[nn.Parameter] = ()
+        self._hooks, self._until_backward = ExitStack(), ExitStack()
+        self._is_mixed = job.training.precision.endswith("-mixed")
+        self._is_gathered = False
+
+    # Setting up
+
+    def shard(
+        self, blocks: Sequence[nn.Module], optimizers: Sequence[Optimizer], averages: Sequence[nn.Module]
+    ) -> None:
+        job, settings = self.job, self.settings
+        sparse = (module for module in job.model.modules() if getattr(module, "sparse", None) is True)
+        self._reducer.sparse = {weight for module in sparse for weight in module.parameters(recurse=False)}
+        if self._is_needed and (settings.stage > 1 or settings.offload):
+            self._shard_with_fsdp(blocks)
+        # Finding a frozen weight's 16-bit copy compares values, for which the host would wait for a GPU.
+        if self._weights or (self._is_mixed and not device_of(job.device).is_asynchronous):
+            self.gathering = self._running_block
+        self.follow(optimizers)
+        for average in averages if job.ranks.tensor.size == 1 else ():
+            self._shard_average(average)
+        self.has_sharded_weights = bool(self._weights or self._copies)
+        heap.trim()
+
+    def _shard_with_fsdp(self, blocks: Sequence[nn.Module]) -> None:
+        job, names = self.job, weight_names(self.job.model)
+        self._hooks.enter_context(job.process_group())
+        fsdp = self._fsdp = Fsdp(job, self._placement, self.settings.offloads_weights(job.device))
+        if self.settings.shards_weights:
+            self._weights = ShardedWeights(job, prefetches=device_of(job.device).is_asynchronous)
+
+        def bucket_of(weights: list[nn.Parameter]) -> ShardedBucket:
+            self._placement.admit(weights)
+            self._buckets.append(bucket := ShardedBucket(weights, names, fsdp))
+            self._sharded |= dict.fromkeys(weights, bucket)
+            return bucket
+
+        for module, members in _by_block(job.model, blocks).items():
+            usable = [weight for weight in members if can_shard(weight) and weight not in self._reducer.sparse]
+            buckets = map(bucket_of, in_buckets(usable))
+            if self._weights and usable:
+                self._weights.add(module, buckets, names)
+            for bucket in buckets:
+                bucket.keep_full()
+            heap.trim()
+        self._known |= self._sharded.keys()
+        fsdp.start()
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        job = self.job
+        new = [weight for weight in job.model.parameters() if weight not in self._known]
+        self._known.update(new)
+        for weight in new:
+            weight.data = weight.data.to(job.device)
+            start_broadcast(weight.detach(), 0, job.ranks.data)()
+        alone = [[weight] for weight in new if weight in self._reducer.sparse]
+        together = in_buckets(weight for weight in new if weight not in self._reducer.sparse)
+        self._buckets[:0] = [ReplicatedBucket(weights, job.ranks.data) for weights in (*alone, *together)]
+        for optimizer in optimizers if self._is_needed else ():
+            if optimizer not in self._optimizers:
+                self._optimizers[optimizer] = self._take_over(optimizer)
+
+    def _take_over(self, optimizer: Optimizer) -> ShardedOptimizer | None:
+        if not self._is_per_parameter(optimizer):
+            return None
+        sharded = ShardedOptimizer(optimizer, self.job, self._sharded, self._owners, self._placement)
+        sharded.shard_state()
+        self._hooks.enter_context(around_update(optimizer, self._update_context(optimizer, sharded)))
+        return sharded
+
+    def _update_context(
+        self, optimizer: Optimizer, sharded: ShardedOptimizer
+    ) -> Callable[[], AbstractContextManager[None]]:
+        return partial(self._updating, sharded)
+
+    def _is_per_parameter(self, optimizer: Optimizer) -> bool:
+        stepped_on = self.settings.optimizer_device(self.job.device)
+        if not (is_apart := all(self.job.ranks.gather(is_per_parameter(optimizer, stepped_on)))):
+            limit = (
+                f"{type(optimizer).__name__} does not update each weight on its own, so every rank runs all of its step"
+            )
+            self.limits.append(limit)
+            self.job.notices.say(limit, f"{limit}. That learns the same, but is slow and may keep its state unsharded.")
+        return is_apart
+
+    def _shard_average(self, average: nn.Module) -> None:
+        job = self.job
+        for name, weight in average.named_parameters() if self._is_needed else ():
+            if can_shard(weight):
+                start_broadcast(full := weight.detach().to(job.device), 0, job.ranks.data)()
+                layout = FlatLayout.by_rows(weight.shape, job.ranks.data, job.device)
+                local = layout.cut(full).to(weight.device, copy=True)
+                local = files.keep(local) if (files := self._placement.files) and local.is_cpu else local
+                self._copies.append(WeightShard(weight, local, layout, f"the average of {name}", job.ranks, job.copies))
+                self._copies[-1].drop_full(weight.device)
+
+    def close(self, *, in_step: bool) -> None:
+        self._until_backward.close()
+        self._reducer.close()
+        for weight in self._known:
+            if isinstance(weight.grad, ShardedTensor):
+                weight.grad = None
+        if in_step:
+            heap.trim()
+            keep = self._keeping_full(in_memory=True)
+            if self._weights:
+                self._weights.make_ordinary(keep)
+            for shard in self._copies:
+                shard.set_full(keep(shard.layout.join(shard.local)))
+        self._fsdp = self._weights = None
+        self._buckets, self._copies, self.has_sharded_weights = [], [], False
+        self._sharded.clear()
+        self._hooks.close()
+
+    # Steps
+
+    def forward(self, step: Callable[[], Any], kind: StepKind, *, accumulating: bool) -> Any:
+        self._sync_buffers(kind, accumulating=accumulating)
+        weights = None if self._is_gathered else self._weights
+        with ExitStack() as stack:
+            if weights:
+                self._until_backward.close()
+                stack.enter_context(weights.stepping())
+                self._until_backward.callback(weights.end_pass)
+                self._until_backward.enter_context(weights.using(self.job.model))
+            if weights or self._is_mixed:
+                stack.enter_context(saving_weights_by_reference(self))
+            output = step()
+        if kind != "training" or self.job.training.is_manual or output is None:
+            self._until_backward.close()
+        return output
+
+    @contextmanager
+    def backward(self, loss: Tensor, *, accumulating: bool) -> Iterator[None]:
+        # Replicated gradients can add up on each rank until the last micro-batch.
+        buckets = [bucket for bucket in self._buckets if isinstance(bucket, ShardedBucket) or not accumulating]
+        with (
+            self._weights.stepping() if self._weights else nullcontext(),
+            self._reducer.reducing(loss, buckets) if self._is_needed and buckets else nullcontext(),
+        ):
+            yield
+        if not self.job.training.is_manual:
+            self._until_backward.close()
+
+    @contextmanager
+    def _updating(self, optimizer: ShardedOptimizer) -> Iterator[None]:
+        self.serve_all_gathers(Activity.PAUSED)
+        with self._weights.released() if self._weights else nullcontext(), optimizer.updating():
+            yield
+
+    def _before_reducing(self, weights: Sequence[nn.Parameter] = ()) -> None:
+        self.job.heap.limit()
+        self.serve_all_gathers(Activity.PAUSED)
+
+    def serve_all_gathers(self, activity: Activity) -> None:
+        if self._weights and activity == Activity.FINISHED:
+            self._weights.serve(activity)
+            self._weights.end_pass()
+        elif self._weights and self._weights.is_in_step and not self._is_gathered:
+            self._weights.serve(activity)
+
+    @contextmanager
+    def _running_block(self, block: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            if (weights := self._weights) and not self._is_gathered:
+                stack.enter_context(weights.using(block))
+                if torch.is_grad_enabled() and not weights.is_in_step:  # a hook runs the model
+                    stack.enter_context(saving_weights_by_reference(self))
+            if self._is_mixed:
+                stack.enter_context(attributes(self, _running=list(block.parameters())))
+            yield
+
+    # The source of the weights that autograd saves
+
+    def viewed_by(self, tensor: Tensor) -> nn.Parameter | None:
+        return self._weights.viewed_by(tensor) if self._weights else None
+
+    def running(self) -> Iterable[nn.Parameter]:
+        return (weight for weight in self._running if not shard_of(weight))
+
+    def fetch(self, weight: nn.Parameter) -> Tensor:
+        return self._weights.fetch(weight) if self._weights and weight in self._sharded else weight.detach()
+
+    # Full weights
+
+    @contextmanager
+    def gathered(self, *, fits: bool = True) -> Iterator[None]:
+        if self._is_gathered or not self.has_sharded_weights:
+            yield
+            return
+        self.serve_all_gathers(Activity.PAUSED)
+        self.job.ranks.barrier("`gathered_weights()`")
+        keep = None if fits else self._keeping_full(in_memory=False)
+        with ExitStack() as stack:
+            stack.enter_context(attributes(self, _is_gathered=True))
+            if self._weights:
+                stack.enter_context(self._weights.gather_all(keep))
+            for shard in self._copies:
+                device, full = shard.weight.device, shard.layout.join(shard.local)
+                shard.set_full(keep(full) if keep else full.to(device))
+                stack.callback(_shard_again, shard, device)
+            yield
+        heap.trim()
+
+    def _keeping_full(self, *, in_memory: bool) -> Callable[[Tensor], Tensor]:
+        """Returns a function that copies a gathered weight to the host."""
+        return self.job.host_room() if in_memory else Spill(self.job.scratch, 0).keep
+
+    def held(self) -> Held:
+        return Held([shard.local for shard in self._weights.shards.values()] if self._weights else ())
+
+    # Checkpoints
+
+    def write_shards(self, save: ShardedSave) -> None:
+        saving.write(save, self.job, self.settings.stage)
+
+    def load_optimizers(self, states: Mapping[Optimizer, OptimizerState], weights: Mapping[str, Any]) -> None:
+        for optimizer, saved in states.items():
+            sharded.load(saved) if (sharded := self._optimizers.get(optimizer)) else load_state(optimizer, saved)
+
+
+def _by_block(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:
+    """The model stands for the weights outside the blocks, and for those that a block shares with anything else."""
+    block_of = {module: block for block in blocks for module in block.modules()}
+    users: dict[nn.Parameter, set[nn.Module]] = {}
+    for block in blocks:
+        for weight in block.parameters():
+            users.setdefault(weight, set()).add(block)
+    for module in model.modules():
+        for weight in module.parameters(recurse=False) if module not in block_of else ():
+            users.setdefault(weight, set()).add(model)
+    members: dict[nn.Module, list[nn.Parameter]] = {module: [] for module in (model, *blocks)}
+    for weight in model.parameters():
+        members[users[weight].pop() if len(users[weight]) == 1 else model].append(weight)
+    return members
+
+
+def _shard_again(shard: WeightShard, device: torch.device) -> None:
+    full = shard.weight.data
+    shard.drop_full(device)
+    shard.write(full)

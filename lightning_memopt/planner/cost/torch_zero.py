@@ -1,0 +1,147 @@
+"""Predicts the memory and the time of a model's state on the PyTorch backend."""
+
+from dataclasses import replace
+
+from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.device.paging import WINDOW_WITH_LATENCY
+from lightning_memopt.parallel.zero.torch.buckets import BUCKET_BYTES
+from lightning_memopt.planner.cost.unsharded import ShardingCost
+
+_CALLS = 100  # operators that offload adds however little it moves
+_IMPORT = 24 << 20  # FSDP2, DTensor and DCP, on a CPU
+
+# How often the trained weights cross the network in a micro-batch, and once more in an update.
+_TRAFFIC = {1: (0, 3.0), 2: (1.6, 1.6), 3: (4.5, 0)}
+
+
+class TorchCost(ShardingCost):
+    @property
+    def has_full_gradients(self) -> bool:
+        return self.sharding.stage < 2 and not self.sharding.offload
+
+    @property
+    def _shard(self) -> int:
+        """Is this rank's shard of the trained weights. A rank that owns full tensors may have one more than others."""
+        state, ranks = self.state, self.setting.ranks
+        is_by_rows = not self.has_full_gradients and state.update.is_elementwise
+        return (
+            state.trainable // ranks
+            if is_by_rows
+            else max(state.trainable // ranks, min(state.largest_weight, state.trainable))
+        )
+
+    def resting(self) -> Footprint:
+        state, setting, on_device = self.state, self.setting, not self._is_offloaded
+        bucket = max(min(BUCKET_BYTES, state.largest_block), state.largest_weight)
+        optimizer = int(state.update.state * self._shard) * on_device
+        if self.has_full_gradients:
+            return Footprint(state.weights, 0, optimizer, 0, min(BUCKET_BYTES, state.trainable))
+        weights = state.weights
+        if self.sharding.stage == 3:
+            gathered = state.outside_blocks + state.largest_block * (1 if setting.is_on_host else 2)
+            weights = gathered + on_device * state.weights // setting.ranks
+        # The gradients of the weights outside the blocks come first or last, and a bucket is copied to be sent.
+        waiting = min(state.outside_blocks, state.trainable)
+        gradients = on_device * state.trainable // setting.ranks + waiting
+        return Footprint(weights, gradients, optimizer, 0, 2 * bucket + _IMPORT * setting.is_on_host)
+
+    def updating(self) -> Footprint:
+        state, on_device = self.state, not self._is_offloaded
+        if self.has_full_gradients:
+            return Footprint(gradients=state.trainable, optimizer=self._temporaries(self._shard))
+        moved = 0 if state.update.is_elementwise else self._shard * on_device  # to their owners
+        return Footprint(moved * (self.sharding.stage == 3), moved, self._temporaries(self._shard) * on_device)
+
+    def weights_at_the_ends(self) -> int:
+        """The model is built in full, when there is no other state. At the end, what does not fit goes to files."""
+        resting = self.resting()
+        is_on_host = self.sharding.stage == 3 and self.setting.is_on_host
+        return (
+            self.state.weights + self.state.largest_block - resting.gradients - resting.optimizer if is_on_host else 0
+        )
+
+    def seconds(self) -> float:
+        state, setting, stage = self.state, self.setting, self.sharding.stage
+        each_batch, each_update = _TRAFFIC[1 if self.has_full_gradients else max(stage, 2)]
+        crossing = each_batch * (state.weights if stage == 3 else state.trainable)
+        return self._on_network(crossing + each_update * state.trainable / setting.accumulation)
+
+
+class OffloadCost(TorchCost):
+    """Adds the tier below the device, and the share of the state that a budget keeps out of it."""
+
+    @property
+    def _streams_weights(self) -> bool:
+        return self.sharding.offload == "all" or (self.sharding.stage == 3 and not self.setting.is_on_host)
+
+    @property
+    def _movable(self) -> Footprint:
+        """Is what offload can take off this rank's device."""
+        state, ranks = self.state, self.setting.ranks
+        trainable = state.trainable - state.small_trainable
+        weights = (state.weights - state.small) * self._streams_weights
+        return Footprint(weights // ranks, trainable // ranks, int(state.update.state * trainable) // ranks)
+
+    @property
+    def _resident_share(self) -> float:
+        return min(self.sharding.resident / max(self._movable.total, 1), 1)
+
+    def offloadable(self) -> int:
+        return self._movable.total * self._is_offloaded
+
+    def resting(self) -> Footprint:
+        if not self._is_offloaded:
+            return super().resting()
+        least, movable, share = self._least(), self._movable, self._resident_share
+        window = min(WINDOW_WITH_LATENCY, movable.total) * self.setting.is_on_host
+        return Footprint(
+            least.weights + int(share * movable.weights) + window,
+            least.gradients + int(share * movable.gradients),
+            least.optimizer + int(share * movable.optimizer),
+            other=least.other,
+        )
+
+    def _least(self) -> Footprint:
+        """Returns what rests on the device with all offloaded."""
+        state, least = self.state, super().resting()
+        is_mapped = self.sharding.is_mapped(self.setting)
+        staying = state.weights // self.setting.ranks * (self.sharding.stage == 3 and not self._streams_weights)
+        small = Footprint(state.small, state.small_trainable, int(state.update.state * state.small_trainable))
+        if is_mapped:
+            return replace(small, weights=staying or small.weights)
+        return Footprint(least.weights + staying, least.gradients, small.optimizer, other=least.other)
+
+    def updating(self) -> Footprint:
+        device = self.setting.device
+        if not self._is_offloaded:
+            return replace(super().updating(), optimizer=self._temporaries_in_parts(device))
+        mapped = int((3 + self.state.update.state) * self._part(device)) * (device == "cpu")
+        return Footprint(
+            optimizer=mapped + self._temporaries_in_parts(device) * (device == "cpu" or self.sharding.resident > 0)
+        )
+
+    def weights_at_the_ends(self) -> int:
+        return 0 if self.setting.disk else super().weights_at_the_ends()
+
+    def seconds(self) -> float:
+        """Weights are read in both passes and gradients written. The update reads all, and writes all but those."""
+        setting, movable = self.setting, self._movable
+        trained = min(movable.weights, movable.gradients) if self._streams_weights else movable.gradients
+        moved = 2 * movable.weights + movable.gradients
+        moved += (2 * trained + movable.gradients + 2 * movable.optimizer) // setting.accumulation
+        rate = setting.rates.disk_bytes if setting.disk else setting.rates.host_bytes
+        gathering = 0 if self.sharding.is_mapped(setting) else super().seconds()
+        return gathering + moved * (1 - self._resident_share) / rate + _CALLS / setting.rates.operators
+
+    def host_bytes(self) -> int:
+        state = self.state
+        updating = int((3 + state.update.state) * self._part("cpu")) + self._temporaries_in_parts("cpu")
+        if self.setting.disk:  # FSDP2 copies a bucket's gradients to the host, and then adds them to the file's
+            return WINDOW_WITH_LATENCY + max(
+                updating, 2 * max(BUCKET_BYTES, state.largest_weight // self.setting.ranks)
+            )
+        shards = state.weights // self.setting.ranks * (not self._streams_weights)
+        return int((self._movable.total + shards) * (1 - self._resident_share)) + updating
+
+    def disk_bytes(self) -> int:
+        return self._movable.total * self.setting.disk

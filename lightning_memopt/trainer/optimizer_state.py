@@ -1,0 +1,174 @@
+"""Matches a checkpoint's optimizer state to a run's optimizers by name, and restores the step and the schedule."""
+
+import re
+import warnings
+from collections.abc import Callable, Container, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._compat.lightning import LightningModule, Trainer, set_global_step
+from lightning_memopt.checkpoint import positions
+from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.state import IMPLEMENTATION, OptimizerState
+from lightning_memopt.errors import CheckpointError, Notices, listed
+from lightning_memopt.optim.parameters import parameter_names, weight_names
+
+FullShape = Callable[[Tensor], torch.Size]  # under tensor parallelism the model holds shards of what a checkpoint does
+
+_SHOWN = 20
+
+
+def raise_if_any(what: str, problems: Mapping[str, list[str]], hint: str) -> None:
+    if lines := [f"{kind}: {listed(names, _SHOWN)}." for kind, names in problems.items() if names]:
+        raise CheckpointError("\n".join([f"The checkpoint does not fit {what}.", *lines, hint]))
+
+
+def restore_optimizers(
+    trainer: Trainer,
+    checkpoint: Mapping[str, Any],
+    load: Callable[[Mapping[Optimizer, OptimizerState]], None],
+    full_shape: FullShape,
+    notices: Notices,
+) -> None:
+    """`load` gets each optimizer's state, laid out in that optimizer's own groups."""
+    count, optimizers = len(checkpoint["optimizer_states"]), trainer.optimizers
+    if count and count != len(optimizers):
+        raise CheckpointError(f"The checkpoint has {count} optimizers, and this run has {len(optimizers)}.")
+    if not count:
+        notices.say("no optimizer", "The checkpoint has no optimizer state, so the optimizer starts afresh.")
+    is_foreign = "loops" not in checkpoint
+    # A scheduler without a saved state is stepped from its start, and needs the learning rates from there.
+    replays_schedule = is_foreign and not _suit_schedulers(checkpoint["lr_schedulers"], trainer)
+    model, states = trainer.lightning_module, {}
+    for index, optimizer in enumerate(optimizers[:count]):
+        state_dict = checkpoint["optimizer_states"][index]
+        names = lightning_format.parameter_names(checkpoint, index)
+        if names is None and is_foreign:
+            names = _inferred_names(model, optimizer, state_dict, checkpoint["state_dict"], full_shape)
+        names = _names_for(model, optimizer, state_dict, names)
+        saved = lightning_format.by_name(state_dict, names)
+        _require_fitting_optimizer(model, optimizer, saved, full_shape)
+        groups = _groups_for(model, optimizer, [] if replays_schedule else saved.groups, notices)
+        states[optimizer] = OptimizerState(groups, _with_native_steps(optimizer, saved.state))
+    load(states)
+    if is_foreign:
+        set_global_step(trainer, checkpoint["global_step"])
+    if replays_schedule:
+        checkpoint["lr_schedulers"].clear()
+        _replay_schedule(trainer, checkpoint["global_step"], notices)
+
+
+def _suit_schedulers(saved: list[dict[str, Any]], trainer: Trainer) -> bool:
+    """Another trainer's states suit only schedulers of the same kind, over as many groups."""
+
+    def suits(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
+        # Releases of PyTorch add and drop keys, but two kinds each have one that the other lacks.
+        has, needs = ({key for key in state if not re.match("_|verbose", str(key))} for state in (theirs, ours))
+        return (has <= needs or needs <= has) and len(theirs.get("base_lrs", ())) == len(ours.get("base_lrs", ()))
+
+    live = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+    return len(saved) == len(live) and all(map(suits, saved, live))
+
+
+def _inferred_names(
+    model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: Container[str], full_shape: FullShape
+) -> list[list[str]] | None:
+    """Another trainer has numbered its own groups, which need not be this run's."""
+    slots = positions.slots_of(state_dict["param_groups"], state_dict["state"])
+    weights = dict(model.named_parameters())
+    shapes = {name: full_shape(weight) for name, weight in weights.items()}
+    if positions.fit(slots, live := parameter_names(model, optimizer), shapes):
+        return live
+    trained = {name for name in chain.from_iterable(live) if name in saved and weights[name].requires_grad}
+    for candidates in (trained, saved):  # the saved groups may list frozen weights too
+        if names := positions.names_in(model, {name: shapes[name] for name in shapes if name in candidates}, slots):
+            return names
+    return None
+
+
+def _names_for(
+    model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: list[list[str]] | None
+) -> list[list[str]]:
+    """The checkpoint's names if they are the model's. Else it goes by position, as in Lightning."""
+    own = weight_names(model)
+    first_name = {name: own[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+    if saved and all(name in first_name for members in saved for name in members):
+        return [[first_name[name] for name in members] for members in saved]
+    live = parameter_names(model, optimizer)
+    has, needs = [len(group["params"]) for group in state_dict["param_groups"]], list(map(len, live))
+    if has != needs:
+        raise CheckpointError(
+            f"The checkpoint's optimizer has groups of {has} parameters, and this run's has {needs}. It stores no "
+            "names, so give this run the same groups."
+        )
+    return live
+
+
+def _require_fitting_optimizer(
+    model: LightningModule, optimizer: Optimizer, saved: OptimizerState, full_shape: FullShape
+) -> None:
+    live = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    weights = dict(zip(chain.from_iterable(parameter_names(model, optimizer)), live, strict=True))
+    known = set(chain.from_iterable(saved.names))
+    moments = {name: entries["exp_avg"] for name, entries in saved.state.items() if "exp_avg" in entries}
+    problems = {
+        "Trained here but not there": [name for name in weights if weights[name].requires_grad and name not in known],
+        "Trained there but not here": [name for name in saved.state if name not in weights],
+        "With moments of another shape": [
+            name for name in moments if name in weights and moments[name].shape != full_shape(weights[name])
+        ],
+    }
+    if moments and type(optimizer).__module__.startswith("torch.") and "betas" not in optimizer.defaults:
+        problems["Adam's moments do not suit"] = [type(optimizer).__name__]
+    if isinstance(optimizer, torch.optim.Adam) and saved.state and not moments:
+        problems["Adam cannot carry on from"] = sorted({key for entries in saved.state.values() for key in entries})
+    raise_if_any("this run's optimizer", problems, "`ResumeFromShards(path, optimizer=False)` takes the weights alone.")
+
+
+def _groups_for(
+    model: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]], notices: Notices
+) -> list[dict[str, Any]]:
+    """Each group takes its settings from the saved group that had its parameters."""
+    origin = {name: index for index, group in enumerate(saved) for name in group["params"]}
+    groups = []
+    for index, (group, names) in enumerate(zip(optimizer.param_groups, parameter_names(model, optimizer), strict=True)):
+        sources = {origin[name] for name in names if name in origin}
+        if len(sources) > 1:
+            notices.say(
+                "groups",
+                f"The parameters of group {index} were in several of the checkpoint's groups, so it keeps this run's "
+                "learning rate and other settings.",
+            )
+        is_same_empty_group = not names and index < len(saved) and not saved[index]["params"]
+        settings = saved[sources.pop()] if len(sources) == 1 else saved[index] if is_same_empty_group else {}
+        groups.append(group | {key: settings[key] for key in settings if key not in IMPLEMENTATION} | {"params": names})
+    return groups
+
+
+def _with_native_steps(optimizer: Optimizer, state: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """DeepSpeed's optimizers count in ints, and PyTorch's in tensors."""
+    module = type(optimizer).__module__
+    for entries in state.values():
+        if "step" in entries and module.startswith("deepspeed."):
+            entries["step"] = int(entries["step"])
+        elif isinstance(entries.get("step"), int) and module.startswith("torch."):
+            entries["step"] = torch.tensor(float(entries["step"]), dtype=torch.float32)
+    return state
+
+
+def _replay_schedule(trainer: Trainer, steps: int, notices: Notices) -> None:
+    for config in trainer.lr_scheduler_configs if steps else ():
+        if config.interval != "step" or config.reduce_on_plateau:
+            name = type(config.scheduler).__name__
+            notices.say(
+                name, f"The checkpoint has no state for {name}, which does not go by steps, so it starts afresh."
+            )
+            continue
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimizer has not stepped
+            for _ in range(steps // config.frequency):
+                trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
