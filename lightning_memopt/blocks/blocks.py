@@ -14,6 +14,7 @@ from lightning_memopt.blocks.block import Block, BlockSetup
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.policy import EngineUse, Usage
 from lightning_memopt.blocks.recompute.tuning import BlockTuner
+from lightning_memopt.blocks.rewind.reach import forget_classes
 from lightning_memopt.blocks.routing import routed
 from lightning_memopt.blocks.selection import segmented, with_those_beside
 from lightning_memopt.blocks.slicing import SLICED
@@ -58,6 +59,7 @@ class Blocks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.callback(forget_classes)
             if engine := self._setup.engine:
                 stack.callback(engine.backend.close)
             for block in self._in_use:

@@ -1,13 +1,15 @@
 """The global random streams."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 
+from lightning_memopt._compat.torch import TorchDispatchMode, is_mutating, tensors_in
 from lightning_memopt.device import HOST, Accelerator, device_of
 
 
@@ -66,3 +68,25 @@ def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
     if device.type in state:
         device_of(device).generator.set_state(state[device.type].clone())
+
+
+class DrawingOn(TorchDispatchMode):
+    """Gives tensors that are built on the host the random values that they would have had on `device`."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        places = [each.device for each in tensors_in(args)] or [kwargs.get("device")]
+        is_default_stream = torch.Tag.nondeterministic_seeded in operator.tags and kwargs.get("generator") is None
+        if not is_default_stream or "out" in kwargs or any(place != HOST.torch_device for place in places):
+            return operator(*args, **kwargs)
+        moved = [each.to(self._device) if isinstance(each, torch.Tensor) else each for each in args]
+        result = operator(*moved, **kwargs | ({"device": self._device} if "device" in kwargs else {}))
+        return (
+            args[0].copy_(result)
+            if is_mutating(operator)
+            else apply_to_collection(result, torch.Tensor, torch.Tensor.cpu)
+        )

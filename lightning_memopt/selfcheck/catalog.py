@@ -60,25 +60,31 @@ def _equality(device: str, engine: str, obstacle: str | None) -> Iterator[Check]
 
 def _sharding(ranks: int) -> Iterator[Check]:
     deepspeed, alone = _without("deepspeed"), None if ranks > 1 else "it needs two GPUs"
-    on_torch = {"zero_backend": "torch"}
+    on_deepspeed = {"zero_backend": "deepspeed"}
     yield Check("resume/one-device", "resuming")
-    yield Check("resume/zero3-shards", "resuming", {"zero_stage": 3}, deepspeed, ranks)
-    yield Check("resume/zero3-shards-torch", "resuming", {"zero_stage": 3, **on_torch}, None, ranks)
+    yield Check("resume/zero3-shards", "resuming", {"zero_stage": 3}, None, ranks)
+    yield Check("resume/zero3-shards-deepspeed", "resuming", {"zero_stage": 3, **on_deepspeed}, deepspeed, ranks)
     yield Check("sharding/ddp", "sharding", {}, alone, ranks)
     for stage in (1, 2, 3):
-        yield Check(f"sharding/zero{stage}", "sharding", {"zero_stage": stage}, deepspeed, ranks)
-        yield Check(f"sharding/zero{stage}-torch", "sharding", {"zero_stage": stage, **on_torch}, alone, ranks)
+        own = {"zero_stage": stage}
+        yield Check(f"sharding/zero{stage}", "sharding", own, alone, ranks)
+        yield Check(f"sharding/zero{stage}-deepspeed", "sharding", own | on_deepspeed, deepspeed, ranks)
     yield Check("sharding/tensor-parallel", "sharding", {"tensor_parallel": 2}, alone, ranks)
-    yield Check("offload/optimizer", "sharding", {"zero_stage": 2, "offload": "optimizer"}, deepspeed, ranks)
-    yield Check("offload/all", "sharding", {"offload": "all"}, deepspeed, ranks)
-    yield Check("offload/all-torch", "sharding", {"offload": "all", **on_torch}, None, ranks)
-    yield Check("offload/disk-torch", "sharding", {"offload": "all", "offload_path": "swap", **on_torch})
+    yield Check("offload/optimizer", "sharding", {"zero_stage": 2, "offload": "optimizer"}, None, ranks)
+    yield Check("offload/all", "sharding", {"offload": "all"}, None, ranks)
+    yield Check("offload/all-deepspeed", "sharding", {"offload": "all", **on_deepspeed}, deepspeed, ranks)
+    yield Check("offload/disk", "sharding", {"offload": "all", "offload_path": "swap"})
 
 
 def _disk() -> Iterator[Check]:
     has_header = any(Path(prefix, "include/libaio.h").exists() for prefix in ("/usr", os.getenv("CONDA_PREFIX", "/")))
     obstacle = _without("deepspeed") or _without_compiler("cpu") or (None if has_header else "libaio is not installed")
-    yield Check("offload/disk", "sharding", {"offload": "all", "offload_path": "swap"}, obstacle)
+    yield Check(
+        "offload/disk-deepspeed",
+        "sharding",
+        {"offload": "all", "offload_path": "swap", "zero_backend": "deepspeed"},
+        obstacle,
+    )
 
 
 def _speed(device: str, engines: dict[str, str | None]) -> Iterator[Check]:

@@ -18,6 +18,8 @@ from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.blocks.discovery import Selector
+from lightning_memopt.device import device_of
+from lightning_memopt.device.random import DrawingOn
 from lightning_memopt.errors import MemOptError, Notices
 from lightning_memopt.options import PathLike
 from lightning_memopt.parallel.zero.interface import Activity
@@ -168,6 +170,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         with (
             super().tensor_init_context(empty_init),
             torch.device("cpu") if spilling else nullcontext(),
+            DrawingOn(self.root_device) if spilling and not device_of(self.root_device).is_host else nullcontext(),
             spilling or nullcontext(),
         ):
             yield

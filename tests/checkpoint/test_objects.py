@@ -13,8 +13,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from lightning_memopt.checkpoint import aggregate, aggregation, open_checkpoint
-from lightning_memopt.checkpoint.plain import keeping_objects
+from lightning_memopt.checkpoint import aggregate, aggregation, detection
+from lightning_memopt.checkpoint.hints import Hints
 from tests.checkpoint.test_files import Payload
 
 ARRAYS = {
@@ -63,8 +63,7 @@ class Stats:
 
 
 def merge_keeping_objects():
-    with keeping_objects():
-        state = open_checkpoint("saved.ckpt")
+    state = detection.read(Path("saved.ckpt"), Hints(), keeps_objects=True)
     aggregation.write(state, Path("merged.ckpt"))
 
 

@@ -23,7 +23,7 @@ from lightning_memopt._compat.torch import (
     forward_hook_tables,
     weight_table,
 )
-from lightning_memopt.blocks.rewind.variables import FRAMEWORKS, Variable, package_of, read, used_by
+from lightning_memopt.blocks.rewind.variables import FRAMEWORKS, Variable, cached_scan, package_of, read, used_by
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 CONTAINERS = (dict, list, set, collections.deque)
@@ -156,6 +156,12 @@ class Reach:
             self.places[key] = label, variable
             for value in read(variable):
                 self._walk(label, value, depth - 1)
+
+
+def forget_classes() -> None:
+    """A class that was made in a function, as DeepSpeed's are, can keep a whole model alive from these caches."""
+    for cached in (is_open, _slots, cached_scan):
+        cached.cache_clear()
 
 
 @functools.lru_cache(1024)

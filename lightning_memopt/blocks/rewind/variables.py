@@ -45,7 +45,7 @@ def package_of(value: Any) -> str:
 
 def used_by(owner: type | FunctionType) -> tuple[set[str], list[tuple[str, Variable]]]:
     """Returns the names that the code uses, with those of what it calls, and the variables among them by name."""
-    scan = _Scan(owner) if isinstance(owner, FunctionType) and owner.__closure__ else _cached_scan(owner)
+    scan = _Scan(owner) if isinstance(owner, FunctionType) and owner.__closure__ else cached_scan(owner)
     return scan.names, scan.variables
 
 
@@ -94,7 +94,7 @@ class _Scan:
                 self.variables.append((label, variable))
 
 
-_cached_scan = functools.lru_cache(1024)(_Scan)  # not for closures, whose cells may hold a whole model
+cached_scan = functools.lru_cache(1024)(_Scan)  # not for closures, whose cells may hold a whole model
 
 
 @functools.lru_cache(4096)

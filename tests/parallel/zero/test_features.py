@@ -1,7 +1,9 @@
 """Lightning's features give DDP's result under ZeRO, on both backends."""
 
 import copy
-from contextlib import nullcontext
+import gc
+import weakref
+from types import MethodType
 
 import lightning as L
 import pytest
@@ -394,8 +396,7 @@ class Deferred(Task):
 
     def configure_model(self):
         if self.net is None:
-            with torch.device("cpu") if backend() == "torch" else nullcontext():  # where that backend draws them
-                self.net = self.build().train()
+            self.net = self.build().train()
             self.held = held_elements(self.parameters()) / sum(weight.numel() for weight in self.parameters())
 
     def configure_optimizers(self):
@@ -436,3 +437,39 @@ def test_configure_model_builds_the_model_partitioned(ranks, source, tmp_path):
         assert_same_weights(tested, run.model)
 
     ranks.run(2, check)
+
+
+class Spectral(Stack):
+    """Its complex weights are stored as pairs, behind a weight with an odd number of elements."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block.odd, block.pairs = nn.Parameter(torch.ones(1, 1, 1)), nn.Parameter(torch.randn(9, 2))
+            block.forward = MethodType(self.filtering, block)
+
+    @staticmethod
+    def filtering(block, x):
+        weight, spectrum = torch.view_as_complex(block.pairs), torch.fft.rfft(x * block.odd)
+        x = torch.fft.irfft(spectrum * weight + spectrum * weight.conj() + spectrum.real * weight.conj().imag)
+        return type(block).forward(block, x / 4)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_weight_that_is_viewed_as_complex(ranks, stage):
+    ranks.run(2, lambda: fit_like_plain(Spectral, zero(stage), tolerance=1e-4) and None)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_trained_model_is_freed(ranks, stage):
+    def fold():
+        model = fit(Stack, zero(stage, recompute="layer"), validation=tokens()[:1]).model
+        return [weakref.ref(each) for each in (model, *model.modules(), *model.parameters())]
+
+    def check():
+        references = fold()
+        gc.collect()
+        gc.collect()
+        return [type(each()).__name__ for each in references if each() is not None]
+
+    assert ranks.run(2, check) == [[], []]

@@ -39,7 +39,7 @@ class ZeroOptimizer:
         self._members = _members_of(original)
         self._group_indices = [index for index, members in enumerate(self._members) if members]
         groups = [
-            {**original.param_groups[index], "params": trainable(original.param_groups[index])}
+            {**original.param_groups[index], "params": sorted(trainable(original.param_groups[index]), key=_is_odd)}
             for index in self._group_indices
         ]
         self._trained = [weight for group in groups for weight in group["params"]]
@@ -138,6 +138,11 @@ class ZeroOptimizer:
     def _follow_original(self, *_: Any) -> None:
         for group, index in zip(self._inner_groups, self._group_indices, strict=True):
             group.update({key: value for key, value in self.original.param_groups[index].items() if key != "params"})
+
+
+def _is_odd(weight: nn.Parameter) -> int:
+    """Those go last in the flat buffer, since `view_as_complex` needs an even offset."""
+    return weight.numel() % 2
 
 
 def _members_of(optimizer: Optimizer) -> list[list[int]]:

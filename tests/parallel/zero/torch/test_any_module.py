@@ -7,7 +7,6 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
@@ -18,7 +17,6 @@ from lightning.pytorch.callbacks import (
 from torch import nn
 from torch.optim.swa_utils import get_ema_avg_fn, get_ema_multi_avg_fn
 
-from lightning_memopt import MemOptStrategy
 from lightning_memopt.parallel.sharded_tensor import with_full_tensors
 from lightning_memopt.parallel.zero.torch import backend
 from tests.support.device import DEVICE, IS_EMULATED
@@ -336,40 +334,32 @@ class Finetuned(Task):
         return self.net.blocks
 
 
-@pytest.mark.parametrize("options", [{"zero_backend": "torch"}, {}], ids=["torch", "unset"])
 @pytest.mark.exhaustive
-def test_backbone_finetuning_equals_one_process(ranks, options):
+def test_backbone_finetuning_equals_one_process(ranks):
     def run(strategy):
         return fit(
             Finetuned, strategy, BATCHES, callbacks=[BackboneFinetuning(1, backbone_initial_ratio_lr=0.5)], max_epochs=3
         )
 
-    for weights in ranks.run(3, lambda: [run(zero(stage, **options)).model.state_dict() for stage in (1, 2, 3)]):
+    for weights in ranks.run(3, lambda: [run(zero(stage)).model.state_dict() for stage in (1, 2, 3)]):
         torch.testing.assert_close(weights, [run("auto").model.state_dict()] * 3, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_deepspeed_hands_over_when_weights_are_unfrozen_by_hand(ranks, stage):
+def test_weights_that_are_unfrozen_by_hand(ranks, stage):
     class Late(Task):
         def __init__(self):
             super().__init__(Stack())
             self.net.blocks[0].requires_grad_(False)
-            self.backends = []
 
         def on_train_epoch_start(self):
             self.net.blocks[0].requires_grad_(self.current_epoch > 0)
 
-        def on_train_epoch_end(self):
-            self.backends += [self.trainer.strategy.report()] if hasattr(self.trainer.strategy, "report") else []
-
     def run(strategy):
-        model = fit(Late, strategy, BATCHES, max_epochs=2).model
-        return model.state_dict(), model.backends
+        return fit(Late, strategy, BATCHES, max_epochs=2).model.state_dict()
 
-    weights, (before, after) = ranks.run(2, lambda: run(zero(stage, recompute="layer")))[1]
-    torch.testing.assert_close(weights, run("auto")[0], rtol=1e-4, atol=1e-5)
-    assert (before.zero_backend, after.zero_backend) == ("deepspeed", "torch")
-    assert "unfreezing" in after.zero_backend_reason and "net.blocks.0" in after.zero_backend_reason
+    weights = ranks.run(2, lambda: run(zero(stage, recompute="layer")))[1]
+    torch.testing.assert_close(weights, run("auto"), rtol=1e-4, atol=1e-5)
 
 
 class Tunable(Task):
@@ -558,41 +548,5 @@ def test_under_mixed_precision_no_16_bit_copy_of_a_weight_waits_for_the_backward
         expected, run = copies(plain()), copies(on_torch(stage, engine=engine))
         assert_same_training(run, expected, 1e-2 if engine == "auto" else 1e-5)
         assert run.model.copies == (DEVICE == "cuda" and stage < 3) < expected.model.copies  # of the frozen weight
-
-    ranks.run(2, check)
-
-
-# The choice of the backend
-
-
-def test_the_report_names_the_backend_and_the_reason(monkeypatch):
-    def chosen(build=Stack, **options):
-        report = fit(build, MemOptStrategy(engine="torch", recompute="off", **options), BATCHES[:1]).report
-        assert not dist.is_initialized()
-        assert not report.zero_backend or f"ZeRO backend: {report.zero_backend} ({report.zero_backend_reason})" in str(
-            report
-        )
-        return report.zero_backend, report.zero_backend_reason
-
-    assert chosen() == (None, None)
-    assert chosen(zero_stage=2)[0] == "deepspeed"
-    assert chosen(zero_stage=2, zero_backend="torch", offload="optimizer") == ("torch", 'zero_backend="torch"')
-    assert chosen(Gan, zero_stage=2) == ("torch", "DeepSpeed cannot train with several optimizers")
-    assert "Adafactor is not element-wise" in chosen(stepped_by(torch.optim.Adafactor), zero_stage=3)[1]
-    monkeypatch.setattr("deepspeed.__version__", "0.99.0")
-    assert chosen(zero_stage=1) == ("torch", "DeepSpeed 0.99.0 is untried")
-    assert chosen(zero_stage=1, zero_backend="deepspeed")[0] == "deepspeed"
-
-
-def test_an_optimizer_that_deepspeed_cannot_step_takes_over_a_model_that_it_built(ranks):
-    def build():
-        model = OnMeta(DEVICE)
-        model.make_optimizer = lambda model: torch.optim.Adafactor(model.parameters())
-        return model
-
-    def check():
-        run = fit(build, zero(3), BATCHES)
-        assert_same_training(run, fit(build, plain(), BATCHES))
-        assert run.report.zero_backend == "torch"
 
     ranks.run(2, check)

@@ -287,3 +287,15 @@ def test_a_disk_that_others_fill_changes_nothing_and_a_killed_job_leaves_nothing
     ranks.run(1, lambda: fit(lambda: Dying(wide()), streaming(folder=folder)), dying=[0])
     os.sync()
     assert [path.name for path in folder.iterdir()] == ["lost+found"] and shutil.disk_usage(folder).free > 0.99 * free
+
+
+def test_weights_with_no_room_in_memory_come_back_on_files(ranks):
+    def wide():
+        return Stack(width=128)
+
+    def check():
+        with mock.patch("lightning_memopt.session.Session._room", return_value=0):
+            run = fit_like_plain(wide, zero(3))
+        return is_on_file(run.model.net.blocks[0].up.weight)
+
+    assert ranks.run(3, check) == [True] * 3
