@@ -31,6 +31,7 @@ from tests.support.training import (
     assert_same_training,
     assert_same_weights,
     fit,
+    fit_like_plain,
     needs_weight_averaging,
     plain,
     zero,
