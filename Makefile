@@ -54,8 +54,9 @@ demo: | $(BIN)/pip
 test: install operators
 	$(PYTEST) $(TIMED) -m "not exhaustive"
 
-test-all: install operators
+test-all: install operators emulator
 	MEMOPT_TEST_FOREIGN=write $(PYTEST) $(TIMED)
+	$(EMULATED) $(PYTEST) tests/test_benchmarks.py
 
 test-quick: install
 	$(PYTEST) $(PAIRS) -m "not (slow or ranks or exhaustive)"

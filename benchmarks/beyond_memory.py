@@ -1,6 +1,6 @@
 """Trains, saves and resumes 2B parameters through `memopt train`, with only a budget and a folder.
 
-It needs 56 GB of disk in the current folder. `--layers` makes the model smaller.
+It needs 56 GB of disk in the current folder. `--layers` and `--width` make the model smaller.
 """
 
 import argparse
@@ -22,7 +22,6 @@ import transformers as hf
 
 from benchmarks.harness import MIB, cached_bytes, memory, print_table
 
-SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16}
 # Weights are read in both passes, and gradients written. The update reads all four tensors and writes three.
 LEAST_READ, LEAST_WRITTEN = 24, 16  # bytes for each parameter
 
@@ -47,9 +46,14 @@ class Meter(L.Callback):
             os._exit(0)
 
 
-def disk_rates(folder: Path) -> tuple[float, float]:
+def sizes(width: int) -> dict[str, int]:
+    heads = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // 128)
+    return {"hidden_size": width, "intermediate_size": 11 * width // 4, **heads}
+
+
+def disk_rates(folder: Path, size: int) -> tuple[float, float]:
     """Returns the bytes a second that the disk reads and writes in sequence, past the page cache."""
-    block, count, rates = mmap.mmap(-1, 32 * MIB), 256, []
+    block, count, rates = mmap.mmap(-1, 32 * MIB), -(-size // (32 * MIB)), []
     block.write(os.urandom(len(block)))
     descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
     for transfer in (os.pwritev, os.preadv):
@@ -61,11 +65,11 @@ def disk_rates(folder: Path) -> tuple[float, float]:
     return rates[1], rates[0]
 
 
-def compute_seconds(layers: int, tokens: int) -> float:
+def compute_seconds(layers: int, width: int, tokens: int) -> float:
     """Extrapolates a step in plain PyTorch, with fused AdamW, from models of one and four layers."""
 
     def step_seconds(depth: int) -> float:
-        net = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=depth, **SIZES))
+        net = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=depth, **sizes(width)))
         optimizer, batch = torch.optim.AdamW(net.parameters(), fused=True), torch.randint(256, (1, tokens))
         seconds = []
         for _ in range(3):
@@ -84,7 +88,8 @@ def compute_seconds(layers: int, tokens: int) -> float:
 def train(folder: Path, args: argparse.Namespace, steps: int) -> int:
     """Returns the process's peak."""
     settings = {"recipe": "pretrain", "model": "llama_7b", "run_dir": folder / "run", "save_every_minutes": "null"}
-    settings |= {f"model.config.{key}": value for key, value in (SIZES | {"num_hidden_layers": args.layers}).items()}
+    config = sizes(args.width) | {"num_hidden_layers": args.layers}
+    settings |= {f"model.config.{key}": value for key, value in config.items()}
     settings |= {"data.path": folder / "text.txt", "data.tokenizer": "null", "data.cache_dir": folder / "cache"}
     settings |= {"data.batch_size": 1, "data.sequence_length": args.tokens, "trainer.limit_val_batches": 0}
     settings |= {"trainer.max_steps": steps, "trainer.accelerator": "cpu", "trainer.enable_progress_bar": False}
@@ -105,6 +110,7 @@ def train(folder: Path, args: argparse.Namespace, steps: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=37)
+    parser.add_argument("--width", type=int, default=2048, help="a multiple of 128")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--budget", default="1.5GiB")
     args = parser.parse_args()
@@ -113,8 +119,8 @@ def main() -> None:
         (folder := Path(name).absolute()).joinpath("text.txt").write_text(" ".join(topics.values()))
         peaks = [train(folder, args, steps) for steps in (2, 4)]
         steps = [json.loads(line) for line in (folder / "steps").read_text().splitlines()]
-        reading, writing = disk_rates(folder)
-    count, computing = steps[0]["parameters"], compute_seconds(args.layers, args.tokens)
+        reading, writing = disk_rates(folder, 4 * steps[0]["parameters"])
+    count, computing = steps[0]["parameters"], compute_seconds(args.layers, args.width, args.tokens)
     on_disk = count * (LEAST_READ / reading + LEAST_WRITTEN / writing)
     print(f"\n{count:,} parameters. Peak: {peaks[0] // MIB:,} MiB with the save, {peaks[1] // MIB:,} MiB resumed.")
     read, written = count * LEAST_READ / 1e9, count * LEAST_WRITTEN / 1e9
@@ -123,8 +129,8 @@ def main() -> None:
     rows = [["Step", "Seconds", "Of the larger", "Read (GB)", "Written (GB)", "Page cache (GB)", "Loss"]]
     for step in steps:
         times = f"{step['seconds']:.0f}", f"{step['seconds'] / max(computing, on_disk):.2f}x"
-        sizes = (f"{step[key] / 1e9:.1f}" for key in ("read", "written", "cached"))
-        rows.append([str(step["step"]), *times, *sizes, f"{step['loss']:.4f}"])
+        amounts = (f"{step[key] / 1e9:.1f}" for key in ("read", "written", "cached"))
+        rows.append([str(step["step"]), *times, *amounts, f"{step['loss']:.4f}"])
     print_table(rows)
 
 

@@ -53,6 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cap", type=int, default=1536, help="MiB")
     parser.add_argument("--budget", type=int, default=1400, help="MiB")
+    parser.add_argument("--batches", type=int, nargs="+", default=BATCHES, help="the sizes to try, ascending")
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
 
@@ -64,7 +65,7 @@ def main() -> None:
         return process.exitcode == 0
 
     rows = [["", "Largest batch"]]
-    rows += [[system, str(largest(partial(fits, system), BATCHES))] for system in SYSTEMS]
+    rows += [[system, str(largest(partial(fits, system), arguments.batches))] for system in SYSTEMS]
     print_table(rows)
 
 

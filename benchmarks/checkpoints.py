@@ -88,10 +88,11 @@ class Saving(L.Callback):
 def save(rank: int, port: int, stage: Any, layers: int, folder: Path, rounds: int) -> None:
     join_ranks(rank, RANKS, port)
     saving = Saving(folder, rounds)
+    sharding = {"zero_stage": stage, "zero_backend": "deepspeed", "sharded_checkpoints": True}  # for its converters
     trainer = bare_trainer(
         accelerator="cpu",
         devices=RANKS,
-        strategy=MemOptStrategy(engine="torch", recompute="off", zero_stage=stage, sharded_checkpoints=True),
+        strategy=MemOptStrategy(engine="torch", recompute="off", **sharding),
         max_epochs=1,
         callbacks=[saving, *saving.callbacks],
         enable_checkpointing=True,

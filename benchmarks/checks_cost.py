@@ -52,7 +52,7 @@ class Clock(L.Callback):
 
     def _charge(self) -> None:
         now = time.perf_counter()
-        self._seconds["trial" if "trial" in self._running else self._running[-1]] += now - self._since
+        self._seconds["parity" if "parity" in self._running else self._running[-1]] += now - self._since
         self._since = now
 
     @contextmanager
@@ -89,9 +89,9 @@ class Clock(L.Callback):
             ("rewinding", Snapshot, ["__init__", "forget_constants"]),
             ("rewinding", captured, ["RandomState", "_obstacle"]),
             ("fingerprints", Fingerprint, ["__init__", "differs_from"]),
-            ("fingerprints", replay.Call, ["prepare"]),
+            ("fingerprints", replay.RecordedCall, ["prepare"]),
             ("gradients", gradients._Call, ["begin_backward"]),
-            ("trial", ParityCheck, ["objection"]),
+            ("parity", ParityCheck, ["objection"]),
         ):
             for attribute in attributes:
                 stack.enter_context(mock.patch.object(owner, attribute, self.timed(name, getattr(owner, attribute))))
@@ -112,7 +112,7 @@ def measure(name: str, engine: str, recompute: str, steps: int) -> list[str]:
         return sum(seconds[part] for part in parts) / seconds.total()
 
     shares = [f"{median(partial(share, parts)):.2%}" for parts in (*((part,) for part in PARTS), PARTS)]
-    return [name, engine, recompute, f"{1e3 * median(Counter.total):.0f}", *shares, f"{clock.steps[0]['trial']:.2f}"]
+    return [name, engine, recompute, f"{1e3 * median(Counter.total):.0f}", *shares, f"{clock.steps[0]['parity']:.2f}"]
 
 
 def main() -> None:
@@ -122,7 +122,7 @@ def main() -> None:
     args = parser.parse_args()
 
     join_ranks(0, 1, 0)
-    header = ["Model", "Engine", "Recompute", "Step (ms)", *map(str.capitalize, PARTS), "Together", "Trials (s)"]
+    header = ["Model", "Engine", "Recompute", "Step (ms)", *map(str.capitalize, PARTS), "Together", "Parity checks (s)"]
     print_table([header, *(measure(name, *setting, args.steps) for name in args.models for setting in SETTINGS)])
 
 

@@ -13,8 +13,8 @@ from lightning_memopt.trainer.strategy import StrategyMixin
 class WithoutFrozenWeights(L.LightningModule):
     """Does what `AggregateCheckpoint(trainable_only=True)` does, for any way of saving."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._fingerprints: dict[str, str] = {}
         self._was_given_frozen_weights = False
 

@@ -23,6 +23,7 @@ import lightning_memopt
 from lightning_memopt.cli.config import compose
 from lightning_memopt.cli.main import main
 from lightning_memopt.cli.train import train
+from lightning_memopt.recipes.tokenizer import load_tokenizer
 from lightning_memopt.selfcheck.processes import Runner
 from tests.support import older_megatron
 from tests.support.device import accelerator, require_engine
@@ -30,6 +31,7 @@ from tests.support.models import Task, attending, gpt2, tokens
 from tests.support.pages import PAGES, ROOT, anchors, links, snippets
 from tests.support.training import fit, loader, zero
 from tests.support.writers import state_of, write_ort_hdf5
+from tests.trainer.test_strategy import run_script
 
 SNIPPETS = [snippet for page in PAGES for snippet in snippets(page)]
 STEPS = 3
@@ -126,6 +128,26 @@ def test_python(snippet, ranks):
         run_python(snippet.code)
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_the_tutorial():
+    """A small model in a folder of that name stands in for the download."""
+    gpt2(vocab_size=256, n_positions=512).save_pretrained("distilbert/distilgpt2")
+    load_tokenizer(None).save_pretrained("distilbert/distilgpt2")
+    Path("book.txt").write_text((ROOT / "docs/zero.md").read_text() * 3)
+    module, fitting, resuming, exporting = (snippet.code for snippet in snippets("docs/tutorial.md"))
+    imports = fitting.partition("\n")[0]
+    checking = """
+exported = AutoModelForCausalLM.from_pretrained("my_model")
+assert trainer.global_step == 8 and trainer.ckpt_path.endswith("last.ckpt")
+torch.testing.assert_close(exported.state_dict(), model.net.state_dict(), rtol=0, atol=0)
+"""
+    for parts in ([module, fitting], [module, imports, resuming, exporting, checking]):
+        result = run_script("\n".join(parts))
+        assert result.returncode == 0, result.stderr
+    assert Path("lightning_logs/version_0/memory-report.html").exists()
+
+
 # Commands
 
 
@@ -207,8 +229,8 @@ def test_links(page):
     assert [link for link in links(page) if "://" not in link and not leads_somewhere(link)] == []
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES) - set(links("README.md")) == {"README.md"}
+def test_every_page_is_listed_for_users_or_for_contributors():
+    assert set(PAGES) - {*links("README.md"), *links("CONTRIBUTING.md")} <= {"README.md"}
 
 
 def missing_from(page, names):

@@ -117,7 +117,7 @@ def test_each_optional_dependency_is_needed_only_by_its_feature():
         from tests.support.training import fit, fit_like_plain
 
         fit_like_plain(Stack, MemOptStrategy(memory_budget="20GiB"))
-        assert "not installed" in fit_like_plain(Stack, MemOptStrategy(zero_stage=2)).report.zero_backend_reason
+        fit_like_plain(Stack, MemOptStrategy(zero_stage=2))
         callbacks = [AggregateCheckpoint(".", "saved"), MemoryReport("page.html")]
         fit(Stack, MemOptStrategy(recompute="layer"), callbacks=callbacks, enable_checkpointing=True)
         fit(Stack, MemOptStrategy(), ckpt_path="saved.ckpt", max_epochs=2)
@@ -131,7 +131,7 @@ def test_each_optional_dependency_is_needed_only_by_its_feature():
         """
     )
     assert result.returncode == 0, result.stderr
-    assert "DeepSpeed is not installed (`pip install deepspeed`)." in result.stdout
+    assert "DeepSpeed is not installed (`pip install deepspeed`). Set zero_backend" in result.stdout
     assert 'engine="ort" needs onnx: `pip install onnx`.\n' in result.stdout
     assert [line for line in result.stderr.splitlines() if line.startswith("memopt: ")] == [
         "memopt: Reading ORTTrainer's HDF5 files needs h5py: `pip install h5py`.",

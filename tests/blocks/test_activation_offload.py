@@ -108,14 +108,14 @@ def test_a_full_disk_loses_nothing_and_recompute_takes_over(monkeypatch):
     def build():
         return Stack([Residual(0.3) for _ in range(8)])
 
-    usual, room = tiers._File.append, iter(range(5))
+    usual, room = tiers._StepFile.append, iter(range(5))
 
     def append(file, data):
         if next(room, None) is None:
             raise OSError(errno.ENOSPC, "No space left on device")
         return usual(file, data)
 
-    monkeypatch.setattr(tiers._File, "append", append)
+    monkeypatch.setattr(tiers._StepFile, "append", append)
     run = fit_like_plain(build, budget(0.7 * peak_with(build, tokens(LONG)), **ON_DISK), tokens(LONG))
     [notice] = run.notices
     assert "No space left" in notice and {layer.recompute for layer in run.report.layers} != {"off"}

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy
 from lightning_memopt.blocks.slicing import Slicing
 from tests.support.models import WIDTH, Residual, gpt2, llama, tokens
 from tests.support.training import fit_like_plain
@@ -60,7 +61,7 @@ RELATED = {
     "a branch on values": (partial(Doing, lambda _, x: x if x[..., 0].gt(-9).all() else -x), BATCH, "values"),
     "a mean for the loss": (partial(Doing, lambda _, x: (x, x.mean())), BATCH, "relates its rows"),
     "a counter": (partial(Doing, counting), BATCH, "each call changes"),
-    "a factor from the size": (partial(Doing, lambda _, x: x / len(x)), BATCH, "in a trial"),
+    "a factor from the size": (partial(Doing, lambda _, x: x / len(x)), BATCH, "the result differs"),
 }
 
 
@@ -68,12 +69,12 @@ def outcome(build, shape, *, sliced):
     torch.manual_seed(0)
     block, x, rows = build(), torch.randn(shape, requires_grad=True), []
 
-    def compute(args, kwargs):
-        rows.append(args[0].shape)
-        return block(*args, **kwargs)
+    def compute(call, _):
+        rows.append(call.args[0].shape)
+        return call.run()
 
     slicing = Slicing(block)
-    output = slicing(block.forward, compute, (x,), {}, 4) if sliced else block(x)
+    output = slicing(compute, BlockCall(block.forward, (x,), {}), BlockPolicy(slices=4)) if sliced else block(x)
     results = [each for each in torch.utils._pytree.tree_leaves(output) if each is not None]
     sum((each * torch.randn(each.shape)).sum() for each in results).backward()
     strides = [[step for step, size in zip(each.stride(), each.shape, strict=True) if size > 1] for each in results]
@@ -97,7 +98,7 @@ def test_rows_that_are_related_run_whole(case):
 
 def test_a_block_that_begins_to_draw_later_is_caught():
     block, x = Residual(), torch.randn(BATCH)
-    slicing = partial(Slicing(block), block.forward, lambda args, kwargs: block(*args), (x,), {}, 4)
+    slicing = partial(Slicing(block), BlockCall.run, BlockCall(block.forward, (x,), {}), BlockPolicy(slices=4))
     slicing()
     block.dropout.p = 0.5
     torch.manual_seed(0)

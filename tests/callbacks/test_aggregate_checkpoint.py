@@ -1,6 +1,7 @@
 import enum
 import gc
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -18,7 +19,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_memopt import AggregateCheckpoint, MemOptError
-from lightning_memopt.checkpoint import aggregation, open_checkpoint, torch_writer
+from lightning_memopt.checkpoint import aggregation, open_checkpoint
 from tests.fixtures.write import Fixture
 from tests.support.device import DEVICE
 from tests.support.models import Stack, Task
@@ -175,7 +176,7 @@ def test_resuming_into_another_folder_leaves_the_first_alone():
     assert {name: Path("first", name).read_bytes() for name in listing("first")} == before
 
 
-def test_trainable_only_scales_with_the_adapter_and_knows_its_base(ranks):
+def test_trainable_only_scales_with_the_adapter_and_knows_its_base(ranks, backends):
     def adapted(base_seed):
         head = torch.nn.Linear(128, 61)
         torch.manual_seed(base_seed)
@@ -196,27 +197,33 @@ def test_trainable_only_scales_with_the_adapter_and_knows_its_base(ranks):
     assert Path("saved/adapter.ckpt").stat().st_size < 12 * 129 * 61 + 60_000
 
 
-def test_a_rank_that_cannot_write_its_shard_ends_all_and_keeps_the_old_folder(ranks):
+def limit_files_to(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+def test_a_rank_that_cannot_write_its_shard_ends_all_and_keeps_the_old_folder(ranks, backends):
     def check():
         trainer = train(zero(3, sharded_checkpoints=True), ModelCheckpoint("saved", "last"), steps=1).trainer
-        full = mock.patch.object(torch_writer, "save", side_effect=OSError("No space left on device"))
         if world()[0] == 1:
-            full.start()
-        with pytest.raises(MemOptError, match="could not be written by rank 1: No space"):
-            trainer.save_checkpoint("saved/last.ckpt")
-        mock.patch.stopall()
+            limit_files_to(1000)
+        try:
+            with pytest.raises(MemOptError, match=r"could not be written.*rank 1.*File too large"):
+                trainer.save_checkpoint("saved/last.ckpt")
+        finally:
+            limit_files_to(resource.RLIM_INFINITY)
 
     ranks.run(2, check)
     assert listing("saved") == ["last.ckpt"] and open_checkpoint("saved/last.ckpt").step == 1
 
 
 @pytest.mark.exhaustive
-def test_a_rank_that_dies_in_a_save_ends_the_others(ranks):
+def test_a_rank_that_dies_in_a_save_ends_the_others(ranks, backends):
     def check():
         class Dying(L.Callback):
             def on_train_batch_end(self, trainer, *_):
                 if trainer.global_step == 2 and trainer.global_rank == 1:
-                    mock.patch.object(torch_writer, "save", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
+                    signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+                    limit_files_to(1000)
 
         strategy = zero(2, sharded_checkpoints=True, timeout=timedelta(seconds=20))
         with pytest.raises(MemOptError, match="Another rank has died"):

@@ -169,7 +169,7 @@ def test_a_marked_embedding_gets_its_part_of_the_padded_vocabulary(ranks):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_into_deepspeeds_cpu_adam():
+def test_into_deepspeeds_cpu_adam(on_deepspeed):
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
     def build():

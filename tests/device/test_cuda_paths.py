@@ -22,7 +22,6 @@ from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.loss import expression
 from lightning_memopt.optim.probe import why_not_elementwise
 from lightning_memopt.parallel import ranks as ranks_module
-from lightning_memopt.parallel.zero.deepspeed import reduction as gradients
 from lightning_memopt.planner.kernels import has_fused_attention
 from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from tests.support.device import DEVICE, IS_EMULATED
@@ -140,7 +139,7 @@ def test_an_optimizer_is_probed_on_the_device_where_it_steps():
 
 
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.cuda), 3])  # a CPU shares stage 2's buffers
-def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(stage):
+def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(on_deepspeed, stage):
     def build():
         return Stack([Residual(width=256) for _ in range(3)], width=256)
 
@@ -156,12 +155,16 @@ def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(stage):
     before, counting = host_storages(), Counting()
     fit(build, zero(stage, offload="optimizer"), callbacks=[counting], accumulate_grad_batches=2)
     predictor = predictor_of(build, tokens()[0], Setting("cuda", "torch"))
-    predicted = predictor.host_bytes(Plan(dict.fromkeys(predictor.profile.blocks, "off"), Sharding(stage, "optimizer")))
+    predicted = predictor.host_bytes(
+        Plan(dict.fromkeys(predictor.profile.blocks, "off"), Sharding(stage, "optimizer", "deepspeed"))
+    )
     assert predicted == pytest.approx(counting.held - predictor.state.weights * (DEVICE == "cpu"), rel=0.1)
 
 
-def test_offloaded_gradients_are_read_only_once_their_copies_have_landed():
+def test_offloaded_gradients_are_read_only_once_their_copies_have_landed(on_deepspeed):
     from deepspeed import get_accelerator
+
+    from lightning_memopt.parallel.zero.deepspeed import reduction as gradients
 
     events, norm = [], gradients.ShardedGradient._norm
     with (

@@ -68,7 +68,7 @@ def test_mixed_precision():
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_on_ranks_of_which_only_one_has_enough_tokens(ranks, stage):
+def test_on_ranks_of_which_only_one_has_enough_tokens(ranks, backends, stage):
     def check():
         batches = tokens([(4, 40 if world()[0] == 0 else 8)] * 3)
         for build in (HandWritten, lambda: hugging_face("gpt2")):
@@ -124,7 +124,7 @@ class StepsByHand(Task):
 
 
 @pytest.mark.parametrize(("task", "stage"), [(ReturnsLogits, 0), (ReturnsLogits, 3), (StepsByHand, 0)])
-def test_logits_read_after_the_update_are_those_from_before_it(task, stage):
+def test_logits_read_after_the_update_are_those_from_before_it(backends, task, stage):
     run = fit_like_plain(lambda: task(HandWritten()), zero(stage), BATCHES)
     [notice] = run.notices
     assert "net.head" in notice and "kept beyond" in notice and "chunked_loss=False" in notice

@@ -181,7 +181,7 @@ def test_a_sharded_tensor_assigned_to_the_data_of_a_full_weight_is_named(ranks):
     ranks.run(2, check)
 
 
-def test_a_backward_of_the_users_is_refused_by_deepspeeds_stage_2():
+def test_a_backward_of_the_users_is_refused_by_deepspeeds_stage_2(on_deepspeed):
     class Probing(Task):
         def training_step(self, batch, batch_idx):
             self.loss(batch).backward()

@@ -93,12 +93,17 @@ def test_what_the_user_set_stays():
         ({"tensor_parallel": 2}, Setting("cpu", "ort", ranks=2), [(0, None), (1, None)]),
         ({"sharded_checkpoints": True}, Setting("cpu", "ort", ranks=2), [(1, None), (2, None), (3, None)]),
         ({"static_graph": True}, Setting("cuda", "ort", ranks=2), [(0, None)]),
-        ({"zero_stage": 3}, Setting("cuda", "ort"), [(3, None), (3, "optimizer"), (3, "all")]),
+        ({"zero_stage": 3}, Setting("cuda", "ort"), [(3, None), (3, "all")]),
+        (
+            {"zero_stage": 3, "zero_backend": "deepspeed"},
+            Setting("cuda", "ort"),
+            [(3, None), (3, "optimizer"), (3, "all")],
+        ),
     ],
 )
 def test_only_what_can_help_is_open(options, setting, expected):
-    options = MemOptStrategy(memory_budget="1GiB", **options)._options
-    shardings = planning.open_shardings(options, setting)
+    chosen = MemOptStrategy(memory_budget="1GiB", **options)._options.with_backend("32-true")
+    shardings = planning.open_shardings(chosen, setting)
     assert [(each.stage, each.offload) for each in shardings] == [Sharding(*pair)[:2] for pair in expected]
     for each in filter(lambda each: each.stage, shardings):
-        assert each.backend == ("deepspeed" if options.zero.stage else "torch")
+        assert each.backend == options.get("zero_backend", "torch")

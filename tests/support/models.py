@@ -157,7 +157,9 @@ def _sizes(layers):
 def llama(layers=2, **settings):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=2, **_sizes(layers) | settings))
+    return LlamaForCausalLM(
+        LlamaConfig(num_key_value_heads=2, **_sizes(layers) | {"vocab_size": VOCABULARY} | settings)
+    )
 
 
 def bert():

@@ -32,7 +32,7 @@ def assert_same_optimizer(actual, expected, tolerance=1e-6):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_the_file_is_what_plain_lightning_writes(ranks, stage):
+def test_the_file_is_what_plain_lightning_writes(ranks, backends, stage):
     ranks.run(3, lambda: save(stage, "during").trainer.save_checkpoint("after.ckpt"))
     save(None, "plain")
     expected = torch.load("plain.ckpt", weights_only=True)

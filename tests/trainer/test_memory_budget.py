@@ -369,7 +369,7 @@ def test_a_budget_shards_on_the_pytorch_backend_what_deepspeed_would_get_wrong(r
         return fit_like_plain(build, strategy, oracle=plain(find_unused_parameters=True)).report
 
     for report in ranks.run(2, on_ranks, check):
-        assert report.zero_stage and report.zero_backend == "torch" and "memory_budget" in report.zero_backend_reason
+        assert report.zero_stage and report.zero_backend == "torch"
 
 
 def test_zero_is_not_chosen_for_an_optimizer_whose_state_it_cannot_shard(ranks):

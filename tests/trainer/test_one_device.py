@@ -95,9 +95,10 @@ def test_nobody_sees_a_distributed_run():
 def test_a_process_group_of_the_users_is_left_alone(ranks):
     def check():
         if dist.get_rank() == 0:  # a collective would hang
-            fit_like_plain(Stack, zero(0), oracle="auto", devices=1).trainer.save_checkpoint("saved.ckpt")
+            for stage in (0, 1, 3):
+                fit_like_plain(Stack, zero(stage), oracle="auto", devices=1).trainer.save_checkpoint("saved.ckpt")
         with pytest.raises(MemOptError, match="in a group of 2"):
-            fit(Stack, zero(1), devices=1)
+            fit(Stack, zero(1, zero_backend="deepspeed"), devices=1)
 
     ranks.run(2, check)
 

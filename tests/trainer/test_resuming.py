@@ -52,8 +52,8 @@ def assert_carries_on(results, unbroken):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.exhaustive_but("2")
-def test_our_shards_resume_on_any_number_of_ranks(ranks, unbroken, stage):
+@pytest.mark.exhaustive_but("torch-2")
+def test_our_shards_resume_on_any_number_of_ranks(ranks, unbroken, backends, stage):
     settings = {"callbacks": [ModelCheckpoint(".", "saved")], "enable_checkpointing": True}
     ranks.run(2, lambda: fit(Assorted, zero(stage, sharded_checkpoints=True), BATCHES, **settings).notices)
     assert Path("saved.ckpt/checkpoint").is_dir()
@@ -142,8 +142,8 @@ def test_batch_statistics_are_rank_0s(ranks):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.exhaustive_but("True")
-def test_loss_scale_callbacks_and_the_modules_own_state_carry_on(ranks, sharded):
+@pytest.mark.exhaustive_but("torch-True")
+def test_loss_scale_callbacks_and_the_modules_own_state_carry_on(ranks, backends, sharded):
     class Remembering(Assorted):
         def on_train_epoch_end(self):
             self.log("flat", 1.0)

@@ -184,16 +184,21 @@ def test_trains_in_a_notebook_without_a_compiler_and_imports_lightly(tmp_path):
         assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
         assert not any(map(shutil.which, ["c++", "g++", "gcc", "cc", "ninja"]))
 
+        import pytest
+        from lightning_memopt import MemOptError
         from tests.support.models import Stack
-        from tests.support.training import fit_like_plain
+        from tests.support.training import fit, fit_like_plain
         fit_like_plain(Stack, MemOptStrategy(recompute="layer", offload="all", strict=True))
-        print(fit_like_plain(Stack, MemOptStrategy(offload="all", offload_path="swap")).report.zero_backend_reason)
+        fit_like_plain(Stack, MemOptStrategy(offload="all", offload_path="swap"))
+        with pytest.raises(MemOptError) as caught:
+            fit(Stack, MemOptStrategy(offload="all", offload_path="swap", zero_backend="deepspeed"))
+        print(caught.value)
         """,
         PATH=str(tmp_path),
         TORCH_EXTENSIONS_DIR=str(tmp_path / "extensions"),
     )
     assert result.returncode == 0, result.stderr
-    assert "libaio-dev g++" in result.stdout
+    assert "libaio-dev g++" in result.stdout and 'zero_backend="torch"' in result.stdout
 
 
 @pytest.mark.slow

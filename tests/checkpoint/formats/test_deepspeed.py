@@ -166,7 +166,7 @@ def test_the_keys_of_old_releases(reference, stage):
 
 
 def save_ours(stage, path="saved", seed=0, **settings):
-    run = fit(Assorted, zero(stage, sharded_checkpoints=True, **settings), BATCHES, seed=seed)
+    run = fit(Assorted, zero(stage, zero_backend="deepspeed", sharded_checkpoints=True, **settings), BATCHES, seed=seed)
     run.trainer.save_checkpoint(path)
 
 

@@ -46,8 +46,8 @@ def resume(build, strategy, path):
 
 
 @pytest.mark.parametrize(("name", "layout"), [("llama", "folder"), ("gpt2", "aggregated"), ("bart", "file")])
-@pytest.mark.exhaustive_but("llama-folder")
-def test_three_steps_and_three_more_on_any_grid_match_six(ranks, name, layout):
+@pytest.mark.exhaustive_but("torch-llama-folder")
+def test_three_steps_and_three_more_on_any_grid_match_six(ranks, backends, name, layout):
     build = WITHOUT_DROPOUT[name]
 
     def save():
@@ -79,7 +79,7 @@ def test_moments_and_step_pass_through_another_grid_bit_for_bit(ranks):
         torch.testing.assert_close(read_all(open_checkpoint(path)), read_all(open_checkpoint("a")), rtol=0, atol=0)
 
 
-def test_deepspeeds_converter_joins_our_folder_as_we_do(ranks):
+def test_deepspeeds_converter_joins_our_folder_as_we_do(ranks, on_deepspeed):
     ranks.run(4, lambda: fit(attending, planned(sharded_checkpoints=True), BATCHES).trainer.save_checkpoint("saved"))
     to_universal("saved/checkpoint", "converted/universal")
     weights, moments = read_all(open_checkpoint("saved"))
