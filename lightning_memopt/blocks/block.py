@@ -18,7 +18,7 @@ from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, BlockWrapper,
 from lightning_memopt.blocks.recompute.advice import RecomputeAdvice
 from lightning_memopt.blocks.recompute.first_step import FirstStepChecks
 from lightning_memopt.blocks.recompute.walk import WALKED
-from lightning_memopt.blocks.recompute.wrapper import Recompute, Recording
+from lightning_memopt.blocks.recompute.wrapper import FirstRun, Recompute
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs, WhenCompiled
 from lightning_memopt.blocks.slicing import Slicing
 from lightning_memopt.device.footprint import MIB
@@ -91,7 +91,7 @@ class Block:
         self.on_entry()
         return self._run(BlockCall(forward, args, kwargs), self.policy)
 
-    def start_walk(self, forward: Forward, args: Args, kwargs: Kwargs) -> Recording | None:
+    def start_walk(self, forward: Forward, args: Args, kwargs: Kwargs) -> FirstRun | None:
         """Begins a call that is made layer by layer."""
         if self.is_suspended:
             return None

@@ -27,7 +27,7 @@ from lightning_memopt.blocks.rewind.variables import LIBRARIES, package_of
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.random import RandomState
-from lightning_memopt.engine.capture import Engine, NotCompiled, Trace, Unchecked, Variant
+from lightning_memopt.engine.capture import CaptureCall, Engine, NotCompiled, Unchecked, Variant
 from lightning_memopt.engine.coverage import Coverage
 from lightning_memopt.errors import EngineError, RecomputeError, first_line, listed, summary
 
@@ -108,7 +108,7 @@ class CapturedBlock:
 
         try:
             ratios = [
-                seconds(eager) / seconds(self._engine.prepare(forward, variant, Trace(_Findings(), None)))
+                seconds(eager) / seconds(self._engine.prepare(forward, variant, CaptureCall(_Findings(), None)))
                 for _ in range(1 + _TIMED_ROUNDS)
             ]
         except Exception as error:
@@ -166,7 +166,7 @@ class CapturedBlock:
             variant = variant._replace(whole=self._graph_break is None, unused=frozenset(self._unused.items()))
             checked = self._engine.checked if variant.whole else self._checked_pieces
             if not objection and (variant.whole or checked):
-                trace = Trace(self, checked)
+                trace = CaptureCall(self, checked)
                 # Before a whole graph, Dynamo only draws Python's random numbers.
                 start = RandomState(with_numpy=False) if variant.whole else Snapshot(self._block, args, kwargs)
                 try:
@@ -203,7 +203,7 @@ class CapturedBlock:
         self._graph_break = cause
 
     def _try(self, forward: Forward, variant: Variant, checked: set[Coverage], check: ParityCheck) -> str | None:
-        trace = Trace(found := _Findings(), None)
+        trace = CaptureCall(found := _Findings(), None)
         compiled = self._engine.prepare(forward, variant, trace)
         objection = check.objection(forward, compiled, lambda: found.failure, allows_inner=self._engine.is_chosen)
         self._engine.backend.trim()  # its free chunks have the sizes of the parity check
@@ -218,7 +218,7 @@ class CapturedBlock:
         if training or not self._has_trained:
             self.graphs, self._has_trained = graphs, training
 
-    def _record(self, trace: Trace) -> None:
+    def _record(self, trace: CaptureCall) -> None:
         self._set_graphs(trace.graphs)
         for graph in trace.graphs:
             if graph.failure:
@@ -232,7 +232,7 @@ class CapturedBlock:
         elif not trace.graphs:
             self._fall_back_wholly("Dynamo captured nothing of it")
 
-    def _with_missed(self, trace: Trace) -> str:
+    def _with_missed(self, trace: CaptureCall) -> str:
         missed = [name for name, weight in _linear_weights(self._block) if id(weight) not in trace.graph_inputs]
         return f", with {listed(missed)}" if missed else ""
 

@@ -99,7 +99,7 @@ def require_ranks(present: Sequence[int], count: Any, what: str) -> None:
         )
 
 
-class Window(io.RawIOBase):
+class FileRange(io.RawIOBase):
     """A range of a file, as a file. A read never allocates more than the range has left."""
 
     def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:

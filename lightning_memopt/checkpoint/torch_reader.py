@@ -11,7 +11,7 @@ from typing import IO, Any, cast
 import torch
 
 from lightning_memopt.checkpoint import archive, unpickling
-from lightning_memopt.checkpoint.files import Window, checked_shape, checked_size, reading
+from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size, reading
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, Strided
 from lightning_memopt.errors import CheckpointError
 
@@ -59,7 +59,7 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
     """The saved object, with `StoredTensor`s for tensors. `start` and `length` pick a file within a file."""
     with reading(path), path.open("rb") as file:
         length = path.stat().st_size if length is None else length
-        window = cast(IO[bytes], Window(file, start, length))
+        window = cast(IO[bytes], FileRange(file, start, length))
         head = window.read(_HEAD)
         window.seek(0)
         if head.startswith(ZIP_MAGIC):
@@ -73,7 +73,7 @@ def open_archive(path: Path) -> archive.Reader:
     """Finds the records and their checksums, and unpickles nothing."""
     with reading(path), path.open("rb") as file:
         length = path.stat().st_size
-        return archive.Reader(path, cast(IO[bytes], Window(file, 0, length)), 0, length)
+        return archive.Reader(path, cast(IO[bytes], FileRange(file, 0, length)), 0, length)
 
 
 def _load_zip(path: Path, window: IO[bytes], start: int, length: int) -> Any:

@@ -12,7 +12,7 @@ from lightning_memopt.engine.coverage import Coverage
 Compiled = Callable[..., Any]
 
 
-class Backend(Protocol):
+class EngineBackend(Protocol):
     @property
     def exports(self) -> int: ...
 

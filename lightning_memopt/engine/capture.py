@@ -17,7 +17,7 @@ from lightning_memopt.engine.tape import Tape
 from lightning_memopt.errors import Notices, summary
 
 if TYPE_CHECKING:
-    from lightning_memopt.engine.backends import Backend
+    from lightning_memopt.engine.backends import EngineBackend
 
 
 class Unchecked(BaseException):
@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 
 
 @dataclass
-class Trace:
+class CaptureCall:
     """What one call of a block may do, and what it did."""
 
     listener: Listener
@@ -49,13 +49,13 @@ class Trace:
 
 
 class _Current(threading.local):
-    trace: Trace
+    trace: CaptureCall
 
 
 class Engine:
     """Compiles blocks for one backend. Identical blocks share a compilation."""
 
-    def __init__(self, name: str, backend: "Backend", notices: Notices, *, strict: bool, is_chosen: bool) -> None:
+    def __init__(self, name: str, backend: "EngineBackend", notices: Notices, *, strict: bool, is_chosen: bool) -> None:
         self.name = name
         self.backend = backend
         self.notices = notices
@@ -66,7 +66,7 @@ class Engine:
         self._current = _Current()
         self._compiled: dict[Variant, Callable[..., Any]] = {}
 
-    def prepare(self, forward: Callable[..., Any], variant: Variant, trace: Trace) -> Callable[..., Any]:
+    def prepare(self, forward: Callable[..., Any], variant: Variant, trace: CaptureCall) -> Callable[..., Any]:
         """Returns a call that takes the same path when a recompute makes it again. Then it only saves tensors."""
         tape: Tape | None = None
 
@@ -74,14 +74,14 @@ class Engine:
             nonlocal tape
             if tape:
                 with tape.replaying(only_saves=variant.whole):
-                    return self._run(forward, args, kwargs, variant, Trace(trace.listener, trace.checked))
+                    return self._run(forward, args, kwargs, variant, CaptureCall(trace.listener, trace.checked))
             tape = Tape()
             with tape.recording() if variant.recompute == "layer" else nullcontext():
                 return self._run(forward, args, kwargs, variant, trace)
 
         return call
 
-    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any, variant: Variant, trace: Trace) -> Any:
+    def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any, variant: Variant, trace: CaptureCall) -> Any:
         if variant not in self._compiled:
             compile_graph = partial(self._compile_graph, variant.recompute, dict(variant.unused))
             self._compiled[variant] = captured(compile_graph, whole=variant.whole, is_static=variant.is_static)

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from lightning_memopt._compat import importing
-from lightning_memopt.engine.backends import Backend, InductorBackend
+from lightning_memopt.engine.backends import EngineBackend, InductorBackend
 from lightning_memopt.errors import Notices
 
 
-def backend_for(engine: str, device: torch.device, cache_folder: Path, notices: Notices) -> Backend:
+def backend_for(engine: str, device: torch.device, cache_folder: Path, notices: Notices) -> EngineBackend:
     if engine == "inductor":
         return InductorBackend()
     with importing('engine="ort"'):

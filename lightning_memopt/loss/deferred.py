@@ -18,7 +18,7 @@ from lightning_memopt.loss.head import Head
 
 
 @dataclass
-class Storage:
+class DeferredStorage:
     """Stands for memory in the shape `[-1, classes, stride]`, which has the rows of `rows` along its middle."""
 
     rows: Rows
@@ -36,14 +36,14 @@ class Window(NamedTuple):
 
 
 class Deferred(TensorWithoutData):
-    memory: Storage
+    memory: DeferredStorage
     is_gradient: bool
     _has_data: bool
 
     @classmethod
     def of(cls, layout: Tensor, device: torch.device, dim: int, rows: Rows) -> Self:
         """Returns a tensor that is laid out as the dense meta tensor `layout`, and has `rows` along `dim`."""
-        node, memory = rows.node, Storage(rows, layout.shape[dim], layout.stride(dim))
+        node, memory = rows.node, DeferredStorage(rows, layout.shape[dim], layout.stride(dim))
         window = _window(layout, memory)
         assert window
         memory.rows = Rows(node, rows.numbers[np.argsort(window.places.flatten(), kind="stable")])
@@ -51,7 +51,7 @@ class Deferred(TensorWithoutData):
         return cls.over(memory, layout, device)
 
     @classmethod
-    def over(cls, memory: Storage, layout: Tensor, device: torch.device) -> Self:
+    def over(cls, memory: DeferredStorage, layout: Tensor, device: torch.device) -> Self:
         tensor = cls.laid_out_as(layout, device)
         tensor.memory, tensor.is_gradient, tensor._has_data = memory, running_backward() is not None, False
         for head in tensor.heads:
@@ -142,7 +142,7 @@ def _attach_expected_reductions(node: Node) -> None:
             node.reductions[label] = Reduction.of(function, node.length)
 
 
-def _window(tensor: Tensor, memory: Storage) -> Window | None:
+def _window(tensor: Tensor, memory: DeferredStorage) -> Window | None:
     step, span = memory.stride, memory.stride * memory.classes
     layout = list(zip(tensor.shape, tensor.stride(), strict=True))
     across = [dim for dim, (size, stride) in enumerate(layout) if size > 1 and step <= stride < span]

@@ -16,7 +16,7 @@ from lightning_memopt.blocks.cuts import NOT_ORDINARY, NoCut, find_cut, is_ordin
 from lightning_memopt.blocks.huggingface import cache_deferral, without_own_checkpointing
 from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, BlockWrapper
 from lightning_memopt.blocks.recompute.walk import WALKED, Start, Walk
-from lightning_memopt.blocks.recompute.wrapper import Recording
+from lightning_memopt.blocks.recompute.wrapper import FirstRun
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs, routed
 from lightning_memopt.blocks.selection import segmented
 from lightning_memopt.blocks.slicing import SLICED
@@ -197,7 +197,7 @@ def _run_block(start: Start, forward: Forward, args: Args, kwargs: Kwargs) -> An
 
 def _start_call(
     recorder: Recorder, setting: Setting, name: str, _: Forward, args: Args, kwargs: Kwargs
-) -> Recording | None:
+) -> FirstRun | None:
     if recorder.running:  # one block calls another
         return None
     recorder.calls.append(call := Call(name, recorder.buffers_of(tensors_in((args, kwargs)))))
@@ -211,7 +211,7 @@ def _start_call(
         finally:
             recorder.running, call.nodes = None, range(first_node, next_autograd_node())
 
-    return Recording(run, lambda _: None, lambda: None)
+    return FirstRun(run, lambda _: None, lambda: None)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ _UNTIMED_STEPS = 2
 _FEWEST_TOKENS = 4096  # with fewer, the engine's and the libraries' own memory would outweigh the activations
 
 
-class Mismatch(Exception):
+class CheckFailure(Exception):
     """Signals that the package ran, and that its result is wrong."""
 
 
@@ -39,7 +39,7 @@ def equality(device: str, model: str, precision: str, **options: Any) -> Outcome
     strategy = MemOptStrategy(strict=precision == "32-true" and options["engine"] != "torch", **options)
     _, actual = fit(workload, device, strategy, precision=precision)
     if not torch.equal(_random_streams(device), streams):
-        raise Mismatch("the random stream differs from plain Lightning's")
+        raise CheckFailure("the random stream differs from plain Lightning's")
     summary, figures = _compared(workload, actual, expected)
     fallbacks = sorted({layer.fallback for layer in strategy.report().layers if layer.fallback})
     return summary + "; partly in PyTorch" * bool(fallbacks), figures | {"fallbacks": fallbacks}
@@ -53,7 +53,7 @@ def sharding(device: str, **options: Any) -> Outcome:
     samples: Any = workload.samples(1) * actual.world_size  # the same for every rank
     losses = [each.test(each.lightning_module, DataLoader(samples), verbose=False)[0] for each in (actual, expected)]
     if not abs(losses[0]["loss"] / losses[1]["loss"] - 1) < _TOLERANCE:
-        raise Mismatch(f"the test's loss is {losses[0]['loss']}, and plain Lightning's {losses[1]['loss']}")
+        raise CheckFailure(f"the test's loss is {losses[0]['loss']}, and plain Lightning's {losses[1]['loss']}")
     return _compared(workload, actual, expected)
 
 
@@ -64,7 +64,7 @@ def resuming(device: str, **options: Any) -> Outcome:
     _, expected = fit(workload, device, MemOptStrategy(engine="torch", **options), callbacks=[saving])
     run, actual = fit(workload, device, MemOptStrategy(engine="torch"), ckpt_path="step=2.ckpt")
     if len(run.losses) != 2:
-        raise Mismatch(f"{len(run.losses)} steps followed the checkpoint, where 2 were left")
+        raise CheckFailure(f"{len(run.losses)} steps followed the checkpoint, where 2 were left")
     return _compared(workload, actual, expected)
 
 
@@ -79,7 +79,7 @@ def budget(device: str) -> Outcome:
     run, predicted = fit(workload, device, strategy, precision=precision)[0], strategy.report().predicted_peak
     summary = f"peak {size(run.peak)} of {size(allowed)}; predicted {size(predicted or 0)}; plain {size(plain.peak)}"
     if run.peak > allowed:
-        raise Mismatch(summary)
+        raise CheckFailure(summary)
     return summary, {"budget": allowed, "peak": run.peak, "predicted_peak": predicted, "plain_peak": plain.peak}
 
 
@@ -121,5 +121,5 @@ def _compared(workload: Workload, actual: L.Trainer, expected: L.Trainer) -> Out
     error = float((flat(actual.lightning_module) - end).norm() / (end - start).norm())
     summary = f"weights off by {error:.0e} of their movement"
     if not error < (_TOLERANCE_IN_16_BITS if "16" in str(actual.precision) else _TOLERANCE):
-        raise Mismatch(summary)
+        raise CheckFailure(summary)
     return summary, {"error": error, "ranks": dist.get_world_size() if dist.is_initialized() else 1}

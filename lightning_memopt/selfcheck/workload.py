@@ -112,7 +112,7 @@ class _Module(L.LightningModule):
 
 
 @dataclass
-class Run(L.Callback):
+class Measurements(L.Callback):
     """Records one `fit`. The peak is the process's on a CPU; on a GPU it is PyTorch's and ONNX Runtime's."""
 
     device: torch.device
@@ -148,10 +148,10 @@ def fit(
     prepare: Callable[[Any], Any] = lambda net: None,
     ckpt_path: str | None = None,
     **settings: Any,
-) -> tuple[Run, L.Trainer]:
+) -> tuple[Measurements, L.Trainer]:
     """Trains an epoch of `steps` on all the processes of the check. Without a `strategy` it is plain Lightning."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    run = Run(torch.device(device))
+    run = Measurements(torch.device(device))
     run.begin()
     module = new_module(workload)
     prepare(module.net)

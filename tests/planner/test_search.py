@@ -27,7 +27,7 @@ def large_llama():
 
 def search(predictor, ranks=1, **options):
     setting = replace(predictor.setting, ranks=ranks)
-    options = MemOptStrategy(memory_budget="1GiB", **options)._options
+    options = MemOptStrategy(memory_budget="1GiB", **options)._options.with_backend("32-true")
     modes = dict.fromkeys(predictor.profile.blocks, [options.recompute] if options.recompute else MODES[:3])
     return Search([replace(predictor, setting=setting)], Choices(modes, planning.open_shardings(options, setting)))
 

@@ -58,7 +58,7 @@ def test_a_strategy_that_learns_something_else_fails(monkeypatch):
             return super().training_step(*args) / 200
 
     monkeypatch.setattr(checks, "MemOptStrategy", Halving)
-    with pytest.raises(checks.Mismatch, match="weights off by"):
+    with pytest.raises(checks.CheckFailure, match="weights off by"):
         checks.equality(DEVICE, **GOOD)
 
 

@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import forward_hook_tables, version_of
 from lightning_memopt.autograd.saved_tensors import can_hook_saved_tensors, is_within_checkpoint
-from lightning_memopt.blocks.recompute.wrapper import Recording
+from lightning_memopt.blocks.recompute.wrapper import FirstRun
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs, routed
 from lightning_memopt.engine.conditions import Conditions
 
 WALKED = "its layers are called one by one"
-Start = Callable[[Forward, Args, Kwargs], Recording | None]
+Start = Callable[[Forward, Args, Kwargs], FirstRun | None]
 
 
 class Walk:
     def __init__(self, sequential: nn.Sequential, start: Start) -> None:
         self._sequential, self._start = sequential, start
         self._is_running = False
-        self._chain: Recording | None = None
+        self._chain: FirstRun | None = None
         self._calls: list[tuple[Forward, Conditions]] = []  # the user's code between them may draw random numbers
         self._result: Any = None
         self._versions: list[int] = []  # of the weights as the chain began

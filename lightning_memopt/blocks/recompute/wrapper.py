@@ -29,7 +29,7 @@ from lightning_memopt.errors import RecomputeError
 _PROOFS = 3  # calls in which a block that may keep its activations is replayed at once, while they are still there
 
 
-class Recording(NamedTuple):
+class FirstRun(NamedTuple):
     """Is a block's first run, which may be made of several calls. Their activations stay until it ends."""
 
     run: Callable[[Forward, Args, Kwargs], Any]
@@ -72,18 +72,18 @@ class Recompute:
         is_decided = (policy.recompute == "selective" and compiled) or is_within_checkpoint()
         is_compiled = bool(compiled) or isinstance(eager, UnderCompiler)
         with without_own_checkpointing(self._block):
-            recording = None if is_decided else self.start(forward, args, kwargs, policy, is_compiled=is_compiled)
-            if not recording:
+            first_run = None if is_decided else self.start(forward, args, kwargs, policy, is_compiled=is_compiled)
+            if not first_run:
                 return forward(*args, **kwargs)
             try:
-                recording.finish(output := recording.run(forward, args, kwargs))
+                first_run.finish(output := first_run.run(forward, args, kwargs))
                 return output
             finally:
-                recording.cancel()
+                first_run.cancel()
 
     def start(
         self, forward: Forward, args: Args, kwargs: Kwargs, policy: BlockPolicy, *, is_compiled: bool = False
-    ) -> Recording | None:
+    ) -> FirstRun | None:
         """Begins a first run that `forward(*args, **kwargs)` will repeat, unless it is not to be recomputed."""
         if policy.recompute == "off" or self.obstacle:
             return None
@@ -117,7 +117,7 @@ class Recompute:
             call.keep()
 
         # An error may have come from the saved-tensor hooks around it.
-        return Recording(call.run, finish, partial(call.keep, with_hooks=False))
+        return FirstRun(call.run, finish, partial(call.keep, with_hooks=False))
 
     def begin_step(self) -> None:
         """A logged result holds on to its call, and through that call's snapshot to the one before, and so on."""

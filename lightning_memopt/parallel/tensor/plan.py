@@ -18,17 +18,19 @@ _ROWS = (Style.ROW, Style.SCATTERED_ROW)
 
 
 @dataclass
-class Plan:
+class SplitPlan:
     layers: dict[nn.Module, Rule] = field(default_factory=dict)  # those that get another forward
     splits: dict[nn.Parameter, Split] = field(default_factory=dict)
     shared: dict[nn.Parameter, None] = field(default_factory=dict)  # replicated, with partial gradients
     counts: dict[tuple[nn.Module, str], int] = field(default_factory=dict)  # attributes, with their undivided values
 
 
-def make_plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int) -> Plan:
+def make_plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int) -> SplitPlan:
     named = dict(targets(model))
     rules = _matching(named, globs) if globs else known_rules(model, size)
-    plan = Plan(shared={weight: None for weight in model.parameters() if getattr(weight, "sequence_parallel", False)})
+    plan = SplitPlan(
+        shared={weight: None for weight in model.parameters() if getattr(weight, "sequence_parallel", False)}
+    )
     splits: dict[str, Split] = {}
     for name, rule in rules.items():
         target = named[name]
@@ -102,7 +104,7 @@ def _check(name: str, weight: nn.Parameter, split: Split, size: int) -> None:
     )
 
 
-def _require_ties_agree(model: nn.Module, plan: Plan, splits: Mapping[str, Split]) -> None:
+def _require_ties_agree(model: nn.Module, plan: SplitPlan, splits: Mapping[str, Split]) -> None:
     """Raises unless every module that holds a tied weight expects the same tensor-parallel shard of it."""
     for prefix, module in model.named_modules():
         for name, weight in module.named_parameters(prefix, recurse=False):

@@ -9,5 +9,5 @@ from lightning_memopt.planner.state import ModelState
 
 def cost_of(sharding: Sharding, state: ModelState, setting: Setting) -> ShardingCost:
     on_torch = OffloadCost if sharding.offload else TorchCost
-    kind = ShardingCost if not sharding.stage else on_torch if sharding.backend == "torch" else DeepSpeedCost
+    kind = ShardingCost if not sharding.stage else DeepSpeedCost if sharding.backend == "deepspeed" else on_torch
     return kind(sharding, state, setting)

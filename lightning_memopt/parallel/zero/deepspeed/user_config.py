@@ -64,7 +64,7 @@ def _swap_path(flat: Flat, section: str) -> Path | None:
 
 
 @dataclass
-class Findings:
+class ConfigReview:
     """Holds what becomes of each setting. One that repeats what happens anyway is in none of the fields."""
 
     passed_on: Flat = field(default_factory=dict)
@@ -75,9 +75,9 @@ class Findings:
         self.conflicts.append(f"{name}={value!r}: {reason}")
 
 
-def examine(settings: ZeroSettings, training: Training | None = None) -> Findings:
+def examine(settings: ZeroSettings, training: Training | None = None) -> ConfigReview:
     """Sorts the settings of `settings.user_config`. They are compared with the Trainer only for a `fit`."""
-    flat, findings = flatten(settings.user_config or {}), Findings()
+    flat, findings = flatten(settings.user_config or {}), ConfigReview()
     _compare_with_options(flat, settings, findings)
     if training and training.is_fitting:
         _compare_with_trainer(flat, training, findings)
@@ -113,7 +113,7 @@ def _why_ignored(name: str, settings: ZeroSettings) -> str | None:
     return None
 
 
-def _compare_with_options(flat: Flat, settings: ZeroSettings, findings: Findings) -> None:
+def _compare_with_options(flat: Flat, settings: ZeroSettings, findings: ConfigReview) -> None:
     if flat.get(STAGE, settings.stage) != settings.stage:
         findings.refuse(STAGE, flat[STAGE], f"the strategy's options call for zero_stage={settings.stage}")
     asked = requested_offload(flat, settings.stage)
@@ -144,7 +144,7 @@ def _compare_with_options(flat: Flat, settings: ZeroSettings, findings: Findings
             findings.ignored[f"offload goes {where}"].append(f"{section}.nvme_path")
 
 
-def _compare_with_trainer(flat: Flat, training: Training, findings: Findings) -> None:
+def _compare_with_trainer(flat: Flat, training: Training, findings: ConfigReview) -> None:
     """Lightning clips, accumulates and casts, so a setting that asks for something else would change the result."""
     is_bf16, is_fp16 = training.precision.startswith("bf16"), training.precision.startswith("16")
     applied: Flat = {
@@ -177,7 +177,7 @@ def _compare_with_trainer(flat: Flat, training: Training, findings: Findings) ->
             findings.refuse(name, value, reason)
 
 
-def _refuse_unsupported(flat: Flat, findings: Findings) -> None:
+def _refuse_unsupported(flat: Flat, findings: ConfigReview) -> None:
     for section, reason in keys.UNSUPPORTED.items():
         inside = {name: value for name, value in flat.items() if keys.section_of(name, [section])}
         switches = {name: value for name, value in inside.items() if name.endswith((".enabled", "_size", ".stages"))}
