@@ -146,7 +146,7 @@ def measure(stage: int, layers: int, folder: Path) -> dict[str, str]:
     merge, grown = merge_in_process(source, whole_file)
 
     (small := folder / "small").mkdir()
-    save_on_all_ranks(stage, layers // 10, small, rounds=0)
+    save_on_all_ranks(stage, max(layers // 10, 1), small, rounds=0)
     grown_small = merge_in_process(small / "sharded/last.ckpt", whole_file)[1]
     return {
         "Weights: `memopt aggregate`, `zero_to_fp32`": pair(weights, to_fp32),

@@ -28,7 +28,7 @@ TINY = {
     "demo": "",
     "gpu_loss": "--sequences 1",
     "growth": "--window 1 --lengths 32",
-    "logits": "--vocabulary 2000 --width 64 --tokens 64 --steps 1 --uses cross-entropy",
+    "logits": "--width 16 --tokens 512 --steps 1 --uses cross-entropy",
     "offload": "--families ResNet --steps 1",
     "report_cost": "--turns 1",
     "step": "--families Small --rows default --steps 1",
