@@ -11,6 +11,7 @@ import yaml
 from lightning.pytorch.cli import LightningCLI
 
 import lightning_memopt
+from tests.support.device import DEVICE
 from tests.support.models import Attending, Residual, Stack, Task, tokens
 from tests.support.training import assert_same_weights, fit, loader
 
@@ -58,7 +59,7 @@ class Module(Task):
 @pytest.fixture(autouse=True)
 def _config(monkeypatch, _in_temporary_folder_with_own_environment):
     monkeypatch.setattr(sys, "argv", ["main.py"])
-    Path("job.yaml").write_text(CONFIG)
+    Path("job.yaml").write_text(CONFIG.replace("accelerator: cpu", f"accelerator: {DEVICE}"))
 
 
 @pytest.fixture

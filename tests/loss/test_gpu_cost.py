@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_memopt import MemOptStrategy
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.device import device_of
-from lightning_memopt.loss import evaluation
+from lightning_memopt.loss import head
 from tests.support.models import Task, gpt2, tokens
 from tests.support.training import assert_same_training, fit
 
@@ -65,7 +65,7 @@ LOSSES = {
 
 def test_a_default_chunk_has_some_hundreds_of_mib(default_chunks):
     for vocabulary, width in ((32000, 4096), (50257, 768), (262144, 5376)):
-        assert 300 << 20 < 4 * vocabulary * evaluation.piece_rows(vocabulary, width, device_of("cuda")) <= 512 << 20
+        assert 300 << 20 < 4 * vocabulary * head.piece_rows(vocabulary, width, device_of("cuda")) <= 512 << 20
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -80,7 +80,7 @@ def test_the_chunked_loss_saves_memory_for_few_more_kernels_and_no_more_waits(lo
     def build():
         return Scoring(gpt2(12, vocab_size=8192))
 
-    monkeypatch.setattr(evaluation, "_ACCELERATOR_CHUNK", 128 * 8192)
+    monkeypatch.setattr(head, "_ACCELERATOR_CHUNK", 128 * 8192)
     plain, ours, batches = Cost(), Cost(), tokens([(8, 64)] * 2)
     expected = fit(build, "auto", batches, callbacks=[plain], precision=precision)
     run = fit(build, MemOptStrategy(), batches, callbacks=[ours], precision=precision)

@@ -1,4 +1,4 @@
-"""The chunked loss within a Trainer. `tests/loss` has its arithmetic."""
+"""The chunked loss within a Trainer."""
 
 import pytest
 import torch
@@ -22,6 +22,11 @@ from tests.support.training import (
 
 VOCABULARY = 8200
 BATCHES = tokens([(4, 40)] * 3)
+
+
+@pytest.fixture
+def _new_tensors_on_the_device():
+    """Here the Trainer moves them."""
 
 
 def hugging_face(kind, **settings):

@@ -49,3 +49,9 @@ def test_other_16_bit_weights_are_told_that_they_have_no_masters():
     [notice] = fit(build, zero(1), BATCHES).notices
     assert 'zero_backend="deepspeed" for float32 master weights' in notice
     assert fit(build, zero(1, zero_backend="torch"), BATCHES).notices == []
+
+
+@pytest.mark.cuda
+def test_deepspeed_serves_only_the_device_that_it_was_imported_for():
+    with pytest.raises(MemOptError, match=r'imported for cuda.*zero_backend="torch"'):
+        fit(Stack, zero(1, zero_backend="deepspeed"), BATCHES, accelerator="cpu")
