@@ -12,7 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from tests.loss.eager import BATCH, LENGTH, VOCABULARY, Model, assert_chunked, chunked_loss_of, compare, flat
 from tests.support.device import DEVICE
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning")
+pytestmark = [
+    pytest.mark.usefixtures("_new_tensors_on_the_device"),
+    pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning"),
+]
 
 
 @pytest.mark.parametrize(

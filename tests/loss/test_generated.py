@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from tests.loss.eager import Model, compare
 from tests.support.device import DEVICE
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning")
+pytestmark = [
+    pytest.mark.usefixtures("_new_tensors_on_the_device"),
+    pytest.mark.filterwarnings("ignore::lightning_memopt.errors.MemOptWarning"),
+]
 
 
 def noise(*shape):

@@ -24,11 +24,6 @@ VOCABULARY = 8200
 BATCHES = tokens([(4, 40)] * 3)
 
 
-@pytest.fixture
-def _new_tensors_on_the_device():
-    """Here the Trainer moves them."""
-
-
 def hugging_face(kind, **settings):
     import transformers
 

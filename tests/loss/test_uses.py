@@ -12,6 +12,8 @@ from torchmetrics.functional.text import perplexity
 from tests.loss.eager import BATCH, LENGTH, VOCABULARY, WIDTH, Model, assert_chunked, compare, flat
 from tests.support.device import DEVICE
 
+pytestmark = pytest.mark.usefixtures("_new_tensors_on_the_device")
+
 EVEN = torch.arange(0, VOCABULARY, 2)
 
 
