@@ -210,7 +210,7 @@ class Session:
         if options.engine_fallback:
             job.notices.say("engine", f"The blocks run in eager PyTorch, as {options.engine_fallback}.")
         if options.engine != "torch":
-            backend = backend_for(options.engine, job.device, options.cache_folder, job.notices)
+            backend = backend_for(options.engine, job.device, lambda: options.cache_folder, job.notices)
             engine = Engine(
                 options.engine, backend, job.notices, strict=options.strict, is_chosen=options.engine_is_chosen
             )

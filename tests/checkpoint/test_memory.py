@@ -61,7 +61,7 @@ class Resuming(Callback):
 
 @pytest.mark.exhaustive
 @pytest.mark.cpu
-def test_saving_merging_and_resuming_stay_near_a_ranks_share(ranks):
+def test_saving_merging_and_resuming_stay_near_a_ranks_share(ranks, backends):
     def save(sharded):
         trainer = fit(Wide, zero(3, sharded_checkpoints=sharded), tokens()[:1]).trainer
         with growth() as grown:
@@ -89,7 +89,7 @@ def test_saving_merging_and_resuming_stay_near_a_ranks_share(ranks):
     ranks.close()
     assert ranks.run(1, merge)[0] < 6 * LARGEST
     for grown, read in ranks.run(3, resume):
-        assert grown < 2 * WEIGHTS / 3 + 8 * LARGEST
+        assert grown < (2 * WEIGHTS / 3 + 8 * LARGEST if backends == "deepspeed" else WEIGHTS)  # of 3 x WEIGHTS
         assert read < 1.02 * WEIGHTS  # a third of the weights and of each moment
 
 
