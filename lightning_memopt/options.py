@@ -19,6 +19,7 @@ from lightning_memopt._compat import importing
 from lightning_memopt._compat.torch import CHUNKED_LOSS, INDUCTOR, ONNX_RUNTIME, PLANNER, RECOMPUTE
 from lightning_memopt.blocks.discovery import Selector
 from lightning_memopt.device import HOST, device_of
+from lightning_memopt.device.budget import Budget
 from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.mounts import is_on_local_disk
 from lightning_memopt.errors import ConfigurationError, Notices
@@ -28,7 +29,6 @@ from lightning_memopt.parallel.zero import selection
 from lightning_memopt.parallel.zero.deepspeed.keys import STAGE
 from lightning_memopt.parallel.zero.deepspeed.user_config import flatten, requested_offload
 from lightning_memopt.parallel.zero.settings import ZeroSettings
-from lightning_memopt.planner.budget import Budget
 
 PathLike = str | os.PathLike[str]
 

@@ -18,6 +18,7 @@ from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.recompute.advice import RecomputeAdvice
+from lightning_memopt.budget.plan import Plan
 from lightning_memopt.device import device_of
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import to_memory
@@ -43,7 +44,6 @@ from lightning_memopt.parallel.zero import selection
 from lightning_memopt.parallel.zero.deepspeed import config, support
 from lightning_memopt.parallel.zero.interface import Backend, Job, StepKind
 from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
-from lightning_memopt.planner.setting import Plan
 from lightning_memopt.report import Report
 
 if TYPE_CHECKING:

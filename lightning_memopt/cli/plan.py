@@ -11,6 +11,9 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.budget.plan import Hardware, Plan
+from lightning_memopt.budget.prediction import Predictor
+from lightning_memopt.budget.search import Choices, Search
 from lightning_memopt.cli import output
 from lightning_memopt.cli.config import build, compose
 from lightning_memopt.device import Accelerator
@@ -18,9 +21,6 @@ from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.tensor.model import as_one_rank
-from lightning_memopt.planner.prediction import Predictor
-from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import Plan, Setting
 from lightning_memopt.trainer import planning
 from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
 from lightning_memopt.trainer.planner import Choice, Given, Planner
@@ -57,11 +57,11 @@ def plan(config: DictConfig) -> str:
     here = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "logger": False, "enable_checkpointing": False}
     trainer = build(config.trainer, **here)
     options = options.with_backend(trainer.precision)
-    setting = replace(planning.setting_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
+    hardware = replace(planning.hardware_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
     model, batch = _without_weights(config, trainer)
     split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
     with split if options.tensor_parallel > 1 else nullcontext():
-        dry_run = DryRun(model, options.layers, setting)
+        dry_run = DryRun(model, options.layers, hardware)
         sections = _sections(dry_run, batch, trainer, options, devices, OmegaConf.to_object(config.strategy))
     parameters = sum(weight.numel() for weight in model.parameters())
     shape = " x ".join(map(str, batch_tensors(batch)[0].shape))
@@ -98,17 +98,17 @@ def _without_weights(config: DictConfig, trainer: L.Trainer) -> tuple[L.Lightnin
 def _sections(
     dry_run: DryRun, batch: Any, trainer: L.Trainer, options: Options, devices: int, written: Any
 ) -> list[str]:
-    setting = dry_run.setting
+    hardware = dry_run.hardware
     if (asked := options.memory_budget) is None:
-        predictor = Predictor(dry_run.profile(batch), dry_run.state, setting, _process(setting)[0])
+        predictor = Predictor(dry_run.profile(batch), dry_run.state, hardware, _process(hardware)[0])
         modes = dict.fromkeys(dry_run.blocks, options.recompute or "off")
         as_set = Plan(modes, planning.as_set(options), None, predictor.useful_heap_room)
         return [*_described(Search([predictor], Choices({})), as_set), _call(as_set, options, written)]
-    if asked.is_share and not (setting.is_on_host or Accelerator.count()):
+    if asked.is_share and not (hardware.is_on_host or Accelerator.count()):
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
-    budget, planner = asked.bytes_on(torch.device(setting.device, 0), devices), Planner(dry_run, options)
-    given = Given(planning.open_shardings(options, setting), cache(partial(_process, setting)), setting.accumulation)
-    here = torch.device(setting.device if Accelerator.count() else "cpu")
+    budget, planner = asked.bytes_on(torch.device(hardware.device, 0), devices), Planner(dry_run, options)
+    given = Given(planning.open_shardings(options, hardware), cache(partial(_process, hardware)), hardware.accumulation)
+    here = torch.device(hardware.device if Accelerator.count() else "cpu")
     given = replace(given, updates=worthwhile_updates(dry_run, trainer, here))
     choose = partial(planner.choose, [batch], limit=budget)
     choice, given, note = choose_sharding(choose, given, budget, planner, trainer, here)
@@ -130,9 +130,9 @@ def _sections(
     ]
 
 
-def _process(setting: Setting) -> tuple[int, int]:
+def _process(hardware: Hardware) -> tuple[int, int]:
     """This process has imported what a training process would."""
-    held = planning.process_bytes(torch.device("cpu"), setting.engine) if setting.is_on_host else 0
+    held = planning.process_bytes(torch.device("cpu"), hardware.engine) if hardware.is_on_host else 0
     return planning.as_baseline(held), 0
 
 
@@ -159,7 +159,7 @@ def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choi
 def _described(search: Search, plan: Plan) -> list[str]:
     peak, [predictor] = search.footprint(plan), search.predictors
     rows = [*vars(peak).items(), ("peak", peak.total)]
-    on_cpu = predictor.setting.is_on_host
+    on_cpu = predictor.hardware.is_on_host
     if (held := predictor.host_bytes(plan)) and not on_cpu:
         rows.append(("in host memory", held))
     if on_disk := predictor.cost(plan).disk_bytes() + plan.offloaded * on_cpu:

@@ -14,15 +14,15 @@ from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.blocks.policy import Usage
+from lightning_memopt.budget.cost.choice import cost_of
+from lightning_memopt.budget.plan import MODES, UNSHARDED, WHOLE, leanest_after_backward
+from lightning_memopt.budget.profile import Profile
 from lightning_memopt.device import device_of
+from lightning_memopt.device.budget import room_on
 from lightning_memopt.device.footprint import MIB, Footprint, size
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.errors import PlanningError, listed
 from lightning_memopt.parallel.zero.settings import ZeroSettings
-from lightning_memopt.planner.budget import room_on
-from lightning_memopt.planner.cost.choice import cost_of
-from lightning_memopt.planner.profile import Profile
-from lightning_memopt.planner.setting import MODES, UNSHARDED, WHOLE, leanest_after_backward
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import first_batch, planning
 from lightning_memopt.trainer.baseline import Baseline
@@ -79,7 +79,7 @@ class Budgeting:
 
     @property
     def has_tier(self) -> bool:
-        return self._dry_run.setting.has_tier
+        return self._dry_run.hardware.has_tier
 
     @property
     def training_choice(self) -> Choice | None:
@@ -91,7 +91,7 @@ class Budgeting:
 
     def choose_zero(self) -> ZeroSettings:
         zero = self._options.zero
-        shardings = planning.open_shardings(self._options, self._dry_run.setting)
+        shardings = planning.open_shardings(self._options, self._dry_run.hardware)
         if not self._is_fitting:
             # Only weights that would take over half of the room have gone to files.
             if any(self._ranks.gather(any(map(is_on_file, self._session.job.model.parameters())))):
@@ -223,7 +223,7 @@ class Budgeting:
             fixed=self._fixed,
             compiled=self._compiled,
             steps=self._steps,
-            most_resident=self._sharding.resident if self._sharding.is_mapped(self._dry_run.setting) else None,
+            most_resident=self._sharding.resident if self._sharding.is_mapped(self._dry_run.hardware) else None,
         )
         if step == TRAINING:
             return replace(given, gather=self._ranks.gather, rank=self._ranks.rank, updates=self._updates)
@@ -235,7 +235,7 @@ class Budgeting:
     @property
     def _planned_state(self) -> Footprint:
         state = self._dry_run.state
-        planned = replace(cost_of(self._sharding, state, self._dry_run.setting).resting(), gradients=state.trainable)
+        planned = replace(cost_of(self._sharding, state, self._dry_run.hardware).resting(), gradients=state.trainable)
         return (
             replace(planned, optimizer=int(state.update.state * state.trainable)) if self._sharding.offload else planned
         )
@@ -251,10 +251,10 @@ class Budgeting:
         return {module: module.training for module in self._session.job.model.modules()}
 
     def _new_dry_run(self) -> DryRun:
-        setting = planning.setting_for(self._trainer, self._options)
-        setting = replace(setting, is_training=self._is_fitting)
+        hardware = planning.hardware_for(self._trainer, self._options)
+        hardware = replace(hardware, is_training=self._is_fitting)
         blocks = self._session.blocks.usual if self._session.is_prepared else None
-        return DryRun(self._trainer.lightning_module, self._options.layers, setting, blocks)
+        return DryRun(self._trainer.lightning_module, self._options.layers, hardware, blocks)
 
     def _note(self, line: str) -> None:
         self.notes.append(line)
@@ -272,7 +272,7 @@ class Budgeting:
             notes = [self._left_out]
             if kept := sorted(name for name, modes in self._fixed.items() if modes == _KEPT):
                 notes.append(f"{listed(kept)} cannot be recomputed; `strategy.report()` says why.")
-            if self._trainer.global_step and len(planning.open_shardings(self._options, planner.setting)) > 1:
+            if self._trainer.global_step and len(planning.open_shardings(self._options, planner.hardware)) > 1:
                 notes.append("ZeRO was chosen before this batch was seen. Try a higher `zero_stage`.")
             raise self._refusal(planner, arguments, given, choice, " ".join(filter(None, notes)))
         # Without a sanity check, a validation that does not fit would otherwise show only after an epoch.

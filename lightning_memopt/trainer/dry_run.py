@@ -19,13 +19,14 @@ from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._compat.torch import FakeTensor, without_fake_tracebacks
 from lightning_memopt.blocks.discovery import Selector, find_blocks
 from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.budget.forecast.fake_tensors import FakeTensors
+from lightning_memopt.budget.forecast.recording import Abandoned
+from lightning_memopt.budget.forecast.reduction import profile_of
+from lightning_memopt.budget.forecast.trace import Backward, trace_step
+from lightning_memopt.budget.plan import Hardware
+from lightning_memopt.budget.profile import HEAP, Profile
+from lightning_memopt.budget.state import ModelState, state_of
 from lightning_memopt.errors import PlanningError, summary
-from lightning_memopt.planner.fake_tensors import FakeTensors
-from lightning_memopt.planner.profile import HEAP, Profile, profile_of
-from lightning_memopt.planner.recording import Abandoned
-from lightning_memopt.planner.setting import Setting
-from lightning_memopt.planner.state import ModelState, state_of
-from lightning_memopt.planner.trace import Backward, trace_step
 
 _SILENCED = ("log", "log_dict", "print", "clip_gradients")
 
@@ -37,21 +38,21 @@ class DryRun:
         self,
         module: LightningModule,
         layers: Sequence[Selector] | None,
-        setting: Setting,
+        hardware: Hardware,
         blocks: Mapping[str, nn.Module] | None = None,
     ) -> None:
         """`blocks` are those of a model that has been set up already."""
-        self.module, self.setting = module, setting
+        self.module, self.hardware = module, hardware
         self.blocks = find_blocks(module, layers) if blocks is None else blocks
         self._optimizers: list[Optimizer] = []
         self._schedulers = 0
         with self._staged():
             # It may need real weights. Or it is broken, which the Trainer will find.
             with suppress(Exception):
-                if setting.is_training:
+                if hardware.is_training:
                     self._optimizers, self._schedulers = lightning.configured_optimizers(module)
-            state = state_of(module, self.blocks, self._optimizers, setting)
-        self.state: ModelState = state if setting.is_training else replace(state, trainable=0)
+            state = state_of(module, self.blocks, self._optimizers, hardware)
+        self.state: ModelState = state if hardware.is_training else replace(state, trainable=0)
 
     @contextmanager
     def own_optimizers(self) -> Iterator[list[Optimizer]]:
@@ -65,17 +66,17 @@ class DryRun:
         *others: Any,
         step: str = "training_step",
         blocks: Mapping[str, nn.Module] | None = None,
-        setting: Setting | None = None,
+        hardware: Hardware | None = None,
         rows: int | None = None,
     ) -> Profile:
         """Returns the memory profile of a step on `batch`, or on one like it of that many `rows`."""
-        failure, setting = None, setting or self.setting
+        failure, hardware = None, hardware or self.hardware
         run = partial(self._step, step, others)
         # The step may branch on its loss, or read logits that have no values to be put off.
-        for is_chunked in dict.fromkeys([setting.chunked_loss, False]):
+        for is_chunked in dict.fromkeys([hardware.chunked_loss, False]):
             for guess in (False, True):
                 try:
-                    own = replace(setting, chunked_loss=is_chunked)
+                    own = replace(hardware, chunked_loss=is_chunked)
                     return self._profile(run, batch, rows, self.blocks if blocks is None else blocks, own, guess)
                 except Abandoned as reason:
                     raise PlanningError(f"`{step}` would take too long to trace, as {reason}") from None
@@ -85,27 +86,27 @@ class DryRun:
         raise PlanningError(f"`{step}` could not be traced on tensors without values ({summary(failure)})") from failure
 
     def _profile(
-        self, run: Any, batch: Any, rows: int | None, blocks: Mapping[str, nn.Module], setting: Setting, guess: bool
+        self, run: Any, batch: Any, rows: int | None, blocks: Mapping[str, nn.Module], hardware: Hardware, guess: bool
     ) -> Profile:
         with self._staged() as fakes:
             if (original := batch) is (batch := fakes.copy_of(batch)) and batch_tensors(original):
-                if setting.is_training:
+                if hardware.is_training:
                     raise PlanningError("the batch cannot be copied")
                 return Profile.of_state_alone(0, self.state.trainable)
             _resize(batch, rows)
             tensors, repeated = batch_tensors(batch), self.blocks.values()
-            trace = trace_step(self.module, blocks, repeated, partial(run, batch), fakes, setting, guess=guess)
+            trace = trace_step(self.module, blocks, repeated, partial(run, batch), fakes, hardware, guess=guess)
             named = self.module.named_parameters()
             written = {name: weight.nbytes for name, weight in named if id(weight.untyped_storage()) in trace.written}
             writes_batch = any(id(each.untyped_storage()) in trace.written for each in tensors)
-        if not trace.operations or (setting.is_training and not trace.gradients):
-            if setting.is_training:
+        if not trace.operations or (hardware.is_training and not trace.gradients):
+            if hardware.is_training:
                 raise PlanningError("no weight got a gradient")
             return Profile.of_state_alone(0, self.state.trainable)
         # What the step overwrites is copied, so that it can be taken back.
         held = sum(tensor.nbytes for tensor in tensors) * (1 + writes_batch) + sum(written.values())
-        profile = replace(profile_of(trace, setting, held), written=frozenset(written), writes_batch=writes_batch)
-        if setting.is_training:
+        profile = replace(profile_of(trace, hardware, held), written=frozenset(written), writes_batch=writes_batch)
+        if hardware.is_training:
             return profile
         gradients = np.zeros_like(profile.gradients)
         gradients[HEAP] = self.state.trainable  # those of the last training step
@@ -132,7 +133,7 @@ class DryRun:
 
     @contextmanager
     def _staged(self) -> Iterator[FakeTensors]:
-        module, fakes = self.module, FakeTensors(self.setting.dtype)
+        module, fakes = self.module, FakeTensors(self.hardware.dtype)
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(Snapshot(module, (), {}, with_tensors=False).rewound())  # globals, random streams

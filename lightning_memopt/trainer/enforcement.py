@@ -17,6 +17,7 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.blocks.activation_offload import ActivationOffload
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.policy import Usage
+from lightning_memopt.budget.plan import DROPPING, IN_BACKWARD, WHOLE
 from lightning_memopt.device import HOST, device_of, heap
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.footprint import MIB, size
@@ -25,7 +26,6 @@ from lightning_memopt.device.watch import Excess, MemoryWatch
 from lightning_memopt.errors import MemOptWarning, RecomputeError, summary
 from lightning_memopt.optim.in_backward import OptimizerInBackward
 from lightning_memopt.optim.parameters import weights_of
-from lightning_memopt.planner.setting import DROPPING, IN_BACKWARD, WHOLE
 from lightning_memopt.report import Report
 from lightning_memopt.session import Session
 from lightning_memopt.trainer.budget import TRAINING, Budgeting

@@ -8,13 +8,13 @@ from typing import Any
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import PLANNER
+from lightning_memopt.budget.plan import MODES, Hardware, Plan
+from lightning_memopt.budget.prediction import Predictor
+from lightning_memopt.budget.search import Choices, Search
+from lightning_memopt.device.budget import room_on
 from lightning_memopt.device.footprint import Footprint, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
-from lightning_memopt.planner.budget import room_on
-from lightning_memopt.planner.prediction import Predictor
-from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import MODES, Plan, Setting
 from lightning_memopt.trainer import planning
 from lightning_memopt.trainer.dry_run import DryRun
 from lightning_memopt.trainer.strategy import StrategyMixin
@@ -50,10 +50,10 @@ def forecast(trainer: Trainer, batch: Any, *, baseline: int, out_of_memory: bool
         advice = _advice_on_budget(Search(search.predictors, Choices(modes, [plan.sharding])), plan, room)
         return Forecast(search.footprint(plan), _saved(search.predictors[0], plan), budgeting.budget, advice)
 
-    setting = planning.setting_for(trainer, options)
+    hardware = planning.hardware_for(trainer, options)
     with ours._run.session.suspended() if ours else nullcontext():
-        predictor, blocks = _predictor(trainer, options, setting, batch, baseline)
-    shardings = planning.open_shardings(replace(options, stage_is_open=True), setting)
+        predictor, blocks = _predictor(trainer, options, hardware, batch, baseline)
+    shardings = planning.open_shardings(replace(options, stage_is_open=True), hardware)
     search = Search([predictor], Choices(dict.fromkeys(blocks, MODES[:3]), shardings))
     plan = Plan(
         dict.fromkeys(blocks, options.recompute or "off"),
@@ -61,18 +61,18 @@ def forecast(trainer: Trainer, batch: Any, *, baseline: int, out_of_memory: bool
     )
     plan = replace(plan, heap_room=predictor.useful_heap_room)
     if not ours:  # only for its memory: the rates are too rough to compare two engines' times
-        plain = replace(setting, engine="torch", chunked_loss=False, replaces_checkpointing=False, is_plain=True)
+        plain = replace(hardware, engine="torch", chunked_loss=False, replaces_checkpointing=False, is_plain=True)
         predictor, _ = _predictor(trainer, options, plain, batch, baseline)
     peak = predictor.peak(replace(plan, heap_room=predictor.useful_heap_room))
     return Forecast(peak, _saved(predictor, plan), None, _advice(search, peak, search.seconds(plan), room))
 
 
 def _predictor(
-    trainer: Trainer, options: Options, setting: Setting, batch: Any, baseline: int
+    trainer: Trainer, options: Options, hardware: Hardware, batch: Any, baseline: int
 ) -> tuple[Predictor, list[str]]:
-    dry_run = DryRun(trainer.lightning_module, options.layers, setting)
-    buckets = dry_run.state.trainable if setting.ranks > 1 and setting.ddp_buckets and not options.zero.stage else 0
-    return Predictor(dry_run.profile(batch), dry_run.state, setting, baseline - buckets), list(dry_run.blocks)
+    dry_run = DryRun(trainer.lightning_module, options.layers, hardware)
+    buckets = dry_run.state.trainable if hardware.ranks > 1 and hardware.ddp_buckets and not options.zero.stage else 0
+    return Predictor(dry_run.profile(batch), dry_run.state, hardware, baseline - buckets), list(dry_run.blocks)
 
 
 def _saved(predictor: Predictor, plan: Plan) -> dict[str, int]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import has_step_hooks
-from lightning_memopt.planner.setting import DROPPING, IN_PARTS, UPDATES, WHOLE
+from lightning_memopt.budget.plan import DROPPING, IN_PARTS, UPDATES, WHOLE
 from lightning_memopt.trainer.callbacks import callbacks_of, users_hooks
 
 _BEFORE_UPDATE = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")

@@ -12,13 +12,13 @@ from torch import nn
 from lightning_memopt.blocks.autotune import COMPILE_SECONDS
 from lightning_memopt.blocks.selection import finer, with_those_beside
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.budget.plan import MODES, UPDATES, WHOLE, Hardware, Plan, Sharding
+from lightning_memopt.budget.prediction import Predictor
+from lightning_memopt.budget.profile import Profile
+from lightning_memopt.budget.search import Choices, Search
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.options import Options
-from lightning_memopt.planner.prediction import Predictor
-from lightning_memopt.planner.profile import Profile
-from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import MODES, UPDATES, WHOLE, Plan, Setting, Sharding
 from lightning_memopt.trainer.dry_run import DryRun, batch_tensors
 
 Shapes = tuple[torch.Size, ...]
@@ -82,7 +82,7 @@ class Planner:
 
     def __init__(self, dry_run: DryRun, options: Options, step: str = "training_step") -> None:
         self.dry_run, self.options, self.step = dry_run, options, step
-        self.setting = replace(dry_run.setting, is_training=step == "training_step", is_enforced=True)
+        self.hardware = replace(dry_run.hardware, is_training=step == "training_step", is_enforced=True)
         self.first_layout = Layout(dry_run.blocks, options.engine if options.engine_is_chosen else "torch")
         self._engine_layout = None  # if that is only tried for its memory
         if self.first_layout.engine != options.engine:
@@ -127,9 +127,9 @@ class Planner:
         key, failure = (tuple(layout.blocks), layout.engine, layout.may_slice), None
         try:
             if key not in self._profiles:
-                setting = self._setting_of(layout)
+                hardware = self._hardware_of(layout)
                 self._profiles[key] = self.dry_run.profile(
-                    *arguments, step=self.step, blocks=layout.blocks, setting=setting, rows=rows
+                    *arguments, step=self.step, blocks=layout.blocks, hardware=hardware, rows=rows
                 )
         except PlanningError as error:
             failure = str(error)
@@ -138,9 +138,9 @@ class Planner:
         return self._profiles[key]
 
     def search(self, layout: Layout, profile: Profile, shapes: Shapes, given: Given) -> Search:
-        setting = replace(self._setting_of(layout), accumulation=given.accumulation)
+        hardware = replace(self._hardware_of(layout), accumulation=given.accumulation)
         baseline, held = (max(figures) for figures in zip(*given.gather(given.process()), strict=True))
-        own = Predictor(profile, self.dry_run.state, setting, baseline, given.compiled, held)
+        own = Predictor(profile, self.dry_run.state, hardware, baseline, given.compiled, held)
         # What was traced of a batch says nothing new if another rank's is as large. What was measured may.
         sizes = given.gather(shapes)
         is_needed = profile.trained is None or _is_among_largest(given.rank, sizes)
@@ -151,9 +151,9 @@ class Planner:
             name: self._modes(name, layout.may_slice and name not in unsliced, earlier, given) for name in layout.blocks
         }
         shardings = [each for each in given.shardings if not (self._gathers(each) and layout.may_slice)]
-        may_offload = setting.has_tier and given.may_offload
+        may_offload = hardware.has_tier and given.may_offload
         rows, offloaded = (earlier.loss_rows, earlier.offloaded * may_offload) if earlier else (None, 0)
-        if profile.trained is None and not setting.is_on_host:  # without a trace, nothing tells what chunks take
+        if profile.trained is None and not hardware.is_on_host:  # without a trace, nothing tells what chunks take
             rows = _UNTRACED_LOSS_ROWS
         updates = [
             each
@@ -181,15 +181,15 @@ class Planner:
         return search.peak(search.smallest())
 
     def _gathers(self, sharding: Sharding) -> bool:
-        return sharding.stage == 3 and not sharding.is_mapped(self.setting)
+        return sharding.stage == 3 and not sharding.is_mapped(self.hardware)
 
-    def _setting_of(self, layout: Layout) -> Setting:
-        return replace(self.setting, engine=layout.engine, may_slice=layout.may_slice)
+    def _hardware_of(self, layout: Layout) -> Hardware:
+        return replace(self.hardware, engine=layout.engine, may_slice=layout.may_slice)
 
     def _modes(self, name: str, may_slice: bool, earlier: Plan | None, given: Given) -> tuple[str, ...]:
         chosen = self.options.recompute
-        modes = ("off",) if not self.setting.is_training else (chosen,) if chosen else MODES[:3]
-        modes += tuple(SLICED) if may_slice and (not self.setting.is_training or "layer" in modes) else ()
+        modes = ("off",) if not self.hardware.is_training else (chosen,) if chosen else MODES[:3]
+        modes += tuple(SLICED) if may_slice and (not self.hardware.is_training or "layer" in modes) else ()
         modes = tuple(mode for mode in modes if mode in given.fixed.get(name, modes)) or ("off",)
         least = MODES.index(earlier.recompute[name]) if earlier else 0
         return tuple(mode for mode in modes if MODES.index(mode) >= least) or modes[-1:]

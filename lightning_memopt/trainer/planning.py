@@ -13,12 +13,12 @@ import torch
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt.budget.plan import MODES, WHOLE, Hardware, Plan, Sharding
 from lightning_memopt.device import device_of, heap
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
-from lightning_memopt.planner.setting import MODES, WHOLE, Plan, Setting, Sharding
 
 _BASELINE_STEP = 16 * MIB
 
@@ -48,12 +48,12 @@ def batches_left(trainer: Trainer, batch_idx: int = 0) -> int | None:
     return None if may_stop or min(limits) == math.inf else int(min(limits))
 
 
-def setting_for(trainer: Trainer, options: Options) -> Setting:
+def hardware_for(trainer: Trainer, options: Options) -> Hardware:
     if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
         raise PlanningError(f"Memory can be planned for a CPU and for CUDA, but not for {device}.")
     with trainer.precision_plugin.forward_context():  # it depends on Lightning's release
         caches_casts = torch.is_autocast_cache_enabled() and not options.zero.shards_weights
-    return Setting(
+    return Hardware(
         device=device,
         engine=options.engine,
         precision=str(trainer.precision),
@@ -90,16 +90,16 @@ def _sharding(zero: ZeroSettings, stage: int, offload: str | None) -> Sharding:
     return Sharding(stage, offload, zero.backend if stage else None)
 
 
-def open_shardings(options: Options, setting: Setting) -> list[Sharding]:
+def open_shardings(options: Options, hardware: Hardware) -> list[Sharding]:
     """Returns those that agree with what the user set, and that can save memory on this hardware."""
     zero = options.zero
     stages = range(zero.stage, 2 if options.tensor_parallel > 1 else 4) if options.stage_is_open else [zero.stage]
-    can_offload = zero.offload is None and setting.can_offload
+    can_offload = zero.offload is None and hardware.can_offload
     shardings = []
     for stage in stages:
-        if stage == zero.stage or setting.ranks > 1:
+        if stage == zero.stage or hardware.ranks > 1:
             shardings.append(_sharding(zero, stage, zero.offload))
-        if can_offload and stage >= (3 if setting.disk else 1):
+        if can_offload and stage >= (3 if hardware.disk else 1):
             # At stage 3 the PyTorch backend offloads as much as it must, of the weights too.
             kinds = ["optimizer"] * (stage < 3 or zero.backend != "torch") + ["all"] * (stage == 3)
             shardings += [_sharding(zero, stage, offload) for offload in kinds]

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from lightning_memopt.budget.lossy import lossy_savings
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.planner.lossy import lossy_savings
 from lightning_memopt.trainer.planner import Choice, Planner
 from lightning_memopt.trainer.planning import as_budget, described
 
@@ -25,7 +25,7 @@ def nothing_fits(
     """`fits` tells whether a batch of a smaller size would, if that can be known."""
     options, peak = planner.options, smallest.search.footprint(smallest.plan)
     assert options.memory_budget
-    is_training = planner.setting.is_training
+    is_training = planner.hardware.is_training
     plan = f"That plan has {described(smallest.plan)}" if is_training else f"That is for `{planner.step}`"
     lines = [
         f"{options.memory_budget.described(budget)} is too small. "
@@ -37,7 +37,7 @@ def nothing_fits(
     sizes = [rows for rows in range(batch_size - 1, 0, -1) if batch_size % rows == 0]
     if fits and sizes and peak.other + peak.weights < budget and fits(1):
         rows = sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=fits)]
-        accumulation = smallest.search.predictors[0].setting.accumulation * batch_size // rows
+        accumulation = smallest.search.predictors[0].hardware.accumulation * batch_size // rows
         with_same = f" with accumulate_grad_batches={accumulation} would fit, and makes the same global batch."
         lines.append(f"A batch size of {rows}{with_same if is_training else ' would fit.'}")
     elif fits or rest > budget:
@@ -64,9 +64,9 @@ def _why_no_less(planner: Planner, smallest: Choice) -> str:
     if name and profile.working.get(name, 0) > activations / 3:
         cause = f"Block {name} holds {size(profile.working[name])} at once"
         cause += f", and cannot run in slices, as {profile.unsliced[name]}."
-    elif not planner.setting.is_training or planner.options.recompute in ("off", "selective"):
+    elif not planner.hardware.is_training or planner.options.recompute in ("off", "selective"):
         return ""
     else:
         cause = "Those activations are the blocks' inputs and working memory, and what the step makes outside them."
-    can_offload = planner.setting.is_training and not planner.setting.has_tier
+    can_offload = planner.hardware.is_training and not planner.hardware.has_tier
     return cause + " With an `offload_path`, activations can wait on a disk." * can_offload

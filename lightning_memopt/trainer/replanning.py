@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning_memopt.blocks.guard import Entry
 from lightning_memopt.blocks.policy import Usage
+from lightning_memopt.budget.measured import measured_profile
+from lightning_memopt.budget.plan import IN_BACKWARD, MODES, Plan, leanest_after_backward
+from lightning_memopt.budget.profile import Profile
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.planner.measured import measured_profile
-from lightning_memopt.planner.profile import Profile
-from lightning_memopt.planner.setting import IN_BACKWARD, MODES, Plan, leanest_after_backward
 from lightning_memopt.trainer.planner import Choice, Gather, Given, Planner, Shapes, is_within, shapes_of
 
 _STEEPEST_GROWTH = 3  # memory can grow as this power of a batch's size, as for attention between pairs
@@ -95,7 +95,7 @@ class Replanner:
     def learn(self, rise: int, offloaded: int, usage: Mapping[str, Usage], shapes: Shapes, given: Given) -> Choice:
         """Plans from the step that has just been measured."""
         state = self.planner.dry_run.state
-        profile = measured_profile(rise, offloaded, usage, state.trainable, self.planner.setting)
+        profile = measured_profile(rise, offloaded, usage, state.trainable, self.planner.hardware)
         if not self._measured or _size(profile) > _size(self._measured):
             self._measured = profile
         self.is_measuring = False

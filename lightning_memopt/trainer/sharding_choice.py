@@ -7,11 +7,11 @@ from functools import cache
 import torch
 
 from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt.budget.plan import IN_BACKWARD, WHOLE, Sharding
 from lightning_memopt.device.footprint import MIB
 from lightning_memopt.errors import listed
 from lightning_memopt.optim.probe import is_per_parameter
 from lightning_memopt.parallel.zero.deepspeed import support
-from lightning_memopt.planner.setting import IN_BACKWARD, WHOLE, Sharding
 from lightning_memopt.trainer.dry_run import DryRun
 from lightning_memopt.trainer.gradient_readers import exact_updates
 from lightning_memopt.trainer.planner import Choice, Given, Planner
@@ -46,8 +46,8 @@ def choose_sharding(
 
 def worthwhile_updates(dry_run: DryRun, trainer: Trainer, device: torch.device) -> tuple[str, ...]:
     """Returns the ways to update that are exact for this run, and that save notably more than the one before."""
-    state, setting = dry_run.state, dry_run.setting
-    if trainer.world_size > 1 or setting.ranks > 1 or state.update.is_guess or state.trainable < _NOTABLE:
+    state, hardware = dry_run.state, dry_run.hardware
+    if trainer.world_size > 1 or hardware.ranks > 1 or state.update.is_guess or state.trainable < _NOTABLE:
         return (WHOLE,)
     with dry_run.own_optimizers() as own:
         exact = exact_updates(trainer, own) if all(is_per_parameter(each, device) for each in own) else (WHOLE,)
@@ -66,7 +66,7 @@ def _obstacles(
         if dry_run.state.update.is_guess:
             return "the optimizer could not be probed (set `zero_stage` to use it anyway)"
         # There any optimizer can use files.
-        if backend == "torch" and dry_run.setting.ranks == 1 and dry_run.setting.is_on_host:
+        if backend == "torch" and dry_run.hardware.ranks == 1 and dry_run.hardware.is_on_host:
             return None
         with dry_run.own_optimizers() as optimizers:
             if backend == "torch":

@@ -19,11 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_memopt
 from lightning_memopt import MemOptError, MemOptStrategy
+from lightning_memopt.budget.forecast.kernels import has_fused_attention
+from lightning_memopt.budget.plan import Hardware, Plan, Sharding
 from lightning_memopt.loss import expression
 from lightning_memopt.optim.probe import why_not_elementwise
 from lightning_memopt.parallel import ranks as ranks_module
-from lightning_memopt.planner.kernels import has_fused_attention
-from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from tests.support.device import DEVICE, IS_EMULATED
 from tests.support.models import Residual, Stack, Task, attending, gpt2, llama, tokens
 from tests.support.planning import predictor_of
@@ -154,7 +154,7 @@ def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(on_deepspeed, s
 
     before, counting = host_storages(), Counting()
     fit(build, zero(stage, offload="optimizer"), callbacks=[counting], accumulate_grad_batches=2)
-    predictor = predictor_of(build, tokens()[0], Setting("cuda", "torch"))
+    predictor = predictor_of(build, tokens()[0], Hardware("cuda", "torch"))
     predicted = predictor.host_bytes(
         Plan(dict.fromkeys(predictor.profile.blocks, "off"), Sharding(stage, "optimizer", "deepspeed"))
     )
@@ -181,7 +181,7 @@ class Noting(L.Callback):
 
 
 def test_a_budget_counts_the_runtimes_own_memory_on_a_gpu():
-    eager, runtime = (predictor_of(llama, tokens()[0], Setting("cuda", engine)) for engine in ("inductor", "ort"))
+    eager, runtime = (predictor_of(llama, tokens()[0], Hardware("cuda", engine)) for engine in ("inductor", "ort"))
     plan = Plan(dict.fromkeys(eager.profile.blocks, "off"))
     assert runtime.peak(plan).other > eager.peak(plan).other + (32 << 20)
 
@@ -189,7 +189,7 @@ def test_a_budget_counts_the_runtimes_own_memory_on_a_gpu():
 def test_the_planner_knows_that_grouped_attention_in_float32_keeps_its_scores():
     def kept(length, precision):
         build = lambda: llama(hidden_size=32)  # noqa: E731
-        profile = predictor_of(build, tokens([(1, length)])[0], Setting("cuda", "torch", precision)).profile
+        profile = predictor_of(build, tokens([(1, length)])[0], Hardware("cuda", "torch", precision)).profile
         return profile.blocks["net.model.layers.0"]["off"].kept
 
     assert kept(2048, "32-true") > 3.5 * kept(1024, "32-true")

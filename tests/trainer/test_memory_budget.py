@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.budget import prediction
+from lightning_memopt.budget.cost import deepspeed_zero as deepspeed_cost
+from lightning_memopt.budget.cost import torch_zero as torch_cost
+from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.device import watch
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.planner import prediction
-from lightning_memopt.planner.cost import deepspeed_zero as deepspeed_cost
-from lightning_memopt.planner.cost import torch_zero as torch_cost
-from lightning_memopt.planner.setting import Setting
 from lightning_memopt.trainer import budget as budgeting
 from lightning_memopt.trainer import enforcement, planning
 from tests.support.device import AMPLE, DEVICE
@@ -42,7 +42,7 @@ def tensors_only():
     As on a CPU it offloads only if it is given a folder. On a GPU it would otherwise seldom recompute.
     """
     patch = pytest.MonkeyPatch()
-    patch.setattr(Setting, "can_offload", property(lambda setting: setting.disk))
+    patch.setattr(Hardware, "can_offload", property(lambda hardware: hardware.disk))
     patch.setitem(prediction._OVERHEADS, DEVICE, prediction._Overheads(0, 0, 0, 0, (0, 0)))
     for cost in (deepspeed_cost, torch_cost):
         patch.setattr(cost, "_IMPORT", 0)

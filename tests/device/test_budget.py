@@ -3,7 +3,7 @@ import torch
 
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.device import HOST
-from lightning_memopt.planner.budget import Budget
+from lightning_memopt.device.budget import Budget
 
 CPU = torch.device("cpu")
 

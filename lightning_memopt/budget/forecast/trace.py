@@ -20,14 +20,14 @@ from lightning_memopt.blocks.recompute.wrapper import FirstRun
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs, routed
 from lightning_memopt.blocks.selection import segmented
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.budget.forecast.fake_tensors import FakeTensors
+from lightning_memopt.budget.forecast.kernels import Kernels
+from lightning_memopt.budget.forecast.recording import Abandoned, Call, Operation, Recorder, Saved
+from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.device import device_of
 from lightning_memopt.engine.fusion import spells_out_gelu
 from lightning_memopt.errors import Notices
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
-from lightning_memopt.planner.fake_tensors import FakeTensors
-from lightning_memopt.planner.kernels import Kernels
-from lightning_memopt.planner.recording import Abandoned, Call, Operation, Recorder, Saved
-from lightning_memopt.planner.setting import Setting
 
 Backward = Callable[[Tensor], None]
 
@@ -59,7 +59,7 @@ def trace_step(
     repeated: Collection[nn.Module],
     step: Callable[[Backward], Tensor | None],
     fakes: FakeTensors,
-    setting: Setting,
+    hardware: Hardware,
     *,
     guess: bool,
 ) -> Trace:
@@ -67,9 +67,9 @@ def trace_step(
 
     A step of evaluation is traced up to where it first needs a number, so that it writes no made-up result anywhere.
     """
-    recorder = Recorder(fakes, guess=guess, guesses_numbers=setting.is_training)
+    recorder = Recorder(fakes, guess=guess, guesses_numbers=hardware.is_training)
     trace = Trace(recorder.operations, recorder.calls, written=recorder.written)
-    loss = ChunkedLoss(model, repeated, device_of(setting.device), Notices()) if setting.chunked_loss else None
+    loss = ChunkedLoss(model, repeated, device_of(hardware.device), Notices()) if hardware.chunked_loss else None
     examples: dict[str, Callable[[], int | str]] = {}
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
@@ -85,32 +85,32 @@ def trace_step(
     with ExitStack() as stack:
         for name, weight in trained.items():
             weight.register_post_accumulate_grad_hook(partial(take_gradient, name))
-        for block in {*repeated, *blocks.values()} if setting.replaces_checkpointing else ():
+        for block in {*repeated, *blocks.values()} if hardware.replaces_checkpointing else ():
             stack.enter_context(without_own_checkpointing(block))
         stack.enter_context(segmented(blocks))
         for name, block in blocks.items():
-            start = partial(_start_call, recorder, setting, name)
-            if setting.may_slice and isinstance(block, nn.Sequential):
+            start = partial(_start_call, recorder, hardware, name)
+            if hardware.may_slice and isinstance(block, nn.Sequential):
                 stack.enter_context(Walk(block, start).installed())
-            if setting.may_slice:
+            if hardware.may_slice:
                 stack.enter_context(routed(block, partial(_noting_example, examples, name, block, fakes)))
             stack.enter_context(routed(block, partial(_run_block, start)))
-            if deferral := None if setting.is_plain else cache_deferral(block):
+            if deferral := None if hardware.is_plain else cache_deferral(block):
                 stack.enter_context(routed(block, partial(_with_cache_aside, deferral)))
-            for module in filter(spells_out_gelu, block.modules()) if setting.engine == "ort" else ():
+            for module in filter(spells_out_gelu, block.modules()) if hardware.engine == "ort" else ():
                 stack.enter_context(routed(module, lambda _, args, kwargs: F.gelu(*args, *kwargs.values())))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.set_grad_enabled(setting.is_training))
+        stack.enter_context(torch.set_grad_enabled(hardware.is_training))
         stack.enter_context(_dropping(recorder, trace.saved))
         stack.enter_context(recorder)
-        stack.enter_context(nullcontext() if setting.is_training else suppress(Abandoned, Exception))
-        with _kernels(setting, in_block=False), _precision(setting), _chunking(loss):
+        stack.enter_context(nullcontext() if hardware.is_training else suppress(Abandoned, Exception))
+        with _kernels(hardware, in_block=False), _precision(hardware), _chunking(loss):
             output = step(backward)
-        if output is not None and setting.is_training:
+        if output is not None and hardware.is_training:
             backward(output)
-    with torch.compiler.set_stance("force_eager"), _precision(setting):
+    with torch.compiler.set_stance("force_eager"), _precision(hardware):
         trace.cuts = {name: examine() for name, examine in examples.items()}
-    if setting.may_slice:
+    if hardware.may_slice:
         trace.cuts |= {call.block: WALKED for call in trace.calls if call.block not in examples}
     trace.heads = loss.chunks() if loss else {}
     return trace
@@ -180,10 +180,10 @@ class _Like(NamedTuple):
     dtype: torch.dtype
 
 
-def _kernels(setting: Setting, *, in_block: bool) -> AbstractContextManager[Any]:
+def _kernels(hardware: Hardware, *, in_block: bool) -> AbstractContextManager[Any]:
     """Any such mode would also keep PyTorch's attention layers off the path that they take in evaluation."""
-    is_needed = setting.is_training or setting.is_captured or not setting.is_on_host
-    return Kernels(setting, in_block=in_block) if is_needed else nullcontext()
+    is_needed = hardware.is_training or hardware.is_captured or not hardware.is_on_host
+    return Kernels(hardware, in_block=in_block) if is_needed else nullcontext()
 
 
 def _with_cache_aside(deferral: BlockWrapper, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
@@ -196,7 +196,7 @@ def _run_block(start: Start, forward: Forward, args: Args, kwargs: Kwargs) -> An
 
 
 def _start_call(
-    recorder: Recorder, setting: Setting, name: str, _: Forward, args: Args, kwargs: Kwargs
+    recorder: Recorder, hardware: Hardware, name: str, _: Forward, args: Args, kwargs: Kwargs
 ) -> FirstRun | None:
     if recorder.running:  # one block calls another
         return None
@@ -206,7 +206,7 @@ def _start_call(
     def run(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         recorder.running = call
         try:
-            with _kernels(setting, in_block=True):
+            with _kernels(hardware, in_block=True):
                 return forward(*args, **kwargs)
         finally:
             recorder.running, call.nodes = None, range(first_node, next_autograd_node())
@@ -215,13 +215,13 @@ def _start_call(
 
 
 @contextmanager
-def _precision(setting: Setting) -> Iterator[None]:
+def _precision(hardware: Hardware) -> Iterator[None]:
     default = torch.get_default_dtype()
-    torch.set_default_dtype(setting.dtype or default)
+    torch.set_default_dtype(hardware.dtype or default)
     try:
         # A captured graph casts its own weights, and does not cache them.
-        caches = setting.caches_casts and not setting.is_captured
-        with torch.autocast("cpu", torch.bfloat16, enabled=setting.is_mixed, cache_enabled=caches):
+        caches = hardware.caches_casts and not hardware.is_captured
+        with torch.autocast("cpu", torch.bfloat16, enabled=hardware.is_mixed, cache_enabled=caches):
             yield
     finally:
         torch.set_default_dtype(default)

@@ -6,14 +6,14 @@ import numpy as np
 
 from lightning_memopt.blocks.policy import Usage
 from lightning_memopt.blocks.slicing import SLICED
-from lightning_memopt.planner.profile import HEAP, Cost, Curve, Profile
-from lightning_memopt.planner.setting import MODES, Setting
+from lightning_memopt.budget.plan import MODES, Hardware
+from lightning_memopt.budget.profile import HEAP, Cost, Curve, Profile
 
 _PASSES = 8  # a replay takes about as long as moving its activations this often
 
 
 def measured_profile(
-    rise: int, offloaded: int, usage: Mapping[str, Usage], gradients: int, setting: Setting
+    rise: int, offloaded: int, usage: Mapping[str, Usage], gradients: int, hardware: Hardware
 ) -> Profile:
     """`rise` is the step's peak above what remained after it. The profile has a moment for each block's backward."""
     used = {name: own for name, own in usage.items() if own.total}
@@ -30,7 +30,7 @@ def measured_profile(
         working = curve(2 * more * (moments == place))
         if mode in ("off", "selective"):
             return Cost(working + curve(own.total - more * (moments == place)), 0.0, own.total, working)
-        seconds = _PASSES * own.total / setting.rates.memory_bytes
+        seconds = _PASSES * own.total / hardware.rates.memory_bytes
         return Cost(working, seconds * (1 + SLICED.get(mode, 0) / 100), 0, working)
 
     return Profile(

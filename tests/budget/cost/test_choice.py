@@ -2,9 +2,9 @@
 
 import pytest
 
-from lightning_memopt.planner.cost.choice import cost_of
-from lightning_memopt.planner.setting import Setting, Sharding
-from lightning_memopt.planner.state import ModelState, Update
+from lightning_memopt.budget.cost.choice import cost_of
+from lightning_memopt.budget.plan import Hardware, Sharding
+from lightning_memopt.budget.state import ModelState, Update
 
 WEIGHTS, RANKS = 4 << 40, 8
 
@@ -13,6 +13,6 @@ WEIGHTS, RANKS = 4 << 40, 8
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_each_stage_shards_one_more_part_of_the_state(backend, stage):
     state = ModelState(WEIGHTS, WEIGHTS, 4, 1 << 20, 1 << 24, Update(), frozenset())
-    resting = cost_of(Sharding(stage, None, backend), state, Setting("cuda", "torch", ranks=RANKS)).resting()
+    resting = cost_of(Sharding(stage, None, backend), state, Hardware("cuda", "torch", ranks=RANKS)).resting()
     assert resting.weights == pytest.approx(WEIGHTS / RANKS if stage == 3 else WEIGHTS, rel=0.02)
     assert resting.optimizer == pytest.approx(2 * WEIGHTS / RANKS, rel=0.02)

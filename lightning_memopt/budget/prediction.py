@@ -8,12 +8,12 @@ import numpy as np
 
 from lightning_memopt.blocks.guard import Entry
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.budget.cost.choice import cost_of
+from lightning_memopt.budget.cost.unsharded import ShardingCost
+from lightning_memopt.budget.plan import Hardware, Plan, Sharding
+from lightning_memopt.budget.profile import ARENA, HEAP, Cost, Curve, Profile
+from lightning_memopt.budget.state import ModelState
 from lightning_memopt.device.footprint import MIB, Footprint
-from lightning_memopt.planner.cost.choice import cost_of
-from lightning_memopt.planner.cost.unsharded import ShardingCost
-from lightning_memopt.planner.profile import ARENA, HEAP, Cost, Curve, Profile
-from lightning_memopt.planner.setting import Plan, Setting, Sharding
-from lightning_memopt.planner.state import ModelState
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Predictor:
 
     profile: Profile
     state: ModelState
-    setting: Setting
+    hardware: Hardware
     baseline: int
     compiled: Collection[str] = ()  # the modes of earlier plans
     held: int = 0  # what it has come to hold by now, with the overheads of its steps so far
@@ -67,13 +67,13 @@ class Predictor:
     def useful_heap_room(self) -> int:
         """glibc seldom gives an aligned block to the next tensor of its size, so steps wander over this much."""
         blocks = min(len(self.profile.blocks), _BLOCKS_UNTIL_REUSE)
-        share = _WANDERING * (1 if self.setting.has_arena else 0.25)  # eager code has more sizes, which fill the gaps
-        return int(share * blocks * self.profile.turnover[HEAP]) if self.setting.is_on_host else 0
+        share = _WANDERING * (1 if self.hardware.has_arena else 0.25)  # eager code has more sizes, which fill the gaps
+        return int(share * blocks * self.profile.turnover[HEAP]) if self.hardware.is_on_host else 0
 
     def step(self, sharding: Sharding, loss_rows: int | None) -> Cost:
         """Returns what the step takes beside its blocks. Where the state is on files, so are the heads' copies."""
         cost, copies = self.profile.step[loss_rows], self.profile.head_copies
-        if not sharding.is_mapped(self.setting):
+        if not sharding.is_mapped(self.hardware):
             return cost
         return replace(cost, curve=cost.curve - copies, pinned=cost.pinned - copies)
 
@@ -101,18 +101,18 @@ class Predictor:
 
     def seconds(self, plan: Plan) -> float:
         """Of a micro-batch, with its share of the update."""
-        rates, seconds = self.setting.rates, self.cost(plan).seconds()
+        rates, seconds = self.hardware.rates, self.cost(plan).seconds()
         seconds += sum(costs[plan.recompute[name]].seconds for name, costs in self.profile.blocks.items())
         seconds += max(self.useful_heap_room - plan.heap_room, 0) / rates.faulted_bytes
         seconds += plan.offloaded / rates.offloaded_bytes
         return seconds + self.profile.step[plan.loss_rows].seconds
 
     def cost(self, plan: Plan) -> ShardingCost:
-        return cost_of(plan.sharding, self.state, self.setting)
+        return cost_of(plan.sharding, self.state, self.hardware)
 
     def host_bytes(self, plan: Plan) -> int:
         """What a GPU's rank keeps in host memory."""
-        activations = plan.offloaded if not self.setting.is_on_host else 0
+        activations = plan.offloaded if not self.hardware.is_on_host else 0
         return activations + self.cost(plan).host_bytes()
 
 
@@ -160,12 +160,14 @@ class Step:
 
     @cached_property
     def _cost(self) -> ShardingCost:
-        return cost_of(self.sharding, self.predictor.state, self.predictor.setting)
+        return cost_of(self.sharding, self.predictor.state, self.predictor.hardware)
 
     @property
     def _overheads(self) -> _Overheads:
-        setting = self.predictor.setting
-        return _RUNTIME_ON_CUDA if (setting.device, setting.engine) == ("cuda", "ort") else _OVERHEADS[setting.device]
+        hardware = self.predictor.hardware
+        return (
+            _RUNTIME_ON_CUDA if (hardware.device, hardware.engine) == ("cuda", "ort") else _OVERHEADS[hardware.device]
+        )
 
     @cached_property
     def _resting(self) -> Footprint:
@@ -179,28 +181,28 @@ class Step:
         arrived, final = profile.gradients, profile.gradients[:, -1:]
         if not self._cost.has_full_gradients:
             return np.zeros_like(arrived)
-        if not self.predictor.setting.is_training:  # those of the last training step
-            return arrived * self._cost.keeps_last_gradients if self.predictor.setting.accumulation == 1 else arrived
-        if self.predictor.setting.accumulation > 1:
+        if not self.predictor.hardware.is_training:  # those of the last training step
+            return arrived * self._cost.keeps_last_gradients if self.predictor.hardware.accumulation == 1 else arrived
+        if self.predictor.hardware.accumulation > 1:
             return np.broadcast_to(final, arrived.shape)
         return np.where(profile.is_forward, final if self._cost.keeps_last_gradients else 0, arrived)
 
     def _gaps(self, temporaries: int, gradients: int) -> int:
-        overheads, setting = self._overheads, self.predictor.setting
-        if setting.is_enforced and not setting.is_captured:  # what is freed is returned, if need be
+        overheads, hardware = self._overheads, self.predictor.hardware
+        if hardware.is_enforced and not hardware.is_captured:  # what is freed is returned, if need be
             return int(min(overheads.gaps, _UNFORESEEN) * temporaries)
-        share = overheads.gaps + overheads.arena_gaps * (setting.is_enforced and setting.has_arena)
+        share = overheads.gaps + overheads.arena_gaps * (hardware.is_enforced and hardware.has_arena)
         return int(share * (temporaries + gradients) + np.dot(overheads.turnover, self.predictor.profile.turnover))
 
     def _process(self, modes: Iterable[str]) -> int:
         """Returns what the process holds besides the model, once it has run steps in these modes."""
         predictor, overheads = self.predictor, self._overheads
-        setting, profile = predictor.setting, predictor.profile
-        lasting = overheads.first_step + setting.is_enforced * min(
+        hardware, profile = predictor.hardware, predictor.profile
+        lasting = overheads.first_step + hardware.is_enforced * min(
             overheads.kernels, _KERNEL * profile.generated_kernels
         )
-        earlier, graph = {*predictor.compiled}, overheads.graph * profile.graphs * setting.is_captured
+        earlier, graph = {*predictor.compiled}, overheads.graph * profile.graphs * hardware.is_captured
         new = graph * len({"layer" if mode in SLICED else mode for mode in modes} - earlier)
-        capture = overheads.capture * setting.is_captured
+        capture = overheads.capture * hardware.is_captured
         predicted = predictor.baseline + lasting + capture + graph * len(earlier)
         return max(predicted, predictor.held + overheads.growth + capture * (not earlier)) + new

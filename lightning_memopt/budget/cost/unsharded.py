@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from lightning_memopt.budget.plan import IN_BACKWARD, IN_PARTS, UPDATES, WHOLE, Hardware, Sharding
+from lightning_memopt.budget.state import ModelState
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import Footprint
-from lightning_memopt.planner.setting import IN_BACKWARD, IN_PARTS, UPDATES, WHOLE, Setting, Sharding
-from lightning_memopt.planner.state import ModelState
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class ShardingCost:
 
     sharding: Sharding
     state: ModelState
-    setting: Setting
+    hardware: Hardware
 
     @property
     def has_full_gradients(self) -> bool:
@@ -28,12 +28,12 @@ class ShardingCost:
 
     def resting(self) -> Footprint:
         """Returns what is there throughout a step."""
-        state, setting = self.state, self.setting
-        buckets = state.trainable if setting.ranks > 1 and setting.ddp_buckets else 0
+        state, hardware = self.state, self.hardware
+        buckets = state.trainable if hardware.ranks > 1 and hardware.ddp_buckets else 0
         optimizer = int(state.update.state * state.trainable)
         if self.sharding.update == IN_BACKWARD:  # a block waits for the next, and the other weights for the end
             waiting = min(state.outside_blocks + 2 * state.largest_block, state.trainable)
-            return Footprint(state.weights, waiting, optimizer + self._temporaries_in_parts(self.setting.device))
+            return Footprint(state.weights, waiting, optimizer + self._temporaries_in_parts(self.hardware.device))
         return Footprint(state.weights, 0, optimizer, 0, buckets)
 
     def updating(self) -> Footprint:
@@ -42,7 +42,7 @@ class ShardingCost:
         if update == IN_BACKWARD:
             return Footprint()
         is_whole = update == WHOLE
-        temporaries = self._temporaries(trainable) if is_whole else self._temporaries_in_parts(self.setting.device)
+        temporaries = self._temporaries(trainable) if is_whole else self._temporaries_in_parts(self.hardware.device)
         return Footprint(gradients=trainable, optimizer=temporaries)
 
     def weights_at_the_ends(self) -> int:
@@ -51,8 +51,8 @@ class ShardingCost:
 
     def seconds(self) -> float:
         """Returns the time of a micro-batch's communication, with its fraction of the update's."""
-        in_parts = UPDATES.index(self.sharding.update) / self.setting.rates.operators  # so that it must earn its place
-        return self._on_network(2 * self.state.trainable / self.setting.accumulation) + in_parts
+        in_parts = UPDATES.index(self.sharding.update) / self.hardware.rates.operators  # so that it must earn its place
+        return self._on_network(2 * self.state.trainable / self.hardware.accumulation) + in_parts
 
     def host_bytes(self) -> int:
         """Returns what a GPU's rank keeps in host memory."""
@@ -69,7 +69,7 @@ class ShardingCost:
     @property
     def _is_offloaded(self) -> bool:
         """On a CPU, host memory is the device's."""
-        return bool(self.sharding.offload) and (not self.setting.is_on_host or self.setting.disk)
+        return bool(self.sharding.offload) and (not self.hardware.is_on_host or self.hardware.disk)
 
     def _temporaries(self, stepped: int) -> int:
         update = self.state.update
@@ -88,7 +88,7 @@ class ShardingCost:
         return int((self.state.update.temporaries + self.state.update.state) * self._part(device))
 
     def _on_network(self, crossing: float) -> float:
-        ranks, rates = self.setting.ranks, self.setting.rates
+        ranks, rates = self.hardware.ranks, self.hardware.rates
         return crossing * (
             (ranks - 1) / ranks / rates.collective_bytes + bool(self.sharding.stage) / rates.memory_bytes
         )

@@ -17,9 +17,9 @@ from lightning_memopt._compat.torch import (
     tensors_in,
     written_arguments,
 )
+from lightning_memopt.budget.forecast.fake_tensors import LARGEST_REAL, FakeTensors
+from lightning_memopt.budget.forecast.workspace import true_size, workspace
 from lightning_memopt.engine.coverage import flops
-from lightning_memopt.planner.fake_tensors import LARGEST_REAL, FakeTensors
-from lightning_memopt.planner.workspace import true_size, workspace
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from lightning_memopt.blocks.recompute.selective import COSTLY
+from lightning_memopt.budget.forecast.recording import Buffer, Call, Operation
+from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.engine.dropout_attention import DRAW_BITS
-from lightning_memopt.planner.recording import Buffer, Call, Operation
-from lightning_memopt.planner.setting import Setting
 
 aten = torch.ops.aten
 
@@ -27,11 +27,11 @@ def saved_by(call: Call) -> list[Buffer]:
     return [buffer for buffer in call.saved if buffer.born in own]
 
 
-def recomputation(mode: str, call: Call, operations: Sequence[Operation], setting: Setting) -> Recomputation:
+def recomputation(mode: str, call: Call, operations: Sequence[Operation], hardware: Hardware) -> Recomputation:
     saved = saved_by(call)
     if mode == "off" or not saved:
         return Recomputation(saved, [])
-    if mode == "selective" and setting.is_captured:
+    if mode == "selective" and hardware.is_captured:
         return _cut(saved, set(call.forward), operations)
     replayed = [number for number in call.forward if number <= max(buffer.born for buffer in saved)]
     if mode == "selective":

@@ -8,9 +8,9 @@ from itertools import product
 import numpy as np
 
 from lightning_memopt.blocks.guard import Entry
+from lightning_memopt.budget.plan import IN_BACKWARD, MODES, UNSHARDED, WHOLE, Plan, Sharding
+from lightning_memopt.budget.prediction import Predictor, Step
 from lightning_memopt.device.footprint import Footprint
-from lightning_memopt.planner.prediction import Predictor, Step
-from lightning_memopt.planner.setting import IN_BACKWARD, MODES, UNSHARDED, WHOLE, Plan, Sharding
 
 _SPARE = 0.05  # of the budget
 
@@ -127,7 +127,7 @@ class Search:
             return plan
         peak = self.footprint(self._with_resident(plan, 1))
         # What FSDP2 holds cannot move during the run, so room must stay for larger batches.
-        is_mapped = plan.sharding.is_mapped(self.predictors[0].setting)
+        is_mapped = plan.sharding.is_mapped(self.predictors[0].hardware)
         room = budget - peak.total - (0 if is_mapped else max(peak.activations / 2, _SPARE * budget))
         filled = self._with_resident(plan, min(most, room))
         return self._with_resident(plan, filled.sharding.resident - max(self.peak(filled) - budget, 0))

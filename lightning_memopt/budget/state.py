@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt.budget.forecast.fake_tensors import FakeTensors
+from lightning_memopt.budget.forecast.recording import Recorder
+from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.device import Accelerator
 from lightning_memopt.device.state_files import is_worth_a_file
 from lightning_memopt.optim.fused import is_fusable
 from lightning_memopt.optim.probe import is_known_as_elementwise, with_groups
-from lightning_memopt.planner.fake_tensors import FakeTensors
-from lightning_memopt.planner.recording import Recorder
-from lightning_memopt.planner.setting import Setting
 
 _PROBE = (160, 144)  # some optimizers factor only matrices of at least 128 x 128
 
@@ -47,13 +47,13 @@ class ModelState:
 
 
 def state_of(
-    model: nn.Module, blocks: Mapping[str, nn.Module], optimizers: Sequence[Optimizer], setting: Setting
+    model: nn.Module, blocks: Mapping[str, nn.Module], optimizers: Sequence[Optimizer], hardware: Hardware
 ) -> ModelState:
     """Call it while the model has its fake tensors."""
     stepped = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     in_blocks = {weight for block in blocks.values() for weight in block.parameters()}
-    updates = [_update_of(optimizer, setting) for optimizer in optimizers]
+    updates = [_update_of(optimizer, hardware) for optimizer in optimizers]
     return ModelState(
         weights=sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
         trainable=sum(weight.nbytes for weight in trainable.values()),
@@ -76,18 +76,18 @@ def _small(weights: Iterable[Tensor]) -> int:
     return sum(each.nbytes for each in weights if not (is_worth_a_file(each.nbytes) and each.is_floating_point()))
 
 
-def _update_of(optimizer: Optimizer, setting: Setting) -> Update:
+def _update_of(optimizer: Optimizer, hardware: Hardware) -> Update:
     """Watches a copy of the optimizer take two steps on a probe, on the GPU if it runs nowhere else."""
-    update = _tried_on("cpu", optimizer, setting)
-    can_retry = update.is_guess and not setting.is_on_host and Accelerator.count()
-    return _tried_on(setting.device, optimizer, setting) if can_retry else update
+    update = _tried_on("cpu", optimizer, hardware)
+    can_retry = update.is_guess and not hardware.is_on_host and Accelerator.count()
+    return _tried_on(hardware.device, optimizer, hardware) if can_retry else update
 
 
-def _tried_on(device: str, optimizer: Optimizer, setting: Setting) -> Update:
+def _tried_on(device: str, optimizer: Optimizer, hardware: Hardware) -> Update:
     group = optimizer.param_groups[0]
     has_chosen = (group.get("fused"), group.get("foreach")) != (None, None)
-    on_cpu = setting.is_on_host
-    fuses = not setting.is_plain and on_cpu and setting.dtype is None and is_fusable(optimizer) and not has_chosen
+    on_cpu = hardware.is_on_host
+    fuses = not hardware.is_plain and on_cpu and hardware.dtype is None and is_fusable(optimizer) and not has_chosen
     probe = torch.ones(_PROBE, dtype=torch.float32, device=device, requires_grad=True)
     probe.grad = torch.ones_like(probe)
     simplest: dict[str, Any] = {name: False for name in ("fused", "foreach", "capturable") if name in group}

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.planner.search import Choices, Search
-from lightning_memopt.planner.setting import MODES, Plan, Setting, Sharding
+from lightning_memopt.budget.plan import MODES, Hardware, Plan, Sharding
+from lightning_memopt.budget.search import Choices, Search
 from lightning_memopt.trainer import planning
 from tests.support.models import bart, llama, tokens
 from tests.support.planning import predictor_of
 
 GIB = 2**30
-GPU = Setting("cuda", "inductor", "bf16-mixed")
+GPU = Hardware("cuda", "inductor", "bf16-mixed")
 
 
 @functools.cache
@@ -26,10 +26,10 @@ def large_llama():
 
 
 def search(predictor, ranks=1, **options):
-    setting = replace(predictor.setting, ranks=ranks)
+    hardware = replace(predictor.hardware, ranks=ranks)
     options = MemOptStrategy(memory_budget="1GiB", **options)._options.with_backend("32-true")
     modes = dict.fromkeys(predictor.profile.blocks, [options.recompute] if options.recompute else MODES[:3])
-    return Search([replace(predictor, setting=setting)], Choices(modes, planning.open_shardings(options, setting)))
+    return Search([replace(predictor, hardware=hardware)], Choices(modes, planning.open_shardings(options, hardware)))
 
 
 def test_the_plan_is_as_fast_as_the_best_of_all_that_fit():
@@ -85,25 +85,25 @@ def test_what_the_user_set_stays():
 
 
 @pytest.mark.parametrize(
-    ("options", "setting", "expected"),
+    ("options", "hardware", "expected"),
     [
-        ({}, Setting("cpu", "ort"), [(0, None)]),
-        ({}, Setting("cpu", "ort", ranks=2), [(0, None), (1, None), (2, None), (3, None)]),
-        ({"offload_path": "."}, Setting("cpu", "ort", disk=True), [(0, None), (3, "all")]),
-        ({"tensor_parallel": 2}, Setting("cpu", "ort", ranks=2), [(0, None), (1, None)]),
-        ({"sharded_checkpoints": True}, Setting("cpu", "ort", ranks=2), [(1, None), (2, None), (3, None)]),
-        ({"static_graph": True}, Setting("cuda", "ort", ranks=2), [(0, None)]),
-        ({"zero_stage": 3}, Setting("cuda", "ort"), [(3, None), (3, "all")]),
+        ({}, Hardware("cpu", "ort"), [(0, None)]),
+        ({}, Hardware("cpu", "ort", ranks=2), [(0, None), (1, None), (2, None), (3, None)]),
+        ({"offload_path": "."}, Hardware("cpu", "ort", disk=True), [(0, None), (3, "all")]),
+        ({"tensor_parallel": 2}, Hardware("cpu", "ort", ranks=2), [(0, None), (1, None)]),
+        ({"sharded_checkpoints": True}, Hardware("cpu", "ort", ranks=2), [(1, None), (2, None), (3, None)]),
+        ({"static_graph": True}, Hardware("cuda", "ort", ranks=2), [(0, None)]),
+        ({"zero_stage": 3}, Hardware("cuda", "ort"), [(3, None), (3, "all")]),
         (
             {"zero_stage": 3, "zero_backend": "deepspeed"},
-            Setting("cuda", "ort"),
+            Hardware("cuda", "ort"),
             [(3, None), (3, "optimizer"), (3, "all")],
         ),
     ],
 )
-def test_only_what_can_help_is_open(options, setting, expected):
+def test_only_what_can_help_is_open(options, hardware, expected):
     chosen = MemOptStrategy(memory_budget="1GiB", **options)._options.with_backend("32-true")
-    shardings = planning.open_shardings(chosen, setting)
+    shardings = planning.open_shardings(chosen, hardware)
     assert [(each.stage, each.offload) for each in shardings] == [Sharding(*pair)[:2] for pair in expected]
     for each in filter(lambda each: each.stage, shardings):
         assert each.backend == options.get("zero_backend", "torch")

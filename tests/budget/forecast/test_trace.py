@@ -17,16 +17,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.autograd.saved_tensors import SavedBytes
 from lightning_memopt.blocks.discovery import find_blocks
+from lightning_memopt.budget.forecast.reduction import profile_of
+from lightning_memopt.budget.plan import Hardware, Plan, Sharding
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.planner.profile import profile_of
-from lightning_memopt.planner.setting import Plan, Setting, Sharding
 from lightning_memopt.trainer import dry_run as dry_run_module
-from lightning_memopt.trainer.planning import setting_for
+from lightning_memopt.trainer.planning import hardware_for
 from tests.support.models import VOCABULARY, WIDTH, ZOO, Stack, Task, gpt2, llama, tokens
 from tests.support.planning import predictor_of, rehearsal_of
 from tests.support.training import fit, make_trainer, on_runtime
 
-PLAIN = Setting("cpu", "torch", chunked_loss=False, is_plain=True)
+PLAIN = Hardware("cpu", "torch", chunked_loss=False, is_plain=True)
 [BATCH] = tokens([(4, 32)])
 
 
@@ -84,13 +84,13 @@ def test_what_a_block_keeps_is_what_the_engine_saves(build, mode):
             block.register_forward_hook(lambda *_: watcher.__exit__() or saved.append(watcher.total))
 
     fit(lambda: Watched(build().train()), on_runtime(recompute=mode), [BATCH])
-    costs = list(predictor_of(build, BATCH, Setting("cpu", "ort")).profile.blocks.values())[-1]
+    costs = list(predictor_of(build, BATCH, Hardware("cpu", "ort")).profile.blocks.values())[-1]
     assert costs[mode].kept == pytest.approx(saved[0], rel=0.1)
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_each_mode_trades_time_for_memory_on_a_gpu_that_is_not_here(build):
-    predictor = predictor_of(build, BATCH, Setting("cuda", "ort", "bf16-mixed"))
+    predictor = predictor_of(build, BATCH, Hardware("cuda", "ort", "bf16-mixed"))
     plans = [Plan(dict.fromkeys(predictor.profile.blocks, mode)) for mode in ("off", "selective", "layer")]
     plans.append(replace(plans[-1], offloaded=1 << 30))
     peaks, seconds = [predictor.peak(plan).total for plan in plans], [predictor.seconds(plan) for plan in plans]
@@ -107,8 +107,8 @@ def test_cast_weights_outlive_their_block_only_where_the_precision_plugin_caches
 
         strategy = MemOptStrategy(engine="torch", **options)
         trainer = make_trainer(strategy, plugins=[Mixed("bf16-mixed", "cpu")])
-        setting = replace(setting_for(trainer, strategy._options), ranks=64)  # so that little else is on a rank
-        predictor = predictor_of(lambda: gpt2(24), BATCH, setting)
+        hardware = replace(hardware_for(trainer, strategy._options), ranks=64)  # so that little else is on a rank
+        predictor = predictor_of(lambda: gpt2(24), BATCH, hardware)
         return predictor.peak(Plan(dict.fromkeys(predictor.profile.blocks, "layer"), sharding=Sharding(3))).total
 
     assert peak(True) > peak(False) == peak(True, zero_stage=3)
@@ -119,7 +119,7 @@ def test_smaller_pieces_of_the_loss_take_less_memory_and_more_time():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes)
-    step = predictor_of(lambda: LlamaForCausalLM(config), tokens([(4, 128)])[0], Setting("cpu", "torch")).profile.step
+    step = predictor_of(lambda: LlamaForCausalLM(config), tokens([(4, 128)])[0], Hardware("cpu", "torch")).profile.step
     assert list(step) == [None, 128, 64]
     assert (step[None].curve - step[64].curve).max() == (256 - 64) * 4096 * 4
     assert step[None].seconds < step[128].seconds < step[64].seconds
@@ -170,7 +170,7 @@ def test_a_trace_leaves_no_mark(capsys):
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
     model, [batch] = Busy(), tokens([(4, 8)])
-    dry_run = rehearsal_of(model, Setting("cpu", "ort"))
+    dry_run = rehearsal_of(model, Hardware("cpu", "ort"))
     before, weights, labels = streams(), list(model.parameters()), batch["labels"].clone()
     assert len(dry_run.profile(batch).trained) == len(weights)
     assert streams() == before
@@ -188,7 +188,7 @@ def test_the_models_own_checkpointing_is_followed():
         model.gradient_checkpointing_enable()
         return model
 
-    own, without = (predictor_of(build, BATCH, Setting("cpu", "ort")) for build in (checkpointed, lambda: gpt2(6)))
+    own, without = (predictor_of(build, BATCH, Hardware("cpu", "ort")) for build in (checkpointed, lambda: gpt2(6)))
     plan = Plan(dict.fromkeys(own.profile.blocks, "off"))
     assert own.peak(plan).activations < 0.5 * without.peak(plan).activations
 

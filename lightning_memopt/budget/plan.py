@@ -46,7 +46,7 @@ _RATES = {
 
 
 @dataclass(frozen=True)
-class Setting:
+class Hardware:
     device: str  # "cpu" or "cuda"
     engine: str
     precision: str = "32-true"  # as Lightning names it
@@ -117,9 +117,9 @@ class Sharding(NamedTuple):
         """Tells whether a part of the state can be resident."""
         return self.offload is not None and self.backend == "torch"
 
-    def is_mapped(self, setting: Setting) -> bool:
+    def is_mapped(self, hardware: Hardware) -> bool:
         """Tells whether the model computes on mapped files, so that nothing is gathered."""
-        return self.is_divisible and setting.disk and setting.is_on_host and setting.ranks == 1
+        return self.is_divisible and hardware.disk and hardware.is_on_host and hardware.ranks == 1
 
 
 UNSHARDED = Sharding()

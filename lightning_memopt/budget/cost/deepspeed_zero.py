@@ -2,9 +2,9 @@
 
 import sys
 
+from lightning_memopt.budget.cost.unsharded import ShardingCost
 from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.parallel.zero.deepspeed.config import LARGEST_BUCKET, SUB_GROUP
-from lightning_memopt.planner.cost.unsharded import ShardingCost
 
 _IMPORT = 25 << 20  # on a CPU, and twice that to run it
 _WEIGHTS_IN_TRANSIT = 320 << 20  # to the disk, after an update
@@ -21,11 +21,11 @@ class DeepSpeedCost(ShardingCost):
     @property
     def _masters(self) -> int:
         """Is this rank's shard of the trained weights, in float32."""
-        return self.state.trainable * 4 // self.state.element_size // self.setting.ranks
+        return self.state.trainable * 4 // self.state.element_size // self.hardware.ranks
 
     def resting(self) -> Footprint:
-        state, setting, (stage, offload, *_) = self.state, self.setting, self.sharding
-        ranks, on_cpu = setting.ranks, setting.is_on_host
+        state, hardware, (stage, offload, *_) = self.state, self.hardware, self.sharding
+        ranks, on_cpu = hardware.ranks, hardware.is_on_host
         bucket = min(state.trainable // 8, LARGEST_BUCKET * state.element_size)
         other = on_cpu * _IMPORT * (2 if "deepspeed" in sys.modules else 3) + 2 * max(bucket, state.largest_weight)
         has_masters = state.element_size < 4 or bool(offload)
@@ -33,7 +33,7 @@ class DeepSpeedCost(ShardingCost):
         gradients = state.trainable // ranks if stage >= 2 and not self._is_offloaded else 0
         if offload and not self._is_offloaded:
             gradients += self._masters
-        if setting.disk and offload and on_cpu:
+        if hardware.disk and offload and on_cpu:
             gradients += state.trainable // ranks
             other += 7 * max(4 * SUB_GROUP, state.largest_weight // ranks)  # the buffers that it swaps through
             other += min(state.weights, _WEIGHTS_IN_TRANSIT) + 4 * state.largest_weight if offload == "all" else 0
@@ -44,29 +44,29 @@ class DeepSpeedCost(ShardingCost):
         return Footprint(weights, gradients, optimizer, 0, other)
 
     def updating(self) -> Footprint:
-        state, setting, stage = self.state, self.setting, self.sharding.stage
+        state, hardware, stage = self.state, self.hardware, self.sharding.stage
         stepped = 0 if self._is_offloaded else min(self._masters, 4 * SUB_GROUP) if stage == 3 else self._masters
         return Footprint(
             gradients=state.trainable + self._masters if stage == 1 else 0,  # its shard is copied into a flat tensor
             optimizer=int(state.update.temporaries * stepped),
             # Gloo gathers the new weights into a buffer of its own.
-            other=state.trainable if stage < 3 and setting.is_on_host and setting.ranks > 1 else 0,
+            other=state.trainable if stage < 3 and hardware.is_on_host and hardware.ranks > 1 else 0,
         )
 
     def weights_at_the_ends(self) -> int:
         """The model is built in full. Unless it is on a disk, it is also gathered at the end, beside its shards."""
-        if self.sharding.stage < 3 or not self.setting.is_on_host:
+        if self.sharding.stage < 3 or not self.hardware.is_on_host:
             return 0
         return self.state.weights + (0 if self._is_offloaded else self.resting().weights + self.state.largest_block)
 
     def seconds(self) -> float:
-        state, setting, (stage, offload, *_) = self.state, self.setting, self.sharding
+        state, hardware, (stage, offload, *_) = self.state, self.hardware, self.sharding
         each_batch, each_update = _TRAFFIC[stage]
         crossing = each_batch * (state.weights if stage == 3 else state.trainable)
-        moved = self._masters / setting.accumulation * (2 + 2 * state.update.state) * bool(offload)
-        moved += 3 * state.weights / setting.ranks * (offload == "all")
-        rate = setting.rates.disk_bytes if setting.disk else setting.rates.host_bytes
-        return self._on_network(crossing + each_update * state.trainable / setting.accumulation) + moved / rate
+        moved = self._masters / hardware.accumulation * (2 + 2 * state.update.state) * bool(offload)
+        moved += 3 * state.weights / hardware.ranks * (offload == "all")
+        rate = hardware.rates.disk_bytes if hardware.disk else hardware.rates.host_bytes
+        return self._on_network(crossing + each_update * state.trainable / hardware.accumulation) + moved / rate
 
     def host_bytes(self) -> int:
         state, (stage, offload, *_) = self.state, self.sharding
@@ -74,10 +74,10 @@ class DeepSpeedCost(ShardingCost):
         # accumulate in, and before stage 3 another for the way back.
         held = state.trainable * 4 / state.element_size * (2 + state.update.state)
         held += state.trainable * (1 if stage == 3 else 2) + (offload == "all") * state.weights
-        return int(held / self.setting.ranks) if offload and not self.setting.disk else 0
+        return int(held / self.hardware.ranks) if offload and not self.hardware.disk else 0
 
     def disk_bytes(self) -> int:
-        weights = self.state.weights // self.setting.ranks * (self.sharding.offload == "all")
+        weights = self.state.weights // self.hardware.ranks * (self.sharding.offload == "all")
         return (int(self._masters * (2 + self.state.update.state)) + weights) * bool(
-            self.sharding.offload and self.setting.disk
+            self.sharding.offload and self.hardware.disk
         )

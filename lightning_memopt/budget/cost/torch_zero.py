@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from lightning_memopt.budget.cost.unsharded import ShardingCost
 from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.device.paging import WINDOW_WITH_LATENCY
 from lightning_memopt.parallel.zero.torch.buckets import BUCKET_BYTES
-from lightning_memopt.planner.cost.unsharded import ShardingCost
 
 _CALLS = 100  # operators that offload adds however little it moves
 _IMPORT = 24 << 20  # FSDP2, DTensor and DCP, on a CPU
@@ -22,7 +22,7 @@ class TorchCost(ShardingCost):
     @property
     def _shard(self) -> int:
         """Is this rank's shard of the trained weights. A rank that owns full tensors may have one more than others."""
-        state, ranks = self.state, self.setting.ranks
+        state, ranks = self.state, self.hardware.ranks
         is_by_rows = not self.has_full_gradients and state.update.is_elementwise
         return (
             state.trainable // ranks
@@ -31,19 +31,19 @@ class TorchCost(ShardingCost):
         )
 
     def resting(self) -> Footprint:
-        state, setting, on_device = self.state, self.setting, not self._is_offloaded
+        state, hardware, on_device = self.state, self.hardware, not self._is_offloaded
         bucket = max(min(BUCKET_BYTES, state.largest_block), state.largest_weight)
         optimizer = int(state.update.state * self._shard) * on_device
         if self.has_full_gradients:
             return Footprint(state.weights, 0, optimizer, 0, min(BUCKET_BYTES, state.trainable))
         weights = state.weights
         if self.sharding.stage == 3:
-            gathered = state.outside_blocks + state.largest_block * (1 if setting.is_on_host else 2)
-            weights = gathered + on_device * state.weights // setting.ranks
+            gathered = state.outside_blocks + state.largest_block * (1 if hardware.is_on_host else 2)
+            weights = gathered + on_device * state.weights // hardware.ranks
         # The gradients of the weights outside the blocks come first or last, and a bucket is copied to be sent.
         waiting = min(state.outside_blocks, state.trainable)
-        gradients = on_device * state.trainable // setting.ranks + waiting
-        return Footprint(weights, gradients, optimizer, 0, 2 * bucket + _IMPORT * setting.is_on_host)
+        gradients = on_device * state.trainable // hardware.ranks + waiting
+        return Footprint(weights, gradients, optimizer, 0, 2 * bucket + _IMPORT * hardware.is_on_host)
 
     def updating(self) -> Footprint:
         state, on_device = self.state, not self._is_offloaded
@@ -55,16 +55,16 @@ class TorchCost(ShardingCost):
     def weights_at_the_ends(self) -> int:
         """The model is built in full, when there is no other state. At the end, what does not fit goes to files."""
         resting = self.resting()
-        is_on_host = self.sharding.stage == 3 and self.setting.is_on_host
+        is_on_host = self.sharding.stage == 3 and self.hardware.is_on_host
         return (
             self.state.weights + self.state.largest_block - resting.gradients - resting.optimizer if is_on_host else 0
         )
 
     def seconds(self) -> float:
-        state, setting, stage = self.state, self.setting, self.sharding.stage
+        state, hardware, stage = self.state, self.hardware, self.sharding.stage
         each_batch, each_update = _TRAFFIC[1 if self.has_full_gradients else max(stage, 2)]
         crossing = each_batch * (state.weights if stage == 3 else state.trainable)
-        return self._on_network(crossing + each_update * state.trainable / setting.accumulation)
+        return self._on_network(crossing + each_update * state.trainable / hardware.accumulation)
 
 
 class OffloadCost(TorchCost):
@@ -72,12 +72,12 @@ class OffloadCost(TorchCost):
 
     @property
     def _streams_weights(self) -> bool:
-        return self.sharding.offload == "all" or (self.sharding.stage == 3 and not self.setting.is_on_host)
+        return self.sharding.offload == "all" or (self.sharding.stage == 3 and not self.hardware.is_on_host)
 
     @property
     def _movable(self) -> Footprint:
         """Is what offload can take off this rank's device."""
-        state, ranks = self.state, self.setting.ranks
+        state, ranks = self.state, self.hardware.ranks
         trainable = state.trainable - state.small_trainable
         weights = (state.weights - state.small) * self._streams_weights
         return Footprint(weights // ranks, trainable // ranks, int(state.update.state * trainable) // ranks)
@@ -93,7 +93,7 @@ class OffloadCost(TorchCost):
         if not self._is_offloaded:
             return super().resting()
         least, movable, share = self._least(), self._movable, self._resident_share
-        window = min(WINDOW_WITH_LATENCY, movable.total) * self.setting.is_on_host
+        window = min(WINDOW_WITH_LATENCY, movable.total) * self.hardware.is_on_host
         return Footprint(
             least.weights + int(share * movable.weights) + window,
             least.gradients + int(share * movable.gradients),
@@ -104,15 +104,15 @@ class OffloadCost(TorchCost):
     def _least(self) -> Footprint:
         """Returns what rests on the device with all offloaded."""
         state, least = self.state, super().resting()
-        is_mapped = self.sharding.is_mapped(self.setting)
-        staying = state.weights // self.setting.ranks * (self.sharding.stage == 3 and not self._streams_weights)
+        is_mapped = self.sharding.is_mapped(self.hardware)
+        staying = state.weights // self.hardware.ranks * (self.sharding.stage == 3 and not self._streams_weights)
         small = Footprint(state.small, state.small_trainable, int(state.update.state * state.small_trainable))
         if is_mapped:
             return replace(small, weights=staying or small.weights)
         return Footprint(least.weights + staying, least.gradients, small.optimizer, other=least.other)
 
     def updating(self) -> Footprint:
-        device = self.setting.device
+        device = self.hardware.device
         if not self._is_offloaded:
             return replace(super().updating(), optimizer=self._temporaries_in_parts(device))
         mapped = int((3 + self.state.update.state) * self._part(device)) * (device == "cpu")
@@ -121,27 +121,27 @@ class OffloadCost(TorchCost):
         )
 
     def weights_at_the_ends(self) -> int:
-        return 0 if self.setting.disk else super().weights_at_the_ends()
+        return 0 if self.hardware.disk else super().weights_at_the_ends()
 
     def seconds(self) -> float:
         """Weights are read in both passes and gradients written. The update reads all, and writes all but those."""
-        setting, movable = self.setting, self._movable
+        hardware, movable = self.hardware, self._movable
         trained = min(movable.weights, movable.gradients) if self._streams_weights else movable.gradients
         moved = 2 * movable.weights + movable.gradients
-        moved += (2 * trained + movable.gradients + 2 * movable.optimizer) // setting.accumulation
-        rate = setting.rates.disk_bytes if setting.disk else setting.rates.host_bytes
-        gathering = 0 if self.sharding.is_mapped(setting) else super().seconds()
-        return gathering + moved * (1 - self._resident_share) / rate + _CALLS / setting.rates.operators
+        moved += (2 * trained + movable.gradients + 2 * movable.optimizer) // hardware.accumulation
+        rate = hardware.rates.disk_bytes if hardware.disk else hardware.rates.host_bytes
+        gathering = 0 if self.sharding.is_mapped(hardware) else super().seconds()
+        return gathering + moved * (1 - self._resident_share) / rate + _CALLS / hardware.rates.operators
 
     def host_bytes(self) -> int:
         state = self.state
         updating = int((3 + state.update.state) * self._part("cpu")) + self._temporaries_in_parts("cpu")
-        if self.setting.disk:  # FSDP2 copies a bucket's gradients to the host, and then adds them to the file's
+        if self.hardware.disk:  # FSDP2 copies a bucket's gradients to the host, and then adds them to the file's
             return WINDOW_WITH_LATENCY + max(
-                updating, 2 * max(BUCKET_BYTES, state.largest_weight // self.setting.ranks)
+                updating, 2 * max(BUCKET_BYTES, state.largest_weight // self.hardware.ranks)
             )
-        shards = state.weights // self.setting.ranks * (not self._streams_weights)
+        shards = state.weights // self.hardware.ranks * (not self._streams_weights)
         return int((self._movable.total + shards) * (1 - self._resident_share)) + updating
 
     def disk_bytes(self) -> int:
-        return self._movable.total * self.setting.disk
+        return self._movable.total * self.hardware.disk

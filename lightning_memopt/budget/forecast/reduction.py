@@ -1,8 +1,7 @@
-"""Reduces a trace to the few moments at which memory can peak, with what each choice adds at each."""
+"""Reduces a trace to a profile."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,18 +11,15 @@ import torch
 from lightning_memopt._compat.torch import OpOverload
 from lightning_memopt.blocks.cuts import slices_of
 from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.budget.forecast.recomputing import recomputation, saved_by
+from lightning_memopt.budget.forecast.recording import Buffer, Call, Operation, Saved
+from lightning_memopt.budget.forecast.trace import Trace
+from lightning_memopt.budget.forecast.workspace import is_generated
+from lightning_memopt.budget.plan import MODES, Hardware
+from lightning_memopt.budget.profile import ARENA, HEAP, Cost, Curve, Profile
 from lightning_memopt.device import device_of
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
 from lightning_memopt.loss.head import SMALLEST_ROWS, piece_rows
-from lightning_memopt.planner.recomputing import recomputation, saved_by
-from lightning_memopt.planner.recording import Buffer, Call, Operation, Saved
-from lightning_memopt.planner.setting import MODES, Setting
-from lightning_memopt.planner.trace import Trace
-from lightning_memopt.planner.workspace import is_generated
-
-# Bytes at each moment, in two rows. ONNX Runtime's arena stays as large as it ever was, so the two peaks add up.
-Curve = np.ndarray
-ARENA, HEAP = 0, 1
 
 _OPERATORS_PER_REPLAY = 50  # what its snapshot and its checks cost
 
@@ -37,40 +33,8 @@ class _Span(NamedTuple):
     row: int = HEAP
 
 
-@dataclass(frozen=True)
-class Cost:
-    curve: Curve
-    seconds: float
-    kept: int  # by a block, from its forward to its backward
-    pinned: Curve  # what is left of the curve when all that autograd saves is offloaded
-
-
-@dataclass(frozen=True)
-class Profile:
-    step: Mapping[int | None, Cost]  # by `Plan.loss_rows`, without what the blocks keep
-    gradients: Curve  # those that have arrived
-    is_forward: np.ndarray
-    blocks: Mapping[str, Mapping[str, Cost]] = field(default_factory=dict)  # by name and mode
-    graphs: int = 1  # how many different ones the blocks need
-    turnover: tuple[int, int] = (0, 0)  # the most that one block allocates, forward and backward, in each row
-    trained: frozenset[str] | None = None  # the weights that got a gradient
-    entries: Mapping[str, int] = field(default_factory=dict)  # the moment before each block's last call
-    working: Mapping[str, int] = field(default_factory=dict)  # the most that one call of each block holds at once
-    unsliced: Mapping[str, str] = field(default_factory=dict)  # the blocks that cannot be sliced, with the reasons
-    generated_kernels: int = 0  # how many of its operators need machine code for their shapes
-    written: frozenset[str] = frozenset()  # the weights that the step itself writes to
-    writes_batch: bool = False
-    head_copies: Curve | int = 0  # the part of `step` that the chunked loss keeps of its weights
-
-    @classmethod
-    def of_state_alone(cls, activations: int, gradients: int) -> "Profile":
-        """Returns a profile with a single moment, for a step that could not be traced."""
-        curve = np.array([[0], [activations]])
-        return cls({None: Cost(curve, 0.0, 0, curve)}, np.array([[0], [gradients]]), np.zeros(1, bool))
-
-
-def profile_of(trace: Trace, setting: Setting, batch_bytes: int) -> Profile:
-    return _Reduction(trace, setting, batch_bytes).profile()
+def profile_of(trace: Trace, hardware: Hardware, batch_bytes: int) -> Profile:
+    return _Reduction(trace, hardware, batch_bytes).profile()
 
 
 def _is_lowered(operator: OpOverload) -> bool:
@@ -80,12 +44,12 @@ def _is_lowered(operator: OpOverload) -> bool:
 
 
 class _Reduction:
-    def __init__(self, trace: Trace, setting: Setting, batch_bytes: int) -> None:
-        self._trace, self._setting, self._batch_bytes = trace, setting, batch_bytes
+    def __init__(self, trace: Trace, hardware: Hardware, batch_bytes: int) -> None:
+        self._trace, self._hardware, self._batch_bytes = trace, hardware, batch_bytes
         self._operations = trace.operations
         self._end = len(trace.operations) + 1
         self._backward_start = trace.backward_start or self._end
-        self._seconds = np.array([setting.seconds(step.flops, step.moved_bytes) for step in trace.operations])
+        self._seconds = np.array([hardware.seconds(step.flops, step.moved_bytes) for step in trace.operations])
         self._calls: dict[str, list[Call]] = defaultdict(list)
         self._held_until: dict[Buffer, int] = {}  # a block keeps its inputs, and autograd what is saved outside
         self._saved: dict[Call | None, list[Saved]] = defaultdict(list)
@@ -97,7 +61,7 @@ class _Reduction:
             self._saved[saved.call].append(saved)
         for saved in self._saved[None]:
             self._held_until[saved.buffer] = max(self._held_until.get(saved.buffer, 0), saved.released or self._end)
-        device = device_of(setting.device)
+        device = device_of(hardware.device)
         self._default_rows = {vocabulary: piece_rows(vocabulary, width, device) for vocabulary, width in trace.heads}
         self._add_gradients_in_place()
 
@@ -134,7 +98,7 @@ class _Reduction:
             entries={name: max(int(moments.searchsorted(own[-1].forward[0])) - 1, 0) for name, own in calls.items()},
             working={name: max(map(self._working, own)) for name, own in calls.items()},
             unsliced=dict.fromkeys(idle, "its results take as much as slices would save") | unsliced
-            if self._setting.may_slice
+            if self._hardware.may_slice
             else {},
             head_copies=self._copies_of_heads()[:, moments],
             generated_kernels=sum(is_generated(step.operator) for step in self._operations),
@@ -143,7 +107,7 @@ class _Reduction:
     def _own_span(self, buffer: Buffer) -> _Span:
         """Returns for how long the code itself holds a buffer."""
         step = self._operations[buffer.born]
-        row = ARENA if step.call and self._setting.has_arena and _is_lowered(step.operator) else HEAP
+        row = ARENA if step.call and self._hardware.has_arena and _is_lowered(step.operator) else HEAP
         return _Span(buffer.size, buffer.born, buffer.died or self._end, row)
 
     def _span(self, buffer: Buffer) -> _Span:
@@ -174,7 +138,7 @@ class _Reduction:
         for gradient in self._trace.gradients:
             calls = next((calls for name, calls in self._calls.items() if gradient.weight.startswith(f"{name}.")), [])
             arrival = max([gradient.arrival, *(call.backward[-1] + 1 for call in calls if call.backward)])
-            row = ARENA if calls and self._setting.has_arena else HEAP
+            row = ARENA if calls and self._hardware.has_arena else HEAP
             waiting.append(_Span(gradient.size, gradient.arrival, arrival, row))
             arrived.append(_Span(gradient.size, arrival, self._end, row))
         return waiting, arrived
@@ -218,7 +182,7 @@ class _Reduction:
         if step.call or len(buffer.shape) != 2:
             return False
         rows, classes = buffer.shape
-        if self._setting.is_on_host:
+        if self._hardware.is_on_host:
             return classes in self._default_rows and step.operator is torch.ops.aten.new_empty.default
         return any(rows <= most and each / 2 < classes <= each for each, most in self._default_rows.items())
 
@@ -240,7 +204,7 @@ class _Reduction:
         if rows:  # each further chunk reads the weight twice, and adds to its gradient
             (vocabulary, width), chunks = max(self._trace.heads.items())
             further = chunks * (self._default_rows[vocabulary] / rows - 1)
-            seconds += max(further, 0) * self._setting.seconds(0, 3 * 4 * vocabulary * width)
+            seconds += max(further, 0) * self._hardware.seconds(0, 3 * 4 * vocabulary * width)
         own = self._curve(spans)
         return Cost(own + self._curve(held), seconds, 0, own + self._curve(self._reads(self._saved[None])))
 
@@ -261,18 +225,18 @@ class _Reduction:
                 ]
                 continue
             buffers, repeated = recomputation(
-                "layer" if mode in SLICED else mode, call, self._operations, self._setting
+                "layer" if mode in SLICED else mode, call, self._operations, self._hardware
             )
             start, stop = call.backward[0], call.backward[-1] + 1
             waiting_spans = [span._replace(start=span.stop, stop=start) for span in map(self._span, buffers)]
             needed = map(self._span, {*saved_by(call), *buffers})
             working = [_Span(int(share * span.size), start, stop, span.row) for span in needed]
             spans += waiting_spans + working
-            if mode == "off" and not self._setting.is_captured:  # eager operators read what they saved one by one
+            if mode == "off" and not self._hardware.is_captured:  # eager operators read what they saved one by one
                 pinned += self._reads(self._saved[call])
             else:
                 pinned += working + [_Span(buffer.size, start, stop) for buffer in call.inputs]
-                pinned += waiting_spans if mode == "selective" and not self._setting.is_captured else []
+                pinned += waiting_spans if mode == "selective" and not self._hardware.is_captured else []
             seconds += float(self._seconds[repeated].sum())
             kept += sum(buffer.size for buffer in (*buffers, *call.inputs))
         return Cost(_at(moments, spans), seconds, kept, _at(moments, pinned))
@@ -302,7 +266,7 @@ class _Reduction:
         return (
             share,
             spans,
-            self._setting.seconds(0, 2 * joined + 5 * count * weights) + operators / self._setting.rates.operators,
+            self._hardware.seconds(0, 2 * joined + 5 * count * weights) + operators / self._hardware.rates.operators,
         )
 
     def _working(self, call: Call) -> int:

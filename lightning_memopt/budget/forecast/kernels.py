@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._compat.torch import FakeTensor, without_overrides
 from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
+from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.engine.fusion import fused
-from lightning_memopt.planner.setting import Setting
 
 _HALVES = (torch.float16, torch.bfloat16)
 # CUDA's autocast runs these in float32, and the CPU's leaves them in 16 bits.
@@ -26,24 +26,24 @@ _FLOAT32_ON_CUDA = {
 
 
 class Kernels(TorchFunctionMode):
-    def __init__(self, setting: Setting, *, in_block: bool) -> None:
+    def __init__(self, hardware: Hardware, *, in_block: bool) -> None:
         super().__init__()
-        self._setting, self._in_block = setting, in_block
+        self._hardware, self._in_block = hardware, in_block
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is Tensor.numpy and isinstance(args[0], FakeTensor) and self._setting.is_training:
+        if function is Tensor.numpy and isinstance(args[0], FakeTensor) and self._hardware.is_training:
             return np.ones(args[0].shape, torch.empty(0, dtype=args[0].dtype).numpy().dtype)
         if is_within_checkpoint():  # its replay comes after this mode has ended, and must save the same tensors
             return function(*args, **kwargs)
-        if not self._setting.is_on_host:
+        if not self._hardware.is_on_host:
             if function is F.multi_head_attention_forward:  # it calls attention and dropout
                 with self:
                     return without_overrides(function)(*args, **kwargs)
             if getattr(function, "__name__", None) in _FLOAT32_ON_CUDA and torch.is_autocast_enabled("cpu"):
                 args = [_widened(arg) for arg in args]
             function = _ON_CUDA.get(function, function)
-        elif self._setting.engine == "ort" and self._in_block:
+        elif self._hardware.engine == "ort" and self._in_block:
             function = fused(function, args, kwargs)
         return function(*args, **kwargs)
 

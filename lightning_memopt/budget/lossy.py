@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from lightning_memopt.budget.state import ModelState
 from lightning_memopt.device.footprint import Footprint
-from lightning_memopt.planner.state import ModelState
 
 _FOUR_BITS = 1 / 2 + 4 / 64  # bytes a weight, with a scale for every 64
 _EIGHT_BIT_ADAM = 2 * (1 + 4 / 256)  # two moments, each with a scale for every 256
