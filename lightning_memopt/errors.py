@@ -42,7 +42,19 @@ class DependencyError(MemOptError, ImportError):
 
 
 class PlanningError(MemOptError, RuntimeError):
-    """No plan fits `memory_budget`, or the step cannot be traced."""
+    """No plan fits `memory_budget`, or `memopt plan` cannot trace the step."""
+
+
+class OverBudgetError(PlanningError):
+    """A batch does not fit. Lightning's Tuner tells that by the allocator's words in `args`, and tries a smaller one."""
+
+    _FOR_THE_TUNER = " [DefaultCPUAllocator: can't allocate memory]"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message.removesuffix(self._FOR_THE_TUNER) + self._FOR_THE_TUNER)
+
+    def __str__(self) -> str:
+        return self.args[0].removesuffix(self._FOR_THE_TUNER)
 
 
 class RankError(MemOptError, RuntimeError):

@@ -34,7 +34,7 @@ class Report:
     loss_rows: int | None = None  # tokens in a piece of the loss, if the plan lowered them
     zero_backend: str | None = None  # None without ZeRO
     zero_backend_reason: str | None = None
-    measured_peak: int | None = None  # under a budget, since the process started
+    measured_peak: int | None = None  # of this run, under a budget
     offloaded_activations: int = 0  # the most bytes that a step has moved off the device
     retried_steps: int = 0  # after a failed allocation
     budget_excesses: tuple[str, ...] = ()  # where the budget was passed

@@ -18,7 +18,6 @@ from lightning_memopt.blocks.blocks import Blocks
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.recompute.advice import RecomputeAdvice
-from lightning_memopt.budget.plan import Plan
 from lightning_memopt.device import device_of
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import to_memory
@@ -29,6 +28,7 @@ from lightning_memopt.engine.selection import backend_for
 from lightning_memopt.errors import Notices
 from lightning_memopt.loss.chunked_loss import ChunkedLoss
 from lightning_memopt.loss.discovery import heads_of
+from lightning_memopt.loss.head import HeadSize
 from lightning_memopt.optim.fused import fused_on_cpu, is_fusable
 from lightning_memopt.optim.hooks import before_update
 from lightning_memopt.optim.parameters import weights_of
@@ -87,12 +87,12 @@ class Session:
 
     def prepare(
         self,
-        plan: Callable[[], ZeroSettings],
+        plan: Callable[[Sequence[Optimizer] | None], ZeroSettings],
         set_up: Callable[[], Sequence[Optimizer]],
         forward_context: Context,
         averages: Sequence[nn.Module],
     ) -> None:
-        """`plan` chooses what the options leave open. `set_up` places the model and builds the optimizers."""
+        """`set_up` places the model and builds the optimizers. `plan` chooses what is open, before and after that."""
         job = self.job
         with job.ranks.failing_together():
             self.materialize()
@@ -106,12 +106,31 @@ class Session:
             )
 
         # 2. Build the optimizers. They come before the sharding, which keeps the Parameters.
-        self.settings = plan()
+        self.settings = plan(None)
         if device_of(job.device).is_host and not self._keeps_weights_apart:
             to_memory(job.model.parameters())
         with self.spilling() if self._keeps_weights_apart else nullcontext():  # a precision may convert them
             self.optimizers = set_up()
+        self.settings = plan(self.optimizers)
+        self._shard_and_wrap(forward_context, averages)
 
+    def reshard(self, settings: ZeroSettings, forward_context: Context, averages: Sequence[nn.Module]) -> None:
+        """Moves to another backend of PyTorch's, which takes over the gradients and the optimizers' state."""
+        job = self.job
+        gradients = {weight: weight.grad for weight in job.model.parameters()}
+        self._wrappers.close()
+        if self.has_sharded_weights:
+            job.copies.gather(job.host_room())
+        self.backend.close(in_step=True)
+        self.settings, self.backend = settings, Backend(ZeroSettings(0), job)
+        for weight in gradients:
+            weight.grad = None
+        self._shard_and_wrap(forward_context, averages)
+        for weight, gradient in gradients.items():
+            weight.grad = gradient
+
+    def _shard_and_wrap(self, forward_context: Context, averages: Sequence[nn.Module]) -> None:
+        job = self.job
         # 3. Shard the weights, the gradients and the optimizers' state.
         with job.ranks.failing_together():
             blocks = find_blocks(job.model, self.options.layers)
@@ -322,23 +341,24 @@ class Session:
         if self.is_prepared:
             self.blocks.trim()
 
-    def use_plan(self, blocks: Mapping[str, nn.Module], plan: Plan, *, on_engine: bool, has_room: bool) -> None:
-        self.blocks.use_plan(blocks, plan.recompute, on_engine=on_engine, has_room=has_room)
+    def use_plan(
+        self,
+        blocks: Mapping[str, nn.Module],
+        modes: Mapping[str, str],
+        loss_rows: int | None,
+        resident: int,
+        *,
+        has_room: bool,
+    ) -> None:
+        on_engine = self.options.engine_is_chosen and self.options.engine != "torch"
+        self.blocks.use_plan(blocks, modes, on_engine=on_engine, has_room=has_room)
         if self._loss:
-            self._loss.limit_pieces(plan.loss_rows)
+            self._loss.limit_pieces(loss_rows)
         if self.mapped:
-            self.mapped.keep_at_most(plan.sharding.resident)
+            self.mapped.keep_resident(resident)
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Within this context, which a rank may enter alone, blocks run as they are and gather no weights."""
-        with (
-            self.blocks.suspended(),
-            self._loss.suspended() if self._loss else nullcontext(),
-            self.deepspeed.suspended() if self.deepspeed else nullcontext(),
-            self.job.placements.full_views.local(),
-        ):
-            yield
+    def deferred_heads(self) -> list[HeadSize]:
+        return self._loss.deferred_heads() if self._loss else []
 
     # Full weights
 

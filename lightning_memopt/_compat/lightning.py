@@ -8,7 +8,7 @@ import copy
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -68,8 +68,7 @@ CHECKPOINT_BROADCAST = Feature(
 PLANNER = Feature(
     "`memory_budget`",
     (
-        *_below("trainer.fit_loop", "_data_source", "epoch_loop.val_loop._data_source"),
-        *_below("trainer.fit_loop.epoch_loop", "automatic_optimization._make_closure"),
+        "trainer.fit_loop.epoch_loop.automatic_optimization._make_closure",
         "pl.core.optimizer._configure_optimizers",
         "trainer._results",
     ),
@@ -121,6 +120,17 @@ def is_users_hook(owner: object, hook: str) -> bool:
     author = f"{getattr(getattr(owner, hook, None), '__module__', None)}."
     is_library = author.startswith(tuple(f"{name}." for name in (*OUR_MODULES, "lightning_memopt")))
     return hasattr(owner, hook) and not is_library
+
+
+def callbacks_of(trainer: Trainer, kind: str = "Callback") -> list[Any]:
+    base = getattr(package_of(trainer).callbacks, kind, ())  # WeightAveraging is new in 2.6
+    return [callback for callback in trainer.callbacks if isinstance(callback, base)]  # type: ignore[attr-defined]
+
+
+def users_hooks(trainer: Trainer, names: Sequence[str]) -> dict[str, str]:
+    """Returns those of these hooks that the user has written: the name of each, by its class and name."""
+    owners = (trainer.lightning_module, *callbacks_of(trainer))
+    return {f"{type(owner).__name__}.{name}": name for owner in owners for name in names if is_users_hook(owner, name)}
 
 
 def load_with_plugin(plugin: Any, url: Any, weights_only: bool | None) -> dict[str, Any]:
@@ -470,21 +480,6 @@ def call_training_step(model: LightningModule, batch: Any) -> Any:
 
 def as_if_on_cpu(model: LightningModule) -> AbstractContextManager[None]:
     return attributes(model, _device=torch.device("cpu"))
-
-
-def new_training_loader(trainer: Trainer) -> Any:
-    """What `train_dataloader` returns, or what was passed to `fit`, before the Trainer adds its sampler."""
-    return trainer.fit_loop._data_source.dataloader()
-
-
-def new_validation_loader(trainer: Trainer) -> Any:
-    return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
-
-
-def validation_indices(model: LightningModule, loaders: int, index: int) -> tuple[int, ...]:
-    """Returns what `validation_step` is given after the first batch of one of its loaders."""
-    takes = package_of(model).utilities.signature_utils.is_param_in_hook_signature
-    return (0,) * takes(model.validation_step, "batch_idx", min_args=2) + (index,) * (loaders > 1)
 
 
 def around_closures(trainer: Trainer, run: Callable[..., Any]) -> AbstractContextManager[None]:

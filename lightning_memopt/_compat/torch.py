@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import logging
+import math
 import threading
 import types
 import warnings
@@ -428,10 +429,17 @@ def detach_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
             setattr(optimizer, name, type(table)())
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+def detach_reducer(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """Its hooks on the weights would otherwise stay for as long as anything refers to it."""
+    wrapper._remove_autograd_hooks()
+
+
+def has_users_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     everywhere = _module("torch.optim.optimizer")
-    own = [table for name, table in vars(optimizer).items() if name.startswith("_optimizer_step_")]
-    return any([*own, everywhere._global_optimizer_pre_hooks, everywhere._global_optimizer_post_hooks])
+    tables = [table for name, table in vars(optimizer).items() if name.startswith("_optimizer_step_")]
+    tables += [everywhere._global_optimizer_pre_hooks, everywhere._global_optimizer_post_hooks]
+    authors = (str(getattr(hook, "__module__", "")) for table in tables for hook in table.values())
+    return any(not author.startswith("lightning_memopt.") for author in authors)
 
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
@@ -476,6 +484,12 @@ def next_autograd_node() -> int:
 
 def autograd_node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def result_bytes(node: Any) -> int:
+    """Returns the size of the first result of the operator that made an autograd node."""
+    first = node._input_metadata[0]
+    return 0 if first.is_nested_tensor else math.prod(first.shape) * first.dtype.itemsize
 
 
 def running_autograd_node() -> int | None:

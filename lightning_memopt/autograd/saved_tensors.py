@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -60,7 +61,8 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
 
     def __init__(self, ignored: Iterable[Tensor]) -> None:
         self.total = 0
-        self._seen = {0, *map(storage_id, ignored)}
+        self._seen: WeakSet[torch.UntypedStorage] = WeakSet()  # the address of one that is offloaded may come again
+        self._seen.update(tensor.untyped_storage() for tensor in ignored if storage_id(tensor))
         # Only the innermost hooks run, and those around us, such as the model's own checkpointing, must not miss any.
         self._pack: Callable[[Tensor], Any]
         self._pack, unpack = active_saved_tensor_hooks() or (pack_checked, unpack_checked)
@@ -68,9 +70,9 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         super().__init__(torch.compiler.disable(self._count), unpack)  # as in `saving_with`
 
     def add(self, tensor: Tensor) -> None:
-        if (storage := storage_id(tensor)) not in self._seen:
+        if storage_id(tensor) and (storage := tensor.untyped_storage()) not in self._seen:
             self._seen.add(storage)
-            self.total += tensor.untyped_storage().nbytes()
+            self.total += storage.nbytes()
 
     def _count(self, tensor: Tensor) -> Any:
         self.add(tensor)

@@ -24,7 +24,7 @@ class ActivationOffload:
     """Moves the oldest first, since the backward pass needs those last. It needs neither blocks nor a trace."""
 
     def __init__(self, tier: Tier, watch: MemoryWatch, on_failure: Callable[[OSError], None]) -> None:
-        self.planned = 0  # how many bytes move whether or not memory is short
+        self.planned = 0.0  # how many bytes move whether or not memory is short
         self.headroom = 0  # what the step can allocate before it saves or reads the next tensor
         self.away = self.most_away = 0  # now, and in the latest step
         self.is_usable = True

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_memopt._compat.torch import UnderCompiler
-from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.torch import UnderCompiler, tensors_in
+from lightning_memopt.autograd.saved_tensors import SavedBytes, can_hook_saved_tensors, is_within_checkpoint
 from lightning_memopt.blocks.autotune import Autotuner
 from lightning_memopt.blocks.huggingface import cache_deferral, without_own_checkpointing
 from lightning_memopt.blocks.on_engine import OnEngine
@@ -20,7 +21,8 @@ from lightning_memopt.blocks.recompute.first_step import FirstStepChecks
 from lightning_memopt.blocks.recompute.walk import WALKED
 from lightning_memopt.blocks.recompute.wrapper import FirstRun, Recompute
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs, WhenCompiled
-from lightning_memopt.blocks.slicing import Slicing
+from lightning_memopt.blocks.selection import Segment, run_segments
+from lightning_memopt.blocks.slicing import SLICED, Slicing
 from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.engine.capture import Engine
@@ -55,7 +57,8 @@ class Block:
         engine = engine if setup.engine and not is_added else EngineUse.NEVER
         self.policy = BlockPolicy(setup.recompute or "off", engine=engine, is_optional=is_added)
         self.is_suspended = self.is_walked = self._is_under_compile = False
-        self.calls = 0
+        self.calls, self.mode = 0, self.policy.recompute
+        self.segments: list[Segment] = []  # of a Sequential, if they are blocks within this one
         self.on_entry: Callable[[], object] = bool
 
         self.slicing = Slicing(module)
@@ -75,10 +78,12 @@ class Block:
             self._gather_weights if setup.gathering else None,
             self._apply_policy,
             cache_deferral(module),
+            self._meter if setup.has_budget else None,
             self.slicing,
             self.on_engine,
             self._checks,
             partial(setup.advice.measure, module) if setup.advice else None,
+            self._count_kept if setup.has_budget else None,
             self.recompute if setup.replaces_checkpointing else None,
         ]
         self._run: Inner = BlockCall.run
@@ -89,6 +94,8 @@ class Block:
         if self.is_suspended:
             return forward(*args, **kwargs)
         self.on_entry()
+        if self.segments:
+            forward = partial(run_segments, self.module, self.segments, forward)
         return self._run(BlockCall(forward, args, kwargs), self.policy)
 
     def start_walk(self, forward: Forward, args: Args, kwargs: Kwargs) -> FirstRun | None:
@@ -97,6 +104,14 @@ class Block:
             return None
         self.calls, self.is_walked = self.calls + 1, True
         return self.recompute.start(forward, args, kwargs, replace(self.policy, is_optional=True))
+
+    def set_mode(self, mode: str) -> None:
+        """Takes one of recompute's modes, or of `SLICED`."""
+        self.mode, slices = mode, SLICED.get(mode, 1)
+        self.policy = replace(self.policy, recompute="layer" if slices > 1 else mode, slices=slices)
+
+    def end_step(self) -> None:
+        self.policy = replace(self.policy, in_step=False, is_measured=False, guard=None, usage=None, meter=None)
 
     def begin_step(self) -> None:
         self._checks.begin_step()
@@ -156,12 +171,28 @@ class Block:
                 policy = replace(policy, recompute="layer", is_optional=True, engine=EngineUse.NEVER)
         return inner(call, policy)
 
+    def _meter(self, inner: Inner, call: BlockCall, policy: BlockPolicy) -> Any:
+        return policy.meter(self, inner, call, policy) if policy.meter else inner(call, policy)
+
+    def _count_kept(self, inner: Inner, call: BlockCall, policy: BlockPolicy) -> Any:
+        if not (policy.meter and policy.usage and can_hook_saved_tensors()):
+            return inner(call, policy)
+        saved = SavedBytes([*self.module.parameters(), *self.module.buffers(), *tensors_in((call.args, call.kwargs))])
+        with saved:
+            output = inner(call, policy)
+        policy.usage.kept += saved.total
+        return output
+
     def _gathered(self) -> AbstractContextManager[None]:
         return self._setup.gathering(self.module) if self._setup.gathering else nullcontext()
 
     @contextmanager
     def _replaying(self, policy: BlockPolicy) -> Iterator[None]:
-        with self._setup.forward_context() if policy.in_step else nullcontext(), self._gathered():
+        with (
+            self._setup.forward_context() if policy.in_step else nullcontext(),
+            attributes(policy.meter, is_replaying=True) if policy.meter else nullcontext(),
+            self._gathered(),
+        ):
             yield
 
     def _fallbacks(self) -> Iterator[str]:

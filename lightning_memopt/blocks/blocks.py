@@ -12,12 +12,11 @@ from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.autograd.saved_tensors import bytes_kept_for
 from lightning_memopt.blocks.block import Block, BlockSetup
 from lightning_memopt.blocks.guard import MemoryGuard
-from lightning_memopt.blocks.policy import EngineUse, Usage
+from lightning_memopt.blocks.policy import BlockMeter, EngineUse, Usage
 from lightning_memopt.blocks.recompute.tuning import BlockTuner
 from lightning_memopt.blocks.rewind.reach import forget_classes
 from lightning_memopt.blocks.routing import routed
-from lightning_memopt.blocks.selection import segmented, with_those_beside
-from lightning_memopt.blocks.slicing import SLICED
+from lightning_memopt.blocks.selection import Segment, segmented, with_those_beside
 from lightning_memopt.blocks.substitutes import Substitutes
 from lightning_memopt.device import heap
 from lightning_memopt.errors import EngineError, listed
@@ -41,6 +40,7 @@ class Blocks:
         self._tuner: BlockTuner | None = None
         self._next: Mapping[str, nn.Module] | None = None
         self._usage: dict[str, Usage] = {}
+        self._meter: BlockMeter | None = None
         self._may_add_blocks, self._is_measured = False, setup.advice is not None
 
     @property
@@ -80,14 +80,18 @@ class Blocks:
     def use_plan(
         self, blocks: Mapping[str, nn.Module], modes: Mapping[str, str], *, on_engine: bool, has_room: bool
     ) -> None:
+        """A budget's blocks may lie within each other."""
         self.has_room = has_room
         if list(blocks.values()) != [block.module for block in self._in_use]:
             self._use(blocks)
         engine = EngineUse.ALWAYS if on_engine else EngineUse.IF_FASTER if has_room else EngineUse.NEVER
         for block in self._in_use:
-            slices = SLICED.get(mode := modes[block.name], 1)
-            own = EngineUse.NEVER if block.is_added else engine
-            block.policy = replace(block.policy, recompute="layer" if slices > 1 else mode, slices=slices, engine=own)
+            block.set_mode(modes[block.name])
+            block.policy = replace(block.policy, engine=EngineUse.NEVER if block.is_added else engine)
+            block.is_suspended = False
+
+    def block_of(self, module: nn.Module) -> Block:
+        return self._every[module]
 
     def _use(self, blocks: Mapping[str, nn.Module]) -> None:
         for name, module in blocks.items():
@@ -96,15 +100,22 @@ class Blocks:
         self._in_use = [self._every[module] for module in blocks.values()]
         in_use = set(self._in_use)
         for block in self.every:
-            block.policy = replace(block.policy, is_split=block not in in_use)
+            block.policy, block.segments = replace(block.policy, is_split=block not in in_use), []
+        inner = {each for module in blocks.values() for each in module.modules() if each is not module}
+        for segment in blocks.values():
+            if isinstance(segment, Segment) and self._every.get(segment.whole) in in_use:
+                self._every[segment.whole].segments = segment.siblings
+                inner.add(segment)
+        outermost = {name: module for name, module in blocks.items() if module not in inner}
         self._added_routes.close()
-        self._added_routes.enter_context(segmented(blocks))
+        self._added_routes.enter_context(segmented(outermost))
         for block in (block for block in self._in_use if block.is_added):
-            self._added_routes.enter_context(routed(block.module, block, when_compiled=block.when_compiled))
+            when_compiled = "bypass" if block.module in inner else block.when_compiled
+            self._added_routes.enter_context(routed(block.module, block, when_compiled=when_compiled))
         if self._heads is not None:
-            owners = Counter(module for block in blocks.values() for module in block.modules())
+            owners = Counter(module for block in outermost.values() for module in block.modules())
             taken = {*self._heads, *(module for module, count in owners.items() if count > 1)}
-            for block in in_use - self._substitutes.keys():
+            for block in {self._every[module] for module in outermost.values()} - self._substitutes.keys():
                 self._substitutes[block] = Substitutes(block, self._setup, taken, may_add_blocks=self._may_add_blocks)
 
     def _with_substitutes(self, block: Block) -> list[Block]:
@@ -138,32 +149,22 @@ class Blocks:
     def _stepping(self, is_training: bool, guard: MemoryGuard | None) -> Iterator[None]:
         with ExitStack() as stack:
             for owner in self._in_use:
-                usage = self._usage.get(owner.name)
+                usage, meter = self._usage.get(owner.name), self._meter
                 for block in self._with_substitutes(owner):
                     block.begin_step()
-                    policy = replace(
-                        block.policy, in_step=True, is_measured=self._is_measured, guard=guard, usage=usage
+                    block.policy = replace(
+                        block.policy, in_step=True, is_measured=self._is_measured, guard=guard, usage=usage, meter=meter
                     )
-                    stack.enter_context(attributes(block, policy=policy))
+                    stack.callback(block.end_step)
                 if is_training and owner in self._substitutes:
                     stack.enter_context(self._substitutes[owner].installed())
             yield
 
     @contextmanager
-    def counting(self) -> Iterator[dict[str, Usage]]:
-        """Yields what each block's recompute drops within this context."""
-        with attributes(self, _usage=(usage := {block.name: Usage() for block in self._in_use})):
+    def counting(self, meter: BlockMeter | None = None) -> Iterator[dict[str, Usage]]:
+        """Yields what each block's recompute drops within this context, in the calls that `meter` does not record."""
+        with attributes(self, _usage=(usage := {block.name: Usage() for block in self._in_use}), _meter=meter):
             yield usage
-        for block in self._in_use:
-            usage[block.name].slices = 1 if block.slicing.obstacle else block.slicing.slices
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Within this context the blocks run as they would without their wrappers, and nothing is counted."""
-        with ExitStack() as stack:
-            for block in self.every:
-                stack.enter_context(attributes(block, is_suspended=True))
-            yield
 
     def trim(self) -> None:
         """Returns the memory that the engine keeps for the next step."""

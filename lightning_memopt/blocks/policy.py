@@ -4,12 +4,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import nn
 
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs
+
+if TYPE_CHECKING:
+    from lightning_memopt.blocks.block import Block
 
 Gathering = Callable[[nn.Module], AbstractContextManager[None]]  # gives a block its full weights
 
@@ -26,7 +29,7 @@ class Usage:
 
     total: int = 0
     largest: int = 0  # of one call, which its replay brings back at once
-    slices: int = 1  # that a call was cut into
+    kept: int = 0  # all the same, besides the inputs. Only a budget's measured step counts it
 
     def add(self, count: int) -> None:
         self.total, self.largest = self.total + count, max(self.largest, count)
@@ -48,6 +51,7 @@ class BlockPolicy:
     is_measured: bool = False  # for the advice on recompute
     guard: MemoryGuard | None = None
     usage: Usage | None = None
+    meter: "BlockMeter | None" = None
 
 
 class BlockCall(NamedTuple):
@@ -66,3 +70,11 @@ Inner = Callable[[BlockCall, BlockPolicy], Any]
 class BlockWrapper(Protocol):
     def __call__(self, inner: Inner, call: BlockCall, policy: BlockPolicy, /) -> Any:
         """Returns the block's result, which `inner` computes through the remaining wrappers."""
+
+
+class BlockMeter(Protocol):
+    """Chooses how each call runs, and records it, in a step that a budget measures."""
+
+    is_replaying: bool
+
+    def __call__(self, block: "Block", inner: Inner, call: BlockCall, policy: BlockPolicy, /) -> Any: ...

@@ -14,7 +14,7 @@ from lightning_memopt.blocks.discovery import Named, children_with_weights, has_
 from lightning_memopt.blocks.rewind.variables import LIBRARIES, package_of
 from lightning_memopt.blocks.routing import Forward, routed
 
-_MOST_SPLITS = 3
+MOST_SPLITS = 3
 _DEEP_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)  # PyTorch's others save little but their input
 
 
@@ -41,9 +41,9 @@ def finer(
     `working` has the bytes that a replay of each needs. One under `least` stays, and an unknown one is split.
     """
     least = max(max(working.values(), default=0) / 2, least)
-    parts = {name: _parts_of(name, block) for name, block in blocks.items() if working.get(name, math.inf) >= least}
+    parts = {name: parts_of(name, block) for name, block in blocks.items() if working.get(name, math.inf) >= least}
     split = _distinct(dict(item for name, block in blocks.items() for item in parts.get(name) or [(name, block)]))
-    return split if splits < _MOST_SPLITS and split.keys() != blocks.keys() else None
+    return split if splits < MOST_SPLITS and split.keys() != blocks.keys() else None
 
 
 def inner_modules(name: str, block: nn.Module, taken: Collection[nn.Module]) -> list[Named]:
@@ -73,11 +73,15 @@ def segmented(blocks: Mapping[str, nn.Module]) -> Iterator[None]:
             wholes[block.whole], block = block.siblings, block.whole
     with ExitStack() as stack:
         for whole, segments in wholes.items():
-            stack.enter_context(routed(whole, partial(_run_segments, whole, segments)))
+            stack.enter_context(routed(whole, partial(_route_segments, whole, segments)))
         yield
 
 
-def _run_segments(whole: Any, segments: list[Segment], forward: Forward, args: Any, kwargs: Any) -> Any:
+def _route_segments(whole: Any, segments: list[Segment], forward: Forward, args: Any, kwargs: Any) -> Any:
+    return run_segments(whole, segments, forward, *args, **kwargs)
+
+
+def run_segments(whole: Any, segments: list[Segment], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs or list(whole) != [layer for segment in segments for layer in segment]:  # it has been changed since
         return forward(*args, **kwargs)
     (value,) = args
@@ -101,7 +105,7 @@ def _can_save(module: nn.Module) -> bool:
     return not is_pytorchs or isinstance(module, _DEEP_LAYERS) or bool(children_with_weights(module, ""))
 
 
-def _parts_of(name: str, block: nn.Module) -> list[Named]:
+def parts_of(name: str, block: nn.Module) -> list[Named]:
     if type(block).forward is nn.Sequential.forward and (segments := _segments(name, block)):
         return segments
     return inner_modules(name, block, ())

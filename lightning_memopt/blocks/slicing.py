@@ -27,28 +27,35 @@ class Slicing:
 
     def __init__(self, block: nn.Module) -> None:
         self.obstacle: str | None = None
-        self.slices = 1  # of the latest call that was sliced
+        self.slices = 1  # of the latest call
         self._block = block
         self._cuts: dict[Any, Cut] = {}
 
     def __call__(self, inner: Inner, call: BlockCall, policy: BlockPolicy) -> Any:
-        if policy.slices == 1 or policy.has_filled_cache or is_within_checkpoint() or is_within_function_transform():
-            return inner(call, policy)
-        (forward, args, kwargs, _), most_slices = call, policy.slices
-
         def compute(args: Args, kwargs: Kwargs) -> Any:
-            return inner(BlockCall(forward, args, kwargs), policy)
+            return inner(BlockCall(call.forward, args, kwargs), policy)
 
-        if not self.obstacle:
-            start = Snapshot(self._block, (), {})
+        self.slices = 1
+        if cut := self.cut_for(call, policy):
+            start, self.slices = Snapshot(self._block, (), {}), slices_of(cut.size, policy.slices)
             try:
-                if cut := self._cut_for(forward, args, kwargs, most_slices):
-                    self.slices = slices_of(cut.size, most_slices)
-                    return _joined(compute, (args, kwargs), cut, self.slices, partial(_require_unchanged, start))
+                return _joined(compute, (call.args, call.kwargs), cut, self.slices, partial(_require_unchanged, start))
             except NoCut as reason:
                 start.restore()
-                self.obstacle = str(reason)
-        return compute(args, kwargs)
+                self.obstacle, self.slices = str(reason), 1
+        return inner(call, policy)
+
+    def cut_for(self, call: BlockCall, policy: BlockPolicy) -> Cut | None:
+        """Returns how this call would be sliced, if it would."""
+        if policy.slices == 1 or self.obstacle or policy.has_filled_cache:
+            return None
+        if is_within_checkpoint() or is_within_function_transform():
+            return None
+        try:
+            return self._cut_for(call.forward, call.args, call.kwargs, policy.slices)
+        except NoCut as reason:
+            self.obstacle = str(reason)
+            return None
 
     def _cut_for(self, forward: Forward, args: Any, kwargs: Any, most_slices: int) -> Cut | None:
         leaves, rebuild = flattened((args, kwargs))

@@ -1,7 +1,7 @@
 """What a plan takes as given, and what it chooses."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,18 +10,15 @@ import torch
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.device import device_of
 
-MODES = ("off", "selective", "layer", *SLICED)  # each keeps less than the one before
+FINER = "finer blocks"  # the blocks within a block are recomputed or sliced too
+MODES = ("off", "selective", "layer", *SLICED, FINER)  # each keeps less than the one before
 # How the optimizer steps on one device without ZeRO. Each takes less memory than the one before.
 WHOLE, IN_PARTS, DROPPING, IN_BACKWARD = UPDATES = (
     "as a whole",
     "in parts",
-    "in parts, dropping the gradients",
+    "in parts, freeing the gradients before the next step",
     "during the backward pass",
 )
-
-
-def leanest_after_backward(updates: Sequence[str]) -> str:
-    return [each for each in updates if each != IN_BACKWARD][-1]
 
 
 @dataclass(frozen=True)
@@ -111,6 +108,15 @@ class Sharding(NamedTuple):
     backend: str | None = None
     resident: int = 0  # bytes of the offloaded state that stay on the device all the same
     update: str = WHOLE
+
+    @property
+    def earliness(self) -> int:
+        """Is 0 if the gradients stay for as long as under Lightning, and higher the sooner they are freed."""
+        return max(UPDATES.index(self.update) - UPDATES.index(IN_PARTS), 0)
+
+    def gathers(self, hardware: Hardware) -> bool:
+        """Tells whether blocks gather their weights, so that they run whole, and in step with the other ranks'."""
+        return self.stage == 3 and not self.is_mapped(hardware)
 
     @property
     def is_divisible(self) -> bool:

@@ -10,7 +10,7 @@ from lightning_memopt.blocks.guard import Entry
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.budget.cost.choice import cost_of
 from lightning_memopt.budget.cost.unsharded import ShardingCost
-from lightning_memopt.budget.plan import Hardware, Plan, Sharding
+from lightning_memopt.budget.plan import MODES, Hardware, Plan, Sharding
 from lightning_memopt.budget.profile import ARENA, HEAP, Cost, Curve, Profile
 from lightning_memopt.budget.state import ModelState
 from lightning_memopt.device.footprint import MIB, Footprint
@@ -32,14 +32,15 @@ class _Overheads:
 
 _OVERHEADS = {
     "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 0.08, (0.25, 0.25), 48 * MIB, 0.2, 8 * MIB),
-    "cuda": _Overheads(80 * MIB, 0, 0, 0.03, (0, 0)),
+    "cuda": _Overheads(80 * MIB, 0, 0, 0.1, (0, 0)),
 }
 
 # ONNX Runtime's memory on a GPU is not PyTorch's. Each session has library handles, and all share one arena.
-_RUNTIME_ON_CUDA = _Overheads(80 * MIB, 0, 240 * MIB, 0.03, (0, 0.25))
+_RUNTIME_ON_CUDA = _Overheads(80 * MIB, 0, 240 * MIB, 0.1, (0, 0.25))
 
 _KERNEL = 4 * MIB  # for all the shapes that one operator comes to see
 _UNFORESEEN = 0.05
+_GAPS_IN_STATE = 0.05  # that a GPU's allocator leaves around it
 _WANDERING = 0.5  # of a block's turnover, for each block up to this many:
 _BLOCKS_UNTIL_REUSE = 8
 
@@ -90,7 +91,10 @@ class Predictor:
         if plan.offloaded:
             return self.least_activations(plan), {}
         own = self.step(plan.sharding, plan.loss_rows).curve
-        frugal = {name: mode if mode in SLICED else "layer" for name, mode in plan.recompute.items()}
+        frugal = {
+            name: "layer" if mode in MODES[:2] and "layer" in profile.blocks.get(name, ()) else mode
+            for name, mode in plan.recompute.items()
+        }
         curve = (own + self.kept(replace(plan, recompute=frugal)) + gradients).sum(0)
         from_start, from_blocks = int(curve.max() - gradients[:, 0].sum()), {}
         for name, entry in sorted(profile.entries.items(), key=lambda item: item[1]):
@@ -189,10 +193,15 @@ class Step:
 
     def _gaps(self, temporaries: int, gradients: int) -> int:
         overheads, hardware = self._overheads, self.predictor.hardware
-        if hardware.is_enforced and not hardware.is_captured:  # what is freed is returned, if need be
+        if (
+            hardware.is_enforced and hardware.is_on_host and not hardware.is_captured
+        ):  # what is freed is returned, if need be
             return int(min(overheads.gaps, _UNFORESEEN) * temporaries)
         share = overheads.gaps + overheads.arena_gaps * (hardware.is_enforced and hardware.has_arena)
-        return int(share * (temporaries + gradients) + np.dot(overheads.turnover, self.predictor.profile.turnover))
+        lasting = 0 if hardware.is_on_host else _GAPS_IN_STATE * (self._resting.optimizer + self._resting.gradients)
+        return int(
+            lasting + share * (temporaries + gradients) + np.dot(overheads.turnover, self.predictor.profile.turnover)
+        )
 
     def _process(self, modes: Iterable[str]) -> int:
         """Returns what the process holds besides the model, once it has run steps in these modes."""
@@ -205,4 +214,5 @@ class Step:
         new = graph * len({"layer" if mode in SLICED else mode for mode in modes} - earlier)
         capture = overheads.capture * hardware.is_captured
         predicted = predictor.baseline + lasting + capture + graph * len(earlier)
+        predicted *= hardware.is_on_host or not predictor.held  # a GPU's libraries have all they need after a step
         return max(predicted, predictor.held + overheads.growth + capture * (not earlier)) + new

@@ -1,6 +1,8 @@
 """Finds the fastest plan that fits. It has no randomness and reads no clock."""
 
+import heapq
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -8,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from lightning_memopt.blocks.guard import Entry
-from lightning_memopt.budget.plan import IN_BACKWARD, MODES, UNSHARDED, WHOLE, Plan, Sharding
+from lightning_memopt.budget.plan import MODES, UNSHARDED, WHOLE, Plan, Sharding
 from lightning_memopt.budget.prediction import Predictor, Step
 from lightning_memopt.device.footprint import Footprint
 
@@ -21,12 +23,12 @@ class Choices:
 
     modes: Mapping[str, Sequence[str]]  # by block
     shardings: Sequence[Sharding] = (UNSHARDED,)
-    most_loss_rows: int | None = None
     host_room: float = math.inf
     may_offload: bool = False
     least_offloaded: int = 0
     updates: Sequence[str] = (WHOLE,)  # for a sharding of stage 0
     most_resident: float | None = None  # None to take the shardings' own
+    measured: Mapping[str, str] = field(default_factory=dict)  # modes that are known to go well together
 
     def frugal_modes(self) -> dict[str, str]:
         return {name: modes[-1] for name, modes in self.modes.items()}
@@ -64,12 +66,12 @@ class Search:
         return max(each.least_activations(_as_known_to(each, plan)) for each in self.predictors)
 
     def fastest(self, budget: float) -> Plan | None:
-        """An update during the backward pass comes last, since such a step cannot be taken back."""
+        """Gradients are freed early only if nothing else fits, since the user's code may want them."""
         starts = list(self._without_recompute())
-        last = [start for start in starts if start.sharding.update == IN_BACKWARD]
-        return self._fastest_from([start for start in starts if start not in last], budget) or self._fastest_from(
-            last, budget
-        )
+        for earliness in sorted({start.sharding.earliness for start in starts}):
+            if plan := self._fastest_from([each for each in starts if each.sharding.earliness == earliness], budget):
+                return plan
+        return None
 
     def _fastest_from(self, starts: Sequence[Plan], budget: float) -> Plan | None:
         def bound(start: Plan) -> float:
@@ -100,9 +102,8 @@ class Search:
         return self.seconds(plan) <= min(map(self.seconds, self._without_recompute()))
 
     def _without_recompute(self) -> Iterator[Plan]:
-        most = self.choices.most_loss_rows
         known = {rows for predictor in self.predictors for rows in predictor.profile.step if rows}
-        loss_rows = [most, *sorted((rows for rows in known if rows < (most or math.inf)), reverse=True)]
+        loss_rows = [None, *sorted(known, reverse=True)]
         # A block that the trace did not reach may run all the same, at a cost that is not known.
         modes = self.choices.frugal_modes() | {name: self.choices.modes[name][0] for name in self._traced}
         for sharding, rows in product(self._shardings(), loss_rows):
@@ -134,9 +135,12 @@ class Search:
 
     def _uniform(self, start: Plan) -> Iterator[Plan]:
         """Yields a plan for each mode, given to all blocks that may have it. These need the fewest compilations."""
-        for mode in dict.fromkeys(mode for modes in self.choices.modes.values() for mode in modes):
+        for mode in sorted({mode for modes in self.choices.modes.values() for mode in modes}, key=MODES.index):
             modes = {name: _nearest(mode, self.choices.modes[name]) for name in self._traced}
             yield Plan(self.choices.frugal_modes() | modes, start.sharding, start.loss_rows)
+        if self.choices.measured:
+            modes = {name: _nearest(mode, self.choices.modes[name]) for name, mode in self.choices.measured.items()}
+            yield Plan(modes, start.sharding, start.loss_rows)
         if not self.choices.modes:
             yield replace(start, heap_room=0)
 
@@ -151,6 +155,8 @@ class Search:
                 plans.append(self._sped_up(roomy := replace(plan, heap_room=start.heap_room), budget))
                 if self._most_resident(plan, budget) > plan.sharding.resident:  # the room may serve the state better
                     plans += [roomy, *[self._offloading(roomy, 0)] * self.choices.may_offload]
+                elif plan.recompute == start.recompute:  # no other is faster
+                    break
                 continue
             if peak <= budget:
                 plans.append(replace(plan, heap_room=int(budget - peak)))
@@ -176,28 +182,27 @@ class Search:
             Step(predictor, plan.sharding, _as_known_to(predictor, plan).loss_rows) for predictor in self.predictors
         ]
         kept = [predictor.kept(plan) for predictor in self.predictors]
-        changes = []
-        for name in reversed(self._traced):  # the last blocks hold their activations for the shortest time
-            for old, new in product(self.choices.modes[name], repeat=2):
-                if (gain := self._gain(name, old, new)) is not None:
-                    changes.append((gain, name, old, new))
-        changes.sort(key=lambda change: -change[0])
-        while True:
-            for _, name, old, new in changes:
-                if modes[name] != old:
-                    continue
-                trial = [
-                    curve + _difference(step.predictor, name, old, new) for step, curve in zip(steps, kept, strict=True)
-                ]
-                used = {*(modes | {name: new}).values()}
-                if all(
-                    step.footprint(curve, used).total <= budget - plan.heap_room
-                    for step, curve in zip(steps, trial, strict=True)
-                ):
-                    modes[name], kept = new, trial
-                    break
-            else:
-                return replace(plan, recompute=modes)
+        places, counts = {name: place for place, name in enumerate(self._traced)}, Counter(modes.values())
+        changes: list[tuple[float, int, str, str, str]] = []
+
+        def offer(name: str) -> None:
+            for new in self.choices.modes[name]:
+                if (gain := self._gain(name, modes[name], new)) is not None:
+                    # The last blocks hold their activations for the shortest time.
+                    heapq.heappush(changes, (-gain, -places[name], name, modes[name], new))
+
+        for name in self._traced:
+            offer(name)
+        while changes:
+            *_, name, old, new = heapq.heappop(changes)
+            if modes[name] != old:
+                continue
+            pairs = [(step, own + _difference(step.predictor, name, old, new)) for step, own in zip(steps, kept)]  # noqa: B905
+            used = counts - Counter([old]) + Counter([new])
+            if all(step.footprint(curve, used).total <= budget - plan.heap_room for step, curve in pairs):
+                modes[name], kept, counts = new, [curve for _, curve in pairs], used
+                offer(name)
+        return replace(plan, recompute=modes)
 
     def _gain(self, name: str, old: str, new: str) -> float | None:
         """Returns the seconds saved per byte kept, or None unless `new` comes before `old` and is no slower."""

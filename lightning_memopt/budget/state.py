@@ -1,17 +1,19 @@
 """The sizes of a model's weights and of its optimizer's state."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt.budget.forecast.fake_tensors import FakeTensors
-from lightning_memopt.budget.forecast.recording import Recorder
+from lightning_memopt._compat.torch import TorchDispatchMode, step_without_hooks, tensors_in
 from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.device import Accelerator
+from lightning_memopt.device.random import keeping_random_state
 from lightning_memopt.device.state_files import is_worth_a_file
 from lightning_memopt.optim.fused import is_fusable
 from lightning_memopt.optim.probe import is_known_as_elementwise, with_groups
@@ -40,7 +42,6 @@ class ModelState:
     largest_weight: int
     largest_block: int
     update: Update
-    optimized: frozenset[str]
     outside_blocks: int = 0  # of the weights
     small: int = 0  # the buffers, and the weights that are too small to go to a file
     small_trainable: int = 0
@@ -49,11 +50,11 @@ class ModelState:
 def state_of(
     model: nn.Module, blocks: Mapping[str, nn.Module], optimizers: Sequence[Optimizer], hardware: Hardware
 ) -> ModelState:
-    """Call it while the model has its fake tensors."""
-    stepped = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
+    """Without optimizers, the update is taken for Adam's."""
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     in_blocks = {weight for block in blocks.values() for weight in block.parameters()}
-    updates = [_update_of(optimizer, hardware) for optimizer in optimizers]
+    with keeping_random_state():
+        updates = [_update_of(optimizer, hardware) for optimizer in optimizers]
     return ModelState(
         weights=sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
         trainable=sum(weight.nbytes for weight in trainable.values()),
@@ -63,8 +64,6 @@ def state_of(
             (sum(weight.nbytes for weight in block.parameters()) for block in blocks.values()), default=0
         ),
         update=max(updates, key=lambda update: update.state, default=Update()),
-        # An optimizer that was built beforehand has the real weights, whose fakes cannot be told.
-        optimized=frozenset([name for name, weight in trainable.items() if id(weight) in stepped] or trainable),
         outside_blocks=sum(weight.nbytes for weight in model.parameters() if weight not in in_blocks),
         small=sum(each.nbytes for each in model.buffers()) + _small(model.parameters()),
         small_trainable=_small(trainable.values()),
@@ -92,19 +91,17 @@ def _tried_on(device: str, optimizer: Optimizer, hardware: Hardware) -> Update:
     probe.grad = torch.ones_like(probe)
     simplest: dict[str, Any] = {name: False for name in ("fused", "foreach", "capturable") if name in group}
     try:
-        inner = with_groups(optimizer, [{**group, **simplest, "params": [probe]}])
-        inner.step()
+        inner = with_groups(
+            optimizer, [{**{key: copy.copy(group[key]) for key in group}, **simplest, "params": [probe]}]
+        )
+        step_without_hooks(inner)
         state = sum(value.nbytes for value in inner.state[probe].values() if isinstance(value, Tensor) and value.ndim)
-        with Recorder(FakeTensors(None), guess=False) as recorder:
-            inner.step()
+        with _Temporaries() as made:
+            step_without_hooks(inner)
     except Exception:  # it needs a closure or another device
         return Update()
-    made = [buffer for operation in recorder.operations for buffer in operation.makes]
-    alive = [sum(other.size for other in made if other.born <= new.born < (other.died or 1 << 62)) for new in made]
     all_at_once = bool(group.get("foreach")) or (not on_cpu and "foreach" in group and not has_chosen)
-    temporaries = (
-        0 if fuses or group.get("fused") else min(max(alive, default=0) / probe.nbytes, 1 if all_at_once else 9)
-    )
+    temporaries = 0 if fuses or group.get("fused") else min(made.most / probe.nbytes, 1 if all_at_once else 9)
     return Update(
         state / probe.nbytes,
         temporaries,
@@ -112,3 +109,19 @@ def _tried_on(device: str, optimizer: Optimizer, hardware: Hardware) -> Update:
         is_guess=False,
         is_elementwise=is_known_as_elementwise(optimizer),
     )
+
+
+class _Temporaries(TorchDispatchMode):
+    """Finds the most bytes that the tensors made within it take at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.most = 0
+        self._alive: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        operands = {each.untyped_storage() for each in tensors_in((args, kwargs))}
+        self._alive.update({each.untyped_storage() for each in tensors_in(result)} - operands)
+        self.most = max(self.most, sum(storage.nbytes() for storage in self._alive))
+        return result

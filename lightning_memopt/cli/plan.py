@@ -1,9 +1,10 @@
 """`memopt plan`: what a recipe would need, on any hardware, without its weights or its data."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -11,21 +12,28 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.budget.plan import Hardware, Plan
+from lightning_memopt.budget import sharding
+from lightning_memopt.budget.baseline import process_bytes, rounded
+from lightning_memopt.budget.batches import batch_size_of, batch_tensors
+from lightning_memopt.budget.forecast.dry_run import DryRun
+from lightning_memopt.budget.forecast.planner import Forecaster
+from lightning_memopt.budget.lightning import Loop, hardware_for
+from lightning_memopt.budget.lossy import lossy_savings
+from lightning_memopt.budget.plan import WHOLE, Hardware, Plan
+from lightning_memopt.budget.planner import Constraints, Solution
 from lightning_memopt.budget.prediction import Predictor
+from lightning_memopt.budget.refusal import nothing_fits
 from lightning_memopt.budget.search import Choices, Search
+from lightning_memopt.budget.wording import as_python, described
 from lightning_memopt.cli import output
 from lightning_memopt.cli.config import build, compose
 from lightning_memopt.device import Accelerator
-from lightning_memopt.device.footprint import size
+from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.optim.probe import is_per_parameter
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.tensor.model import as_one_rank
-from lightning_memopt.trainer import planning
-from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensors
-from lightning_memopt.trainer.planner import Choice, Given, Planner
-from lightning_memopt.trainer.refusal import nothing_fits
-from lightning_memopt.trainer.sharding_choice import choose_sharding, worthwhile_updates
+from lightning_memopt.trainer.loop import training_of
 
 _HELP = """usage: memopt plan [KEY=VALUE ...]
 
@@ -34,6 +42,8 @@ It takes the overrides of `memopt train`, and the hardware need not be here:
 
   memopt plan recipe=pretrain model=llama_7b trainer.accelerator=cuda trainer.devices=8 strategy.memory_budget=22GiB"""
 _ALTERNATIVES = 3
+# Round figures for a GPU that is not here: what lies outside the allocator, and what its process holds on the host.
+_CONTEXT, _NCCL, _HOST_PROCESS = 600 * MIB, 400 * MIB, 2048 * MIB
 _DEVICES = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "auto": "cuda" if Accelerator.count() else "cpu"}
 
 
@@ -57,7 +67,7 @@ def plan(config: DictConfig) -> str:
     here = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "logger": False, "enable_checkpointing": False}
     trainer = build(config.trainer, **here)
     options = options.with_backend(trainer.precision)
-    hardware = replace(planning.hardware_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
+    hardware = replace(hardware_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
     model, batch = _without_weights(config, trainer)
     split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
     with split if options.tensor_parallel > 1 else nullcontext():
@@ -98,57 +108,73 @@ def _without_weights(config: DictConfig, trainer: L.Trainer) -> tuple[L.Lightnin
 def _sections(
     dry_run: DryRun, batch: Any, trainer: L.Trainer, options: Options, devices: int, written: Any
 ) -> list[str]:
-    hardware = dry_run.hardware
+    hardware, state = dry_run.hardware, dry_run.state
     if (asked := options.memory_budget) is None:
-        predictor = Predictor(dry_run.profile(batch), dry_run.state, hardware, _process(hardware)[0])
+        predictor = Predictor(dry_run.profile(batch), state, hardware, _process(hardware))
         modes = dict.fromkeys(dry_run.blocks, options.recompute or "off")
-        as_set = Plan(modes, planning.as_set(options), None, predictor.useful_heap_room)
-        return [*_described(Search([predictor], Choices({})), as_set), _call(as_set, options, written)]
+        as_set = Plan(modes, sharding.as_set(options), None, predictor.useful_heap_room)
+        return [*_described(Search([predictor], Choices({})), as_set, devices), _call(as_set, options, written)]
     if asked.is_share and not (hardware.is_on_host or Accelerator.count()):
         raise ConfigurationError(f"memory_budget={asked.written} is a share of a GPU that is not here. Give a size.")
-    budget, planner = asked.bytes_on(torch.device(hardware.device, 0), devices), Planner(dry_run, options)
-    given = Given(planning.open_shardings(options, hardware), cache(partial(_process, hardware)), hardware.accumulation)
-    here = torch.device(hardware.device if Accelerator.count() else "cpu")
-    given = replace(given, updates=worthwhile_updates(dry_run, trainer, here))
-    choose = partial(planner.choose, [batch], limit=budget)
-    choice, given, note = choose_sharding(choose, given, budget, planner, trainer, here)
-    batch_size = batch_size_of(batch)
-    if choice.peak > budget:
+    budget, forecaster = asked.bytes_on(torch.device(hardware.device, 0), devices), Forecaster(dry_run, options, batch)
+    constraints, note = _constraints(dry_run, trainer, options)
+    best, batch_size = forecaster.solve(constraints, budget), batch_size_of(batch)
 
-        def fits(rows: int) -> bool:
-            return (
-                choose(replace(given, accumulation=given.accumulation * batch_size // rows), rows=rows).peak <= budget
-            )
+    def fits(rows: int) -> bool:
+        accumulating = replace(constraints.hardware, accumulation=hardware.accumulation * batch_size // rows)
+        return forecaster.solve(replace(constraints, hardware=accumulating), budget, rows).peak <= budget
 
-        raise nothing_fits(planner, budget, choice, choice.peak, batch_size, fits, note)
-    largest = _largest_batch(planner, batch, given, budget, choice)
+    if best.peak > budget:
+        lossy = lossy_savings(dry_run.module, dry_run.blocks.values(), state, best.footprint)
+        raise nothing_fits(
+            options,
+            budget,
+            best,
+            step="training_step",
+            needed=best.peak,
+            batch_size=batch_size,
+            fits=fits,
+            lossy=lossy,
+            note=note,
+        )
+    largest = _largest_batch(partial(forecaster.solve, constraints, 0), batch_size, budget, best)
     return [
-        *_described(choice.search, choice.plan),
-        *_alternatives(choice, budget),
+        *_described(best.search, best.plan, devices),
+        *_alternatives(best, budget),
         f"The largest batch that fits is {largest} on each device.",
-        _call(choice.plan, options, written),
+        _call(best.plan, options, written),
     ]
 
 
-def _process(hardware: Hardware) -> tuple[int, int]:
+def _constraints(dry_run: DryRun, trainer: L.Trainer, options: Options) -> tuple[Constraints, str]:
+    """Also returns why some shardings were left out."""
+    engine = options.engine if options.engine_is_chosen else "torch"
+    hardware, optimizers = replace(dry_run.hardware, engine=engine, is_enforced=True), dry_run.optimizers
+    first, *others = sharding.open_shardings(options, hardware)
+    about = dry_run.module, training_of(trainer), optimizers
+    reasons = {each: sharding.obstacle(each, options, hardware, *about) for each in others}
+    shardings = [first, *(each for each in others if not reasons[each])]
+    is_apart = optimizers and all(is_per_parameter(each, torch.device("cpu")) for each in optimizers)
+    updates = Loop(trainer).exact_updates(optimizers) if is_apart and hardware.ranks == 1 else (WHOLE,)
+    updates = sharding.worthwhile(updates, dry_run.state)
+    reason = next(filter(None, reasons.values()), None)
+    constraints = Constraints(dry_run.state, hardware, shardings, _process(dry_run.hardware), updates=updates)
+    return constraints, f"Some ZeRO settings were left out, as {reason}." if reason else ""
+
+
+def _process(hardware: Hardware) -> int:
     """This process has imported what a training process would."""
-    held = planning.process_bytes(torch.device("cpu"), hardware.engine) if hardware.is_on_host else 0
-    return planning.as_baseline(held), 0
+    if hardware.is_on_host:
+        return rounded(process_bytes(torch.device("cpu"), hardware.engine))
+    return _CONTEXT + _NCCL * (hardware.ranks > 1)
 
 
-def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choice: Choice) -> int:
+def _largest_batch(smallest_for: Callable[[int], Solution], fitting: int, budget: int, best: Solution) -> int:
     """Each trace takes seconds. But the lowest peak grows almost in a line with the batch, so few are needed."""
-
-    def lowest_peak(found: Choice) -> int:
-        return found.search.peak(found.search.smallest())
-
-    fitting, failing = batch_size_of(batch), math.inf
-    earlier, rows = (fitting, lowest_peak(choice)), 4 * fitting
+    failing = math.inf
+    earlier, rows = (fitting, best.search.peak(best.search.smallest())), 4 * fitting
     while failing > fitting + 1:
-        found = planner.choose([batch], given, 0, rows)
-        peak = lowest_peak(found)
-        if not found.layout.splits:  # finer blocks are better at some sizes only
-            given = replace(given, layout=found.layout)
+        peak = smallest_for(rows).peak
         fitting, failing = (rows, failing) if peak <= budget else (fitting, rows)
         slope = (peak - earlier[1]) / (rows - earlier[0])
         guess = rows + (budget - peak) / slope if slope > 0 else 4 * rows
@@ -156,7 +182,7 @@ def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choi
     return fitting
 
 
-def _described(search: Search, plan: Plan) -> list[str]:
+def _described(search: Search, plan: Plan, devices: int) -> list[str]:
     peak, [predictor] = search.footprint(plan), search.predictors
     rows = [*vars(peak).items(), ("peak", peak.total)]
     on_cpu = predictor.hardware.is_on_host
@@ -165,16 +191,21 @@ def _described(search: Search, plan: Plan) -> list[str]:
     if on_disk := predictor.cost(plan).disk_bytes() + plan.offloaded * on_cpu:
         rows.append(("on disk", on_disk))
     table = [f"  {kind:<15}{size(count):>10}" for kind, count in rows]
-    return [f"Plan: {planning.described(plan)}.", "\n".join(["On each device, at the moment of the peak:", *table])]
+    # Until it is sharded, each process has the model as it was built. At stage 3 that can lie on a disk.
+    each_process = (
+        peak.total if on_cpu else _HOST_PROCESS + max(held, predictor.state.weights * (plan.sharding.stage < 3))
+    )
+    node = f"A node with {devices} of them needs about {size(devices * each_process)} of host memory, without data loaders."
+    return [f"Plan: {described(plan)}.", "\n".join(["On each device, at the moment of the peak:", *table, node])]
 
 
-def _alternatives(choice: Choice, budget: int) -> list[str]:
+def _alternatives(choice: Solution, budget: int) -> list[str]:
     """Lists the best plan of each other kind: with another sharding, other modes, or with or without offload."""
     search, best = choice.search, dict[Any, Plan]()
     for plan in (choice.plan, *search.all_that_fit(budget)):
         best.setdefault((plan.sharding[:3], frozenset(plan.recompute.values()), bool(plan.offloaded)), plan)
     lines = [
-        f"  {choice.seconds / search.seconds(plan):.2f}x  {planning.described(plan)}"
+        f"  {choice.seconds / search.seconds(plan):.2f}x  {described(plan)}"
         for plan in list(best.values())[1 : 1 + _ALTERNATIVES]
     ]
     return (
@@ -188,4 +219,4 @@ def _call(plan: Plan, options: Options, written: Any) -> str:
     arguments |= {"zero_stage": plan.sharding.stage or None, "offload": plan.sharding.offload}
     if plan.sharding.stage and not options.zero.stage:  # under bf16-true a stage that is set by hand chooses otherwise
         arguments["zero_backend"] = plan.sharding.backend
-    return f"strategy = {planning.as_python(arguments)}"
+    return f"strategy = {as_python(arguments)}"

@@ -1,6 +1,8 @@
-"""A GPU, whose memory is what PyTorch's allocator has handed out. Only CUDA's are tested."""
+"""A GPU. `in_use` and `peak` are what PyTorch's allocator has handed out. Only CUDA's are tested."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 from lightning_memopt.device.base import Device
 from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.tiers import PinnedMemory, Tier
+
+_taken_peaks: dict[int, int] = {}  # by device
 
 
 class Accelerator(Device):
@@ -51,17 +55,48 @@ class Accelerator(Device):
         return self.capacity() - self.uncounted() - self.in_use()
 
     def peak(self) -> int:
-        return torch.accelerator.max_memory_allocated(self._index)
+        return max(torch.accelerator.max_memory_allocated(self._index), _taken_peaks.get(self._index, 0))
 
     def reset_peak(self) -> bool:
-        if self.peak():  # else the allocator may not have started, and would raise
-            torch.accelerator.reset_peak_memory_stats(self._index)
+        self.take_peaks()
+        del _taken_peaks[self._index]
         return True
+
+    def take_peaks(self) -> tuple[int, int]:
+        """Returns the most that was allocated and reserved since the last call, which `peak` goes on to remember."""
+        peaks = torch.accelerator.max_memory_allocated(self._index), self.reserved_peak()
+        _taken_peaks[self._index] = max(_taken_peaks.get(self._index, 0), peaks[0])
+        if any(peaks):  # else the allocator may not have started, and would raise
+            torch.accelerator.reset_peak_memory_stats(self._index)
+        return peaks
+
+    def reserved(self) -> int:
+        return torch.accelerator.memory_reserved(self._index)
+
+    def reserved_peak(self) -> int:
+        return torch.accelerator.max_memory_reserved(self._index)
+
+    def empty_cache(self) -> None:
+        self._module.empty_cache()
+
+    def allocator_limit(self) -> int:
+        """Returns the most that the allocator may reserve."""
+        return int(self._module.get_per_process_memory_fraction(self._index) * self.capacity())
+
+    @contextmanager
+    def limited_to(self, count: int) -> Iterator[None]:
+        """Within this context the allocator gives its cache back rather than reserve more, and fails if it must."""
+        fraction = self._module.get_per_process_memory_fraction(self._index)
+        self._module.set_per_process_memory_fraction(min(max(count, 0) / self.capacity(), fraction), self._index)
+        try:
+            yield
+        finally:
+            self._module.set_per_process_memory_fraction(fraction, self._index)
 
     def uncounted(self) -> int:
         """Returns what lies outside PyTorch's allocator: contexts, libraries, ONNX Runtime and other processes."""
         free, total = self._module.mem_get_info(self._index)
-        return total - free - torch.accelerator.memory_reserved(self._index)
+        return total - free - self.reserved()
 
     def tier_below(self, folder: Path | None) -> Tier:
         return PinnedMemory(self.torch_device)

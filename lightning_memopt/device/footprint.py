@@ -1,6 +1,6 @@
 """Amounts of memory."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 MIB = 1 << 20
 
@@ -17,7 +17,7 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        return sum(astuple(self))
+        return self.weights + self.gradients + self.optimizer + self.activations + self.other
 
     def __str__(self) -> str:
         largest_first = sorted(vars(self).items(), key=lambda item: -item[1])

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import step_without_hooks
 from lightning_memopt.device import device_of
+from lightning_memopt.optim.freed_gradient import has_gradient
 from lightning_memopt.optim.fused import can_fuse, is_fusable
 from lightning_memopt.optim.probe import why_not_elementwise, with_groups
 
@@ -75,7 +76,7 @@ class ChunkedStep:
         """Updates the weights that have a gradient. It may be called for some ahead of the optimizer's own step."""
         start = self._begin()
         for group, settings in zip(self._optimizer.param_groups, start.groups, strict=True):
-            weights = [each for each in group["params"] if each.grad is not None and (among is None or each in among)]
+            weights = [each for each in group["params"] if (among is None or each in among) and has_gradient(each)]
             while weights:
                 self._placement.expect(weights, self._optimizer)
                 part = weights[: _how_many(weights)]

@@ -1,8 +1,8 @@
 """Lowers the memory of an update on one device that has nowhere to offload to."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -12,31 +12,31 @@ from torch.optim import Optimizer
 from lightning_memopt.autograd.graph import weights_reached_by
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.optim.chunked_step import ChunkedStep, StatePlacement
+from lightning_memopt.optim.freed_gradient import free_gradients
 from lightning_memopt.optim.hooks import around_update
 from lightning_memopt.optim.parameters import weights_of
 
 
-class OptimizerInBackward:
+class OptimizerInBackward(StatePlacement):
     """Serves an optimizer that treats its tensors apart."""
 
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._update = optimizer, ChunkedStep(optimizer, device, StatePlacement())
-        self.drops_gradients = False
+    def __init__(self, optimizer: Optimizer, device: torch.device, error: Callable[[], Exception]) -> None:
+        """`error` is for whoever reads a gradient that has been freed."""
+        self._optimizer, self._update, self._error = optimizer, ChunkedStep(optimizer, device, self), error
+        self.frees_gradients = False  # each as soon as its weight is updated
+        self.freed = 0  # bytes, in the latest backward pass
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self) -> AbstractContextManager[None]:
         """Within this context the optimizer updates a few weights at a time."""
+        return around_update(self._optimizer, self._update.instead)
 
-        def drop(*_: object) -> None:
-            if self.drops_gradients:
-                self._optimizer.zero_grad()
-
-        with around_update(self._optimizer, self._update.instead), self._optimizer.register_step_post_hook(drop):
-            yield
+    def after_weights(self, weights: Sequence[nn.Parameter], optimizer: Optimizer) -> None:
+        if self.frees_gradients:
+            free_gradients(weights, self._error)
 
     @contextmanager
-    def during_backward(self, loss: Tensor, blocks: Sequence[nn.Module]) -> Iterator[None]:
-        """Within this context a block is updated once the backward pass has left it.
+    def during_backward(self, loss: Tensor, blocks: Sequence[nn.Module], is_due: Callable[[], bool]) -> Iterator[None]:
+        """Within this context the blocks that the backward pass has left are updated, whenever that `is_due`.
 
         A block that has all its gradients may still be replayed for its input's, so it waits for a later gradient.
         """
@@ -52,10 +52,9 @@ class OptimizerInBackward:
                     "A weight got a second gradient after its update in the backward pass, as under a reentrant "
                     "checkpoint. Use `use_reentrant=False`, or a larger `memory_budget`."
                 )
-            if ready:
+            if ready and is_due():
+                self.frees_gradients, self.freed = True, self.freed + sum(each.nbytes for each in ready)
                 self._update.update(ready)
-                for each in ready:
-                    each.grad = None
                 done.update(ready)
                 ready.clear()
             awaited[block].discard(weight)

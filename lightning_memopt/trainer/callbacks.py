@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_memopt._compat import lightning
-from lightning_memopt._compat.lightning import Trainer, checkpoint_folder, package_of
+from lightning_memopt._compat.lightning import Trainer, callbacks_of, checkpoint_folder, package_of, users_hooks
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.checkpoint.folders import local_path
@@ -82,22 +82,6 @@ def tensors_of_callbacks(trainer: Trainer) -> Iterator[Tensor]:
     """Yields those in the callbacks' attributes, such as a hand-written moving average."""
     for value in (value for callback in callbacks_of(trainer) for value in vars(callback).values()):
         yield from value.parameters() if isinstance(value, nn.Module) else tensors_in(value)
-
-
-def callbacks_of(trainer: Trainer, kind: str = "Callback") -> list[Any]:
-    base = getattr(lightning.package_of(trainer).callbacks, kind, ())  # WeightAveraging is new in 2.6
-    return [callback for callback in trainer.callbacks if isinstance(callback, base)]  # type: ignore[attr-defined]
-
-
-def users_hooks(trainer: Trainer, names: Sequence[str]) -> dict[str, str]:
-    """Returns those of these hooks that the user has written: the name of each, by its class and name."""
-    owners = (trainer.lightning_module, *callbacks_of(trainer))
-    return {
-        f"{type(owner).__name__}.{name}": name
-        for owner in owners
-        for name in names
-        if lightning.is_users_hook(owner, name)
-    }
 
 
 def _has_network_among_hyperparameters(trainer: Trainer) -> bool:

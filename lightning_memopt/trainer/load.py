@@ -83,7 +83,7 @@ def _from_path(
                     # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
                     load = partial(torch.load, location, "cpu", weights_only=weights_only)
                     if "loops" in (checkpoint := load(mmap=True)):
-                        return _mapped_or_read(run, checkpoint, load)
+                        return checkpoint if run.session.is_sharded or run.session.budget else load()
             except pickle.UnpicklingError as error:
                 if weights_only is False:
                     raise
@@ -112,16 +112,6 @@ def _require_objects_to_be_hyper_parameters(path: Path, refusal: pickle.Unpickli
         ) from refusal
 
 
-def _mapped_or_read(run: Run, mapped: dict[str, Any], read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """A rank under ZeRO copies out its shard. Any other optimizer would keep the mapping."""
-    if run.session.is_sharded:
-        return mapped
-    if not run.session.budget:
-        return read()
-    with PagingOut(mapped):  # the weights stay mapped, so as not to be in memory twice
-        return {key: value if key == "state_dict" else copy.deepcopy(value) for key, value in mapped.items()}
-
-
 @contextmanager
 def _paging_out(run: Run, saved: Any) -> Iterator[None]:
     with PagingOut(saved) if run.session.budget else nullcontext(), state_files.loading():
@@ -132,6 +122,7 @@ def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
     job, saved = run.session.job, checkpoint["state_dict"]
     model, placements = job.model, job.placements
     left_out = frozen.left_out(checkpoint)
+    run.resumed_sharding = lightning_format.own_section(checkpoint).get("sharding") or {}
     run.session.materialize()
     with placements.full_views.local():
         frozen.require_same_base(checkpoint, model, run.session.full_value)
@@ -163,7 +154,10 @@ def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
         saved = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves them
         session.backend.load_optimizers(own, {**saved, **placements.cut_weights(model, saved)})
 
-    with placements.full_views.local(state=True), _paging_out(run, checkpoint if session.is_sharded else None):
+    with placements.full_views.local(state=True), _paging_out(run, checkpoint):
+        if session.budget and not session.is_sharded and not _is_lazy(checkpoint["state_dict"]):
+            # The file is mapped. A rank under ZeRO copies out its shard, but any other optimizer would keep the mapping.
+            checkpoint = {**checkpoint, "optimizer_states": copy.deepcopy(checkpoint["optimizer_states"])}
         if _loads_as_it_is(run, checkpoint):
             for optimizer, state in zip(run.trainer.optimizers, checkpoint["optimizer_states"], strict=False):
                 optimizer.load_state_dict(state)  # whatever form the optimizer gave its state

@@ -1,6 +1,7 @@
 """Adapts a session to one call of `fit`, `validate`, `test` or `predict`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.torch import detach_reducer, has_users_step_hooks
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.errors import ConfigurationError, Notices
@@ -30,12 +33,12 @@ from lightning_memopt.trainer import callbacks, preemption, sampling
 from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.checkpoint_broadcast import same_checkpoint
 from lightning_memopt.trainer.data_position import Progress
-from lightning_memopt.trainer.planning import training_of
+from lightning_memopt.trainer.loop import batches_left, training_of
 from lightning_memopt.trainer.tensor_parallel import TensorParallelLoop
 
 if TYPE_CHECKING:
-    from lightning_memopt.trainer.budget import Budgeting
-    from lightning_memopt.trainer.enforcement import Enforcement
+    from lightning_memopt.budget.controller import Budgeting
+    from lightning_memopt.budget.enforcement import Enforcement
 
 _KINDS: dict[str, StepKind] = {
     "training_step": "training",
@@ -75,7 +78,8 @@ class Run:
         self.progress = Progress(trainer, self.ranks, notices) if self.is_fitting else None
         self.budgeting: Budgeting | None = None
         self.enforcement: Enforcement | None = None
-        self.is_open, self.is_accumulating = True, False
+        self.resumed_sharding: Mapping[str, Any] = {}  # what a checkpoint says of the budget's choice
+        self.is_open, self.is_accumulating, self._has_updated = True, False, False
         self._tensor: TensorParallelLoop | None = None
         self._are_ranks_in_step = self._is_first_training_step = True
         self._resources, self._adaptations, self._watching = ExitStack(), ExitStack(), ExitStack()
@@ -85,24 +89,28 @@ class Run:
 
     # Setting up and tearing down
 
-    def plan(self) -> ZeroSettings:
-        """Lets a memory budget choose the ZeRO stage and offload, the first time that it is called."""
+    def plan(self, optimizers: Sequence[Optimizer] | None = None) -> ZeroSettings:
+        """Lets a memory budget choose the ZeRO stage and offload: at the first call, and again with the optimizers."""
         session = self.session
         if session.options.memory_budget and not self.budgeting:
-            from lightning_memopt.trainer.budget import Budgeting
-            from lightning_memopt.trainer.enforcement import Enforcement
+            from lightning_memopt.budget.controller import Budgeting
+            from lightning_memopt.budget.enforcement import Enforcement
+            from lightning_memopt.budget.lightning import Loop
 
             lightning.require(lightning.PLANNER, self.trainer)
             session.materialize()
-            self.budgeting = Budgeting(self.trainer, session)
-            self.enforcement = Enforcement(self.trainer, session, self.budgeting)
+            self.budgeting = Budgeting(loop := Loop(self.trainer), session)
+            self.enforcement = Enforcement(loop, session, self.budgeting)
             self._watching.enter_context(self.enforcement.running())
-            session.budget, session.settings = self.budgeting.budget, self.budgeting.choose_zero()
+            session.budget = self.budgeting.budget - self.budgeting.watch.overhead
+            session.settings = self.budgeting.before_optimizers()
+        if self.budgeting and optimizers is not None:
+            session.settings = self.budgeting.with_optimizers(optimizers, self.resumed_sharding)
+            self._unwrap_unless_replicated(session.settings)
         return session.settings
 
     def set_up(self, lightnings_own: Callable[[], None]) -> None:
-        trainer, session, enter = self.trainer, self.session, self._adaptations.enter_context
-        precision = trainer.precision_plugin
+        trainer, session = self.trainer, self.session
         session.job.training = training_of(trainer)  # `setup` hooks may have changed it
         _require_replayable(trainer, session.options)
         if self.is_fitting and self.ranks.rank == 0:
@@ -113,14 +121,22 @@ class Run:
 
         def build_optimizers() -> Sequence[Optimizer]:
             if self.budgeting:
-                self.budgeting.begin_setting_up()
+                setting_up.enter_context(self.budgeting.setting_up())
             with self._not_broadcasting_shards(), self._tensor.setting_up() if self._tensor else nullcontext():
                 lightnings_own()
             return trainer.optimizers if self.is_fitting else []
 
-        session.prepare(self.plan, build_optimizers, precision.forward_context, callbacks.averages(trainer))
-        if self.budgeting and self.enforcement:
-            self.budgeting.end_setting_up()
+        with ExitStack() as setting_up:
+            context = trainer.precision_plugin.forward_context
+            session.prepare(self.plan, build_optimizers, context, callbacks.averages(trainer))
+        self._adapt()
+        if self.progress:
+            self._resources.enter_context(self.progress.following())
+            self._resources.enter_context(preemption.Preemption(trainer, self.ranks, self.notices).watching())
+
+    def _adapt(self) -> None:
+        trainer, session, enter = self.trainer, self.session, self._adaptations.enter_context
+        if self.enforcement:
             enter(lightning.around_closures(trainer, self.enforcement.surviving))
         if self._tensor:
             enter(self._tensor.adapting())
@@ -133,13 +149,33 @@ class Run:
             step = DeepSpeedStep(trainer, session.deepspeed.optimizer, session.job)
             enter(step.installed())
             enter(attributes(self, grad_norm=step.grad_norm))
-        if self.progress:
-            self._resources.enter_context(self.progress.following())
-            self._resources.enter_context(preemption.Preemption(trainer, self.ranks, self.notices).watching())
+
+    def _unwrap_unless_replicated(self, settings: ZeroSettings) -> None:
+        strategy = self.trainer.strategy
+        if settings.stage and isinstance(strategy.model, DistributedDataParallel):
+            detach_reducer(strategy.model)
+            strategy.model = self.trainer.lightning_module
+            gc.collect()  # its buckets
+
+    def _reshard_if_due(self) -> None:
+        """Moves to the sharding that a measured step has asked for. Call it only when the gradients are reduced."""
+        trainer, budgeting = self.trainer, self.budgeting
+        if not (budgeting and self.enforcement and budgeting.next_sharding):
+            return
+        with self.phase("while the run moved to another ZeRO stage"), budgeting.resharding() as settings:
+            self.enforcement.start_over()
+            self._adaptations.close()
+            self._unwrap_unless_replicated(settings)
+            self.session.reshard(settings, trainer.precision_plugin.forward_context, callbacks.averages(trainer))
+            self._adapt()
+            self._stream_callbacks()
 
     def start_training(self) -> None:
         assert self.progress
         self.progress.restore_random_streams()
+        self._stream_callbacks()
+
+    def _stream_callbacks(self) -> None:
         if self.session.mapped:
             self.session.mapped.stream(callbacks.tensors_of_callbacks(self.trainer))
 
@@ -209,6 +245,28 @@ class Run:
 
     # Steps
 
+    def begin_batch(self, index: int) -> None:
+        if self.enforcement and self.enforcement.are_gradients_spent:
+            self._reshard_if_due()
+        self.session.follow(self.trainer.optimizers)
+        self.session.begin_training_step(batches_left(self.trainer, index))
+
+    def update(self, optimizer: Optimizer, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
+        """`step` makes the optimizer's step with a closure."""
+        if not (self.budgeting and self.enforcement):
+            return step(closure)
+        is_first, self._has_updated = not self._has_updated, True
+        # A backend must be in place before the step begins. PyTorch's own optimizers do nothing before their closure.
+        is_plain = type(optimizer).__module__.startswith("torch.optim") and not has_users_step_hooks(optimizer)
+        if is_first and is_plain and self.budgeting.may_reshard and not self.session.job.training.is_manual:
+            results, again = [closure()], closure
+            self._reshard_if_due()
+
+            def closure() -> Any:
+                return results.pop() if results else again()
+
+        return self.enforcement.updating(optimizer, closure, partial(step, closure))
+
     def step(self, name: str, step: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         """Runs the module's method of that name, which `step` calls with `arguments`."""
         session, kind = self.session, _KINDS[name]
@@ -218,7 +276,7 @@ class Run:
                 return session.run(step, kind, accumulating=self.is_accumulating, guard=guard)
 
         if self.enforcement:
-            forward = partial(self.enforcement.forward, name, run, arguments)
+            forward = partial(self.enforcement.forward, name, run, arguments[0])
             is_in_closure = kind == "training" and not session.job.training.is_manual
             output = forward() if is_in_closure else self.enforcement.surviving(forward)
         else:

@@ -27,7 +27,6 @@ from lightning_memopt.report import Report
 from lightning_memopt.trainer import load
 from lightning_memopt.trainer.collectives import DataParallelCollectives
 from lightning_memopt.trainer.devices import OnAnyDevices
-from lightning_memopt.trainer.planning import batches_left
 from lightning_memopt.trainer.run import Run
 from lightning_memopt.trainer.save import Saver
 
@@ -233,8 +232,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         self._run.start_training()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._run.session.follow(self.optimizers)
-        self._run.session.begin_training_step(batches_left(self._run.trainer, batch_idx))
+        self._run.begin_batch(batch_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._run.step("training_step", partial(super().training_step, *args, **kwargs), args)
@@ -263,8 +261,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         self._run.session.after_backward()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        step = partial(super().optimizer_step, optimizer, closure, model, **kwargs)
-        return self._run.enforcement.updating(optimizer, closure, step) if self._run.enforcement else step()
+        return self._run.update(optimizer, closure, partial(super().optimizer_step, optimizer, model=model, **kwargs))
 
     # Collectives
 

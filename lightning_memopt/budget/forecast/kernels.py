@@ -32,7 +32,7 @@ class Kernels(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is Tensor.numpy and isinstance(args[0], FakeTensor) and self._hardware.is_training:
+        if function is Tensor.numpy and isinstance(args[0], FakeTensor):
             return np.ones(args[0].shape, torch.empty(0, dtype=args[0].dtype).numpy().dtype)
         if is_within_checkpoint():  # its replay comes after this mode has ended, and must save the same tensors
             return function(*args, **kwargs)

@@ -79,14 +79,13 @@ class Abandoned(BaseException):
 class Recorder(TorchDispatchMode):
     """Records each operator. Small results of real tensors are computed, and all others are fake tensors."""
 
-    def __init__(self, fakes: FakeTensors, *, guess: bool, guesses_numbers: bool = True) -> None:
+    def __init__(self, fakes: FakeTensors, *, guess: bool) -> None:
         """Starts an empty record. `guess` is the answer when the step branches on a fake tensor."""
         super().__init__()
         self.operations: list[Operation] = []
         self.calls: list[Call] = []
         self.running: Call | None = None
-        self.written: set[int] = set()  # the storages, by `id`, that were there before and have been written
-        self._fakes, self._guess, self._guesses_numbers = fakes.fakes, guess, guesses_numbers
+        self._fakes, self._guess = fakes.fakes, guess
         self._writable = {id(tensor.untyped_storage()) for tensor in fakes.made}
         self._buffers: dict[int, Buffer] = {}
         self._is_paused, self._calls = False, 0
@@ -115,9 +114,6 @@ class Recorder(TorchDispatchMode):
         self._calls += 1
         if self._calls > _MOST_CALLS:  # as in a long recurrence, or a loop that generates
             raise Abandoned(f"it has over {_MOST_CALLS:,} operators")
-        self.written |= self._writable.intersection(
-            id(each.untyped_storage()) for each in written if _has_storage(each)
-        )
         result = self._run(operator, args, kwargs, inputs, written)
         self._record(operator, args, kwargs, result, inputs, written)
         return result
@@ -145,8 +141,6 @@ class Recorder(TorchDispatchMode):
     def _with_guessed_values(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Runs an operator that needs values on guessed ones. A fake mask selects all, which takes the most memory."""
         is_branch = torch.Tag.dynamic_output_shape not in operator.tags
-        if is_branch and not self._guesses_numbers and tensors_in(args)[0].dtype != torch.bool:
-            raise Abandoned("it reads a number")
 
         def guessed(value: Any) -> Any:
             if not isinstance(value, FakeTensor):

@@ -16,12 +16,10 @@ from lightning_memopt.budget.forecast.recording import Buffer, Call, Operation, 
 from lightning_memopt.budget.forecast.trace import Trace
 from lightning_memopt.budget.forecast.workspace import is_generated
 from lightning_memopt.budget.plan import MODES, Hardware
-from lightning_memopt.budget.profile import ARENA, HEAP, Cost, Curve, Profile
+from lightning_memopt.budget.profile import ARENA, HEAP, OPERATORS_PER_REPLAY, Cost, Curve, Profile, loss_rows_below
 from lightning_memopt.device import device_of
 from lightning_memopt.engine.dropout_attention import COPYING_INPUTS
-from lightning_memopt.loss.head import SMALLEST_ROWS, piece_rows
-
-_OPERATORS_PER_REPLAY = 50  # what its snapshot and its checks cost
+from lightning_memopt.loss.head import piece_rows
 
 
 class _Span(NamedTuple):
@@ -75,13 +73,15 @@ class _Reduction:
     def profile(self) -> Profile:
         handed_over, arrived = self._gradients()
         gradients = self._curve(arrived)
-        step = {rows: self._step(rows, handed_over) for rows in self._loss_rows()}
+        step = {
+            rows: self._step(rows, handed_over) for rows in loss_rows_below(max(self._default_rows.values(), default=0))
+        }
         read = step[None].pinned + self._curve(self._reads(self._trace.saved))
         curves = [read, *(cost.curve for cost in step.values())]
         moments = self._moments([row for curve in curves for row in (*curve, *(curve + gradients))])
         calls = {name: [call for call in own if call.forward] for name, own in self._calls.items()}
         calls = {name: own for name, own in calls.items() if own}
-        blocks = {name: {mode: self._cost(own, mode, moments) for mode in MODES} for name, own in calls.items()}
+        blocks = {name: {mode: self._cost(own, mode, moments) for mode in MODES[:-1]} for name, own in calls.items()}
         unsliced = {name: cut for name, cut in self._trace.cuts.items() if isinstance(cut, str)}
         idle = [name for name in blocks if not _gains(step[None].curve[:, moments], blocks[name])]
         return Profile(
@@ -94,7 +94,6 @@ class _Reduction:
             blocks=blocks,
             graphs=len({tuple(buffer.shape for buffer in call.saved) for call in self._trace.calls}),
             turnover=(self._turnover(ARENA), self._turnover(HEAP)),
-            trained=frozenset(gradient.weight for gradient in self._trace.gradients),
             entries={name: max(int(moments.searchsorted(own[-1].forward[0])) - 1, 0) for name, own in calls.items()},
             working={name: max(map(self._working, own)) for name, own in calls.items()},
             unsliced=dict.fromkeys(idle, "its results take as much as slices would save") | unsliced
@@ -168,14 +167,6 @@ class _Reduction:
         return np.array(sorted(moments))
 
     # The loss
-
-    def _loss_rows(self) -> list[int | None]:
-        """Returns the chunk sizes to try: None for the default, and then its successive halves."""
-        choices: list[int | None] = [None]
-        rows = max(self._default_rows.values(), default=0)
-        while rows > SMALLEST_ROWS:
-            choices.append(rows := SMALLEST_ROWS * -(-rows // (2 * SMALLEST_ROWS)))
-        return choices
 
     def _is_chunk(self, step: Operation, buffer: Buffer) -> bool:
         """On a CPU only the product has a chunk's size. On a GPU all that follows it does, of any of the classes."""
@@ -262,7 +253,7 @@ class _Reduction:
         weights = sum(each.size for each in self._trace.gradients if each.weight.startswith(f"{call.block}."))
         if call.backward and count > 1:  # each slice's gradients are added to those so far
             spans.append(_Span(weights, call.backward[0], call.backward[-1] + 1))
-        operators = SLICED[mode] * (2 * len(call.forward) + len(call.backward) + _OPERATORS_PER_REPLAY)
+        operators = SLICED[mode] * (2 * len(call.forward) + len(call.backward) + OPERATORS_PER_REPLAY)
         return (
             share,
             spans,
@@ -277,7 +268,7 @@ class _Reduction:
 
 def _gains(step: Curve, costs: Mapping[str, Cost]) -> bool:
     """Returns whether the finest slices lower the peak while a block runs."""
-    whole, sliced = ((step + costs[mode].curve).sum(0) for mode in ("layer", MODES[-1]))
+    whole, sliced = ((step + costs[mode].curve).sum(0) for mode in ("layer", [*SLICED][-1]))
     return bool(sliced[sliced != whole].max(initial=0) < whole[sliced != whole].max(initial=0))
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from lightning_memopt.blocks.selection import segmented
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.budget.forecast.fake_tensors import FakeTensors
 from lightning_memopt.budget.forecast.kernels import Kernels
-from lightning_memopt.budget.forecast.recording import Abandoned, Call, Operation, Recorder, Saved
+from lightning_memopt.budget.forecast.recording import Call, Operation, Recorder, Saved
 from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.device import device_of
 from lightning_memopt.engine.fusion import spells_out_gelu
@@ -50,7 +50,6 @@ class Trace:
     backward_start: int | None = None
     heads: dict[tuple[int, ...], int] = field(default_factory=dict)  # the chunks of logits, by the weight's shape
     cuts: dict[str, int | str] = field(default_factory=dict)  # a block's rows, or why they cannot be sliced
-    written: set[int] = field(default_factory=set)  # the storages of weights and of the batch, by `id`
 
 
 def trace_step(
@@ -63,12 +62,9 @@ def trace_step(
     *,
     guess: bool,
 ) -> Trace:
-    """Traces `step`, which returns the loss or runs the backward pass with its argument. Call it within `fakes`.
-
-    A step of evaluation is traced up to where it first needs a number, so that it writes no made-up result anywhere.
-    """
-    recorder = Recorder(fakes, guess=guess, guesses_numbers=hardware.is_training)
-    trace = Trace(recorder.operations, recorder.calls, written=recorder.written)
+    """Traces `step`, which returns the loss or runs the backward pass with its argument. Call it within `fakes`."""
+    recorder = Recorder(fakes, guess=guess)
+    trace = Trace(recorder.operations, recorder.calls)
     loss = ChunkedLoss(model, repeated, device_of(hardware.device), Notices()) if hardware.chunked_loss else None
     examples: dict[str, Callable[[], int | str]] = {}
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -100,13 +96,12 @@ def trace_step(
             for module in filter(spells_out_gelu, block.modules()) if hardware.engine == "ort" else ():
                 stack.enter_context(routed(module, lambda _, args, kwargs: F.gelu(*args, *kwargs.values())))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.set_grad_enabled(hardware.is_training))
+        stack.enter_context(torch.enable_grad())
         stack.enter_context(_dropping(recorder, trace.saved))
         stack.enter_context(recorder)
-        stack.enter_context(nullcontext() if hardware.is_training else suppress(Abandoned, Exception))
-        with _kernels(hardware, in_block=False), _precision(hardware), _chunking(loss):
+        with Kernels(hardware, in_block=False), _precision(hardware), _chunking(loss):
             output = step(backward)
-        if output is not None and hardware.is_training:
+        if output is not None:
             backward(output)
     with torch.compiler.set_stance("force_eager"), _precision(hardware):
         trace.cuts = {name: examine() for name, examine in examples.items()}
@@ -180,12 +175,6 @@ class _Like(NamedTuple):
     dtype: torch.dtype
 
 
-def _kernels(hardware: Hardware, *, in_block: bool) -> AbstractContextManager[Any]:
-    """Any such mode would also keep PyTorch's attention layers off the path that they take in evaluation."""
-    is_needed = hardware.is_training or hardware.is_captured or not hardware.is_on_host
-    return Kernels(hardware, in_block=in_block) if is_needed else nullcontext()
-
-
 def _with_cache_aside(deferral: BlockWrapper, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
     return deferral(BlockCall.run, BlockCall(forward, args, kwargs), BlockPolicy())
 
@@ -206,7 +195,7 @@ def _start_call(
     def run(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         recorder.running = call
         try:
-            with _kernels(hardware, in_block=True):
+            with Kernels(hardware, in_block=True):
                 return forward(*args, **kwargs)
         finally:
             recorder.running, call.nodes = None, range(first_node, next_autograd_node())

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt.trainer.dry_run import batch_tensors
+from lightning_memopt.budget.batches import batch_tensors
 
 
 @dataclass(frozen=True)

@@ -67,11 +67,10 @@ class MappedBackend(OffloadBackend):
         context = ChunkedStep(optimizer, self.job.device, self._placement).instead if is_apart else as_a_whole
         self._hooks.enter_context(around_update(optimizer, context))
 
-    def keep_at_most(self, resident: int) -> None:
-        """Lowers `ZeroSettings.resident` during the run."""
-        placement = self._placement
-        self._most_resident = min(self._most_resident, resident)
-        if sum(placement.offloadable(each) for each in placement.resident if can_stream(each)) > self._most_resident:
+    def keep_resident(self, count: int) -> None:
+        """Changes `ZeroSettings.resident` during the run."""
+        placement, is_more, self._most_resident = self._placement, count > self._most_resident, count
+        if is_more or sum(placement.offloadable(each) for each in placement.resident if can_stream(each)) > count:
             self._place()
 
     def _place(self) -> None:
@@ -86,6 +85,7 @@ class MappedBackend(OffloadBackend):
         states = [optimizer.state.get(weight) for optimizer in self._optimizers for weight in leaving]
         to_files(tensors_in([states, [weight.grad for weight in leaving]]), self._files)
         to_memory(weight for weight in weights if weight not in streamed)
+        to_memory(tensors_in([each.state.get(weight) for each in self._optimizers for weight in placement.resident]))
         self._count_offloaded()
         if pinned:
             names = weight_names(self.job.model)

@@ -9,7 +9,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,105 +18,71 @@ from lightning_memopt._compat.lightning import LightningModule, Trainer
 from lightning_memopt._compat.torch import FakeTensor, without_fake_tracebacks
 from lightning_memopt.blocks.discovery import Selector, find_blocks
 from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.budget.batches import batch_size_of, batch_tensors
 from lightning_memopt.budget.forecast.fake_tensors import FakeTensors
 from lightning_memopt.budget.forecast.recording import Abandoned
 from lightning_memopt.budget.forecast.reduction import profile_of
 from lightning_memopt.budget.forecast.trace import Backward, trace_step
 from lightning_memopt.budget.plan import Hardware
-from lightning_memopt.budget.profile import HEAP, Profile
-from lightning_memopt.budget.state import ModelState, state_of
+from lightning_memopt.budget.profile import Profile
+from lightning_memopt.budget.state import state_of
 from lightning_memopt.errors import PlanningError, summary
 
 _SILENCED = ("log", "log_dict", "print", "clip_gradients")
 
 
 class DryRun:
-    """Runs a module's training step on fake tensors. It uses no collective, so a rank can do so by itself."""
+    """Runs a module's training step on fake tensors."""
 
-    def __init__(
-        self,
-        module: LightningModule,
-        layers: Sequence[Selector] | None,
-        hardware: Hardware,
-        blocks: Mapping[str, nn.Module] | None = None,
-    ) -> None:
-        """`blocks` are those of a model that has been set up already."""
-        self.module, self.hardware = module, hardware
-        self.blocks = find_blocks(module, layers) if blocks is None else blocks
-        self._optimizers: list[Optimizer] = []
+    def __init__(self, module: LightningModule, layers: Sequence[Selector] | None, hardware: Hardware) -> None:
+        self.module, self.hardware, self.blocks = module, hardware, find_blocks(module, layers)
+        self.optimizers: list[Optimizer] = []  # over fake weights
         self._schedulers = 0
         with self._staged():
-            # It may need real weights. Or it is broken, which the Trainer will find.
-            with suppress(Exception):
-                if hardware.is_training:
-                    self._optimizers, self._schedulers = lightning.configured_optimizers(module)
-            state = state_of(module, self.blocks, self._optimizers, hardware)
-        self.state: ModelState = state if hardware.is_training else replace(state, trainable=0)
-
-    @contextmanager
-    def own_optimizers(self) -> Iterator[list[Optimizer]]:
-        """Yields new optimizers over the fake weights that the model has within this context."""
-        with self._staged():
-            yield lightning.configured_optimizers(self.module)[0]
+            with suppress(Exception):  # it may need real weights
+                self.optimizers, self._schedulers = lightning.configured_optimizers(module)
+            self.state = state_of(module, self.blocks, self.optimizers, hardware)
 
     def profile(
         self,
         batch: Any,
-        *others: Any,
-        step: str = "training_step",
+        *,
         blocks: Mapping[str, nn.Module] | None = None,
         hardware: Hardware | None = None,
         rows: int | None = None,
     ) -> Profile:
         """Returns the memory profile of a step on `batch`, or on one like it of that many `rows`."""
         failure, hardware = None, hardware or self.hardware
-        run = partial(self._step, step, others)
         # The step may branch on its loss, or read logits that have no values to be put off.
         for is_chunked in dict.fromkeys([hardware.chunked_loss, False]):
             for guess in (False, True):
                 try:
                     own = replace(hardware, chunked_loss=is_chunked)
-                    return self._profile(run, batch, rows, self.blocks if blocks is None else blocks, own, guess)
+                    return self._profile(batch, rows, self.blocks if blocks is None else blocks, own, guess)
                 except Abandoned as reason:
-                    raise PlanningError(f"`{step}` would take too long to trace, as {reason}") from None
+                    raise PlanningError(f"`training_step` would take too long to trace, as {reason}") from None
                 except Exception as error:
                     failure = failure or error
         assert failure
-        raise PlanningError(f"`{step}` could not be traced on tensors without values ({summary(failure)})") from failure
+        message = f"`training_step` could not be traced on tensors without values ({summary(failure)})"
+        raise PlanningError(message) from failure
 
     def _profile(
-        self, run: Any, batch: Any, rows: int | None, blocks: Mapping[str, nn.Module], hardware: Hardware, guess: bool
+        self, batch: Any, rows: int | None, blocks: Mapping[str, nn.Module], hardware: Hardware, guess: bool
     ) -> Profile:
         with self._staged() as fakes:
             if (original := batch) is (batch := fakes.copy_of(batch)) and batch_tensors(original):
-                if hardware.is_training:
-                    raise PlanningError("the batch cannot be copied")
-                return Profile.of_state_alone(0, self.state.trainable)
+                raise PlanningError("the batch cannot be copied")
             _resize(batch, rows)
-            tensors, repeated = batch_tensors(batch), self.blocks.values()
-            trace = trace_step(self.module, blocks, repeated, partial(run, batch), fakes, hardware, guess=guess)
-            named = self.module.named_parameters()
-            written = {name: weight.nbytes for name, weight in named if id(weight.untyped_storage()) in trace.written}
-            writes_batch = any(id(each.untyped_storage()) in trace.written for each in tensors)
-        if not trace.operations or (hardware.is_training and not trace.gradients):
-            if hardware.is_training:
-                raise PlanningError("no weight got a gradient")
-            return Profile.of_state_alone(0, self.state.trainable)
-        # What the step overwrites is copied, so that it can be taken back.
-        held = sum(tensor.nbytes for tensor in tensors) * (1 + writes_batch) + sum(written.values())
-        profile = replace(profile_of(trace, hardware, held), written=frozenset(written), writes_batch=writes_batch)
-        if hardware.is_training:
-            return profile
-        gradients = np.zeros_like(profile.gradients)
-        gradients[HEAP] = self.state.trainable  # those of the last training step
-        return replace(profile, gradients=gradients, is_forward=np.ones_like(profile.is_forward))
+            tensors, step = batch_tensors(batch), partial(self._step, batch)
+            trace = trace_step(self.module, blocks, self.blocks.values(), step, fakes, hardware, guess=guess)
+        if not trace.gradients:
+            raise PlanningError("no weight got a gradient")
+        return profile_of(trace, hardware, sum(tensor.nbytes for tensor in tensors))
 
-    def _step(self, name: str, others: Sequence[Any], batch: Any, backward: Backward) -> Tensor | None:
+    def _step(self, batch: Any, backward: Backward) -> Tensor | None:
         module = self.module
-        if name != "training_step":
-            getattr(module, name)(batch, *others)
-            return None
-        idle = [_Idle(optimizer) for optimizer in self._optimizers]
+        idle = [_Idle(optimizer) for optimizer in self.optimizers]
         schedulers = [SimpleNamespace(step=_nothing, get_last_lr=lambda: [0.0]) for _ in range(self._schedulers)]
         vars(module).update(
             manual_backward=backward,
@@ -144,19 +109,6 @@ class DryRun:
             stack.enter_context(lightning.as_if_on_cpu(module))
             vars(module).update(dict.fromkeys(_SILENCED, _nothing))
             yield fakes
-
-
-def batch_tensors(batch: Any, depth: int = 6) -> list[Tensor]:
-    """Returns the tensors in a batch, even if it is an object of the user's own class."""
-    if isinstance(batch, Tensor) or not depth:
-        return [batch] * isinstance(batch, Tensor)
-    if not isinstance(batch, list | tuple):
-        batch = (batch if isinstance(batch, Mapping) else getattr(batch, "__dict__", {})).values()
-    return [tensor for member in batch for tensor in batch_tensors(member, depth - 1)]
-
-
-def batch_size_of(batch: Any) -> int:
-    return next((len(tensor) for tensor in batch_tensors(batch) if tensor.ndim), 1)
 
 
 def _resize(batch: Any, rows: int | None) -> None:

@@ -1,43 +1,67 @@
 """Takes back what a failed step has done, so that its batch can run again with the same result."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import ne
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._compat import lightning
-from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._compat.torch import version_of
+from lightning_memopt._compat.torch import has_plain_memory, version_of
 from lightning_memopt.blocks.rewind.snapshot import Snapshot
+from lightning_memopt.budget.batches import batch_tensors
 from lightning_memopt.optim.parameters import weights_of
-from lightning_memopt.trainer.callbacks import callbacks_of
-from lightning_memopt.trainer.dry_run import batch_tensors
 
-_HOOKS_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+class Writes:
+    """Learns from a measured step which weights the step itself writes to, as it may a teacher's, and if its batch.
+
+    A write through `.data` shows only in the values.
+    """
+
+    def __init__(self) -> None:
+        self.weights: set[nn.Parameter] = set()
+        self.updated: set[nn.Parameter] = set()  # by an optimizer within the step, which is no write of the step's
+        self.to_batch = False
+
+    def watch(self, weights: Iterable[nn.Parameter], batch: Any) -> Callable[[], set[nn.Parameter]]:
+        """Returns a function that notes and returns those that have changed since."""
+        self.updated = set()
+        weights, tensors = [*filter(has_plain_memory, weights)], batch_tensors(batch)
+        before, versions = _checksums(weights), [*map(version_of, tensors)]
+
+        def changed() -> set[nn.Parameter]:
+            found = {weight for weight, *sums in zip(weights, before, _checksums(weights), strict=True) if ne(*sums)}
+            self.to_batch |= versions != [*map(version_of, tensors)]
+            self.weights |= found - self.updated
+            return found
+
+        return changed
+
+
+def _checksums(weights: Sequence[nn.Parameter]) -> list[int]:
+    def bits(weight: Tensor) -> Tensor:
+        flat = weight.detach().flatten()
+        kind = torch.int32 if flat.element_size() >= 4 else torch.int16 if flat.element_size() == 2 else torch.int8
+        return flat.view(kind).sum(dtype=kind).long().to(weights[0].device)
+
+    return torch.stack([*map(bits, weights)]).tolist() if weights else []
 
 
 class Undo:
-    """Covers the random streams, the module's buffers and attributes, logged values, gradients and the batch."""
+    """Covers the random streams, the module's buffers and attributes, gradients, the batch and the `others`."""
 
-    def __init__(self, trainer: Trainer, batch: Any, *, written: Collection[str], writes_batch: bool) -> None:
-        """`written` names the weights that the step itself writes to, as it may a teacher's."""
-        module = trainer.lightning_module
+    def __init__(
+        self, module: nn.Module, batch: Any, others: list[Any], written: set[nn.Parameter], *, writes_batch: bool
+    ) -> None:
+        """It copies the weights that are `written`."""
         named = dict(module.named_parameters())
-        listening = [
-            each
-            for each in callbacks_of(trainer)
-            if any(lightning.is_users_hook(each, name) for name in _HOOKS_IN_A_STEP)
-        ]
-        others = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
-        others += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        copied = [*(named[name] for name in written if name in named), *(batch_tensors(batch) if writes_batch else ())]
-        state = ([batch], listening, others, lightning.state_of_step(trainer))
-        self._snapshot = Snapshot(module, state, {}, written=copied)
-        self._names = {weight: name for name, weight in named.items() if name not in written}
+        copied = [*written, *(batch_tensors(batch) if writes_batch else ())]
+        self._snapshot = Snapshot(module, ([batch], *others), {}, written=copied)
+        self._names = {weight: name for name, weight in named.items() if weight not in written}
         self._weights = [_Weight(weight) for weight in named.values()]
         self._modules = list(module.modules())
         self._updates: list[_Update | None] = []  # those that a module with manual optimization has made
@@ -48,12 +72,13 @@ class Undo:
         """Tells whether gradients from before the step are still there."""
         return any(each.has_earlier_gradient for each in self._weights)
 
-    def obstacle(self) -> str | None:
-        """Returns why the step cannot be taken back, if it cannot."""
+    def obstacle(self, overwritten: set[nn.Parameter]) -> str | None:
+        """Returns why the step cannot be taken back, if it cannot. The values of the `overwritten` have changed."""
         if None in self._updates:
             return "an optimizer had begun its update, and there was no copy of the weights from before"
         updated = {weight for update in self._updates if update for weight in update.weights}
-        changed = (each.weight for each in self._weights if each.has_changed and each.weight not in updated)
+        changed = [each.weight for each in self._weights if each.has_changed or each.weight in overwritten]
+        changed = [weight for weight in changed if weight not in updated]
         if name := next(filter(None, map(self._names.get, changed)), None):
             return f"the step had already written to the weight {name}"
         if self._snapshot.written_beyond():

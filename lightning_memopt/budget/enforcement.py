@@ -1,0 +1,429 @@
+"""Holds a run to `memory_budget` while its steps run, whatever their plans have missed."""
+
+import gc
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.blocks.activation_offload import ActivationOffload
+from lightning_memopt.blocks.guard import MemoryGuard
+from lightning_memopt.budget.batches import batch_size_of, shapes_of
+from lightning_memopt.budget.controller import TRAINING, Budgeting
+from lightning_memopt.budget.lightning import Loop
+from lightning_memopt.budget.measuring import BlockTree, Measuring
+from lightning_memopt.budget.plan import DROPPING, IN_BACKWARD, IN_PARTS, WHOLE
+from lightning_memopt.budget.planner import Solution
+from lightning_memopt.budget.undo import Undo, Writes
+from lightning_memopt.device import HOST, device_of, heap
+from lightning_memopt.device.failures import failed_allocation
+from lightning_memopt.device.footprint import MIB, size
+from lightning_memopt.device.mounts import is_in_memory
+from lightning_memopt.device.watch import Excess
+from lightning_memopt.errors import MemOptWarning, OverBudgetError, RecomputeError, summary
+from lightning_memopt.optim.freed_gradient import free_gradients
+from lightning_memopt.optim.in_backward import OptimizerInBackward
+from lightning_memopt.optim.parameters import weights_of
+from lightning_memopt.report import Report
+from lightning_memopt.session import Session
+
+_RETRIES = 3  # under half the activations, under the tightest plan, and as a measured step
+_NEAR_MISS = 4 * MIB
+_CORRECTION = 0.1  # of the activations
+_NOTABLY_HIGHER = 1.1
+_ROOM_FOR_SPEED = 512 * MIB  # for keeping freed memory, and for a compilation that the plan does not count
+_SPARE_COPY = 1 / 256  # of the budget, for all weights in a first step, which may write to any
+_NO_HOOKS = "saved tensor hooks"  # in the error of `torch.func`
+_REQUEST = re.compile(r"ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+
+
+class Enforcement:
+    """Build it on every rank. It uses collectives only through `Budgeting`, and only for training."""
+
+    def __init__(self, loop: Loop, session: Session, budgeting: Budgeting) -> None:
+        self._loop, self._session, self._budgeting, self.watch = loop, session, budgeting, budgeting.watch
+        job, folder = session.job, session.options.zero.offload_path
+        with job.ranks.failing_together():
+            self._tier = device_of(job.device).tier_below(folder) if budgeting.hardware.has_tier else None
+        if self._tier and device_of(job.device).is_host and folder and is_in_memory(folder):
+            job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
+        self._offload = ActivationOffload(self._tier, self.watch, self._on_full_tier) if self._tier else None
+        self._excesses: dict[Any, Excess] = {}
+        self._retries = self._most_offloaded = 0
+        self._tree: BlockTree | None = None
+        self._followed: Solution | None = None
+        self._writes = Writes()
+        self._chunked: dict[Optimizer, OptimizerInBackward] = {}
+        self._chunking = ExitStack()
+        self._updates_in_last_step: int | None = None
+        self._has_trained = self._is_in_update = False
+        self._updating = ExitStack()  # from the end of the optimizer's closure to the end of its step
+        self.are_gradients_spent = True  # an update has used them
+        self._refusal: OverBudgetError | None = None  # that waits until an update is complete
+        # These last for one step.
+        self._kind, self._update, self._batch = TRAINING, WHOLE, None
+        self._undo: Undo | None = None
+        self._guard: MemoryGuard | None = None
+        self._measuring: Measuring | None = None
+        self._overwritten: Callable[[], set[nn.Parameter]] = set
+        self._is_strict = False
+        self._attempt = ExitStack()  # from a step's forward pass to the end of its backward pass
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.watch.running(), self._chunking:
+            try:
+                yield
+            finally:
+                if self._offload:
+                    self._offload.close()
+
+    def start_over(self) -> None:
+        """Comes before the session gets another backend."""
+        self._chunking.close()
+        self._chunked, self._tree, self._followed, self._update = {}, None, None, WHOLE
+
+    # One attempt at a step
+
+    def forward(self, kind: str, step: Callable[[MemoryGuard], Any], batch: Any) -> Any:
+        """Runs a step's forward pass under a plan for this batch, or measures it. Call it within `surviving`."""
+        session, budgeting, history = self._session, self._budgeting, self._budgeting.history(kind)
+        self._kind, self._batch, self._measuring = kind, batch, None
+        if history.current and not self.watch.has_room(history.current.solution.needs[0]):  # something has come to stay
+            history.review()
+        solution = None if self._is_strict else budgeting.plan(kind, shapes_of(batch))
+        self._attempt.enter_context(HOST.reserve_addresses())
+        self.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._loop.step}")
+        if kind != TRAINING and (training := budgeting.training_choice):
+            self._attempt.callback(self._follow, training)
+        if solution:
+            self._prepare_planned(solution)
+        else:
+            self._prepare_measured()
+        self.watch.fullest = 0
+        offload = self._offload if budgeting.may_offload else None
+        # A replay that gathers weights would be this rank's alone.
+        may_recompute = kind == TRAINING and session.options.recompute is None and not session.has_sharded_weights
+        entries = solution.needs[1] if solution else {}
+        guard = self._guard = MemoryGuard(self.watch, entries, offload, may_recompute=may_recompute and bool(solution))
+        self._guard_gradients()  # the step may take gradients itself
+        try:
+            with offload.saving() if offload and kind == TRAINING else nullcontext():
+                output = step(guard)
+        finally:
+            if guard.recomputed:
+                history.recomputed |= guard.recomputed
+                history.review()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if kind == TRAINING and self._update == IN_BACKWARD and isinstance(loss, Tensor):
+            for optimizer in self._chunked.values():
+                self._attempt.enter_context(optimizer.during_backward(loss, session.blocks.modules, self._must_update))
+        return output
+
+    def _prepare_planned(self, solution: Solution) -> None:
+        self._follow(solution)
+        if solution.plan.sharding.earliness:
+            self._free_spent_gradients()
+        if self._kind == TRAINING:
+            self._use_update(solution.plan.sharding.update)
+        if self._offload and self._kind == TRAINING:
+            self._offload.planned, self._offload.headroom = solution.plan.offloaded, solution.least_activations
+        if solution.peak <= self.watch.budget:
+            self._attempt.enter_context(self.watch.enforcing())
+        if self._why_no_undo() is None:
+            self._allow_undo(self._writes.weights, writes_batch=self._writes.to_batch)
+
+    def _prepare_measured(self) -> None:
+        session, budgeting, is_training = self._session, self._budgeting, self._kind == TRAINING
+        updates, resident = budgeting.updates(), 0
+        if known := budgeting.history(self._kind).current or budgeting.history(TRAINING).current:
+            more = known.more_for(shapes_of(self._batch)) if known is budgeting.history(self._kind).current else 0
+            resident = max(budgeting.resident(known.solution) - more, 0)
+            if known.solution.plan.sharding.earliness or known.solution.peak + more > self.watch.budget:
+                self._free_spent_gradients()
+        weights = list(session.job.model.parameters())
+        if is_training:
+            self._use_update(IN_PARTS if IN_PARTS in updates else WHOLE)
+            self._overwritten = self._writes.watch(weights, self._batch) if self._why_no_undo() is None else set
+        if self._why_no_undo() is None or (is_training and not self._has_trained and self._offload):
+            is_small = budgeting.state.weights < _SPARE_COPY * self.watch.budget and not self._has_trained
+            self._allow_undo(set(weights) if is_small else self._writes.weights, writes_batch=True)
+        self._followed = None
+        self._measuring = measuring = Measuring(
+            session,
+            budgeting,
+            self._block_tree(),
+            self._offload if budgeting.may_offload and is_training else None,
+            resident=resident,
+            is_training=is_training,
+            is_strict=self._is_strict,
+        )
+        # While the optimizer's state is still to come, the gradients have its room.
+        is_needed = is_training and IN_BACKWARD in updates and measuring.missing_state < budgeting.state.trainable
+        if is_needed and not budgeting.is_hopeless():
+            self._use_update(IN_BACKWARD)
+            measuring.meter.freed = self._freed
+        if self._offload and is_training:
+            self._offload.planned, self._offload.headroom = measuring.most_offloaded, 0
+        self._attempt.enter_context(measuring.recording())
+
+    def _block_tree(self) -> BlockTree:
+        options = self._session.options
+        is_on_engine = options.engine_is_chosen and options.engine != "torch"
+        is_fixed = bool(options.layers) or is_on_engine or self._budgeting.is_in_lockstep
+        self._tree = self._tree or BlockTree(self._session, is_fixed=is_fixed)
+        return self._tree
+
+    def _follow(self, solution: Solution) -> None:
+        if solution is self._followed:
+            return
+        self._followed, session = solution, self._session
+        spare = self.watch.budget - solution.peak - solution.footprint.activations
+        has_room = spare > _ROOM_FOR_SPEED and not self._retries and solution.spares_nothing
+        unknown = session.options.recompute or ("layer" if self._budgeting.hardware.is_training else "off")
+        blocks, modes = self._block_tree().blocks_for(solution.modes, unknown)
+        session.use_plan(blocks, modes, solution.plan.loss_rows, self._budgeting.resident(solution), has_room=has_room)
+        session.blocks.trim()  # the engine's free chunks have the sizes of other batches
+
+    def _allow_undo(self, written: set[nn.Parameter], *, writes_batch: bool) -> None:
+        model = self._session.job.model
+        self._undo = self._undo or Undo(
+            model, self._batch, self._loop.state_of_step(), written, writes_batch=writes_batch
+        )
+
+    # Gradients and the update
+
+    def before_backward(self) -> None:
+        self.are_gradients_spent = False
+        self._guard_gradients()
+        if self._measuring:
+            self._measuring.meter.before_backward()
+
+    def _guard_gradients(self) -> None:
+        """On a GPU a replay's verdict waits for the end of the backward pass, if the step could then be taken back."""
+        if self._guard and device_of(self.watch.device).is_asynchronous:
+            is_accumulating = bool(self._undo and self._undo.adds_to_gradients)
+            self._guard.are_gradients_final = self._update == IN_BACKWARD or is_accumulating
+
+    def _use_update(self, update: str) -> None:
+        self._update = update
+        for optimizer in self._session.optimizers if update != WHOLE or self._chunked else ():
+            if optimizer not in self._chunked:
+                error = self._budgeting.gradient_error()
+                self._chunked[optimizer] = OptimizerInBackward(optimizer, self.watch.device, error)
+                self._chunking.enter_context(self._chunked[optimizer].installed())
+            self._chunked[optimizer].frees_gradients = update == IN_BACKWARD and not self._measuring
+
+    def _free_spent_gradients(self) -> None:
+        if self.are_gradients_spent and DROPPING in self._budgeting.updates():
+            free_gradients(weights_of(self._session.optimizers[0]), self._budgeting.gradient_error())
+
+    def _must_update(self) -> bool:
+        """A measured step updates during its backward pass only once the next gradients would not fit."""
+        if not self._measuring:
+            return True
+        state, meter = self._budgeting.state, self._measuring.meter
+        return meter.is_short_of(min(state.trainable - meter.arrived, state.outside_blocks + 2 * state.largest_block))
+
+    def _freed(self) -> int:
+        return sum(each.freed for each in self._chunked.values())
+
+    def updating(self, optimizer: Optimizer, closure: Callable[[], Any], step: Callable[[], Any]) -> Any:
+        """Makes an optimizer's step. Under manual optimization it lies within the training step."""
+        solution = None if self._measuring else self._budgeting.training_choice
+        if undo := self._undo:
+            weights = weights_of(optimizer)
+            is_planned = solution and solution.peak + sum(each.nbytes for each in weights) <= self.watch.budget
+            is_last = undo.updates + 1 == self._updates_in_last_step
+            self._writes.updated.update(weights)
+            result = undo.updating(optimizer, closure, step, may_copy=bool(is_planned) and not is_last)
+        else:
+            with self._updating, attributes(self, _is_in_update=True):
+                result = step()
+        self.are_gradients_spent = True
+        for each in self._chunked.values():
+            each.freed = 0
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise refusal
+        return result
+
+    # Running out of memory
+
+    def surviving(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a step's forward and backward pass. If an allocation or a replay fails, repeats them on a new plan."""
+        with ExitStack() as repeating:
+            repeating.callback(self._end_step)
+            for attempt in count():
+                try:
+                    with self._attempt:
+                        result = step(*args, **kwargs)
+                    break
+                except Exception as error:
+                    failure = self._require_retry(error, attempt)
+                assert self._undo
+                repeating.enter_context(self._undo.taken_back())
+                self._followed = None
+                gc.collect()  # the failed step's graph
+                if failure:
+                    self._tighten_after(attempt, failure)
+            self._correct()
+        solution = self._budgeting.training_choice
+        if self._is_in_update and solution and solution.peak <= self.watch.budget:
+            self._updating.enter_context(self.watch.enforcing())
+        return result
+
+    def _require_retry(self, error: Exception, attempt: int) -> str | None:
+        """Raises unless the step can run again. Returns the summary of a failed allocation."""
+        budgeting, failure = self._budgeting, failed_allocation(error)
+        is_mismatch = isinstance(error, RecomputeError) and self._session.options.recompute is None
+        refuses_hooks = _NO_HOOKS in str(error) and self._offload and budgeting.may_offload
+        if not (is_mismatch or failure or refuses_hooks):
+            raise error
+        if refuses_hooks:
+            budgeting.may_offload = False
+            budgeting.note("`memory_budget` offloads no activations, as `torch.func` allows no saved-tensor hooks.")
+        is_repeatable = self._undo and refuses_hooks and self.are_gradients_spent  # no rank has begun its backward pass
+        obstacle = None if is_repeatable else self._why_no_undo()
+        if self._is_strict or attempt == _RETRIES:
+            obstacle = "it has failed under the tightest plan too. Less memory is free than the budget allows for"
+        obstacle = obstacle or (
+            self._undo.obstacle(self._overwritten()) if self._undo else "it failed before the step began"
+        )
+        if not obstacle:
+            return summary(error) if failure else None
+        if failure and self._measuring and (refusal := budgeting.refusal_after_failure(self._reached(failure))):
+            refusal.add_note(f"The allocation's own error was {summary(failure)}")
+            raise refusal from error
+        error.add_note(f"Under {budgeting.asked} the batch was not run again, as {obstacle}.")
+        raise error
+
+    def _reached(self, failure: BaseException) -> int:
+        """Returns what the step would have taken with the allocation that failed, which its traceback still holds."""
+        request = _REQUEST.search(str(failure))
+        return self.watch.level() + (int(float(request[1]) * 1024 ** "bKMG".index(request[2][0])) if request else 0)
+
+    def _why_no_undo(self) -> str | None:
+        if self._session.job.ranks.size > 1:
+            return "the other ranks had gone on with the step"
+        if self._kind == TRAINING and self._update == IN_BACKWARD and (self._freed() or not self._measuring):
+            return "some weights had been updated during its backward pass"
+        return None if self._session.backend.is_repeatable else "ZeRO had taken part of its gradients"
+
+    def _tighten_after(self, attempt: int, failure: str) -> None:
+        self._is_strict = bool(self._measuring) or attempt == _RETRIES - 1
+        if not self._measuring:
+            self._budgeting.history(self._kind).tighten(math.inf if attempt else 0.5)
+        if device_of(self.watch.device).is_host:
+            heap.map_each_tensor()
+        self._retries += 1
+        self._session.job.notices.say(
+            "retry",
+            f"An allocation failed within {self._budgeting.asked}, at step {self._loop.step} ({failure}). "
+            "The step was taken back, and runs again under a tighter plan.",
+        )
+
+    def _end_step(self) -> None:
+        if self._undo and self._kind == TRAINING:
+            self._updates_in_last_step = self._undo.updates
+        self._has_trained |= self._kind == TRAINING
+        self._undo = self._measuring = self._batch = None
+        self._overwritten, self._is_strict = set, False
+
+    # Learning from a step
+
+    def _correct(self) -> None:
+        watch, history = self.watch, self._budgeting.history(self._kind)
+        offloaded = self._offload.most_away if self._offload and self._kind == TRAINING else 0
+        self._most_offloaded = max(self._most_offloaded, offloaded)
+        if self._measuring:
+            self._learn(self._measuring)
+            return
+        excess = self.enter(f"between two steps, after step {self._loop.step}")
+        if (shortfall := max(watch.fullest + _NEAR_MISS, excess.peak if excess else 0) - watch.budget) > 0:
+            history.tighten(_CORRECTION, at_least=shortfall)
+        elif self._followed and offloaded > max(1.1 * self._followed.plan.offloaded + MIB, history.least_offloaded):
+            history.least_offloaded = offloaded  # so that the next step need not run short first
+            history.review()
+
+    def _learn(self, measuring: Measuring) -> None:
+        budgeting, kind = self._budgeting, self._kind
+        if self._freed():
+            self._writes.updated.update(weights_of(self._session.optimizers[0]))
+        self._overwritten()
+        solution = budgeting.learn(kind, shapes_of(self._batch), measuring.candidates())
+        refusal = budgeting.refusal(kind, batch_size_of(self._batch))
+        self._measuring = None
+        if self._tier and not solution.plan.offloaded:
+            self._tier.trim()
+        self._follow(solution)
+        between = f"between two steps, after step {self._loop.step}"
+        if refusal or budgeting.is_refusal_due:  # the error says more than a warning would
+            self.watch.enter(between)
+        else:
+            self.enter(between)
+        if kind == TRAINING:
+            self._use_update(solution.plan.sharding.update)
+            self._refusal = refusal if self._freed() else None  # the other weights are to be updated too
+        elif training := budgeting.training_choice:
+            self._follow(training)
+        if refusal and not self._refusal:
+            raise refusal
+
+    def _on_full_tier(self, error: OSError) -> None:
+        self._budgeting.may_offload = False
+        where = "written to `offload_path`" if self._budgeting.hardware.is_on_host else "kept in host memory"
+        self._session.job.notices.say(
+            "tier", f"Activations can no longer be {where} ({error}). The budget goes on without it."
+        )
+
+    # Saying so
+
+    def enter(self, phase: str) -> Excess | None:
+        """Begins a phase of the run, and warns if the last one has passed the budget."""
+        if excess := self.watch.enter(phase):
+            self._say(excess)
+        return excess
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer = self.watch.phase
+        self.enter(name)
+        yield
+        self.enter(outer)
+
+    def _say(self, excess: Excess) -> None:
+        """Each rank speaks for itself, and of each cause once, unless it takes notably more."""
+        cause = re.sub(r"\d+", "", excess.code or excess.phase)
+        if cause not in self._excesses or excess.peak > _NOTABLY_HIGHER * self._excesses[cause].peak:
+            self._excesses[cause] = excess
+            warnings.warn(self._worded(excess), MemOptWarning, stacklevel=2)
+
+    def _worded(self, excess: Excess) -> str:
+        ranks = self._session.job.ranks
+        whose = f"The memory of rank {ranks.rank}" if ranks.size > 1 else "Memory"
+        code = f", while it ran {excess.code}" if excess.code else ""
+        return f"{whose} peaked at {size(excess.peak)}, above {self._budgeting.asked}, {excess.phase}{code}."
+
+    def added_to(self, report: Report) -> Report:
+        planned = [each.solution for history in self._budgeting.histories.values() for each in history.measurements]
+        training = self._budgeting.training_choice
+        return replace(
+            report,
+            memory_budget=self.watch.budget,
+            predicted_peak=max((each.peak for each in planned), default=None),
+            loss_rows=training.plan.loss_rows if training else None,
+            measured_peak=self.watch.peak(),
+            offloaded_activations=self._most_offloaded,
+            retried_steps=self._retries,
+            budget_excesses=tuple(map(self._worded, self._excesses.values())),
+            budget_notes=tuple(self._budgeting.notes),
+        )
