@@ -13,7 +13,7 @@ from lightning_memopt.blocks.routing import Forward, routed
 from lightning_memopt.device import Device
 from lightning_memopt.errors import Notices, listed
 from lightning_memopt.loss.discovery import InLayer, InStep, linear_heads, vocabularies, vocabulary_weights
-from lightning_memopt.loss.head import Head
+from lightning_memopt.loss.head import Head, HeadSize
 from lightning_memopt.loss.logits import linear
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class ChunkedLoss:
         return attributes(self, _is_in_step=False)
 
     def limit_pieces(self, rows: int | None) -> None:
-        """Follows a budget's plan."""
+        """Follows a budget's plan: a piece has at most `rows`, and logits with more rows than a piece are chunked."""
         for head in self._heads:
             head.most_rows, head.is_planned = rows, True
 
@@ -131,6 +131,10 @@ class ChunkedLoss:
         """Returns how many chunks have been projected, by the shape of the weight, for the heads that are chunked."""
         applied = [head for head in self._heads if head.applied]
         return {head.shape: sum(each.chunks for each in applied if each.shape == head.shape) for head in applied}
+
+    def deferred_heads(self) -> list[HeadSize]:
+        """Returns the sizes of the heads whose logits the latest step deferred."""
+        return [head.deferred for head in self._heads if head.deferred]
 
     def outcome(self) -> tuple[bool, str | None]:
         """Returns whether a loss of the latest step was chunked, and why any logits were computed in full."""

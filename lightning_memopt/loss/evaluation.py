@@ -159,13 +159,13 @@ class Pass:
             head.chunk_rows(head.shape) for head in rows.node.heads
         ]
         self._chunk_rows = min(sizes, default=SMALLEST_ROWS)
-        self._slice_rows = self._chunk_rows // _SLICES
+        self._slice_rows = max(self._chunk_rows // _SLICES, 1)
         self._is_sliced = not any(head.device.is_asynchronous for head in rows.node.heads)
         self._buffers: dict[Node, Tensor] = {}
         for projection in self._projections:
             if can_read(projection.weight):
                 cached = max(_CACHED // projection.classes, 2 * torch.get_num_threads())
-                self._slice_rows = min(cached, self._chunk_rows // 2)
+                self._slice_rows = min(cached, max(self._chunk_rows // 2, 1))
 
     def slices(self) -> Iterator[tuple[slice, Tensor]]:
         """Yields a few positions among the rows, with their values. The next ones may overwrite those."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
 from lightning_memopt._compat.torch import FakeTensor, version_of
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 SMALLEST_ROWS = 64
 _SMALLEST_CHUNK = 1 << 19  # elements
 _ACCELERATOR_CHUNK = 128 << 20  # elements, or 512 MiB in float32
+_HELD_WHOLE = 4  # the logits, their log-softmax, and the gradient of each
 
 
 def piece_rows(vocabulary: int, width: int, device: Device = HOST) -> int:
@@ -33,6 +35,13 @@ def piece_rows(vocabulary: int, width: int, device: Device = HOST) -> int:
 
 def rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
+
+
+class HeadSize(NamedTuple):
+    vocabulary: int
+    width: int
+    tokens: int  # of its largest call
+    default_rows: int  # in a piece
 
 
 @dataclass
@@ -66,6 +75,7 @@ class Head:
         self.is_planned = False  # by a budget, which counts on chunks wherever they can save memory
         self.matmul: Matmul | None = None
         self.chunks = 0  # that have been projected
+        self.deferred: HeadSize | None = None  # in the latest step
         self._notices, self.needs_same_graph = notices, same_graph
         self._has_trained = self._is_reporting = False
         self._indices: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -74,6 +84,7 @@ class Head:
 
     def begin_step(self, *, training: bool) -> None:
         self._indices.clear()
+        self.deferred = None
         self._earlier = self._habits.get(training, _Habits())
         self._now = self._habits[training] = _Habits(read_in_full=self._earlier.read_in_full)
         self._has_trained |= training
@@ -81,15 +92,20 @@ class Head:
         if self._is_reporting:
             self.was_called, self.applied, self.why_full = False, False, None
 
-    def defers(self, rows: int, shape: Sequence[int]) -> bool:
+    def defers(self, rows: int, weight: Tensor) -> bool:
         """Returns whether the logits of a call are to be deferred."""
-        self.is_small = rows <= self._most_whole_rows(shape)
+        self.is_small = rows <= self._most_whole_rows(weight)
         if is_within_checkpoint():  # its replay comes after the step, and must save the same tensors
             self.on_read("the head runs under `torch.utils.checkpoint`", quietly=self.is_small)
             return False
         if self.is_small:
             self.on_read("they fit in one piece", quietly=True)
-        return not self.is_small and (self.is_vocabulary or not self._earlier.read_in_full)
+        if self.is_small or (self._earlier.read_in_full and not self.is_vocabulary):
+            return False
+        if self.deferred is None or rows > self.deferred.tokens:
+            vocabulary, width = weight.shape
+            self.deferred = HeadSize(vocabulary, width, rows, piece_rows(vocabulary, width, self.device))
+        return True
 
     def on_call(self) -> None:
         self.was_called |= self._is_reporting
@@ -98,10 +114,14 @@ class Head:
         default = piece_rows(shape[0], shape[1], self.device)
         return min(default, self.most_rows or default)
 
-    def _most_whole_rows(self, shape: Sequence[int]) -> int:
-        """Three tensors of a CPU's chunk, as cross-entropy holds, take no more than the copy of the weight."""
-        least = piece_rows(shape[0], shape[1])
-        return least if self.is_planned else max(least, self.chunk_rows(shape))
+    def _most_whole_rows(self, weight: Tensor) -> int:
+        """Under a budget whole logits take no more than a chunk and the copy of the weight, as a larger batch does."""
+        vocabulary, width = weight.shape
+        on_host, chunk = piece_rows(vocabulary, width), self.chunk_rows(weight.shape)
+        if not self.is_planned:
+            return max(on_host, chunk)
+        copy_takes_memory = self.copy is Tensor.clone and not torch.is_autocast_enabled(weight.device.type)
+        return min(on_host, chunk, (chunk + width * copy_takes_memory) // _HELD_WHOLE)
 
     def on_host(self, index: Tensor, *, is_repeat: bool) -> Tensor:
         """The host must wait to read a GPU's index. It does so once, and the backward pass `is_repeat`."""

@@ -183,7 +183,7 @@ def linear(head: Head, input: Tensor, weight: Tensor, bias: Tensor | None = None
     head.on_call()
     if not _are_ordinary(input, weight, bias):
         head.on_read("the head got nested, quantized or transformed tensors", quietly=True)
-    elif head.defers(input.shape[:-1].numel(), weight.shape):
+    elif head.defers(input.shape[:-1].numel(), weight):
         return project(input, weight, bias, head, Logits)
     elif head.needs_same_graph and not is_within_checkpoint():
         return project(input, weight, bias, None, Logits)
