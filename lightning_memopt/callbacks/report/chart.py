@@ -79,7 +79,7 @@ def _thinned(points: Sequence[Point]) -> Iterator[Point]:
     """Yields the ends of each stretch and the highest point of each column, so that no spike is lost."""
     for _, group in groupby(points, lambda point: (point.place, int(_COLUMNS * point.seconds / points[-1].seconds))):
         column = list(group)
-        yield from dict.fromkeys([column[0], highest_of(column), column[-1]])
+        yield from dict.fromkeys([column[0], max(column, key=lambda point: point.memory.total), column[-1]])
 
 
 def _ticks(top: float) -> Iterator[tuple[float, str]]:

@@ -6,21 +6,16 @@ from dataclasses import dataclass
 import torch
 
 from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt.callbacks.report.forecast import GENERAL_ADVICE, Forecast, forecast
 from lightning_memopt.callbacks.report.pace import Speed
 from lightning_memopt.callbacks.report.recording import BlockUse
 from lightning_memopt.callbacks.report.timeline import Point
-from lightning_memopt.callbacks.report.tracker import Tracker, moved
+from lightning_memopt.callbacks.report.tracker import Tracker
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.report import LayerReport, Report
-from lightning_memopt.trainer.forecast import Forecast, forecast
 from lightning_memopt.trainer.strategy import StrategyMixin
-
-_GENERAL_ADVICE = (
-    'Activations shrink with `MemOptStrategy(recompute="layer")`, or with a smaller batch and '
-    "`accumulate_grad_batches`. Optimizer state, gradients and weights shrink with `zero_stage` and `offload`."
-)
 
 
 @dataclass(frozen=True)
@@ -66,12 +61,12 @@ class Findings:
     def advice(self) -> str:
         if self.failure and self.failure.in_evaluation:
             return "Use a smaller batch for evaluation, and keep no outputs on the device from one batch to the next."
-        return self.forecast.advice if self.forecast else _GENERAL_ADVICE
+        return self.forecast.advice if self.forecast else GENERAL_ADVICE
 
 
 def gather(watch: Tracker, speed: Speed, peaks: dict[int, int], failure: Failure | None = None) -> Findings:
-    """Returns a run's findings. It traces the training step, which takes a second or so, and uses no collective."""
-    trainer, recorded = watch.trainer, watch.recorded
+    """Returns a run's findings. It uses no collective."""
+    trainer, recorded, shown = watch.trainer, watch.recorded, watch.shown
     report = _strategy_report(trainer)
     layers = {layer.name: layer for layer in report.layers} if report else {}
     uses = recorded.recording.blocks if recorded else {}
@@ -88,8 +83,8 @@ def gather(watch: Tracker, speed: Speed, peaks: dict[int, int], failure: Failure
         capacity=device_of(watch.device).capacity(),
         steps=watch.steps,
         speed=speed,
-        recorded_step=recorded.number if recorded else None,
-        points=recorded.recording.timeline.points if recorded else [],
+        recorded_step=shown.number if shown else None,
+        points=shown.recording.timeline.points if shown else [],
         blocks=[
             BlockRow(name, uses.get(name, BlockUse()), saved.get(name), layers.get(name)) for name in watch.taps.blocks
         ],
@@ -103,8 +98,7 @@ def _predict(watch: Tracker, *, out_of_memory: bool) -> tuple[Forecast | None, s
     if watch.recorded is None or watch.baseline is None:
         return None, "No training step began."
     try:
-        batch = moved(watch.recorded.batch, watch.device)
-        return forecast(watch.trainer, batch, baseline=watch.baseline, out_of_memory=out_of_memory), None
+        return forecast(watch, out_of_memory=out_of_memory), None
     except MemOptError as error:
         return None, str(error)
     except Exception as error:  # such as running out of memory again. The measurements must not be lost over it.

@@ -11,6 +11,7 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.parallel.zero.interface import Held
 from lightning_memopt.trainer.strategy import StrategyMixin
 
@@ -37,7 +38,10 @@ class PeakGauge:
 
 
 class StateGauge:
-    """The weights, gradients and optimizer state on this rank's device. Memory that is shared counts once."""
+    """The weights, gradients and optimizer state on this rank's device. Memory that is shared counts once.
+
+    What is offloaded to mapped files does not count: only a window of it is resident.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._weights = list(trainer.lightning_module.parameters())
@@ -58,7 +62,7 @@ class StateGauge:
         )
 
     def page_in(self) -> None:
-        HOST.resident_bytes(self._weights)
+        HOST.resident_bytes(weight for weight in self._weights if not is_on_file(weight))
 
     def _bytes(self, tensors: Iterable[Any], seen: set[int]) -> int:
         total = 0
@@ -66,7 +70,7 @@ class StateGauge:
             with suppress(RuntimeError, ValueError):  # sparse, lazy and wrapper tensors have no storage to ask
                 local: Tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
                 storage = local.untyped_storage()
-                if self._device.holds(local) and storage.data_ptr() not in seen:
+                if self._device.holds(local) and storage.data_ptr() not in seen and not is_on_file(local):
                     seen.add(storage.data_ptr())
                     total += storage.nbytes()
         return total

@@ -1,7 +1,7 @@
 """Says what held the memory when an allocation failed."""
 
 from lightning_memopt.callbacks.report.findings import Failure
-from lightning_memopt.callbacks.report.timeline import peak_by_kind
+from lightning_memopt.callbacks.report.timeline import highest_of
 from lightning_memopt.callbacks.report.tracker import Tracker
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import size
@@ -16,7 +16,7 @@ def examine(watch: Tracker, error: BaseException) -> Failure:
     if recording:
         points = recording.timeline.points
         place = f"{points[-1].place}, in step {trainer.global_step}"
-        return Failure(message, place, peak_by_kind(points))
+        return Failure(message, place, highest_of(points).memory)
     if trainer.evaluating or trainer.sanity_checking or trainer.predicting:
         return Failure(message, "evaluation", watch.held_now(), in_evaluation=True)
     return Failure(message, "set-up" if watch.baseline is None else f"step {trainer.global_step}", watch.held_now())

@@ -7,7 +7,8 @@ from importlib.resources import files
 
 from lightning_memopt.callbacks.report.chart import KINDS, chart, duration
 from lightning_memopt.callbacks.report.findings import BlockRow, Findings
-from lightning_memopt.callbacks.report.timeline import highest_of, peak_by_kind
+from lightning_memopt.callbacks.report.timeline import highest_of
+from lightning_memopt.callbacks.report.tracker import HIGHER
 from lightning_memopt.device.footprint import size
 
 _ENGINES = {"ort": "ONNX Runtime", "torch": "PyTorch", "inductor": "Inductor"}
@@ -84,9 +85,12 @@ def _over_a_step(findings: Findings) -> str:
     legend = [_swatch(kind) for kind in KINDS]
     legend += [f'<i class="rule {name}"></i>{name.capitalize()}' for name in levels]
     rank = f" on rank {findings.rank}" if findings.rank or len(findings.peaks) > 1 else ""
+    remark = f"Step {findings.recorded_step}{rank}. It is highest in {escape(highest.place)}."
+    if (peak := findings.peaks[findings.rank]) > HIGHER * highest.memory.total:
+        remark += f" The run reached {size(peak)} at another time: in another step, in validation or in a hook."
     return _section(
         "Memory over a step",
-        f"Step {findings.recorded_step}{rank}. It is highest in {escape(highest.place)}.",
+        remark,
         chart(findings.points, levels) + f'<ul class="legend">{"".join(f"<li>{item}</li>" for item in legend)}</ul>',
     )
 
@@ -94,17 +98,17 @@ def _over_a_step(findings: Findings) -> str:
 def _by_kind(findings: Findings) -> str:
     if not findings.points:
         return ""
-    measured, predicted = peak_by_kind(findings.points), findings.forecast.peak if findings.forecast else None
+    measured, predicted = highest_of(findings.points).memory, findings.forecast.peak if findings.forecast else None
     pairs = {kind: (getattr(measured, kind), getattr(predicted, kind, None)) for kind in KINDS}
     longest = max(count or 0 for pair in pairs.values() for count in pair)
     rows = [[_swatch(kind), *map(_bytes, pair), _bar(kind, *pair, longest)] for kind, pair in pairs.items()]
     gap = _difference(predicted.total, measured.total) if predicted and not findings.failure else ""
     total = ["Total", _bytes(measured.total), _bytes(predicted.total if predicted else None), gap]
-    return _section(
-        "Predicted against measured",
-        "The peak of that step, by kind. A bar is measured, and its tick is predicted.",
-        _table("kinds", ["Kind", "Measured", "Predicted", ""], rows, total),
-    )
+    remark = "The peak that the chart marks, by kind. A bar is measured, and its tick is predicted."
+    if findings.forecast and not findings.forecast.budget:
+        remark += " The prediction starts from this step's activations, and leaves a margin."
+    table = _table("kinds", ["Kind", "Measured", "Predicted", ""], rows, total)
+    return _section("Predicted against measured", remark, table)
 
 
 def _by_block(findings: Findings) -> str:
@@ -125,7 +129,10 @@ def _by_block(findings: Findings) -> str:
     if any(block.use.saved is None for block in blocks):
         remark += " A block is not measured if the step did not reach it, or under your own <code>torch.compile</code>."
     total = [_count(len(blocks), "block"), *map(_bytes, sums), ""]
-    return _section("Blocks", remark, _table("blocks", ["Block", "Saves", "Predicted", ""], rows, total))
+    head = ["Block", "Saves", "Predicted", ""]
+    for row in (head, *rows, total) if sums[1] is None else ():
+        del row[2]
+    return _section("Blocks", remark, _table("blocks", head, rows, total))
 
 
 def _where(block: BlockRow) -> str:

@@ -1,7 +1,7 @@
 """Records one training batch in detail: its timeline, and what each block saves."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_memopt._compat.torch import is_within_function_transform, tensors_in
+from lightning_memopt._compat.torch import is_within_function_transform, storage_id, tensors_in
 from lightning_memopt.autograd.saved_tensors import SavedBytes, is_within_checkpoint
 from lightning_memopt.blocks.routing import Forward, routed
+from lightning_memopt.budget.advice import Call
 from lightning_memopt.callbacks.report.timeline import Timeline
 
 
@@ -23,10 +24,25 @@ class BlockUse:
     is_checkpointed: bool = False  # by the model itself
 
 
+class _Saved(SavedBytes):
+    def __init__(self, ignored: Iterable[Tensor]) -> None:
+        super().__init__(ignored)
+        self.sizes: dict[int, int] = {}  # by storage
+
+    def add(self, tensor: Tensor) -> None:
+        before = self.total
+        super().add(tensor)
+        self.sizes.setdefault(storage_id(tensor), self.total - before)
+
+    def among(self, tensors: Iterable[Tensor]) -> int:
+        return sum(self.sizes.get(storage, 0) for storage in set(map(storage_id, tensors)))
+
+
 class Recording:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self.blocks: dict[str, BlockUse] = {}  # those that ran outside the user's `torch.compile`
+        self.calls: list[Call] = []  # whose moments are the timeline's stretches
         self._earlier_inputs = WeakTensorKeyDictionary()  # a mask that all blocks get counts for the first
         self._saved_in_pass: Counter[str] = Counter()  # L-BFGS and a GAN make several in a step
         self._zeroing_at = 0
@@ -50,19 +66,24 @@ class Recording:
             return forward(*args, **kwargs)
 
         timeline.mark("forward", name)
-        before = timeline.activations
+        before, start = timeline.activations, timeline.points[-1]
         if is_within_checkpoint():
-            output, saved = forward(*args, **kwargs), new_inputs
+            output, saved, results, dropped = forward(*args, **kwargs), new_inputs, 0, 0
         else:
-            with (counter := SavedBytes(ignored)):
+            with (counter := _Saved(ignored)):
                 output = forward(*args, **kwargs)
             saved = counter.total
+            # A result that it saves is also the next block's input. Recompute keeps that, and all of its own.
+            results = counter.among(filter(_is_ordinary, inputs + tensors_in(output))) - counter.among(inputs)
+            dropped = max(saved - results - max(new_inputs, counter.among(inputs)), 0)
         self._saved_in_pass[name] += saved
         use.saved = max(use.saved, self._saved_in_pass[name])
-        timeline.mark("forward", at_least=before + saved)
+        timeline.mark("forward", at_least=before + saved - results)
+        seconds = timeline.points[-1].seconds - start.seconds
+        self.calls.append(Call(name, saved - results, dropped, seconds, start.stretch))
         for result in tensors_in(output):
             if result.grad_fn:
-                hook = partial(self._before_backward_of, name, timeline.activations)
+                hook = partial(self._before_backward_of, len(self.calls) - 1, timeline.activations)
                 self._hooks.enter_context(result.grad_fn.register_prehook(hook))
                 break
         return output
@@ -84,9 +105,10 @@ class Recording:
         self._hooks.close()
         self.timeline.stop()
 
-    def _before_backward_of(self, name: str, activations: int, _: Any) -> None:
+    def _before_backward_of(self, index: int, activations: int, _: Any) -> None:
         if self.timeline.phase == "backward":  # and not a gradient penalty within the forward pass
-            self.timeline.mark("backward", name, exactly=activations)
+            self.timeline.mark("backward", self.calls[index].block, exactly=activations)
+            self.calls[index] = self.calls[index]._replace(backward=self.timeline.stretch)
 
 
 class Taps:

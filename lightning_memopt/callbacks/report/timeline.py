@@ -15,6 +15,7 @@ Phase = Literal["forward", "backward", "update"]
 
 _SHORTEST_INTERVAL = 0.001
 _SAMPLES_PER_ELAPSED = 1000  # so a long step is sampled less and less often
+_PLATEAU = 0.995  # of the highest total
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Point:
     phase: Phase
     block: str | None
     memory: Footprint
+    stretch: int  # counts the marks before it
 
     @property
     def place(self) -> str:
@@ -31,16 +33,18 @@ class Point:
 
 
 def highest_of(points: Sequence[Point]) -> Point:
-    return max(points, key=lambda point: point.memory.total)
+    """Returns the peak. On a CPU freed memory stays resident, so of a plateau it is where tensors take the most."""
+    level = _PLATEAU * max(point.memory.total for point in points)
+    return max((point for point in points if point.memory.total >= level), key=_in_tensors)
 
 
-def peak_by_kind(points: Sequence[Point]) -> Footprint:
-    """Returns the footprint when tensors take the most.
+def other_of(points: Sequence[Point]) -> int:
+    """Returns the most that the step needs beside the tensors that were seen."""
+    return max(point.memory.total for point in points) - max(map(_in_tensors, points))
 
-    A CPU's total may peak later, as freed memory stays resident.
-    """
-    memory = max((point.memory for point in points), key=lambda memory: memory.total - memory.other)
-    return replace(memory, other=memory.other + highest_of(points).memory.total - memory.total)
+
+def _in_tensors(point: Point) -> int:
+    return point.memory.total - point.memory.other
 
 
 class Timeline:
@@ -54,6 +58,7 @@ class Timeline:
     def __init__(self, state: StateGauge, peak: PeakGauge) -> None:
         self.points: list[Point] = []
         self.phase: Phase = "forward"
+        self.stretch = -1
         self._block: str | None = None
         self._state, self._peak = state, peak
         self._held = Footprint()  # at the latest mark
@@ -76,14 +81,15 @@ class Timeline:
             seconds, state = self._samples[-1][0], self._state.read()
             throughout = Footprint(*map(min, astuple(self._held), astuple(state)))
             for moment, total in self._samples if self.points else ():
-                self.points.append(Point(moment, self.phase, self._block, self._between_marks(throughout, total)))
+                memory = self._between_marks(throughout, total)
+                self.points.append(Point(moment, self.phase, self._block, memory, self.stretch))
             self._samples.clear()
 
             rest = max(device_of(self._peak.device).in_use() - state.total, 0)
             activations = min(max(rest - self._held.other, at_least) if exactly is None else exactly, rest)
             self._held = replace(state, activations=activations, other=rest - activations)
-            self.phase, self._block = phase, block
-            self.points.append(Point(seconds, phase, block, self._held))
+            self.phase, self._block, self.stretch = phase, block, self.stretch + 1
+            self.points.append(Point(seconds, phase, block, self._held, self.stretch))
             self._origin = time.perf_counter() - seconds  # counting is no part of the step
 
     def stop(self) -> None:

@@ -4,18 +4,17 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_utilities import apply_to_collection
-from torch import Tensor
-
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.callbacks.report.gauges import PeakGauge, StateGauge
 from lightning_memopt.callbacks.report.pace import BatchSize, Speed, Tally, over_ranks
 from lightning_memopt.callbacks.report.recording import Recording, Taps
-from lightning_memopt.callbacks.report.timeline import Timeline, peak_by_kind
+from lightning_memopt.callbacks.report.timeline import Timeline, highest_of, other_of
 from lightning_memopt.device import device_of
 from lightning_memopt.device.footprint import Footprint
 from lightning_memopt.trainer.strategy import StrategyMixin
+
+HIGHER = 1.02  # times a peak that counts as the same
 
 _ATTEMPTS = 8  # at recording a typical step
 _SECONDS_BETWEEN_READINGS = 0.1  # a reading would take 1% of a short step
@@ -26,9 +25,12 @@ _SIMILAR, _LARGER = 0.9, 1.25  # times the elements of the recorded batch
 class RecordedStep:
     recording: Recording
     number: int  # the Trainer's `global_step` as it began
-    batch: Any  # in host memory
     size: BatchSize
     is_typical: bool = False  # it had an update, and not the first, which makes the optimizer's state
+
+    @property
+    def peak(self) -> int:
+        return highest_of(self.recording.timeline.points).memory.total
 
 
 class Tracker:
@@ -40,6 +42,8 @@ class Tracker:
         self.taps = Taps({})
         self.baseline: int | None = None  # what the process held besides the state, as training began
         self.recorded: RecordedStep | None = None
+        self.shown: RecordedStep | None = None  # in the chart
+        self.is_cut_short = False  # the run ended within the recorded step
         self.recording: Recording | None = None  # while it goes on
         self.steps = 0
         self._attempts = 0
@@ -68,9 +72,8 @@ class Tracker:
         if self._is_worth_recording(size, index):
             self._attempts += 1
             self._step_is_recorded = True
-            on_host = moved(batch, "cpu")
             self.recording = Recording(Timeline(StateGauge(self.trainer), self.peak))
-            self.recorded = RecordedStep(self.recording, self.trainer.global_step, on_host, size)
+            self.recorded = RecordedStep(self.recording, self.trainer.global_step, size)
             self.taps.connect(self.recording)
         self._since = self._since or time.perf_counter()
 
@@ -109,6 +112,7 @@ class Tracker:
         self._since = self._batch = None
 
     def close(self) -> None:
+        self.is_cut_short |= self.recording is not None
         try:
             self._stop_recording()
         finally:
@@ -134,7 +138,7 @@ class Tracker:
     def held_now(self) -> Footprint:
         state = StateGauge(self.trainer).read()
         rest = max(device_of(self.device).in_use() - state.total, 0)
-        idle = peak_by_kind(self.recorded.recording.timeline.points).other if self.recorded else rest
+        idle = other_of(self.recorded.recording.timeline.points) if self.recorded else rest
         return replace(state, activations=max(rest - idle, 0), other=min(rest, idle))
 
     def _is_worth_recording(self, size: BatchSize, index: int) -> bool:
@@ -145,10 +149,14 @@ class Tracker:
         return not self.recorded.is_typical and self._attempts < _ATTEMPTS and updates and is_similar
 
     def _stop_recording(self) -> None:
-        if recording := self.recording:
-            self.recording = None
+        if (recording := self.recording) and (latest := self.recorded):
+            earlier, self.shown, self.recording = self.shown, latest, None
             self.taps.disconnect()
             recording.stop()
+            # On a GPU a spike can fall between two samples. Then only the step that first reached it has seen it.
+            may_have_missed = not (self.is_cut_short or device_of(self.device).is_host)
+            if may_have_missed and earlier and earlier.peak > HIGHER * latest.peak:
+                self.shown = earlier
 
     def _end_step(self, logger_step: int) -> None:
         step, self._step = self._step, Tally()
@@ -158,11 +166,3 @@ class Tracker:
         self._unlogged.add(step)
         (self._recorded_steps if self._step_is_recorded else self._other_steps).add(step)
         self._step_is_recorded = False
-
-
-def moved(batch: Any, device: Any) -> Any:
-    """Returns the batch on `device`, in containers of its own, since a step may pop the labels."""
-    try:
-        return apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().to(device), allow_frozen=True)
-    except (TypeError, ValueError):  # a container that cannot be rebuilt
-        return batch
