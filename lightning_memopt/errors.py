@@ -46,7 +46,7 @@ class PlanningError(MemOptError, RuntimeError):
 
 
 class OverBudgetError(PlanningError):
-    """A batch does not fit. Lightning's Tuner tells that by the allocator's words in `args`, and tries a smaller one."""
+    """A batch does not fit. Lightning's Tuner tells that by the allocator's words in `args`, and backs off."""
 
     _FOR_THE_TUNER = " [DefaultCPUAllocator: can't allocate memory]"
 

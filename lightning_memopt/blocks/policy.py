@@ -4,15 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs
-
-if TYPE_CHECKING:
-    from lightning_memopt.blocks.block import Block
 
 Gathering = Callable[[nn.Module], AbstractContextManager[None]]  # gives a block its full weights
 
@@ -77,4 +74,4 @@ class BlockMeter(Protocol):
 
     is_replaying: bool
 
-    def __call__(self, block: "Block", inner: Inner, call: BlockCall, policy: BlockPolicy, /) -> Any: ...
+    def __call__(self, block: Any, inner: Inner, call: BlockCall, policy: BlockPolicy, /) -> Any: ...

@@ -15,10 +15,6 @@ from lightning_memopt.budget.state import ModelState
 from lightning_memopt.device.base import Device
 from lightning_memopt.device.footprint import MIB
 
-ACCUMULATION_CAVEAT = (
-    "but it learns the same only if no sample's loss depends on the others, unlike in-batch negatives and batch norm"
-)
-
 _AS_IT_RAN, _RECOMPUTED = "off", "layer"
 _WORTH_SAVING = 0.9  # of the peak
 _WORTH_SPEEDING = 0.97  # of the step time

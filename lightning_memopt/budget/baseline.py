@@ -23,7 +23,7 @@ class Baseline:
         self._for_backend = 0  # what set-up has added besides state, such as DDP's buckets. A plan counts that itself
 
     def held(self, planned: Footprint) -> int:
-        """Returns what is neither state nor the backend's. State beyond what is `planned`, such as a history, counts."""
+        """Returns what is neither state nor the backend's. State beyond the `planned`, such as a history, counts."""
         self._session.trim()
         job = self._session.job
         for_undo = self._device.resident_bytes(job.model.buffers()) * (job.ranks.size == 1)

@@ -80,7 +80,8 @@ class Budgeting:
         if asked > (room := room_on(job.device, processes) if device.is_host else self.budget) * 1.01:
             job.notices.say(
                 "above capacity",
-                f"memory_budget={options.memory_budget.written!r} is more than the {size(room)} that each process has here.",
+                f"memory_budget={options.memory_budget.written!r} is more than the {size(room)} "
+                "that each process has here.",
             )
 
     def history(self, step: str) -> History:
@@ -191,7 +192,7 @@ class Budgeting:
         conditions = (self._loop.accumulation, self.updates(), self.may_offload) if is_training else self._conditions
         flags = [has_changed, history.is_due or conditions != self._conditions]
         flags += [not each.covers(shapes, history.limit) for each in history.measurements]
-        has_changed, is_due, *is_larger = self._ranks.world.highest(flags) if is_training else flags
+        has_changed, is_due, *is_larger = map(bool, self._ranks.world.highest(flags) if is_training else flags)
         self._conditions = conditions
         if has_changed:
             self.state = self._state_of(self._session.optimizers)
@@ -221,7 +222,7 @@ class Budgeting:
         return measurement.solution
 
     def _model_now(self) -> set[Any]:
-        """Returns what a measurement depends on besides the batch: the weights that train, and the blocks' obstacles."""
+        """Returns what a measurement depends on besides the batch: weights that train, and the blocks' obstacles."""
         blocks, weights = self._session.blocks.every, self._session.job.model.parameters()
         obstacles = {(each.name, why) for each in blocks for why in (each.recompute.obstacle, each.slicing.obstacle)}
         return {weight for weight in weights if weight.requires_grad} | {each for each in obstacles if each[1]}
@@ -411,7 +412,7 @@ class Budgeting:
         )
 
     def refusal_after_failure(self, reached: int) -> OverBudgetError | None:
-        """Returns the error for an allocation that failed in a measured step, if the budget would not have allowed it."""
+        """Returns the error for an allocation that failed in a measured step, if the budget had no room for it."""
         if (least := max(reached, self._least_for_state())) <= self.budget:
             return None
         return OverBudgetError(
@@ -424,7 +425,8 @@ class Budgeting:
             self._session.job.notices.say(
                 "no longer fits",
                 f"From step {self._loop.step} on no plan fits {self.asked}, as the gradients must now be kept or the "
-                f'process holds more. The run goes on, and needs memory_budget="{as_budget(measurement.solution.peak + _JITTER)}".',
+                f"process holds more. The run goes on, and needs "
+                f'memory_budget="{as_budget(measurement.solution.peak + _JITTER)}".',
             )
 
     def gradient_error(self) -> Callable[[], PlanningError]:

@@ -131,9 +131,9 @@ class MeasuredStep:
             return []
         rises = [self.moments[at].peak - self.moments[at].end - call.outputs for at in call.forward]
         rises += [self.moments[at].peak - self.moments[at].start - 2 * call.inputs for at in call.backward]
-        temporaries = call.slices * (max(*rises, 0) + _UNSEEN * self.hardware.is_on_host) - call.saved
+        temporaries: float = call.slices * (max(*rises, 0) + _UNSEEN * self.hardware.is_on_host) - call.saved
         if call.saved:
-            temporaries = float(np.clip(temporaries, *(share * call.saved for share in _TEMPORARIES)))
+            temporaries = min(max(temporaries, _TEMPORARIES[0] * call.saved), _TEMPORARIES[1] * call.saved)
         rows = 2 * call.slices if call.slices < max(SLICED.values()) else 0  # so few that slices differ in size
         share = 1 / min(slices, call.slices) + (1 / rows if rows and 1 < slices < call.slices else 0)
         return self._within(call, (call.saved + temporaries) * (share - 1 / call.slices))

@@ -9,7 +9,7 @@ from lightning_memopt.budget.plan import MODES, WHOLE, Plan, Sharding
 from lightning_memopt.device.footprint import MIB, size
 
 ACCUMULATION_CAVEAT = (
-    "but it learns the same only if no sample's loss depends on the others, as with in-batch negatives or batch norm"
+    "but it learns the same only if no sample's loss depends on the others, unlike in-batch negatives and batch norm"
 )
 
 

@@ -195,7 +195,7 @@ def _described(search: Search, plan: Plan, devices: int) -> list[str]:
     each_process = (
         peak.total if on_cpu else _HOST_PROCESS + max(held, predictor.state.weights * (plan.sharding.stage < 3))
     )
-    node = f"A node with {devices} of them needs about {size(devices * each_process)} of host memory, without data loaders."
+    node = f"A node with {devices} of them needs about {size(devices * each_process)} of host memory, and its loaders'."
     return [f"Plan: {described(plan)}.", "\n".join(["On each device, at the moment of the peak:", *table, node])]
 
 

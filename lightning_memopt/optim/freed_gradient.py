@@ -25,7 +25,7 @@ class FreedGradient(TensorWithoutData):
         return freed
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = next(each for each in tensors_in((args, kwargs)) if isinstance(each, cls))
         weight = first._weight()
@@ -44,9 +44,10 @@ class FreedGradient(TensorWithoutData):
         raise first._error()
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Is for the methods that reach no operator."""
         raise self._error()
 
-    numpy = tolist = data_ptr = __repr__ = __reduce_ex__ = _refuse  # these reach no operator
+    numpy = tolist = data_ptr = __repr__ = __reduce_ex__ = _refuse  # type: ignore[assignment]
 
 
 def free_gradients(weights: Iterable[nn.Parameter], error: Callable[[], Exception]) -> None:

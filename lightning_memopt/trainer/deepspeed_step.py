@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
-from lightning_memopt._compat.lightning import LightningModule, Trainer
+from lightning_memopt._compat.lightning import LightningModule, Trainer, users_hooks
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.parallel.zero.deepspeed.optimizer import ZeroOptimizer
 from lightning_memopt.parallel.zero.deepspeed.reduction import ShardedGradient
 from lightning_memopt.parallel.zero.interface import Job
-from lightning_memopt.trainer.callbacks import users_hooks
 
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 

@@ -156,7 +156,7 @@ def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
 
     with placements.full_views.local(state=True), _paging_out(run, checkpoint):
         if session.budget and not session.is_sharded and not _is_lazy(checkpoint["state_dict"]):
-            # The file is mapped. A rank under ZeRO copies out its shard, but any other optimizer would keep the mapping.
+            # Under ZeRO a rank copies its shard out of the mapped file. Any other optimizer would keep the mapping.
             checkpoint = {**checkpoint, "optimizer_states": copy.deepcopy(checkpoint["optimizer_states"])}
         if _loads_as_it_is(run, checkpoint):
             for optimizer, state in zip(run.trainer.optimizers, checkpoint["optimizer_states"], strict=False):

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_memopt._compat import lightning
-from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._compat.lightning import Trainer, callbacks_of
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.device.random import random_state, set_random_state
 from lightning_memopt.errors import ConfigurationError, Notices
@@ -23,7 +23,6 @@ from lightning_memopt.parallel.tensor import replicas
 from lightning_memopt.parallel.tensor.model import SplitModel
 from lightning_memopt.parallel.zero.clipping import grad_norm
 from lightning_memopt.session import Session
-from lightning_memopt.trainer.callbacks import callbacks_of
 
 _OWN_SHARDING = "Take `num_replicas` and `rank` from `trainer.distributed_sampler_kwargs`"
 _OBSTACLES = {

@@ -10,7 +10,6 @@ import torch
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt.budget.advice import (
-    ACCUMULATION_CAVEAT,
     MeasuredStep,
     Moment,
     Offer,
@@ -29,7 +28,9 @@ from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.budget import room_on
 from lightning_memopt.device.footprint import Footprint, size
 from lightning_memopt.options import Options
-from lightning_memopt.trainer.planning import as_budget, as_python, as_set, hardware_for, open_shardings
+from lightning_memopt.budget.lightning import hardware_for
+from lightning_memopt.budget.sharding import as_set, open_shardings
+from lightning_memopt.budget.wording import ACCUMULATION_CAVEAT, as_budget, as_python
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 _FOLDER = "scratch"
