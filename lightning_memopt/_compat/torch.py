@@ -259,6 +259,11 @@ def users_of(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def empty_host_cache() -> None:
+    """Unpins the blocks that are free."""
+    (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
+
+
 def saved_by_node(node: Any) -> list[Any]:
     """Returns the tensors that an autograd node has saved, or what hooks gave it instead, without unpacking any."""
     with suppress(RuntimeError):  # a backward pass has freed them
@@ -730,6 +735,16 @@ def fsdp_shards(module: Any) -> list[list[Tensor]]:
 def with_local_tensor(like: Any, local: Tensor) -> Tensor:
     """Returns a DTensor that is sharded as `like`. `from_local` would move `local` to the mesh's device."""
     return type(like)(local, like._spec, requires_grad=False)
+
+
+def pin_fsdp_shards(module: Any, storages: Sequence[torch.UntypedStorage]) -> None:
+    """Moves the module's offloaded shards to pinned `storages`, and has FSDP2 offload gradients without waiting."""
+    parameters = module._get_fsdp_state()._fsdp_param_group.fsdp_params
+    for parameter, sharing, storage in zip(parameters, fsdp_shards(module), storages, strict=True):
+        storage.copy_(sharing[0].untyped_storage())
+        for tensor in (*sharing, *map(base_of, sharing)):
+            tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        parameter.pin_memory = True
 
 
 def take_memory(tensor: Tensor) -> Tensor:
