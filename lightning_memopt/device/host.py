@@ -8,6 +8,7 @@ import platform
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -33,13 +34,16 @@ class Host(Device):
 
     def capacity(self) -> int:
         """Returns the machine's memory, unless the container or the job has a lower limit."""
-        return min([psutil.virtual_memory().total, *cgroup_limits()])
+        return min([psutil.virtual_memory().total, *(limit for _, limit in cgroup_limits())])
 
     def in_use(self) -> int:
         return _process(os.getpid()).memory_info().rss
 
     def free(self) -> int:
-        return min(psutil.virtual_memory().available, self.capacity() - self.in_use())
+        """In a container or a job, the other ranks and the loaders' workers take from the same limit."""
+        memory = psutil.virtual_memory()
+        limited = [(folder, limit) for folder, limit in cgroup_limits() if limit < memory.total]
+        return min([memory.available, *(limit - (cgroup_usage(folder) or self.in_use()) for folder, limit in limited)])
 
     def peak(self) -> int:
         found = _found(r"VmHWM:\s*(\d+)", _OWN / "status")
@@ -92,16 +96,29 @@ class Host(Device):
         return torch.default_generator
 
 
-def cgroup_limits(root: Path = _CGROUPS, membership: Path = _OWN / "cgroup") -> Iterator[int]:
-    """Yields the memory limits of this process's cgroup and of those above it, under cgroup v1 or v2."""
+def cgroup_limits(root: Path = _CGROUPS, membership: Path = _OWN / "cgroup") -> Iterator[tuple[Path, int]]:
+    """Yields the folders and the memory limits of this process's cgroup and of those above it, under v1 or v2.
+
+    Above `memory.high` nothing is killed, but the kernel throttles the group.
+    """
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
-        for folder in (path := Path(group.lstrip("/")), *path.parents):
+        mount, names = (root / "memory", ["limit_in_bytes"]) if controllers else (root, ["max", "high"])
+        for folder, name in product((path := Path(group.lstrip("/")), *path.parents), names):
             with suppress(OSError, ValueError):  # not mounted here, or "max"
-                yield int((mount / folder / name).read_text())
+                yield mount / folder, int((mount / folder / f"memory.{name}").read_text())
+
+
+def cgroup_usage(folder: Path) -> int | None:
+    """Returns what the group's processes hold, without the cache of files, which gives way."""
+    with suppress(OSError, KeyError, ValueError):
+        counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        return sum(
+            int(counts[key]) for key in (("anon", "shmem") if "anon" in counts else ("total_rss", "total_shmem"))
+        )
+    return None
 
 
 def _found(pattern: str, path: Path) -> str | None:

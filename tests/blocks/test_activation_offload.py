@@ -53,6 +53,7 @@ def test_views_and_second_derivatives_are_exact_and_the_memory_is_freed(offload,
 
     with offload.saving():
         loss = chain(x, seen)
+    offload._tier.flush()
     assert [each() for each in seen[:-1]] == [None] * 3
     torch.testing.assert_close(derivatives(loss), derivatives(chain(x)), rtol=0, atol=0)
     assert list(tmp_path.iterdir()) == []

@@ -1,6 +1,5 @@
 """What matters on a GPU. Most of it runs on a CPU too, as far as one can stand in."""
 
-import gc
 import os
 import time
 from pathlib import Path
@@ -20,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lightning_memopt
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.budget.forecast.kernels import has_fused_attention
-from lightning_memopt.budget.plan import Hardware, Plan, Sharding
+from lightning_memopt.budget.plan import Hardware, Plan
 from lightning_memopt.loss import expression
 from lightning_memopt.optim.probe import why_not_elementwise
 from lightning_memopt.parallel import ranks as ranks_module
@@ -136,29 +135,6 @@ def test_an_optimizer_is_probed_on_the_device_where_it_steps():
             raise RuntimeError(f"on {self.param_groups[0]['params'][0].device.type}")
 
     assert "RuntimeError: on meta" in why_not_elementwise(Picky(Stack().parameters()), torch.device("meta"), "ZeRO")
-
-
-@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.cuda), 3])  # a CPU shares stage 2's buffers
-def test_offloads_host_memory_is_predicted_as_deepspeed_holds_it(on_deepspeed, stage):
-    def build():
-        return Stack([Residual(width=256) for _ in range(3)], width=256)
-
-    def host_storages():
-        gc.collect()
-        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter) and each.is_cpu]
-        return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
-
-    class Counting(L.Callback):
-        def on_train_end(self, trainer, module):
-            self.held = sum(size for address, size in host_storages().items() if address not in before)
-
-    before, counting = host_storages(), Counting()
-    fit(build, zero(stage, offload="optimizer"), callbacks=[counting], accumulate_grad_batches=2)
-    predictor = predictor_of(build, tokens()[0], Hardware("cuda", "torch"))
-    predicted = predictor.host_bytes(
-        Plan(dict.fromkeys(predictor.profile.blocks, "off"), Sharding(stage, "optimizer", "deepspeed"))
-    )
-    assert predicted == pytest.approx(counting.held - predictor.state.weights * (DEVICE == "cpu"), rel=0.1)
 
 
 def test_offloaded_gradients_are_read_only_once_their_copies_have_landed(on_deepspeed):

@@ -4,6 +4,7 @@ import sys
 
 from lightning_memopt.budget.cost.unsharded import ShardingCost
 from lightning_memopt.device.footprint import Footprint
+from lightning_memopt.device.pinning import pinned_size
 from lightning_memopt.parallel.zero.deepspeed.config import LARGEST_BUCKET, SUB_GROUP
 
 _IMPORT = 25 << 20  # on a CPU, and twice that to run it
@@ -69,12 +70,19 @@ class DeepSpeedCost(ShardingCost):
         return self._on_network(crossing + each_update * state.trainable / hardware.accumulation) + moved / rate
 
     def host_bytes(self) -> int:
-        state, (stage, offload, *_) = self.state, self.sharding
+        state, ranks, (stage, offload, *_) = self.state, self.hardware.ranks, self.sharding
+        if not offload or self.hardware.disk:
+            return 0
         # Masters, their gradient and the moments are float32. In the weights' own type DeepSpeed adds a buffer to
-        # accumulate in, and before stage 3 another for the way back.
-        held = state.trainable * 4 / state.element_size * (2 + state.update.state)
-        held += state.trainable * (1 if stage == 3 else 2) + (offload == "all") * state.weights
-        return int(held / self.hardware.ranks) if offload and not self.hardware.disk else 0
+        # accumulate in, and before stage 3 another for the way back. It pins all but the moments.
+        buffers = [state.trainable // ranks] * (1 if stage == 3 else 2) + [state.weights // ranks] * (offload == "all")
+        masters = self._masters
+        if not self.hardware.is_on_host:
+            # Each of stage 3's sub-groups ends just beyond a power of two.
+            masters = 2 * masters if stage == 3 and masters > 4 * SUB_GROUP else pinned_size(masters)
+            # Each weight's shard is pinned apart before it moves to the buffer, and the allocator keeps those blocks.
+            buffers = [*map(pinned_size, buffers), 2 * state.weights // ranks * (offload == "all")]
+        return 2 * masters + sum(buffers) + int(state.update.state * self._masters)
 
     def disk_bytes(self) -> int:
         weights = self.state.weights // self.hardware.ranks * (self.sharding.offload == "all")

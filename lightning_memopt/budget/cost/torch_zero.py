@@ -8,6 +8,7 @@ from lightning_memopt.device.paging import WINDOW_WITH_LATENCY
 from lightning_memopt.parallel.zero.torch.buckets import BUCKET_BYTES
 
 _CALLS = 100  # operators that offload adds however little it moves
+_GAPS = 3  # that packing leaves in pinned blocks, in multiples of the largest shard
 _IMPORT = 24 << 20  # FSDP2, DTensor and DCP, on a CPU
 
 # How often the trained weights cross the network in a micro-batch, and once more in an update.
@@ -134,14 +135,19 @@ class OffloadCost(TorchCost):
         return gathering + moved * (1 - self._resident_share) / rate + _CALLS / hardware.rates.operators
 
     def host_bytes(self) -> int:
-        state = self.state
+        state, ranks, offloaded = self.state, self.hardware.ranks, 1 - self._resident_share
+        largest = state.largest_weight // ranks
+        shards = int(state.weights // ranks * offloaded) * (not self._streams_weights)
         updating = int((3 + state.update.state) * self._part("cpu")) + self._temporaries_in_parts("cpu")
         if self.hardware.disk:  # FSDP2 copies a bucket's gradients to the host, and then adds them to the file's
-            return WINDOW_WITH_LATENCY + max(
-                updating, 2 * max(BUCKET_BYTES, state.largest_weight // self.hardware.ranks)
-            )
-        shards = state.weights // self.hardware.ranks * (not self._streams_weights)
-        return int((self._movable.total + shards) * (1 - self._resident_share)) + updating
+            return shards + WINDOW_WITH_LATENCY + max(updating, 2 * max(BUCKET_BYTES, largest))
+        held = int(self._movable.total * offloaded) + shards
+        if self.hardware.is_on_host:
+            return held + updating
+        pinned = held - int(self._movable.optimizer * offloaded)
+        # An optimizer that needs full tensors gets copies of the weights and the gradients that the rank owns.
+        owned = 0 if state.update.is_elementwise else int(2 * self._shard * offloaded)
+        return held + min(pinned, _GAPS * largest) + owned + updating
 
     def disk_bytes(self) -> int:
         return self._movable.total * self.hardware.disk

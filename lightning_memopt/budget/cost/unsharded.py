@@ -55,7 +55,7 @@ class ShardingCost:
         return self._on_network(2 * self.state.trainable / self.hardware.accumulation) + in_parts
 
     def host_bytes(self) -> int:
-        """Returns what a GPU's rank keeps in host memory."""
+        """Returns what a GPU's rank keeps in host memory, beyond what the process holds before the model is sharded."""
         return 0
 
     def disk_bytes(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -84,15 +85,20 @@ class TorchBackend(Backend):
             self._weights = ShardedWeights(job, prefetches=device_of(job.device).is_asynchronous)
 
         def bucket_of(weights: list[nn.Parameter]) -> ShardedBucket:
-            self._placement.admit(weights)
             self._buckets.append(bucket := ShardedBucket(weights, names, fsdp))
             self._sharded |= dict.fromkeys(weights, bucket)
             return bucket
 
-        for module, members in _by_block(job.model, blocks).items():
-            usable = [weight for weight in members if can_shard(weight) and weight not in self._reducer.sparse]
-            buckets = map(bucket_of, in_buckets(usable))
-            if self._weights and usable:
+        grouped = {
+            module: list(in_buckets(each for each in members if can_shard(each) and each not in self._reducer.sparse))
+            for module, members in _by_block(job.model, blocks).items()
+        }
+        for weights in chain(*grouped.values()):
+            self._placement.admit(weights)
+        fsdp.pin([weight for weights in chain(*grouped.values()) for weight in weights])
+        for module, groups in grouped.items():
+            buckets = map(bucket_of, groups)
+            if self._weights and groups:
                 self._weights.add(module, buckets, names)
             for bucket in buckets:
                 bucket.keep_full()
@@ -161,10 +167,12 @@ class TorchBackend(Backend):
                 self._weights.make_ordinary(keep)
             for shard in self._copies:
                 shard.set_full(keep(shard.layout.join(shard.local)))
-        self._fsdp = self._weights = None
+        fsdp, self._fsdp, self._weights = self._fsdp, None, None
         self._buckets, self._copies, self.has_sharded_weights = [], [], False
         self._sharded.clear()
         self._hooks.close()
+        if fsdp and in_step:
+            fsdp.close()
 
     # Steps
 

@@ -4,7 +4,9 @@ FSDP2 is applied to modules of our own, which only hold the buckets. On the user
 Parameters and their classes, forbid copies, and hang unless every rank ran the same modules in the same order.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,17 +14,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.overrides import TorchFunctionMode
 
 from lightning_memopt._compat.torch import (
     FSDP,
+    empty_host_cache,
     finish_fsdp_reductions,
     fsdp_shards,
     initialize_fsdp,
+    pin_fsdp_shards,
     start_fsdp_reduction,
     take_memory,
+    users_of,
     with_local_tensor,
 )
 from lightning_memopt.device import device_of
+from lightning_memopt.device.pinning import pin_together
 from lightning_memopt.device.relocation import relocate
 from lightning_memopt.device.state_files import can_stream
 from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
@@ -43,6 +50,23 @@ class _BucketModule(nn.Module):
     """Has no forward."""
 
 
+class _OffloadingInto(TorchFunctionMode):
+    """Gives FSDP2's copies to the host these storages, where each would pin a block of its own."""
+
+    def __init__(self, storages: Iterable[torch.UntypedStorage | None]) -> None:
+        super().__init__()
+        self._storages = iter(storages)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.to and args[1:] == (torch.device("cpu"),) and kwargs == {"non_blocking": True}:
+            source, storage = args[0], next(self._storages, None)
+            if storage is None or users_of(storage) or storage.nbytes() < source.nbytes:
+                return source.to("cpu")  # it was frozen at first, or the user has kept its last gradient
+            target = source.new_empty(0, device="cpu").set_(storage, 0, source.shape)
+            return target.copy_(source, non_blocking=True)
+        return function(*args, **kwargs or {})
+
+
 class Fsdp:
     """Owns the buckets of one model, which share FSDP2's streams."""
 
@@ -53,15 +77,34 @@ class Fsdp:
         group: Any = job.ranks.data.process_group or dist.group.WORLD
         self._mesh = DeviceMesh.from_group(group, job.device.type)
         self._root = _BucketModule()
+        self.pinned_shards: dict[nn.Parameter, torch.UntypedStorage] = {}
+        self.pinned_gradients: dict[nn.Parameter, torch.UntypedStorage] = {}
 
-    def add(self, values: Sequence[Tensor], *, offload: bool) -> Any:
-        files = self.placement.files if offload else None
+    def pin(self, weights: Sequence[nn.Parameter]) -> None:
+        """Takes the host memory for the offloaded ones, before they are added. FSDP2 would pin each apart."""
+        job = self.job
+        if not device_of(job.device).is_asynchronous or self.placement.files:
+            return
+        offloaded = list(filter(self.placement.is_offloaded, weights))
+        trained = [weight for weight in offloaded if weight.requires_grad and job.training.is_fitting]
+        ranks = job.ranks.data.size
+        try:
+            storages = pin_together([each.nbytes // len(each) * -(-len(each) // ranks) for each in offloaded + trained])
+        except OSError as error:
+            job.notices.say("pinning", f"The offloaded state is in pageable memory, which is slower, as {error}.")
+        else:
+            self.pinned_shards = dict(zip(offloaded, storages, strict=False))
+            self.pinned_gradients = dict(zip(trained, storages[len(offloaded) :], strict=True))
+
+    def add(self, weights: Sequence[nn.Parameter], values: Sequence[Tensor]) -> Any:
+        offload, files = self.placement.is_offloaded(weights[0]), self.placement.files_for(weights[0])
         module: Any = _BucketModule()
         for index, value in enumerate(values):
             module.register_parameter(f"weight{index}", nn.Parameter(value))
-        pins = device_of(self.job.device).is_asynchronous and not files
-        policy = CPUOffloadPolicy(pin_memory=pins) if offload else OffloadPolicy()
+        policy = CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy()
         fully_shard(module, mesh=self._mesh, offload_policy=policy)
+        if weights[0] in self.pinned_shards:
+            pin_fsdp_shards(module, [self.pinned_shards[weight] for weight in weights])
         for sharing in fsdp_shards(module) if files and self._offloads_weights else ():
             if files and can_stream(sharing[0]):
                 relocate(sharing, files.copy_of)
@@ -79,6 +122,15 @@ class Fsdp:
     def finish_reductions(self) -> None:
         finish_fsdp_reductions(self._root)
 
+    def close(self) -> None:
+        """Unpins what no bucket refers to any more."""
+        del self._root
+        if self.pinned_shards:
+            self.pinned_shards, self.pinned_gradients = {}, {}
+            device_of(self.job.device).synchronize()
+            gc.collect()  # FSDP2's objects refer to each other
+            empty_host_cache()
+
 
 class ShardedBucket:
     """Gives each rank some rows of each weight, taken from the first rank's values."""
@@ -92,7 +144,7 @@ class ShardedBucket:
         for wait in [start_broadcast(value, 0, job.ranks.data) for value in values]:
             wait()
         self._is_offloaded = fsdp.placement.is_offloaded(weights[0])
-        self._module = fsdp.add([value.contiguous() for value in values], offload=self._is_offloaded)
+        self._module = fsdp.add(weights, [value.contiguous() for value in values])
         self._sharded: dict[nn.Parameter, Any] = dict(zip(weights, self._module.parameters(), strict=True))
         self._unsharded: dict[nn.Parameter, nn.Parameter] = {}
         self._sizes: dict[nn.Parameter, int] = {}
@@ -144,6 +196,11 @@ class ShardedBucket:
             self._sizes[weight] = storage.nbytes()
             storage.resize_(0)
 
+    def to_update(self, weight: nn.Parameter) -> Tensor:
+        """Returns this rank's rows of a full weight, where the optimizer steps them."""
+        rows = self.layouts[weight].cut(weight.detach())
+        return self.local(weight).copy_(rows) if self._is_offloaded and not rows.is_cpu else rows
+
     def publish(self, updated: Mapping[nn.Parameter, Tensor]) -> None:
         """Overwrites the full weights with every rank's `updated` rows."""
         for weight in self.weights:
@@ -157,12 +214,15 @@ class ShardedBucket:
     # Reducing
 
     def start_reduction(self, gradients: Tensors, earlier: Mapping[nn.Parameter, Tensor]) -> None:
-        self._reducing = list(gradients)
+        self._reducing, fresh = list(gradients), gradients.keys() - earlier.keys()
         with torch.no_grad():
             for weight in self._reducing:
                 self._unsharded[weight].grad = gradients.pop(weight).detach()
                 self._sharded[weight].grad = self._to_add_to(weight, earlier.get(weight))
-        start_fsdp_reduction(self._module)
+        pinned = self._fsdp.pinned_gradients
+        storages = [pinned.get(each) for each in self.weights if each in fresh]
+        with _OffloadingInto(storages) if any(each is not None for each in storages) else nullcontext():
+            start_fsdp_reduction(self._module)
 
     def _to_add_to(self, weight: nn.Parameter, earlier: Tensor | None) -> Tensor | None:
         """FSDP2 adds the reduced gradient to the one that it finds, which may be on a file."""

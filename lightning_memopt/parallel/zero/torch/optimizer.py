@@ -149,7 +149,8 @@ class ShardedOptimizer:
 
     def _enter(self, weight: nn.Parameter) -> tuple[Any, ...]:
         gradient, shard = weight.grad, shard_of(weight)
-        values = self._own(weight, weight.detach())
+        bucket = None if shard else self._by_rows.get(weight)
+        values = bucket.to_update(weight) if bucket else self._own(weight, weight.detach())
         own_gradient = torch.zeros_like(values) if gradient is None else self._own(weight, gradient.detach())
         entries = self._optimizer.state.get(weight, {})
         entries.update(mapped(entries, partial(self._sharded, weight)))
