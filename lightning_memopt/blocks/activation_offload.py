@@ -87,8 +87,9 @@ class ActivationOffload:
         return self._slack < _TENSORS_IN_FLIGHT * size
 
     def _relieve(self) -> None:
-        while self._oldest() and not self._watch.has_room(self._needed):
-            enough = self.away + self._needed // 2
+        while (self._tier.in_flight or self._oldest()) and not self._watch.has_room(self._needed):
+            enough = self.away + self._needed // 2 * (not self._tier.in_flight)
+            self._tier.flush()
             while self.away < enough and self._move_oldest():
                 pass
         self._slack = self._watch.budget - self._watch.level() - self._needed
