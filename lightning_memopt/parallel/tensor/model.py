@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.ddp import ignored_by_ddp
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.blocks.policy import Gathering
 from lightning_memopt.errors import ConfigurationError
@@ -61,7 +62,7 @@ class SplitModel:
         self._model = model
         self._check: GradientCheck | None = None
         self._changes = ExitStack()
-        broadcast_model(model, ranks, device)
+        broadcast_model(model, ranks, device, self._plan.splits)
         placements.split(self._plan.splits)
         self._handle = self._changes.enter_context(operators.registered(group, self.streams))
         self._layers = [
@@ -90,7 +91,8 @@ class SplitModel:
                 around_update(optimizer, partial(self._placements.full_views.local, state=True))
             )
         if is_fitting:
-            weights = self._model.named_parameters()
+            own = ignored_by_ddp(self._model).not_reduced
+            weights = ((name, each) for name, each in self._model.named_parameters() if each not in own)
             replicated = {name: each for name, each in weights if each.requires_grad and not self._placements.of(each)}
             self._check = GradientCheck(replicated, self._ranks)
             self._changes.callback(self._check.close)

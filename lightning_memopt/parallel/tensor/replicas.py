@@ -1,7 +1,7 @@
 """Keeps equal what the ranks of a tensor-parallel group each have a copy of: weights, batches and gradients."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_memopt._compat.ddp import ignored_by_ddp
 from lightning_memopt.checkpoint.tensors import raw_bytes
 from lightning_memopt.errors import ConfigurationError, listed
 from lightning_memopt.parallel.mesh import Group
@@ -21,9 +22,18 @@ _SAMPLED = 64  # elements of each gradient
 _DEPTH = 6  # of containers in a batch
 
 
-def broadcast_model(model: nn.Module, ranks: Ranks, device: torch.device) -> None:
+def broadcast_model(model: nn.Module, ranks: Ranks, device: torch.device, split: Container[Tensor]) -> None:
     """Gives all ranks the same initial weights and buffers. DDP and ZeRO do so only among data-parallel ranks."""
-    for tensor in (*model.parameters(), *model.buffers()):
+    own = ignored_by_ddp(model).not_broadcast
+    to_split = [(name, weight) for name, weight in model.named_parameters() if weight in own and weight in split]
+    differing = [name for name, weight in to_split if not is_same(weight, ranks.tensor)]
+    if differing := next(filter(None, ranks.gather(differing)), []):
+        raise ConfigurationError(
+            f"`_ddp_params_and_buffers_to_ignore` leaves {listed(differing)} to each rank, but the ranks of a "
+            "tensor-parallel group would split it, and have different values. Initialize it by the rank in "
+            "`trainer.distributed_sampler_kwargs`, or leave it out of `tensor_parallel_plan`."
+        )
+    for tensor in (each for each in (*model.parameters(), *model.buffers()) if each not in own):
         value = tensor.detach().to(device).contiguous()
         group = ranks.data.process_group if marked_split(tensor) else None
         dist.broadcast(value.view(-1).view(torch.uint8), group=group, group_src=0)

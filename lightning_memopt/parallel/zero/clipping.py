@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_memopt.parallel.layout import start_broadcast
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
 from lightning_memopt.parallel.zero.interface import Job
@@ -16,18 +17,50 @@ _NORM_CHUNK = 1 << 20
 
 
 def grad_norm(weights: Iterable[nn.Parameter], job: Job) -> Tensor:
-    """Returns the 2-norm of the full gradient, in which a weight that ranks replicate counts once."""
+    """Returns the 2-norm of the full gradient. As under DDP, that includes those of this rank's own weights."""
+    ignored, weights = job.ignored().not_reduced, list(weights)
+    gradients = _gradients((each for each in weights if each not in ignored), job)
+    if job.ranks.tensor.size == 1 and not any(isinstance(each, ShardedTensor) for each in gradients):
+        norm = _norm(gradients)
+    else:
+        own = [each for each in gradients if isinstance(each, ShardedTensor) or job.ranks.data.rank == 0]
+        norm = norm_over_ranks([local_of(gradient).detach() for gradient in own], job.ranks, job.device)
+    if not ignored:
+        return norm
+    square = _norm(_gradients((each for each in weights if each in ignored), job)).to(job.device, torch.float64) ** 2
+    if job.ranks.tensor.size > 1:
+        dist.all_reduce(square, group=job.ranks.tensor.process_group)
+    return (norm.to(square) ** 2 + square).sqrt().to(norm.dtype)
+
+
+def _gradients(weights: Iterable[nn.Parameter], job: Job) -> list[Tensor]:
+    """A weight that a tensor-parallel group replicates counts once."""
     with job.placements.full_views.local():
         gradients = [each.grad for each in weights if each.grad is not None and not job.placements.is_copy(each)]
-    gradients = [each.known_norm if type(each) is UntouchedGradient else each for each in gradients]
-    if job.ranks.tensor.size == 1 and not any(isinstance(each, ShardedTensor) for each in gradients):
-        return nn.utils.get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])
-    own = [each for each in gradients if isinstance(each, ShardedTensor) or job.ranks.data.rank == 0]
-    return norm_over_ranks([local_of(gradient).detach() for gradient in own], job.ranks, job.device)
+    return [each.known_norm if type(each) is UntouchedGradient else each for each in gradients]
+
+
+def _norm(gradients: Sequence[Tensor]) -> Tensor:
+    return nn.utils.get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])
 
 
 def clip_by_norm(weights: Sequence[nn.Parameter], limit: float, job: Job) -> None:
     factor = (limit / (grad_norm(weights, job) + 1e-6)).clamp(max=1)  # the formula of `clip_grad_norm_`
+    ignored = job.ignored().not_reduced
+    if job.shares_update and any(each.requires_grad for each in ignored):
+        job.notices.say(
+            "clipping",
+            "Each rank's gradient norm includes the weights that DDP is told to ignore, so under `ddp` the ranks clip "
+            "by different factors, and their copies of the other weights drift apart. Sharded weights have no copies, "
+            "and are clipped by the first rank's factor.",
+        )
+        _scale([each for each in weights if each in ignored], factor)
+        weights = [each for each in weights if each not in ignored]
+        start_broadcast(factor, 0, job.ranks.data)()
+    _scale(weights, factor)
+
+
+def _scale(weights: Sequence[nn.Parameter], factor: Tensor) -> None:
     if factor.is_cpu and factor == 1:
         return
     factor_on = cache(factor.to)
@@ -36,6 +69,17 @@ def clip_by_norm(weights: Sequence[nn.Parameter], limit: float, job: Job) -> Non
             gradient.scale(factor)
         else:
             (local := local_of(gradient).detach()).mul_(factor_on(local.device))
+
+
+def share_overflow(job: Job) -> None:
+    """Has a loss scaler skip the step on all ranks if one's own weights overflow, since all take part in an update."""
+    if not (job.shares_update and (ignored := job.ignored().not_reduced)):
+        return
+    own = [each for each in job.model.parameters() if each in ignored and each.requires_grad]
+    norm = _norm([each.grad for each in own if each.grad is not None]).to(job.device, torch.float32)
+    dist.all_reduce(norm)
+    has_own = all(each.grad is not None for each in own)
+    _scale(own if has_own else list(job.model.parameters()), torch.where(norm.isfinite(), 1.0, torch.nan))
 
 
 def norm_over_ranks(shards: Sequence[Tensor], ranks: Ranks, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.ddp import Ignored, ignored_by_ddp
 from lightning_memopt._compat.torch import broadcast_together
 from lightning_memopt.blocks.policy import Gathering
 from lightning_memopt.checkpoint.state import OptimizerState
@@ -50,6 +51,11 @@ class Job:
     scratch: Path  # a local folder with room for full tensors
     room: Callable[[torch.device], int]  # how many bytes a rank may take there for them
     process_group: Callable[[], AbstractContextManager[None]]  # provides one on a single device
+    shares_update: bool = False  # whether each data-parallel rank updates a part of the weights for all
+
+    def ignored(self) -> Ignored:
+        """Returns the weights and buffers that stay each rank's own."""
+        return ignored_by_ddp(self.model) if self.ranks.size > 1 else Ignored()
 
     def host_room(self, *, in_memory: bool = True) -> Callable[[Tensor], Tensor]:
         """Returns a function that copies a full tensor to the host, or to a mapped file if memory is short."""
@@ -153,7 +159,8 @@ class Backend:
         """Broadcasts them when DDP would: before a forward that follows a synchronized training step."""
         job = self.job
         is_due = self._buffers_are_due and job.training.broadcast_buffers and job.ranks.size > 1
-        if is_due and (buffers := list(job.model.buffers())):
+        own = job.ignored().not_broadcast if is_due else ()
+        if is_due and (buffers := [buffer for buffer in job.model.buffers() if buffer not in own]):
             with torch.no_grad():
                 broadcast_together(buffers)
         self._buffers_are_due = kind == "training" and not accumulating

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.ddp import ignored_by_ddp
 from lightning_memopt._compat.scoped import environment
 from lightning_memopt.errors import ConfigurationError, DependencyError, first_line, listed
 from lightning_memopt.optim.probe import why_not_elementwise
@@ -34,6 +36,9 @@ def unsupported(
     """Returns why DeepSpeed cannot run it. `optimizers` is None until the model is built."""
     if training.precision == "64-true":
         return "DeepSpeed cannot hold float64 weights"
+    own = ignored_by_ddp(model).tensors if dist.is_initialized() and dist.get_world_size() > 1 else ()
+    if names := [name for name, weight in model.named_parameters() if weight in own]:
+        return f"DeepSpeed cannot leave {listed(names)} to each rank, as `_ddp_params_and_buffers_to_ignore` asks"
     if not training.is_fitting:
         return None
     if len(optimizers or ()) > 1:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_memopt._compat.ddp import Ignored, ignored_by_ddp
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.device import device_of, heap
@@ -20,6 +21,7 @@ from lightning_memopt.optim.probe import is_per_parameter
 from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
 from lightning_memopt.parallel.sharded_parameter import WeightShard, shard_of
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor
+from lightning_memopt.parallel.zero.clipping import share_overflow
 from lightning_memopt.parallel.zero.interface import Activity, Backend, Held, Job, ShardedSave, StepKind
 from lightning_memopt.parallel.zero.saved_weights import saving_weights_by_reference
 from lightning_memopt.parallel.zero.settings import ZeroSettings
@@ -33,7 +35,10 @@ from lightning_memopt.parallel.zero.torch.weights import ShardedWeights
 
 
 class TorchBackend(Backend):
-    """Treats a weight that FSDP2 cannot take, or that is added during the run, as stage 1 does."""
+    """Treats a weight that FSDP2 cannot take, or that is added during the run, as stage 1 does.
+
+    One that DDP is told to ignore stays full and on the device, and each rank steps its own.
+    """
 
     name = "torch"
     is_repeatable = False
@@ -64,6 +69,7 @@ class TorchBackend(Backend):
         self, blocks: Sequence[nn.Module], optimizers: Sequence[Optimizer], averages: Sequence[nn.Module]
     ) -> None:
         job, settings = self.job, self.settings
+        job.shares_update = job.ranks.data.size > 1
         sparse = (module for module in job.model.modules() if getattr(module, "sparse", None) is True)
         self._reducer.sparse = {weight for module in sparse for weight in module.parameters(recurse=False)}
         if self._is_needed and (settings.stage > 1 or settings.offload):
@@ -89,8 +95,9 @@ class TorchBackend(Backend):
             self._sharded |= dict.fromkeys(weights, bucket)
             return bucket
 
+        apart = self._reducer.sparse | job.ignored().tensors
         grouped = {
-            module: list(in_buckets(each for each in members if can_shard(each) and each not in self._reducer.sparse))
+            module: list(in_buckets(each for each in members if can_shard(each) and each not in apart))
             for module, members in _by_block(job.model, blocks).items()
         }
         for weights in chain(*grouped.values()):
@@ -110,9 +117,13 @@ class TorchBackend(Backend):
         job = self.job
         new = [weight for weight in job.model.parameters() if weight not in self._known]
         self._known.update(new)
+        ignored = job.ignored() if new else Ignored()
         for weight in new:
             weight.data = weight.data.to(job.device)
-            start_broadcast(weight.detach(), 0, job.ranks.data)()
+            if weight not in ignored.not_broadcast:
+                start_broadcast(weight.detach(), 0, job.ranks.data)()
+        self._placement.resident.update(filter(ignored.tensors.__contains__, new))
+        new = [weight for weight in new if weight not in ignored.not_reduced]
         alone = [[weight] for weight in new if weight in self._reducer.sparse]
         together = in_buckets(weight for weight in new if weight not in self._reducer.sparse)
         self._buckets[:0] = [ReplicatedBucket(weights, job.ranks.data) for weights in (*alone, *together)]
@@ -145,8 +156,9 @@ class TorchBackend(Backend):
 
     def _shard_average(self, average: nn.Module) -> None:
         job = self.job
+        own = {each for module in average.modules() if job.ranks.size > 1 for each in ignored_by_ddp(module).tensors}
         for name, weight in average.named_parameters() if self._is_needed else ():
-            if can_shard(weight):
+            if can_shard(weight) and weight not in own:
                 start_broadcast(full := weight.detach().to(job.device), 0, job.ranks.data)()
                 layout = FlatLayout.by_rows(weight.shape, job.ranks.data, job.device)
                 local = layout.cut(full).to(weight.device, copy=True)
@@ -155,6 +167,7 @@ class TorchBackend(Backend):
                 self._copies[-1].drop_full(weight.device)
 
     def close(self, *, in_step: bool) -> None:
+        self.job.shares_update = False
         self._until_backward.close()
         self._reducer.close()
         for weight in self._known:
@@ -201,6 +214,8 @@ class TorchBackend(Backend):
             self._reducer.reducing(loss, buckets) if self._is_needed and buckets else nullcontext(),
         ):
             yield
+        if self.job.training.precision == "16-mixed" and not accumulating:
+            share_overflow(self.job)
         if not self.job.training.is_manual:
             self._until_backward.close()
 

@@ -4,7 +4,7 @@ For the length of an update a weight's data, gradient and state are those elemen
 `optimizer.state` as sharded tensors of the full shapes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -55,6 +55,7 @@ class ShardedOptimizer:
         self._group = job.ranks.data
         self._by_rows = buckets if is_known_as_elementwise(optimizer) else {}
         self._names: dict[nn.Parameter, str] = {}
+        self._ignored: Set[Tensor] = set()
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -73,8 +74,7 @@ class ShardedOptimizer:
 
     def load(self, saved: OptimizerState) -> None:
         """Each rank reads only its own elements."""
-        self._assign()
-        weights = {name: weight for weight, name in self._names.items()}
+        weights = {self._names[weight]: weight for weight in self._assign()}
 
         def own(name: str, value: Any) -> Any:
             is_ours = isinstance(value, StoredTensor) and name in weights
@@ -95,10 +95,10 @@ class ShardedOptimizer:
     # Who holds what
 
     def _assign(self) -> list[nn.Parameter]:
-        """Returns the model's weights that the optimizer has. Any other is stepped by every rank, as under DDP."""
+        """Returns the optimizer's weights that the ranks share. Any other is stepped by every rank, as under DDP."""
         if not self._names.keys() >= set(everything := weights_of(self._optimizer)):
-            self._names = weight_names(self._job.model)
-        weights = [weight for weight in everything if weight in self._names]
+            self._names, self._ignored = weight_names(self._job.model), self._job.ignored().tensors
+        weights = [weight for weight in everything if weight in self._names and weight not in self._ignored]
         new = [weight for weight in weights if weight not in self._owners and weight not in self._by_rows]
         loads = [0] * self._group.size
         for weight, owner in self._owners.items() if new else ():

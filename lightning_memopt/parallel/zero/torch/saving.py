@@ -21,20 +21,22 @@ def write(save: ShardedSave, job: Job, stage: int) -> None:
     checkpoint = {
         key: value if key in TENSOR_SECTIONS else with_full_tensors(value) for key, value in save.checkpoint.items()
     }
-    splits = {
-        id(value): job.placements.of(weight)
+    owners = {
+        id(value): weight
         for optimizer, saved in zip(save.optimizers, checkpoint.get("optimizer_states", []), strict=False)
         for position, weight in enumerate(weights_of(optimizer))
         for value in tensors_in(saved["state"].get(position, {}))
         if value.ndim
     }
+    ignored = job.ignored().tensors
 
     def chunks_of(tensor: Tensor) -> Chunks | None:
         """Returns None for a tensor that only rank 0 need write, such as a buffer."""
-        split = job.placements.of(tensor) or splits.get(id(tensor))
-        if not (split or isinstance(tensor, nn.Parameter | ShardedTensor)):
+        weight = owners.get(id(tensor), tensor)
+        split, is_own = job.placements.of(weight), weight in ignored
+        if not split and (is_own or not isinstance(tensor, nn.Parameter | ShardedTensor)):
             return None
-        chunks = _own_rows(tensor.detach())
+        chunks = Chunks(tensor.shape, []) if is_own and ranks.data.rank else _own_rows(tensor.detach())
         return _of_full_tensor(chunks, split, ranks.tensor.rank, ranks.tensor.size) if split else chunks
 
     def identity(tensor: Tensor) -> Any:
