@@ -56,7 +56,7 @@ class Recompute:
         self._name, self._block, self._is_required, self._least_bytes = name, block, is_required, least_bytes
         self._context, self._before_run = context, before_run
         self._calls = 0
-        self._written: dict[int, Tensor] = {}  # the weights and large tensors that the forward writes to
+        self._written: dict[int, Tensor] = {}  # the weights that the forward writes to
         self._finished: weakref.WeakSet[_Dropped] = weakref.WeakSet()
 
     def __call__(self, inner: Inner, call: BlockCall, policy: BlockPolicy) -> Any:
@@ -91,7 +91,7 @@ class Recompute:
         weights = [weight for weight in self._block.parameters() if id(weight) not in self._written]
         # A write through `.data` shows only in the values, which are too costly to compare each time.
         suspects = [] if self._calls or is_compiled else weights
-        snapshot = Snapshot(self._block, args, kwargs, written=[*self._written.values(), *suspects])
+        snapshot = Snapshot(self._block, args, kwargs, written=[*self._written.values(), *suspects], is_checked=True)
         if snapshot.obstacle:
             self.refuse(snapshot.obstacle, policy)
             return None
@@ -102,15 +102,17 @@ class Recompute:
 
         def finish(output: Any) -> None:
             self._calls += 1
-            self._written |= {id(weight): weight for weight in snapshot.forget_constants(suspects)}
-            written = [weight for weight in weights if version_of(weight) != versions[id(weight)]]
-            missed = [each for each in (*written, *snapshot.written_beyond()) if id(each) not in self._written]
+            changed = snapshot.forget_constants(suspects, may_wait=self._calls == 1)
+            self._written |= {id(weight): weight for weight in changed}
+            missed = [
+                each for each in weights if version_of(each) != versions[id(each)] and id(each) not in self._written
+            ]
             if any(version_of(tensor) != versions[id(tensor)] for tensor in inputs):
                 self.refuse("it overwrites one of its inputs", policy)
             elif collectives and collectives != all_collectives_issued():
                 self.refuse("it communicates with other ranks", policy)
-            elif missed:  # this call keeps its activations, and the next one copies these too
-                self._written |= {id(tensor): tensor for tensor in missed if tensor.grad_fn is None}
+            elif missed or snapshot.written_beyond():  # this call keeps its activations, and the next one copies these
+                self._written |= {id(weight): weight for weight in missed if weight.grad_fn is None}
             elif not (self.obstacle or self._is_too_small(call, inputs, policy.usage)):
                 call.prepare(args, kwargs, output, copy_inputs=policy.is_optional)
                 self._drop(call, policy)

@@ -3,22 +3,25 @@
 import operator
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import keeping_versions, storage_id, unobserved, version_of
+from lightning_memopt._compat.torch import keeping_versions, storage_id, version_of
+from lightning_memopt.blocks.rewind.copies import Copy, Values, can_copy, copy_of, extent_of
 from lightning_memopt.blocks.rewind.reach import Reach
+from lightning_memopt.blocks.rewind.tables import Table, is_new
 from lightning_memopt.blocks.rewind.variables import Variable, read, write
 from lightning_memopt.device.random import RandomState, keeping_random_state
 from lightning_memopt.engine.conditions import Conditions
+from lightning_memopt.errors import RecomputeError
 
-_SMALL = 1 << 16  # bytes. A larger tensor is copied only if it is a buffer, or known to be written
-_LARGE = 1 << 20
+# In bytes. Up to the first two sizes a copy costs less than finding out whether it is needed.
+_SMALL, _SMALL_STATE = 1 << 16, (1 << 20) - 1  # a tensor; a buffer or an array
+_ON_SUSPICION = 8 << 20  # of larger ones together. Beyond that a copy must be known to be needed
 
 
 class Snapshot:
@@ -33,7 +36,9 @@ class Snapshot:
         written: Iterable[Tensor] = (),
         with_weights: bool = False,
         with_tensors: bool = True,
+        is_checked: bool = False,
     ) -> None:
+        """If it `is_checked`, `forget_constants` must follow the forward, and finds what that has written."""
         self._conditions = Conditions()
         reach = Reach(block, dict(enumerate(args)) | kwargs, with_weights=with_weights)
         self._places = list(reach.places.values())
@@ -44,57 +49,79 @@ class Snapshot:
         unknown += reach.iterators if reach.names & {"next", "__next__", "send", "islice"} else []
         self.obstacle = f"`{unknown[0]}` cannot be rewound" if unknown else None
 
-        self.copies = [_Copy("a weight", tensor) for tensor in written if _is_plain(tensor)]
-        self._known = {id(copy.tensor) for copy in self.copies}
-        self._uncopied: list[tuple[Tensor, int]] = []
-        self._arrays = []
-        for label, tensor in reach.tensors if with_tensors else ():
-            if isinstance(tensor, np.ndarray):
-                if tensor.flags.writeable and tensor.nbytes <= _LARGE:
-                    self._arrays.append((label, tensor, tensor.copy()))
-            elif not isinstance(tensor, nn.Parameter) and id(tensor) not in self._known and _is_plain(tensor):
-                if id(tensor) in reach.buffers or (not tensor.requires_grad and _extent(tensor) <= _SMALL):
-                    self.copies.append(_Copy(label, tensor))
-                else:
-                    self._uncopied.append((tensor, version_of(tensor)))
-        self._versions = [version_of(copy.tensor) for copy in self.copies]
-        self.storages = {storage_id(copy.tensor) for copy in self.copies} - {0}
+        self._copies = [copy_of("a weight", tensor) for tensor in written if can_copy(tensor)]
+        self._tables: list[Table] = []
+        self._inputs: list[tuple[Tensor, int]] = []  # autograd's own check is enough for these
+        if with_tensors and reach.tensors:
+            passed = {id(each) for value in (*args, *kwargs.values()) if type(value) is tuple for each in value}
+            self._cover(reach, passed, is_checked=is_checked)
+        covered = [each.original for each in self._copies]
+        covered += [each.original for each in self._tables if each.copy or id(each.original) in reach.buffers]
+        self.storages = {storage_id(each) for each in covered if isinstance(each, Tensor)} - {0}
 
-    def written_beyond(self) -> list[Tensor]:
-        """Returns the tensors that have been written since, and were not copied."""
-        return [tensor for tensor, version in self._uncopied if version_of(tensor) != version]
+    def _cover(self, reach: Reach, passed: set[int], *, is_checked: bool) -> None:
+        known, room = {id(copy.original) for copy in self._copies}, _ON_SUSPICION
+        for label, values in reach.tensors:
+            if isinstance(values, nn.Parameter) or id(values) in known or not can_copy(values):
+                continue
+            is_buffer, size = id(values) in reach.buffers, extent_of(values)
+            is_small = size <= (_SMALL_STATE if is_buffer or isinstance(values, np.ndarray) else _SMALL)
+            is_input = isinstance(values, Tensor) and (values.grad_fn or (id(values) in passed and not is_small))
+            if isinstance(values, Tensor) and is_input and not is_buffer:
+                self._inputs.append((values, version_of(values)))
+            elif is_small:
+                self._copies.append(copy_of(label, values))
+            elif size <= room or not isinstance(values, np.memmap):  # a file may be larger than the memory
+                fits, is_suspect = size <= room, is_buffer and (is_new(values) or not is_checked)
+                room -= size * fits
+                self._tables.append(Table(label, values, copies=fits or is_suspect, is_checked=is_checked))
 
-    def forget_constants(self, suspects: Iterable[Tensor] = ()) -> list[Tensor]:
+    @property
+    def _all_copies(self) -> list[Copy]:
+        for table in self._tables:
+            table.settle()
+        return [*self._copies, *(table.copy for table in self._tables if table.copy)]
+
+    def written_beyond(self) -> list[Values]:
+        """Returns the tensors and arrays that are known to have been written since, and were not copied."""
+        lost = [table.original for table in self._tables if table.is_lost]
+        return [*lost, *(tensor for tensor, version in self._inputs if version_of(tensor) != version)]
+
+    def forget_constants(self, suspects: Sequence[Tensor] = (), *, may_wait: bool = False) -> list[Any]:
         """Drops the large copies that the forward did not need. Returns those of `suspects` that it has written."""
-        compared = set(map(id, suspects))
-        changed = [copy.tensor for copy in self.copies if id(copy.tensor) in compared and copy.has_changed()]
+        for table in self._tables:
+            table.check(may_wait=may_wait)
+        if not (compared := set(map(id, suspects))):
+            return []
+        changed = [copy.original for copy in self._copies if id(copy.original) in compared and copy.differs()]
         constant = compared - set(map(id, changed))
-        # Neither batch norm nor a write through `.data` raises the version, so only what is costly is trusted to it.
-        for copy, version in zip(self.copies, self._versions, strict=True):
-            is_large = copy.tensor.ndim > 1 and copy.tensor.nbytes >= _LARGE and id(copy.tensor) not in self._known
-            if is_large and version_of(copy.tensor) == version and not copy.has_moved():
-                constant.add(id(copy.tensor))
-        self.storages -= {storage_id(copy.tensor) for copy in self.copies if id(copy.tensor) in compared & constant}
-        self.copies = [copy for copy in self.copies if id(copy.tensor) not in constant]
+        self.storages -= {storage_id(each) for each in suspects if id(each) in constant}
+        self._copies = [copy for copy in self._copies if id(copy.original) not in constant]
         return changed
 
     def restore(self) -> None:
         """Goes back for good."""
+        copies = self._all_copies
+        for table in (table for table in self._tables if table.is_lost):
+            raise RecomputeError(
+                f"`{table.label}` was written for the first time in a forward that has to run again, and is too large "
+                "to have been copied in case. Register it as a buffer."
+            )
         self._conditions.random.restore()
-        self._set(self._contents, self._states, self.copies, self._arrays)
+        self._set(self._contents, self._states, copies)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        present = (
-            self.contents(),
-            [_state_of(generator) for _, generator in self._generators],
-            [_Copy(copy.label, copy.tensor) for copy in self.copies],
-            [(label, array, array.copy()) for label, array, _ in self._arrays],
-        )
-        overlaid = [copy.again() for copy in self.copies if copy.has_moved()]
-        with self._conditions.restored(), keeping_versions([copy.tensor for copy in self.copies]):
+        copies, uncopied = self._all_copies, [table for table in self._tables if not table.copy]
+        kept = [copy_of(each.label, each.original) for each in (*copies, *(t for t in uncopied if t.is_written))]
+        present = self.contents(), [_state_of(generator) for _, generator in self._generators], kept
+        overlaid = [copy.again() for copy in copies if copy.has_moved()]
+        tensors = [copy.original for copy in kept if isinstance(copy.original, Tensor)]
+        with self._conditions.restored(), keeping_versions(tensors), ExitStack() as stack:
+            for table in (table for table in uncopied if not table.is_written):
+                stack.enter_context(table.guarded())
             try:
-                self._set(self._contents, self._states, self.copies, self._arrays)
+                self._set(self._contents, self._states, copies)
                 yield
             finally:
                 for copy in overlaid:
@@ -118,15 +145,14 @@ class Snapshot:
         for (label, place), before in zip(self._places, since, strict=True):
             if not _is_same(now := _contents_of(place), before):
                 yield label, set(now) if isinstance(place, set) else now
-        yield from ((copy.label, copy.tensor) for copy in self.copies)
-        yield from ((label, array) for label, array, _ in self._arrays)
+        yield from ((copy.label, copy.original) for copy in self._all_copies)
 
     def first_change(self) -> str | None:
         """Names something that is no longer as it was, if anything is."""
         places = zip(self._places, self._contents, strict=True)
         labels = [label for (label, place), before in places if not _is_same(_contents_of(place), before)]
-        labels += [copy.label for copy in self.copies if copy.has_changed()]
-        labels += [label for label, array, values in self._arrays if array.tobytes() != values.tobytes()]
+        labels += [copy.label for copy in self._all_copies if copy.differs()]
+        labels += [table.label for table in self._tables if table.is_lost]
         before = self._conditions.random.by_name() | self._by_label(self._states)
         streams = (name for name, state in self.random_states().items() if not is_equal(state, before[name]))
         return f"`{labels[0]}`" if labels else next(streams, None)
@@ -144,15 +170,13 @@ class Snapshot:
         labels = [f"the random stream of `{label}`" for label, _ in self._generators]
         return dict(zip(labels, states, strict=True))
 
-    def _set(self, contents: list[Any], states: list[Any], copies: list["_Copy"], arrays: list[Any]) -> None:
+    def _set(self, contents: list[Any], states: list[Any], copies: list[Copy]) -> None:
         for (_, place), own in zip(self._places, contents, strict=True):
             _refill(place, own)
         for (_, generator), state in zip(self._generators, states, strict=True):
             _set_state(generator, state)
         for copy in copies:
             copy.restore()
-        for _, array, values in arrays:
-            array[...] = values
 
 
 @contextmanager
@@ -163,52 +187,6 @@ def keeping_generators(module: nn.Module, *others: Any) -> Iterator[None]:
         for generator in (each for _, each in found if not isinstance(each, random.SystemRandom)):
             stack.callback(_set_state, generator, _state_of(generator))
         yield
-
-
-class _Copy:
-    """The bytes of a tensor, and where they lie: `tensor.data = ...` moves it."""
-
-    def __init__(self, label: str, tensor: Tensor) -> None:
-        self.label, self.tensor = label, tensor
-        with unobserved():
-            self._data = tensor.data
-            span: Any = tensor.storage_offset() * tensor.element_size(), (_extent(tensor),)
-            self._bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), *span)
-            self._values = self._bytes.clone()
-
-    def has_moved(self) -> bool:
-        return not self.tensor.is_set_to(self._data) and bool(self.tensor.numel() or self._data.numel())
-
-    def has_changed(self) -> bool:
-        return self.has_moved() or not torch.equal(self._bytes, self._values)
-
-    def again(self) -> "_Copy":
-        """Returns a copy of what now lies where the tensor lay."""
-        return _Copy(self.label, self._data)
-
-    def restore(self) -> None:
-        with unobserved():
-            self._bytes.copy_(self._values)
-            if self.has_moved():
-                self.tensor.data = self._data
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_ordinary = type(tensor) is Tensor or isinstance(tensor, nn.Parameter)
-    is_dense = is_ordinary and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_dense and not tensor.is_meta and not nn.parameter.is_lazy(tensor) and _fits_storage(tensor)
-
-
-def _fits_storage(tensor: Tensor) -> bool:
-    """A sharded weight may have a shape and no memory."""
-    return not tensor.numel() or (storage_id(tensor) != 0 and _extent(tensor) <= tensor.untyped_storage().nbytes())
-
-
-def _extent(tensor: Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
 
 
 def _contents_of(place: Any) -> Any:
