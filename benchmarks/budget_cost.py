@@ -19,8 +19,8 @@ from benchmarks.families import FAMILIES
 from benchmarks.harness import WARM_UP_STEPS, bare_trainer, join_ranks, print_table
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.blocks.guard import MemoryGuard
+from lightning_memopt.budget.enforcement import Enforcement
 from lightning_memopt.device.watch import MemoryWatch
-from lightning_memopt.trainer.enforcement import Enforcement
 
 STEPS = 4
 ROOM = 4 << 30

@@ -279,6 +279,10 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return is_strided and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
+def norms_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 1)
+
+
 def version_of(tensor: Tensor) -> int:
     """A counter that in-place operators raise."""
     return 0 if tensor.is_inference() else tensor._version

@@ -20,7 +20,11 @@ def batch_tensors(batch: Any, depth: int = 6) -> list[Tensor]:
 
 
 def batch_size_of(batch: Any) -> int:
-    return next((shape[0] for shape in shapes_of(batch) if shape), 1)
+    return rows_of(shapes_of(batch))
+
+
+def rows_of(shapes: Shapes) -> int:
+    return next((shape[0] for shape in shapes if shape), 1)
 
 
 def shapes_of(batch: Any) -> Shapes:

@@ -116,7 +116,9 @@ class Budgeting:
                 self.sharding = last if last.offload == "all" else self.sharding
             return self._settings() if self.sharding.offload else self._options.zero
         self.state = replace(self.state, update=Update(0, 0))
-        return self._choose_by_state(())
+        self._leave_out_unusable(())
+        self._choose_by_state()
+        return self._settings()
 
     def with_optimizers(self, optimizers: Sequence[Optimizer], resumed: Mapping[str, Any]) -> ZeroSettings:
         """`resumed` has the sharding that a checkpoint's run had come to, and its budget."""
@@ -127,31 +129,31 @@ class Budgeting:
             self._session.job.notices.say(
                 "optimizer", "The optimizer could not be probed, so `memory_budget` takes it for Adam."
             )
-        self._choose_by_state(optimizers)
+        if self._leave_out_unusable(optimizers):
+            self.sharding = self._open[0]
+        self._choose_by_state()
         earlier = [each for each in self._open if each[:2] == (resumed.get("stage"), resumed.get("offload"))]
         if earlier and self.budget <= 1.05 * resumed.get("budget", 0):
             most = self.sharding.resident if self.sharding.offload else math.inf
             self.sharding = earlier[0]._replace(resident=int(min(resumed.get("resident", 0), most)))
         return self._settings()
 
-    def _choose_by_state(self, optimizers: Sequence[Optimizer]) -> ZeroSettings:
-        self._leave_out_unusable(optimizers)
+    def _choose_by_state(self) -> None:
         if len(self._open) > 1 or self._open[0].is_divisible:
             held = self._held() + _STILL_TO_COME * self.hardware.is_on_host
             constraints = self._constraints(TRAINING, (max(self._ranks.gather(held)), 0))
             self._adopt(shardings.by_state(replace(constraints, shardings=self._open), self.budget))
-        return self._settings()
 
-    def _leave_out_unusable(self, optimizers: Sequence[Optimizer]) -> None:
-        job = self._session.job
-        reasons = [
-            shardings.obstacle(each, self._options, self.hardware, job.model, job.training, optimizers)
-            for each in self._open[1:]
-        ]
-        reasons = [next(filter(None, each), None) for each in zip(*self._ranks.gather(reasons), strict=True)]
-        self._open = [each for each, reason in zip(self._open, [None, *reasons], strict=True) if not reason]
+    def _leave_out_unusable(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Returns whether there were any. The first sharding is the one that the options ask for."""
+        job, (first, *others) = self._session.job, shardings.open_shardings(self._options, self.hardware)
+        about = self._options, self.hardware, job.model, job.training, optimizers
+        everyone = self._ranks.gather([shardings.obstacle(each, *about) for each in others])
+        reasons = [next(filter(None, each), None) for each in zip(*everyone, strict=True)]
         if reason := next(filter(None, reasons), None):
+            self._open = [first, *(each for each, why in zip(others, reasons, strict=True) if not why)]
             self._left_out = f"Some ZeRO settings were left out, as {reason}."
+        return bool(reason)
 
     def _adopt(self, sharding: Sharding) -> None:
         """A run only ever moves to a sharding that holds less."""
@@ -411,12 +413,13 @@ class Budgeting:
             note=" ".join(filter(None, notes)),
         )
 
-    def refusal_after_failure(self, reached: int) -> OverBudgetError | None:
+    def refusal_after_failure(self, reached: int, failure: str) -> OverBudgetError | None:
         """Returns the error for an allocation that failed in a measured step, if the budget had no room for it."""
         if (least := max(reached, self._least_for_state())) <= self.budget:
             return None
         return OverBudgetError(
-            f"{self.asked} is too small: an allocation failed even under the plan that takes the least memory. "
+            f"{self.asked} is too small: an allocation failed even under the plan that takes the least memory "
+            f"({failure}). "
             f'The step needs at least memory_budget="{as_budget(least)}".'
         )
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.blocks.activation_offload import ActivationOffload
 from lightning_memopt.blocks.guard import MemoryGuard
-from lightning_memopt.budget.batches import batch_size_of, shapes_of
+from lightning_memopt.budget.batches import Shapes, rows_of, shapes_of
 from lightning_memopt.budget.controller import TRAINING, Budgeting
 from lightning_memopt.budget.lightning import Loop
 from lightning_memopt.budget.measuring import BlockTree, Measuring
@@ -27,6 +27,7 @@ from lightning_memopt.device import HOST, device_of, heap
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.device.mounts import is_in_memory
+from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.device.watch import Excess
 from lightning_memopt.errors import MemOptWarning, OverBudgetError, RecomputeError, summary
 from lightning_memopt.optim.freed_gradient import free_gradients
@@ -40,7 +41,8 @@ _NEAR_MISS = 4 * MIB
 _CORRECTION = 0.1  # of the activations
 _NOTABLY_HIGHER = 1.1
 _ROOM_FOR_SPEED = 512 * MIB  # for keeping freed memory, and for a compilation that the plan does not count
-_SPARE_COPY = 1 / 256  # of the budget, for all weights in a first step, which may write to any
+_SPARE_COPY = 1 / 256  # of the budget, for weights that a step might write to
+_STEPS_TO_LEARN = 3  # what it does write to. A teacher that begins as a copy does not move in the first
 _NO_HOOKS = "saved tensor hooks"  # in the error of `torch.func`
 _REQUEST = re.compile(r"ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 
@@ -64,12 +66,13 @@ class Enforcement:
         self._chunked: dict[Optimizer, OptimizerInBackward] = {}
         self._chunking = ExitStack()
         self._updates_in_last_step: int | None = None
-        self._has_trained = self._is_in_update = False
+        self._steps, self._is_in_update = 0, False
         self._updating = ExitStack()  # from the end of the optimizer's closure to the end of its step
         self.are_gradients_spent = True  # an update has used them
         self._refusal: OverBudgetError | None = None  # that waits until an update is complete
         # These last for one step.
         self._kind, self._update, self._batch = TRAINING, WHOLE, None
+        self._shapes: Shapes = ()
         self._undo: Undo | None = None
         self._guard: MemoryGuard | None = None
         self._measuring: Measuring | None = None
@@ -97,9 +100,10 @@ class Enforcement:
         """Runs a step's forward pass under a plan for this batch, or measures it. Call it within `surviving`."""
         session, budgeting, history = self._session, self._budgeting, self._budgeting.history(kind)
         self._kind, self._batch, self._measuring = kind, batch, None
+        self._shapes = shapes_of(batch)  # the step may change it
         if history.current and not self.watch.has_room(history.current.solution.needs[0]):  # something has come to stay
             history.review()
-        solution = None if self._is_strict else budgeting.plan(kind, shapes_of(batch))
+        solution = None if self._is_strict else budgeting.plan(kind, self._shapes)
         self._attempt.enter_context(HOST.reserve_addresses())
         self.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._loop.step}")
         if kind != TRAINING and (training := budgeting.training_choice):
@@ -139,23 +143,20 @@ class Enforcement:
         if solution.peak <= self.watch.budget:
             self._attempt.enter_context(self.watch.enforcing())
         if self._why_no_undo() is None:
-            self._allow_undo(self._writes.weights, writes_batch=self._writes.to_batch)
+            self._allow_undo()
 
     def _prepare_measured(self) -> None:
         session, budgeting, is_training = self._session, self._budgeting, self._kind == TRAINING
         updates, resident = budgeting.updates(), 0
         if known := budgeting.history(self._kind).current or budgeting.history(TRAINING).current:
-            more = known.more_for(shapes_of(self._batch)) if known is budgeting.history(self._kind).current else 0
+            more = known.more_for(self._shapes) if known is budgeting.history(self._kind).current else 0
             resident = max(budgeting.resident(known.solution) - more, 0)
             if known.solution.plan.sharding.earliness or known.solution.peak + more > self.watch.budget:
                 self._free_spent_gradients()
-        weights = list(session.job.model.parameters())
         if is_training:
             self._use_update(IN_PARTS if IN_PARTS in updates else WHOLE)
-            self._overwritten = self._writes.watch(weights, self._batch) if self._why_no_undo() is None else set
-        if self._why_no_undo() is None or (is_training and not self._has_trained and self._offload):
-            is_small = budgeting.state.weights < _SPARE_COPY * self.watch.budget and not self._has_trained
-            self._allow_undo(set(weights) if is_small else self._writes.weights, writes_batch=True)
+        if self._why_no_undo() is None or (is_training and not self._steps and self._offload):
+            self._allow_undo()
         self._followed = None
         self._measuring = measuring = Measuring(
             session,
@@ -193,11 +194,18 @@ class Enforcement:
         session.use_plan(blocks, modes, solution.plan.loss_rows, self._budgeting.resident(solution), has_room=has_room)
         session.blocks.trim()  # the engine's free chunks have the sizes of other batches
 
-    def _allow_undo(self, written: set[nn.Parameter], *, writes_batch: bool) -> None:
-        model = self._session.job.model
-        self._undo = self._undo or Undo(
-            model, self._batch, self._loop.state_of_step(), written, writes_batch=writes_batch
-        )
+    def _allow_undo(self) -> None:
+        if self._undo:
+            return
+        model, writes, is_learning = self._session.job.model, self._writes, self._steps < _STEPS_TO_LEARN
+        weights, copied = list(model.parameters()), set(writes.weights)
+        if is_learning and self._budgeting.state.weights < _SPARE_COPY * self.watch.budget:
+            copied.update(weight for weight in weights if not weight.requires_grad)
+        # To read the files once more would slow each step down.
+        watched = (each for each in weights if is_learning or not (self._session.mapped and is_on_file(each)))
+        self._overwritten = writes.watch(watched, self._batch)
+        others, writes_batch = self._loop.state_of_step(), writes.to_batch or is_learning
+        self._undo = Undo(model, self._batch, others, copied, writes_batch=writes_batch)
 
     # Gradients and the update
 
@@ -300,10 +308,12 @@ class Enforcement:
         )
         if not obstacle:
             return summary(error) if failure else None
-        if failure and self._measuring and (refusal := budgeting.refusal_after_failure(self._reached(failure))):
-            refusal.add_note(f"The allocation's own error was {summary(failure)}")
+        refusal = (
+            failure and self._measuring and budgeting.refusal_after_failure(self._reached(failure), summary(failure))
+        )
+        (refusal or error).add_note(f"Under {budgeting.asked} the batch was not run again, as {obstacle}.")
+        if refusal:
             raise refusal from error
-        error.add_note(f"Under {budgeting.asked} the batch was not run again, as {obstacle}.")
         raise error
 
     def _reached(self, failure: BaseException) -> int:
@@ -334,7 +344,7 @@ class Enforcement:
     def _end_step(self) -> None:
         if self._undo and self._kind == TRAINING:
             self._updates_in_last_step = self._undo.updates
-        self._has_trained |= self._kind == TRAINING
+        self._steps += self._kind == TRAINING
         self._undo = self._measuring = self._batch = None
         self._overwritten, self._is_strict = set, False
 
@@ -344,6 +354,10 @@ class Enforcement:
         watch, history = self.watch, self._budgeting.history(self._kind)
         offloaded = self._offload.most_away if self._offload and self._kind == TRAINING else 0
         self._most_offloaded = max(self._most_offloaded, offloaded)
+        if self._freed():
+            self._writes.updated.update(weights_of(self._session.optimizers[0]))
+        if self._measuring or self._steps < _STEPS_TO_LEARN:
+            self._overwritten()
         if self._measuring:
             self._learn(self._measuring)
             return
@@ -356,12 +370,11 @@ class Enforcement:
 
     def _learn(self, measuring: Measuring) -> None:
         budgeting, kind = self._budgeting, self._kind
-        if self._freed():
-            self._writes.updated.update(weights_of(self._session.optimizers[0]))
-        self._overwritten()
-        solution = budgeting.learn(kind, shapes_of(self._batch), measuring.candidates())
-        refusal = budgeting.refusal(kind, batch_size_of(self._batch))
+        solution = budgeting.learn(kind, self._shapes, measuring.candidates())
+        refusal = budgeting.refusal(kind, rows_of(self._shapes))
         self._measuring = None
+        if self._is_strict:
+            budgeting.history(kind).tighten(0.5)
         if self._tier and not solution.plan.offloaded:
             self._tier.trim()
         self._follow(solution)

@@ -141,6 +141,7 @@ class MeasuredStep:
     def _known(self, call: Call) -> list[Span]:
         inputs = call.inputs * bool(call.saved and not call.parent)
         own = self._within(call, (call.usage.total + call.usage.kept * (not call.parent)) / call.slices + inputs)
+        own += self._within(call, (call.inputs + call.outputs) * (not (call.saved or call.parent)))
         kept = self._between(call, inputs + call.usage.kept * (not call.parent))
         return [*own, *kept, *(span for child in call.children for span in self._known(child))]
 

@@ -95,7 +95,10 @@ class Search:
         """Returns the plan with the lowest peak. `fastest` finds one for any budget from there up."""
         plans = [plan for start in self._without_recompute() for plan in self._uniform(start)]
         plans += [self._offloading(plan, 0) for plan in plans if self.choices.may_offload]
-        return min([plan for plan in plans if self._fits_host(plan)] or plans, key=self.peak)
+        return min([plan for plan in plans if self._fits_host(plan)] or plans, key=self._size)
+
+    def _size(self, plan: Plan) -> tuple[int, int]:
+        return self.peak(plan), -sum(MODES.index(mode) for mode in plan.recompute.values())
 
     def spares_nothing(self, plan: Plan) -> bool:
         """Returns whether no larger budget would give a faster plan."""

@@ -3,21 +3,20 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from operator import ne
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._compat.torch import has_plain_memory, version_of
+from lightning_memopt._compat.torch import has_plain_memory, norms_of, version_of
 from lightning_memopt.blocks.rewind.snapshot import Snapshot
 from lightning_memopt.budget.batches import batch_tensors
 from lightning_memopt.optim.parameters import weights_of
 
 
 class Writes:
-    """Learns from a measured step which weights the step itself writes to, as it may a teacher's, and if its batch.
+    """Learns which weights a step itself writes to, as it may a teacher's, and whether it writes to its batch.
 
     A write through `.data` shows only in the values.
     """
@@ -28,27 +27,27 @@ class Writes:
         self.to_batch = False
 
     def watch(self, weights: Iterable[nn.Parameter], batch: Any) -> Callable[[], set[nn.Parameter]]:
-        """Returns a function that notes and returns those that have changed since."""
+        """Returns a function that notes and returns those that have changed since. Only that waits for a GPU."""
         self.updated = set()
         weights, tensors = [*filter(has_plain_memory, weights)], batch_tensors(batch)
         before, versions = _checksums(weights), [*map(version_of, tensors)]
 
         def changed() -> set[nn.Parameter]:
-            found = {weight for weight, *sums in zip(weights, before, _checksums(weights), strict=True) if ne(*sums)}
-            self.to_batch |= versions != [*map(version_of, tensors)]
+            pairs = zip(weights, before, _checksums(weights), strict=True)
+            found = {weight for weight, old, new in pairs if not torch.equal(old, new)}
             self.weights |= found - self.updated
+            self.to_batch |= versions != [*map(version_of, tensors)]
             return found
 
         return changed
 
 
-def _checksums(weights: Sequence[nn.Parameter]) -> list[int]:
-    def bits(weight: Tensor) -> Tensor:
-        flat = weight.detach().flatten()
-        kind = torch.int32 if flat.element_size() >= 4 else torch.int16 if flat.element_size() == 2 else torch.int8
-        return flat.view(kind).sum(dtype=kind).long().to(weights[0].device)
-
-    return torch.stack([*map(bits, weights)]).tolist() if weights else []
+@torch.no_grad()
+def _checksums(weights: Sequence[nn.Parameter]) -> Sequence[Tensor]:
+    if weights and all(weight.is_floating_point() and not weight.is_cpu for weight in weights):
+        return norms_of(weights)  # in a few kernels
+    kinds = [{1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32) for weight in weights]
+    return [weight.detach().flatten().view(kind).sum(dtype=kind) for weight, kind in zip(weights, kinds, strict=True)]
 
 
 class Undo:

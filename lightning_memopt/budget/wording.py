@@ -39,4 +39,4 @@ def as_python(arguments: Mapping[str, Any]) -> str:
 
 def as_budget(count: int) -> str:
     """The shortest `memory_budget` that is no less."""
-    return f"{-(-count * 10 // 2**30) / 10:g}GiB" if count > 10 * 2**30 else f"{-(-count // MIB)}MiB"
+    return f"{-(-count * 10 // 2**30) / 10:.12g}GiB" if count > 10 * 2**30 else f"{-(-count // MIB)}MiB"

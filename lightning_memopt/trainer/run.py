@@ -105,8 +105,15 @@ class Run:
             session.budget = self.budgeting.budget - self.budgeting.watch.overhead
             session.settings = self.budgeting.before_optimizers()
         if self.budgeting and optimizers is not None:
-            session.settings = self.budgeting.with_optimizers(optimizers, self.resumed_sharding)
+            earlier, session.settings = (
+                session.settings,
+                self.budgeting.with_optimizers(optimizers, self.resumed_sharding),
+            )
             self._unwrap_unless_replicated(session.settings)
+            if earlier.stage and not session.settings.stage:  # the optimizer has turned out not to allow ZeRO
+                strategy: Any = self.trainer.strategy
+                strategy.model_to_device()
+                strategy.configure_ddp()
         return session.settings
 
     def set_up(self, lightnings_own: Callable[[], None]) -> None:

@@ -14,10 +14,10 @@ from lightning_memopt.blocks.activation_offload import ActivationOffload
 from lightning_memopt.device import device_of, tiers
 from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.watch import MemoryWatch
+from tests.budget.test_controller import LONG, budget, on_ranks, peak_with, small  # noqa: F401
 from tests.support.device import DEVICE
 from tests.support.models import Residual, Stack, gpt2, tokens
 from tests.support.training import fit, fit_like_plain
-from tests.trainer.test_memory_budget import LONG, budget, on_ranks, peak_with, small  # noqa: F401
 
 ON_DISK = {"offload_path": "disk", "zero_stage": 0}
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.autograd.saved_tensors import SavedBytes
+from tests.budget.test_controller import budget, peak_with, small  # noqa: F401
 from tests.support.models import Residual, Task
 from tests.support.training import fit, fit_like_plain
-from tests.trainer.test_memory_budget import budget, peak_with, small  # noqa: F401
 
 ROWS = [{"x": torch.randn(4096, 16, generator=torch.Generator().manual_seed(seed))} for seed in range(4)]
 

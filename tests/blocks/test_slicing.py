@@ -9,9 +9,9 @@ from torch import nn
 
 from lightning_memopt.blocks.policy import BlockCall, BlockPolicy
 from lightning_memopt.blocks.slicing import Slicing
+from tests.budget.test_controller import budget, peak_with, small  # noqa: F401
 from tests.support.models import WIDTH, Residual, gpt2, llama, tokens
 from tests.support.training import fit_like_plain
-from tests.trainer.test_memory_budget import budget, peak_with, small  # noqa: F401
 
 pytestmark = pytest.mark.cpu
 

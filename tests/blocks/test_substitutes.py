@@ -11,9 +11,9 @@ from torch import nn
 from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.autograd.saved_tensors import bytes_kept_for
 from tests.blocks.test_selection import ROWS, Flat, layer, unit
+from tests.budget.test_controller import budget, peak_with, small  # noqa: F401
 from tests.support.models import Task
 from tests.support.training import fit, fit_like_plain
-from tests.trainer.test_memory_budget import budget, peak_with, small  # noqa: F401
 
 
 class Using(Task):

@@ -10,7 +10,7 @@ import pytest
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.budget.plan import MODES, Hardware, Plan, Sharding
 from lightning_memopt.budget.search import Choices, Search
-from lightning_memopt.trainer import planning
+from lightning_memopt.budget.sharding import open_shardings
 from tests.support.models import bart, llama, tokens
 from tests.support.planning import predictor_of
 
@@ -29,7 +29,7 @@ def search(predictor, ranks=1, **options):
     hardware = replace(predictor.hardware, ranks=ranks)
     options = MemOptStrategy(memory_budget="1GiB", **options)._options.with_backend("32-true")
     modes = dict.fromkeys(predictor.profile.blocks, [options.recompute] if options.recompute else MODES[:3])
-    return Search([replace(predictor, hardware=hardware)], Choices(modes, planning.open_shardings(options, hardware)))
+    return Search([replace(predictor, hardware=hardware)], Choices(modes, open_shardings(options, hardware)))
 
 
 def test_the_plan_is_as_fast_as_the_best_of_all_that_fit():
@@ -103,7 +103,7 @@ def test_what_the_user_set_stays():
 )
 def test_only_what_can_help_is_open(options, hardware, expected):
     chosen = MemOptStrategy(memory_budget="1GiB", **options)._options.with_backend("32-true")
-    shardings = planning.open_shardings(chosen, hardware)
+    shardings = open_shardings(chosen, hardware)
     assert [(each.stage, each.offload) for each in shardings] == [Sharding(*pair)[:2] for pair in expected]
     for each in filter(lambda each: each.stage, shardings):
         assert each.backend == options.get("zero_backend", "torch")

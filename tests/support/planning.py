@@ -2,8 +2,8 @@
 
 import torch
 
+from lightning_memopt.budget.forecast.dry_run import DryRun
 from lightning_memopt.budget.prediction import Predictor
-from lightning_memopt.trainer.dry_run import DryRun
 from tests.support.models import Task
 from tests.support.training import make_trainer
 

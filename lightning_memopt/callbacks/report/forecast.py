@@ -18,9 +18,12 @@ from lightning_memopt.budget.advice import (
     measured_search,
     smaller_plans,
 )
+from lightning_memopt.budget.lightning import hardware_for
 from lightning_memopt.budget.plan import Hardware, Plan, Sharding
 from lightning_memopt.budget.search import Search
+from lightning_memopt.budget.sharding import as_set, open_shardings
 from lightning_memopt.budget.state import ModelState, state_of
+from lightning_memopt.budget.wording import ACCUMULATION_CAVEAT, as_budget, as_python
 from lightning_memopt.callbacks.report.recording import Recording
 from lightning_memopt.callbacks.report.timeline import Point, other_of
 from lightning_memopt.callbacks.report.tracker import Tracker
@@ -28,9 +31,6 @@ from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.budget import room_on
 from lightning_memopt.device.footprint import Footprint, size
 from lightning_memopt.options import Options
-from lightning_memopt.budget.lightning import hardware_for
-from lightning_memopt.budget.sharding import as_set, open_shardings
-from lightning_memopt.budget.wording import ACCUMULATION_CAVEAT, as_budget, as_python
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 _FOLDER = "scratch"

@@ -18,10 +18,10 @@ from lightning_memopt.blocks.parity import ParityCheck
 from lightning_memopt.blocks.recompute.fingerprint import Fingerprint
 from lightning_memopt.blocks.tf32 import uses_tf32
 from tests.blocks.odd import Odd, odd
+from tests.budget.test_controller import budget, modes, peak_with, small  # noqa: F401
 from tests.support.device import DEVICE
 from tests.support.models import Task, tokens
 from tests.support.training import fit, fit_like_plain, on_runtime
-from tests.trainer.test_memory_budget import budget, modes, peak_with, small  # noqa: F401
 
 
 def layer(**options):

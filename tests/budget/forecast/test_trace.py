@@ -17,11 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.autograd.saved_tensors import SavedBytes
 from lightning_memopt.blocks.discovery import find_blocks
+from lightning_memopt.budget.forecast import dry_run as dry_run_module
 from lightning_memopt.budget.forecast.reduction import profile_of
+from lightning_memopt.budget.lightning import hardware_for
 from lightning_memopt.budget.plan import Hardware, Plan, Sharding
 from lightning_memopt.errors import PlanningError
-from lightning_memopt.trainer import dry_run as dry_run_module
-from lightning_memopt.trainer.planning import hardware_for
 from tests.support.models import VOCABULARY, WIDTH, ZOO, Stack, Task, gpt2, llama, tokens
 from tests.support.planning import predictor_of, rehearsal_of
 from tests.support.training import fit, make_trainer, on_runtime

@@ -6,8 +6,8 @@ import lightning as L
 import pytest
 import torch
 
+from tests.budget.test_budget_holds import MIB, assert_holds, in_new_process, train
 from tests.support.models import Residual, Stack, Task, tokens
-from tests.trainer.test_budget_holds import MIB, assert_holds, in_new_process, train
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
