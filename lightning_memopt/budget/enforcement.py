@@ -42,7 +42,7 @@ _CORRECTION = 0.1  # of the activations
 _NOTABLY_HIGHER = 1.1
 _ROOM_FOR_SPEED = 512 * MIB  # for keeping freed memory, and for a compilation that the plan does not count
 _SPARE_COPY = 1 / 256  # of the budget, for weights that a step might write to
-_STEPS_TO_LEARN = 3  # what it does write to. A teacher that begins as a copy does not move in the first
+_UPDATES_TO_LEARN = 3  # what it does write to. A teacher that begins as a copy does not move in the first
 _NO_HOOKS = "saved tensor hooks"  # in the error of `torch.func`
 _REQUEST = re.compile(r"ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 
@@ -59,6 +59,7 @@ class Enforcement:
             job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
         self._offload = ActivationOffload(self._tier, self.watch, self._on_full_tier) if self._tier else None
         self._excesses: dict[Any, Excess] = {}
+        self._unsaid: list[Excess] | None = []  # until it is known that the budget can be met
         self._retries = self._most_offloaded = 0
         self._tree: BlockTree | None = None
         self._followed: Solution | None = None
@@ -194,10 +195,14 @@ class Enforcement:
         session.use_plan(blocks, modes, solution.plan.loss_rows, self._budgeting.resident(solution), has_room=has_room)
         session.blocks.trim()  # the engine's free chunks have the sizes of other batches
 
+    @property
+    def _is_learning(self) -> bool:
+        return self._steps < _UPDATES_TO_LEARN * self._loop.accumulation
+
     def _allow_undo(self) -> None:
         if self._undo:
             return
-        model, writes, is_learning = self._session.job.model, self._writes, self._steps < _STEPS_TO_LEARN
+        model, writes, is_learning = self._session.job.model, self._writes, self._is_learning
         weights, copied = list(model.parameters()), set(writes.weights)
         if is_learning and self._budgeting.state.weights < _SPARE_COPY * self.watch.budget:
             copied.update(weight for weight in weights if not weight.requires_grad)
@@ -223,12 +228,18 @@ class Enforcement:
 
     def _use_update(self, update: str) -> None:
         self._update = update
-        for optimizer in self._session.optimizers if update != WHOLE or self._chunked else ():
-            if optimizer not in self._chunked:
-                error = self._budgeting.gradient_error()
-                self._chunked[optimizer] = OptimizerInBackward(optimizer, self.watch.device, error)
-                self._chunking.enter_context(self._chunked[optimizer].installed())
-            self._chunked[optimizer].frees_gradients = update == IN_BACKWARD and not self._measuring
+        if update != WHOLE and not self._is_in_update:
+            self._hook_optimizers()
+        for each in self._chunked.values():
+            each.is_chunked, each.frees_gradients = update != WHOLE, update == IN_BACKWARD and not self._measuring
+
+    def _hook_optimizers(self) -> None:
+        """It has to come before their `step` begins, within which the plan is made."""
+        for optimizer in set(self._session.optimizers) - self._chunked.keys():
+            self._chunked[optimizer] = OptimizerInBackward(
+                optimizer, self.watch.device, self._budgeting.gradient_error()
+            )
+            self._chunking.enter_context(self._chunked[optimizer].installed())
 
     def _free_spent_gradients(self) -> None:
         if self.are_gradients_spent and DROPPING in self._budgeting.updates():
@@ -254,6 +265,8 @@ class Enforcement:
             self._writes.updated.update(weights)
             result = undo.updating(optimizer, closure, step, may_copy=bool(is_planned) and not is_last)
         else:
+            if optimizer not in self._chunked and len(self._budgeting.updates()) > 1:
+                self._hook_optimizers()
             with self._updating, attributes(self, _is_in_update=True):
                 result = step()
         self.are_gradients_spent = True
@@ -356,7 +369,7 @@ class Enforcement:
         self._most_offloaded = max(self._most_offloaded, offloaded)
         if self._freed():
             self._writes.updated.update(weights_of(self._session.optimizers[0]))
-        if self._measuring or self._steps < _STEPS_TO_LEARN:
+        if self._measuring or self._is_learning:
             self._overwritten()
         if self._measuring:
             self._learn(self._measuring)
@@ -378,11 +391,14 @@ class Enforcement:
         if self._tier and not solution.plan.offloaded:
             self._tier.trim()
         self._follow(solution)
-        between = f"between two steps, after step {self._loop.step}"
-        if refusal or budgeting.is_refusal_due:  # the error says more than a warning would
-            self.watch.enter(between)
-        else:
-            self.enter(between)
+        self._unsaid = self._unsaid or []
+        self.enter(f"between two steps, after step {self._loop.step}")
+        if refusal:  # it says more than a warning would
+            self._unsaid.clear()
+        elif not budgeting.is_refusal_due:
+            unsaid, self._unsaid = self._unsaid, None
+            for excess in unsaid:
+                self._say(excess)
         if kind == TRAINING:
             self._use_update(solution.plan.sharding.update)
             self._refusal = refusal if self._freed() else None  # the other weights are to be updated too
@@ -415,6 +431,9 @@ class Enforcement:
 
     def _say(self, excess: Excess) -> None:
         """Each rank speaks for itself, and of each cause once, unless it takes notably more."""
+        if self._unsaid is not None:
+            self._unsaid.append(excess)
+            return
         cause = re.sub(r"\d+", "", excess.code or excess.phase)
         if cause not in self._excesses or excess.peak > _NOTABLY_HIGHER * self._excesses[cause].peak:
             self._excesses[cause] = excess

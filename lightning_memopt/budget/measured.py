@@ -59,7 +59,7 @@ class MeasuredStep:
         # Memory is read in pages, and what autograd has saved is known to the byte.
         known = _Grid(len(self.moments), 1).curve(span for call in self.calls for span in self._known(call))[HEAP]
         total = grid.pooled(np.maximum(self.activations + offloaded, known)) + grid.curve(opened)
-        pinned = np.minimum(grid.pooled(np.maximum(self.activations, known - offloaded)), total)
+        pinned = grid.pooled(self.activations) if offloaded.any() else total
         profile = Profile(
             step=dict(self._steps(total, pinned, grid)),
             gradients=grid.pooled(self.gradients),
@@ -130,7 +130,7 @@ class MeasuredStep:
         if call.slices == 1:
             return []
         rises = [self.moments[at].peak - self.moments[at].end - call.outputs for at in call.forward]
-        rises += [self.moments[at].peak - self.moments[at].start - 2 * call.inputs for at in call.backward]
+        rises += [self.moments[at].peak - self.moments[at].start - 2 * call.outputs for at in call.backward]
         temporaries: float = call.slices * (max(*rises, 0) + _UNSEEN * self.hardware.is_on_host) - call.saved
         if call.saved:
             temporaries = min(max(temporaries, _TEMPORARIES[0] * call.saved), _TEMPORARIES[1] * call.saved)
@@ -139,11 +139,11 @@ class MeasuredStep:
         return self._within(call, (call.saved + temporaries) * (share - 1 / call.slices))
 
     def _known(self, call: Call) -> list[Span]:
-        inputs = call.inputs * bool(call.saved and not call.parent)
-        own = self._within(call, (call.usage.total + call.usage.kept * (not call.parent)) / call.slices + inputs)
-        own += self._within(call, (call.inputs + call.outputs) * (not (call.saved or call.parent)))
-        kept = self._between(call, inputs + call.usage.kept * (not call.parent))
-        return [*own, *kept, *(span for child in call.children for span in self._known(child))]
+        """Returns what a call has surely held."""
+        if call.children:
+            return []
+        kept = (call.inputs if call.usage.total else 0) + call.usage.kept
+        return self._between(call, kept) + self._within(call, kept + call.usage.total / call.slices + call.outputs)
 
     def _within(self, call: Call, count: float) -> list[Span]:
         return [(count, start, stop) for start, stop in self._own(call)]

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from lightning_memopt._compat.torch import (
     is_within_function_transform,
     next_autograd_node,
     result_bytes,
+    storage_id,
     tensors_in,
 )
 from lightning_memopt.autograd.graph import upstream
@@ -49,7 +51,7 @@ class Call:
     block: Block
     parent: "Call | None"
     mode: str
-    inputs: int
+    inputs: int  # that no earlier call had
     usage: Usage = field(default_factory=Usage)
     slices: int = 1
     outputs: int = 0
@@ -121,6 +123,7 @@ class Meter:
         self._examples: dict[Any, _Example] = {}
         self._decided: dict[Block, bool] = {}  # whether the blocks within it run as blocks
         self._weights = cache(lambda block: sum(weight.nbytes for weight in block.module.parameters()))
+        self._inputs: WeakSet[torch.UntypedStorage] = WeakSet()
         self._hooks = ExitStack()
 
     @contextmanager
@@ -163,11 +166,13 @@ class Meter:
     def __call__(self, block: Block, inner: Inner, call: BlockCall, policy: BlockPolicy) -> Any:
         if self.is_replaying or is_within_checkpoint() or is_within_function_transform():
             return inner(call, replace(policy, meter=None, usage=None))
-        inputs = [each for each in batch_tensors((call.args, call.kwargs), 4) if each.layout == torch.strided]
+        inputs = [each for each in batch_tensors((call.args, call.kwargs), 4) if _is_dense(each)]
         kind = type(block.module), tuple(map(type, block.module.children())), torch.is_grad_enabled()
         mode = self._choose(block, call, policy, self._working(block, self._examples.get(kind), inputs))
         block.set_mode(mode)
-        record = Call(block, self._forward, mode, sum(each.nbytes for each in inputs))
+        new = {each.untyped_storage(): each.nbytes for each in inputs if storage_id(each)}
+        record = Call(block, self._forward, mode, sum(new[each] for each in new if each not in self._inputs))
+        self._inputs.update(new)
         (self._forward.children if self._forward else self.calls).append(record)
         self.mark()
         first_node = next_autograd_node()
@@ -180,7 +185,7 @@ class Meter:
         moments = [self.moments[index] for index in record.forward]
         rise = max(each.peak for each in moments) - moments[-1].end
         working = _WORKING * record.saved or record.slices * max(rise, MIB // 8) + record.outputs
-        self._examples[kind] = _Example(working, record.inputs, self._weights(block))
+        self._examples[kind] = _Example(working, sum(each.nbytes for each in inputs), self._weights(block))
         self._kept += record.usage.kept * (mode == "off" and not record.children)
         return output
 
@@ -232,7 +237,7 @@ class Meter:
 
     def _examine(self, call: Call, results: list[Tensor], first_node: int) -> None:
         """Reads the call's operators off autograd's graph, and has the backward pass say when it gets there."""
-        call.outputs = sum(each.nbytes for each in results if each.layout == torch.strided and not each.is_nested)
+        call.outputs = sum(each.nbytes for each in results if _is_dense(each))
         nodes = upstream(results, since=first_node)
         call.operators, call.is_kept = len(nodes) // call.slices, bool(nodes)
         for node in nodes:
@@ -256,3 +261,7 @@ class Meter:
     def _leave_backward(self) -> None:
         self.mark()
         self._backward = []
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested

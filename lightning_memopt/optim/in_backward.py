@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -23,12 +23,13 @@ class OptimizerInBackward(StatePlacement):
     def __init__(self, optimizer: Optimizer, device: torch.device, error: Callable[[], Exception]) -> None:
         """`error` is for whoever reads a gradient that has been freed."""
         self._optimizer, self._update, self._error = optimizer, ChunkedStep(optimizer, device, self), error
+        self.is_chunked = False
         self.frees_gradients = False  # each as soon as its weight is updated
         self.freed = 0  # bytes, in the latest backward pass
 
     def installed(self) -> AbstractContextManager[None]:
-        """Within this context the optimizer updates a few weights at a time."""
-        return around_update(self._optimizer, self._update.instead)
+        """Within this context the optimizer updates a few weights at a time, while it `is_chunked`."""
+        return around_update(self._optimizer, lambda: self._update.instead() if self.is_chunked else nullcontext())
 
     def after_weights(self, weights: Sequence[nn.Parameter], optimizer: Optimizer) -> None:
         if self.frees_gradients:
