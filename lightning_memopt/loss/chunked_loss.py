@@ -14,7 +14,7 @@ from lightning_memopt.device import Device
 from lightning_memopt.errors import Notices, listed
 from lightning_memopt.loss.discovery import InLayer, InStep, linear_heads, vocabularies, vocabulary_weights
 from lightning_memopt.loss.head import Head, HeadSize
-from lightning_memopt.loss.logits import linear
+from lightning_memopt.loss.logits import explain_native_read, linear
 
 if TYPE_CHECKING:
     from lightning_memopt.engine.matmul import Matmul
@@ -79,7 +79,11 @@ class ChunkedLoss:
         for head in self._heads:
             head.begin_step(training=training)
         with attributes(self, _is_in_step=True), self._watching_products(training):
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                explain_native_read(error)
+                raise
         self.compute_survivors("they were kept beyond the step")
 
     @contextmanager

@@ -115,6 +115,9 @@ class Deferred(TensorWithoutData):
             memory.rows = every_row(Node("computed", 0, heads=heads))  # which lets go of the weights
             for head in heads:
                 head.on_read(reason.replace("them", "their gradient") if self.is_gradient else reason)
+            with self.without_torch_function():
+                for tensor in [each for head in heads for each in head.tensors.values() if each.memory is memory]:
+                    tensor.detach()  # any operator gives it its values, where native code finds them too
 
     def fill(self, reason: str) -> None:
         """From within `__torch_dispatch__`, gives this tensor its values for good."""

@@ -4,6 +4,7 @@ Autograd treats them as any other tensor, so the graph is the ordinary one and e
 autograd, an operator that treats tokens one by one is recorded or run in chunks. Any other computes the values first.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -40,7 +41,15 @@ aten = torch.ops.aten
 ORDINARY = (Tensor, nn.Parameter, FakeTensor)  # the planner traces the loss too
 
 # These read memory without an operator, or refuse a subclass.
-_RAW_READS = {"data_ptr", "numpy", "untyped_storage", "__array__", "__deepcopy__", "__dlpack__", "__reduce_ex__"}
+_RAW_READS = {
+    *("data_ptr", "const_data_ptr", "storage", "untyped_storage", "share_memory_", "numpy"),
+    *("__array__", "__cuda_array_interface__", "__deepcopy__", "__dlpack__", "__reduce_ex__"),
+}
+_NO_MEMORY = re.compile("Cannot access data pointer of Tensor|its data is not allocated yet|an invalid python storage")
+_NATIVE_READ = (
+    "If native code read the memory of logits or of their gradient: `chunked_loss` computes those only for PyTorch's "
+    "operators. Set chunked_loss=False, or call `data_ptr()` on the tensor first."
+)
 _COPYING_READS = {"tolist", "__repr__"}
 _SOFTMAXES = {"_softmax", "_log_softmax", "logsumexp"}
 _LOSSES = {F.cross_entropy: cross_entropy.cross_entropy, F.nll_loss: cross_entropy.nll_loss}
@@ -72,8 +81,16 @@ class Logits(Deferred):
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with cls.without_torch_function():
             if (name := getattr(function, "__name__", "")) == "__get__":
-                return function(*args)
+                if function.__self__ is not Tensor.__cuda_array_interface__:
+                    return function(*args)
+                name = "__cuda_array_interface__"
             return _call(function, name, args, kwargs or {})
+
+
+def explain_native_read(error: BaseException) -> None:
+    """PyTorch tells a subclass nothing when C++ asks for its memory, and its own error blames `torch.compile`."""
+    if type(error) is RuntimeError and _NO_MEMORY.search(message := str(error)) and _NATIVE_READ not in message:
+        error.args = (f"{message}\n{_NATIVE_READ}",)
 
 
 @torch.compiler.disable

@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import itertools
 import pickle
 from contextlib import nullcontext
@@ -114,6 +115,53 @@ READS = {
 def test_code_that_reads_the_logits_gets_their_values_and_gradients(use):
     (_, reason), _ = compare(READS[use])
     assert reason.startswith("the logits of head were whole, as `")
+
+
+def at(address, logits):
+    return torch.frombuffer((ctypes.c_float * logits.numel()).from_address(address), dtype=torch.float32).clone()
+
+
+def natively(tensor):
+    """Takes the memory in C++, as an extension does, where a subclass is not asked."""
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
+
+
+ADDRESSES = {
+    "data_ptr": lambda z: z.data_ptr(),
+    "const_data_ptr": lambda z: getattr(z, "const_data_ptr", z.data_ptr)(),
+    "storage": lambda z: z.storage().data_ptr(),
+    "untyped_storage": lambda z: z.untyped_storage().data_ptr(),
+    "shared": lambda z: (z.share_memory_(), natively(z).data_ptr())[1],
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@pytest.mark.parametrize("address", ADDRESSES)
+def test_an_address_leads_to_the_values(address):
+    compare(lambda z, y: flat(z, y) + at(ADDRESSES[address](z), z).square().mean())
+
+
+@pytest.mark.cuda
+def test_the_cuda_array_interface_leads_to_the_values():
+    def step(z, y):
+        address, _ = (values := z.detach()).__cuda_array_interface__["data"]
+        assert address == natively(values).data_ptr()
+        return flat(z, y) + natively(values).square().mean()
+
+    compare(step)
+
+
+def test_native_code_gets_the_values_once_they_exist_and_else_an_error_that_names_the_option():
+    with pytest.raises(RuntimeError, match="chunked_loss=False"):
+        compare(lambda z, y: natively(z.detach()).sum())
+
+    def through_an_earlier_view(z, y):
+        view = z.detach()[1:]
+        z.data_ptr()
+        return flat(z, y) + natively(view).square().mean()
+
+    compare(through_an_earlier_view)
 
 
 def test_detached_logits_give_no_gradient():

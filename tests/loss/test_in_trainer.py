@@ -146,6 +146,17 @@ def test_a_gradient_read_after_the_update_is_that_from_before_it(stage):
     assert "a hook kept their gradient" in notice
 
 
+def test_native_code_that_reads_the_gradient_is_told_of_the_option():
+    class Native(Task):
+        def training_step(self, batch, batch_idx):
+            logits = self.net.logits(batch["input_ids"])
+            logits.register_hook(lambda gradient: torch.from_dlpack(torch.utils.dlpack.to_dlpack(gradient)))
+            return F.cross_entropy(logits.mT, batch["labels"])
+
+    with pytest.raises(RuntimeError, match="chunked_loss=False"):
+        fit(lambda: Native(HandWritten()), zero(0), BATCHES)
+
+
 def test_logits_kept_from_a_validation_can_be_read_after_it():
     class Keeping(Task):
         def validation_step(self, batch, batch_idx):
