@@ -125,6 +125,7 @@ CHUNKED_LOSS = Feature(
         *_DISPATCH,
         *_SAVED_TENSORS,
         "torch:Tensor._make_wrapper_subclass",
+        "torch:_C._set_throw_on_mutable_data_ptr",
         "torch:autograd._get_sequence_nr",
         "torch:_C._current_autograd_node",
         "torch:_C._len_torch_function_stack",
@@ -214,7 +215,9 @@ class TensorWithoutData(Tensor):
     @classmethod
     def laid_out_as(cls, layout: Tensor, device: torch.device) -> Any:
         where = (layout.stride(), layout.storage_offset())
-        return Tensor._make_wrapper_subclass(cls, layout.shape, *where, dtype=layout.dtype, device=device)
+        tensor = Tensor._make_wrapper_subclass(cls, layout.shape, *where, dtype=layout.dtype, device=device)
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # or native code would get a null pointer
+        return tensor
 
     @classmethod
     def backed_by(cls, values: Tensor) -> Any:

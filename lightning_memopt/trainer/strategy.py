@@ -21,6 +21,7 @@ from lightning_memopt.blocks.discovery import Selector
 from lightning_memopt.device import device_of
 from lightning_memopt.device.random import DrawingOn
 from lightning_memopt.errors import MemOptError, Notices
+from lightning_memopt.loss.logits import explain_native_read
 from lightning_memopt.options import PathLike
 from lightning_memopt.parallel.zero.interface import Activity
 from lightning_memopt.report import Report
@@ -206,6 +207,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
+        explain_native_read(exception)  # in the backward pass
         if self._current:
             self._current.fail(exception)
 
