@@ -3,6 +3,8 @@
 To keep them for the next step is faster, since a page fault costs ten times as much as a write.
 """
 
+import ctypes
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -16,6 +18,8 @@ from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.polling import Poller
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_KEEPING = {_M_MMAP_MAX: 0, _M_MMAP_THRESHOLD: ALWAYS_MAPPED, _M_TRIM_THRESHOLD: -1}
+_RETURNING = {_M_MMAP_MAX: 1 << 16, _M_TRIM_THRESHOLD: 2 * ALWAYS_MAPPED}  # where glibc's thresholds settle
 _GROWTH = 32 * MIB  # between two trims
 _LEAST_SLACK = 96 * MIB
 _SLACK, _TIGHT_SLACK = 0.25, 0.1  # of what steps need
@@ -48,6 +52,27 @@ def map_each_tensor() -> None:
 def _configure(settings: dict[int, int]) -> None:
     for parameter, value in settings.items() if c_function("mallopt") else ():
         c_function("mallopt")(parameter, value)
+
+
+@functools.cache
+def _spare_children() -> None:
+    os.register_at_fork(after_in_child=_make_ordinary)
+
+
+def _make_ordinary() -> None:
+    """Gives a forked process, such as a loader's worker, a heap that returns large blocks when they are freed.
+
+    It inherits the wide gaps of its parent's heap, where such a block would stay resident. So they are filled with
+    blocks that are never written, and take no memory.
+    """
+    _configure(_RETURNING)
+    trim()
+    if (malloc := c_function("malloc")) and (sbrk := c_function("sbrk")) and c_function("mallopt"):
+        malloc.restype = sbrk.restype = ctypes.c_size_t
+        end = sbrk(ctypes.c_ssize_t(0))
+        while 0 < (block := malloc(ctypes.c_size_t(ALWAYS_MAPPED))) < end - ALWAYS_MAPPED:
+            pass
+        c_function("free")(ctypes.c_void_p(block))
 
 
 class Heap:
@@ -99,7 +124,8 @@ class Heap:
         """Has glibc take all blocks from its heap and never shrink that, or go back to where its thresholds settle."""
         self._is_measuring, was_keeping, self._is_keeping = not is_keeping, self._is_keeping, is_keeping
         if is_keeping and not was_keeping:
-            _configure({_M_MMAP_MAX: 0, _M_MMAP_THRESHOLD: ALWAYS_MAPPED, _M_TRIM_THRESHOLD: -1})
+            _spare_children()
+            _configure(_KEEPING)
         elif was_keeping and not is_keeping:
-            _configure({_M_MMAP_MAX: 1 << 16, _M_TRIM_THRESHOLD: 2 * ALWAYS_MAPPED})
+            _configure(_RETURNING)
             trim()
