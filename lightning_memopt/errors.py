@@ -2,7 +2,8 @@
 
 import pickle
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class MemOptError(Exception):
@@ -54,7 +55,7 @@ class MemOptWarning(UserWarning):
 
 
 class Notices:
-    """Says each thing once, on rank 0."""
+    """Says each thing once, and during a run once for all its ranks. At other times only rank 0 speaks."""
 
     def __init__(self) -> None:
         self._said: set[Hashable] = set()
@@ -65,8 +66,23 @@ class Notices:
         self._said.add(topic)
         import torch.distributed as dist  # `memopt --help` does without PyTorch
 
-        if not dist.is_initialized() or dist.get_rank() == 0:
+        if _routes:
+            _routes[-1](repr(topic), message)
+        elif not dist.is_initialized() or dist.get_rank() == 0:
             warnings.warn(message, MemOptWarning, stacklevel=2)
+
+
+_routes: list[Callable[[str, str], None]] = []
+
+
+@contextmanager
+def routing_notices(route: Callable[[str, str], None]) -> Iterator[None]:
+    """Within this context `route(topic, message)` decides where and when this process's notices are shown."""
+    _routes.append(route)
+    try:
+        yield
+    finally:
+        _routes.remove(route)
 
 
 def listed(names: Iterable[str], limit: int = 5) -> str:

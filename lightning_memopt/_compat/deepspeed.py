@@ -19,6 +19,7 @@ from lightning_memopt._compat import Feature, private
 from lightning_memopt._compat.scoped import attributes, environment, ignoring, new_attributes
 from lightning_memopt._compat.torch import FORWARD_HOOK_FIELDS, base_of, tensors_in, uncompiled
 from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.waiting import waiting
 
 deepspeed_comm = private("deepspeed.comm.comm:")
 groups = private("deepspeed.utils.groups:")
@@ -147,7 +148,8 @@ def load_disk_operator() -> None:
     """Compiles the asynchronous file operator on first use."""
     # The build runs `ninja`, which pip put beside Python, whether or not that environment is activated.
     path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
-    with _quiet(), environment(PATH=path):
+    purpose = "DeepSpeed's file operator to be built. A build that was killed leaves a `lock` in its folder"
+    with _quiet(), environment(PATH=path), waiting(purpose):
         deepspeed.ops.op_builder.AsyncIOBuilder().load(verbose=False)
 
 

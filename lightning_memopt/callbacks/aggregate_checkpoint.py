@@ -108,7 +108,10 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
             destination.parent.mkdir(parents=True, exist_ok=True)
         self._raise_failure(trainer)
         # Other strategies write in place, so a kill would leave half.
-        staged = destination.with_name(strategy.broadcast(partial_path(destination).name))
+        is_held = self._merger and self._merger.is_terminated and shards.exists()  # so this step is saved already
+        if not (name := strategy.broadcast("" if is_held else partial_path(destination).name)):
+            return
+        staged = destination.with_name(name)
         is_ours = isinstance(strategy, StrategyMixin)
         try:
             with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
@@ -152,6 +155,8 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
         if self._merger:
             self._merger.finish()
         self._raise_failure(trainer)
+        if trainer.strategy.broadcast(self._merger and self._merger.is_terminated):  # what follows needs the files
+            lightning.stop_as_signalled(trainer)
         self._tell_loggers(trainer)
         self._merger = None
 

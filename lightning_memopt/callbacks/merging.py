@@ -4,22 +4,30 @@ import os
 import queue
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_memopt.checkpoint import aggregation, detection, folders
 from lightning_memopt.checkpoint.atomic import atomic_write, partial_path, sync_folder
 from lightning_memopt.checkpoint.formats import safetensors
 from lightning_memopt.checkpoint.hints import Hints
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, listed
+from lightning_memopt.waiting import Terminated, waiting
+
+_SECONDS_TO_STOP = 2.0  # in which a merge that is given up reaches its next chunk, and removes its partial file
 
 
 class Merger:
-    """Works on one thread, in order. After a failure it does nothing more, so nothing is removed."""
+    """Works on one thread, in order. After a failure it does nothing more, so nothing is removed.
+
+    Neither does it once SIGTERM has ended a wait for it. The shards resume as they are, and the next run merges them.
+    """
 
     def __init__(self, *, with_safetensors: bool) -> None:
         self.failure: CheckpointError | None = None
         self.merged = 0
+        self.is_terminated = self._has_ended = False
         self._with_safetensors = with_safetensors
         self._jobs: queue.Queue[tuple[str, Callable[[], None]] | None] = queue.Queue()
         self._pending: list[Path] = []
@@ -48,12 +56,26 @@ class Merger:
         self._jobs.put((f"{link} could not be linked", lambda: self._link(target, link)))
 
     def wait_until_pending(self, count: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._pending) <= count or self.failure)
+        with self._waiting(), self._changed:
+            self._changed.wait_for(lambda: len(self._pending) <= count or self.failure or self.is_terminated)
 
     def finish(self) -> None:
         self._jobs.put(None)
-        self._thread.join()
+        with self._waiting(), self._changed:  # a `join` that is interrupted takes the thread for ended
+            self._changed.wait_for(lambda: self._has_ended or self.is_terminated)
+        self._thread.join(_SECONDS_TO_STOP)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        try:
+            with waiting(f"the shards of {listed(map(str, self._pending)) or 'a checkpoint'} to be merged"):
+                yield
+        except Terminated:
+            self.is_terminated = True
+
+    def _go_on(self, *_: object) -> None:
+        if self.is_terminated:
+            raise Terminated
 
     def _files(self, checkpoint: Path) -> list[Path]:
         return [checkpoint.with_suffix(safetensors.SUFFIX)] * self._with_safetensors + [checkpoint]
@@ -78,7 +100,7 @@ class Merger:
             state = detection.read(shards, Hints(), keeps_objects=True)
             aggregation.warn_of_omissions(state, weights_alone=is_merged)
             for file in self._files(destination)[: -1 if is_merged else None]:
-                aggregation.write(state, file)
+                aggregation.write(state, file, self._go_on)
         if is_merged:
             _duplicate(shards, destination)
 
@@ -103,12 +125,17 @@ class Merger:
     def _work(self) -> None:
         for what, job in iter(self._jobs.get, None):
             try:
-                if not self.failure:
+                if not (self.failure or self.is_terminated):
                     job()
+            except Terminated:
+                pass
             except Exception as error:
                 self.failure = CheckpointError(f"{what}: {error}")
             with self._changed:
                 self._changed.notify_all()
+        with self._changed:
+            self._has_ended = True
+            self._changed.notify_all()
 
 
 def _point(target: Path, link: Path) -> None:

@@ -1,21 +1,18 @@
 """A barrier that raises as soon as a rank has passed it by, where a collective would hang until its time-out."""
 
 import json
-import time
 import uuid
-import warnings
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
-
 from lightning_memopt._compat.torch import collectives_issued
-from lightning_memopt.errors import MemOptWarning, RankError
+from lightning_memopt.errors import RankError
+from lightning_memopt.parallel.store import Store
+from lightning_memopt.waiting import wait_until, waiting
 
 _SECONDS_UNTIL_ASKING = 0.2
 _SECONDS_TO_BE_SURE = 1.0  # gloo also counts `send` and `recv`, so a rank that only looks ahead may yet arrive
-_SECONDS_UNTIL_WARNING = 60.0
 _SECONDS_UNWATCHED = 60.0
 
 
@@ -28,15 +25,16 @@ class Barrier:
 
     def __init__(
         self,
-        store: dist.Store,
-        size: int,
+        store: Store,
+        members: range,
         groups: Mapping[str, Any],
         timeout: timedelta,
         has_failed: Callable[[], bool],
     ) -> None:
         self._has_failed = has_failed
         self.is_watched = False
-        self._store, self._size, self._groups = store, size, groups
+        self._store, self._size, self._groups = store, len(members), groups
+        self._name, self._question = f"barrier {members}", f"waiting {members}"
         # The others may be waiting in a collective. Give up first, so that they hear the cause and not a time-out.
         self._patience = 0.8 * timeout.total_seconds()
         self._passed = 0
@@ -44,13 +42,13 @@ class Barrier:
         self._previous: str | None = None
 
     def wait(self, purpose: str, advice: str) -> None:
-        key = self._key = f"barrier/{self._passed}/{purpose}"
-        message = f"{purpose} needs every rank, and not all have come. {advice}"
+        key = self._key = f"{self._name}/{self._passed}/{purpose}"
         try:
-            is_last = self._store.add(key, 1) == self._size
-            if not (is_last or self._all_arrive(key, message)):
+            place = self._store.add(key, 1)
+            is_last, awaited = place == self._size, f"the other ranks. {purpose} needs all of them"
+            if not (is_last or self._all_arrive(key, awaited if place == 1 else None)):
                 self._store.add(key, -1)
-                raise RankError(message)
+                raise RankError(f"{purpose} needs every rank, and not all have come. {advice}")
             self._passed += 1
         finally:
             self._key = None
@@ -59,9 +57,9 @@ class Barrier:
         self._previous = key
 
     def answer(self) -> None:
-        if not self._store.check(["waiting"]):
+        if not self._store.check([self._question]):
             return
-        token, key, passed, theirs = json.loads(self._store.get("waiting"))
+        token, key, passed, theirs = json.loads(self._store.get(self._question))
         is_ahead = any(count > theirs.get(group, count) for group, count in self._counts().items())
         own_key = self._key
         if (own_key != key if own_key else is_ahead) and self._passed == passed:
@@ -71,7 +69,7 @@ class Barrier:
         """Returns them by the name of the group, since only ranks that share one can be compared in it."""
         return dict(zip(self._groups, collectives_issued(list(self._groups.values())), strict=True))
 
-    def _all_arrive(self, key: str, message: str) -> bool:
+    def _all_arrive(self, key: str, awaited: str | None) -> bool:
         def have_arrived() -> bool:
             return self._store.add(key, 0) == self._size
 
@@ -81,21 +79,10 @@ class Barrier:
         question = json.dumps([token, key, self._passed, self._counts()])
 
         def is_decided() -> bool:
-            self._store.set("waiting", question)
+            self._store.set(self._question, question)
             return have_arrived() or self._store.check([f"absent/{token}"]) or self._has_failed()
 
         patience = self._patience if self.is_watched else min(self._patience, _SECONDS_UNWATCHED)
-        if not wait_until(is_decided, min(patience, _SECONDS_UNTIL_WARNING)) and patience > _SECONDS_UNTIL_WARNING:
-            warnings.warn(f"Rank {dist.get_rank()} is waiting: {message}", MemOptWarning, stacklevel=3)
-            wait_until(is_decided, patience - _SECONDS_UNTIL_WARNING)
+        with waiting(awaited):
+            wait_until(is_decided, patience)
         return wait_until(have_arrived, _SECONDS_TO_BE_SURE)
-
-
-def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline, pause = time.monotonic() + seconds, 5e-5
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause)
-        pause = min(1.5 * pause, 0.1)
-    return True

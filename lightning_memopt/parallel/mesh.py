@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.errors import ConfigurationError, first_line
 from lightning_memopt.parallel.network import VARIABLE, gloo_interface
+from lightning_memopt.waiting import announcing
 
 _TIME_TO_CONNECT = timedelta(seconds=60)
 
@@ -117,7 +118,8 @@ class _Groups:
         group, failure = None, None
         try:
             # Only the members may take part: any other rank would wait in a split of its NCCL communicator.
-            with environment(**{VARIABLE: interface}):
+            purpose = None if self._world.rank else f"gloo to connect the ranks over {interface!r}"
+            with environment(**{VARIABLE: interface}), announcing(purpose):
                 patience = min(_TIME_TO_CONNECT, self._timeout / 2)
                 group = dist.new_group(list(members), patience, "gloo", use_local_synchronization=True)
             group.set_timeout(self._timeout)

@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -25,9 +26,11 @@ from lightning_memopt._compat.torch import (
     default_store,
     device_collectives_issued,
 )
-from lightning_memopt.errors import CheckpointError, RankError
-from lightning_memopt.parallel.barrier import Barrier, wait_until
+from lightning_memopt.errors import CheckpointError, MemOptWarning, RankError, routing_notices
+from lightning_memopt.parallel.barrier import Barrier
 from lightning_memopt.parallel.mesh import Group, mesh_of
+from lightning_memopt.parallel.store import SilentStoreError, Store
+from lightning_memopt.waiting import Terminated, announcing, wait_until, waiting
 
 _SECONDS_TO_FAIL_TOGETHER = 3.0
 _SECONDS_TO_ACKNOWLEDGE = 10.0
@@ -43,10 +46,12 @@ class Ranks:
         self.rank, self.size = rank, size
         self.world, self.data, self.tensor, self.fallback = mesh_of(rank, size, tensor_size, timeout)
         self._watchdog: threading.Thread | None = None
-        self._has_lost_store = False
+        self._loss_of_store: dist.DistError | None = None
+        self._held_notices: dict[str, str] = {}
         if size > 1:
             SEVERAL_DEVICES.require()
-            self._store = dist.PrefixStore(f"memopt/{self.gather(uuid.uuid4().hex)[0]}", default_store())
+            prefix = f"memopt/{self.gather(uuid.uuid4().hex)[0]}"
+            self._store = Store(dist.PrefixStore(prefix, default_store()), timeout.total_seconds())
             groups = {
                 f"{role} {each.members} {kind}": group or dist.group.WORLD
                 for role, each in (("world", self.world), ("data", self.data), ("tensor", self.tensor))
@@ -54,9 +59,7 @@ class Ranks:
                 for kind, group in (("device", each.process_group), ("host", each.host_group))
             }
             self._barriers = {
-                each.members: Barrier(
-                    dist.PrefixStore(str(each.members), self._store), each.size, groups, timeout, self._has_failed
-                )
+                each.members: Barrier(self._store, each.members, groups, timeout, self._has_failed)
                 for each in (self.world, self.tensor)
                 if each.size > 1
             }
@@ -73,22 +76,48 @@ class Ranks:
     def _has_failed(self) -> bool:
         return self._store.check(["failure"])
 
+    def _notice(self, topic: str, message: str) -> None:
+        """Most arise on every rank, and belong in the output of the first. So the others hold theirs for a while."""
+        if self.rank:
+            self._held_notices.setdefault(topic, message)
+        else:
+            self._show_unless_shown(topic, message)
+
+    def show_held_notices(self) -> None:
+        """Call it after a collective, by which time rank 0 has shown those that it shares."""
+        held, self._held_notices = self._held_notices, {}
+        for topic, message in held.items():
+            self._show_unless_shown(topic, f"On rank {self.rank}: {message}")
+
+    def _show_unless_shown(self, topic: str, message: str) -> None:
+        with suppress(dist.DistError):
+            if not self._loss_of_store and self._store.add(f"notice/{topic}", 1) > 1:
+                return
+        warnings.warn(message, MemOptWarning, stacklevel=4)
+
     @contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def failing_together(self, work: str = "the other ranks") -> Iterator[None]:
         """An error on any rank within this context is raised on all. There must be no collective inside."""
         try:
             yield
         except Exception as error:
-            self.gather(self._pack(error))
+            self._gather_failures(self._pack(error), work)
             raise
-        for packed in self.gather(None):
+        for packed in self._gather_failures(None, work):
             if packed:
                 raise pickle.loads(packed)
+
+    def _gather_failures(self, own: bytes | None, work: str) -> list[bytes | None]:
+        """SIGTERM lets the work finish, which may be the save that it asks for. The run stops right after."""
+        if self.size == 1:
+            return [own]
+        with announcing(work if self.rank < 2 else None):  # one speaks for all, and rank 0 is often the one at work
+            return self.gather(own)
 
     @contextmanager
     def writing(self, destination: Any) -> Iterator[None]:
         """A failure to write on any rank is raised on all."""
-        with self.failing_together():
+        with self.failing_together(f"{destination} to be written"):
             try:
                 yield
             except (OSError, CheckpointError) as error:
@@ -113,10 +142,10 @@ class Ranks:
                         barrier.answer()
                     if done.wait(_SECONDS_BETWEEN_CHECKS):
                         return
-            except dist.DistError:  # the store has gone with the rank that hosts it, which may just have finished first
+            except dist.DistError as error:  # the rank that hosts it may just have finished first
                 if done.wait(_SECONDS_TO_FAIL_TOGETHER):
                     return
-                self._has_lost_store = True
+                self._loss_of_store = error
             if needs_abort:
                 abort_device_collectives()
 
@@ -125,6 +154,8 @@ class Ranks:
         thread.start()
         try:
             with ExitStack() as stack:
+                stack.callback(self.show_held_notices)
+                stack.enter_context(routing_notices(self._notice))
                 for barrier in self._barriers.values():
                     stack.enter_context(attributes(barrier, is_watched=True))
                 yield
@@ -139,8 +170,12 @@ class Ranks:
         """
         if self.size == 1:
             return None
-        cause = _explained(error, self._has_lost_store)
-        with suppress(dist.DistError):
+        with announcing("the other ranks to hear of this one's failure"):
+            return self._spread(error)
+
+    def _spread(self, error: Exception) -> Exception | None:
+        cause = _explained(error, self._loss_of_store)
+        try:
             if not self._has_failed():
                 # NCCL's collectives are queued, so a rank can fail with some pending that no other will ever join.
                 place = f"failed/{device_collectives_issued()}"
@@ -150,11 +185,14 @@ class Ranks:
                 if self._watchdog:  # its abort can hang
                     traceback.print_exception(error)
             own = self._pack(cause)
-            first = self._store.compare_set("failure", "", own)  # type: ignore[arg-type]
+            first = self._store.compare_set("failure", "", own)
             cause = cause if first == own else pickle.loads(first)
             self._store.add("informed", 1)
+        except dist.DistError as loss:
+            self._loss_of_store = self._loss_of_store or loss
+            cause = _explained(error, loss) if isinstance(loss, SilentStoreError) else cause
         close_gloo_connections()
-        with suppress(dist.DistError):
+        with suppress(dist.DistError, Terminated), waiting(None):  # the error is still to be raised
             wait_until(lambda: self._store.add("informed", 0) == self.size, _SECONDS_TO_ACKNOWLEDGE)
         if self._watchdog:
             self._watchdog.join(_SECONDS_TO_ABORT)
@@ -172,9 +210,13 @@ class Ranks:
         return pickle.dumps(copy)
 
 
-def _explained(error: Exception, has_lost_store: bool) -> Exception:
-    """A rank that is killed reports nothing, and the others see only their connections close."""
+def _explained(error: Exception, loss_of_store: Exception | None) -> Exception:
+    """A rank that is killed or frozen reports nothing, and the others see only their connections close or time out."""
+    if isinstance(error, SilentStoreError):
+        return RankError(str(error))
+    if isinstance(loss_of_store, SilentStoreError):
+        return RankError(f"{loss_of_store} This rank saw: {error}")
     is_cut_off = isinstance(error, dist.DistNetworkError) or re.search(r"gloo.*(by peer|Broken pipe)", str(error))
-    if is_cut_off or has_lost_store:
+    if is_cut_off or loss_of_store:
         return RankError(f"Another rank has died, perhaps killed for lack of memory. This one saw: {error}")
     return error

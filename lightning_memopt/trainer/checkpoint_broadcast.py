@@ -17,6 +17,7 @@ from lightning_memopt.checkpoint import detection
 from lightning_memopt.checkpoint.folders import local_path
 from lightning_memopt.errors import CheckpointError, Notices, listed
 from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.waiting import waiting
 
 _CHUNK = 1 << 24  # bytes in one broadcast
 _TAIL = 1 << 20  # a `torch.save` archive ends with the checksums of its entries
@@ -73,7 +74,8 @@ def _agreed(url: Any, trainer: Trainer, ranks: Ranks, scratch: Path, notices: No
             with ranks.failing_together():
                 if ranks.rank == receiver:
                     destination = stack.enter_context(_room_for(newest, scratch))
-            _send(newest, source, destination, ranks, trainer.strategy.root_device)
+            with waiting(None if ranks.rank else f"{newest.path} to reach the nodes that lack it"):
+                _send(newest, source, destination, ranks, trainer.strategy.root_device)
             received = ranks.gather(destination)
             url = url if receiver is None else str(received[receiver])
         yield url

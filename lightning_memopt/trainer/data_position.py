@@ -23,9 +23,7 @@ class Progress:
         self._loop = TrainingLoop(trainer)
         self._saved: Mapping[str, Any] | None = None
         self._has_begun = False
-        self._loader: Any = None
-        self._sampling: Sampling | None = None  # of that loader
-        self._rest: RestOfEpoch | None = None
+        self._at_the_end: tuple[Sampling | None, RestOfEpoch | None] | None = None
 
     def following(self) -> AbstractContextManager[None]:
         if self._obstacle:
@@ -35,14 +33,15 @@ class Progress:
     def end(self) -> None:
         """Notes the loader's sampler before the strategy lets go of it, for a checkpoint that follows `fit`."""
         if not self._obstacle:
-            self._current_sampling()
+            self._at_the_end = self._current()
 
     def position(self) -> dict[str, Any] | None:
         """Returns the entry for a checkpoint. `samples` counts over all ranks, from the start of the epoch."""
-        if self._obstacle or (sampling := self._current_sampling()) is None:
+        sampling, rest = (None, None) if self._obstacle else self._current()
+        if sampling is None:
             return None
         order, samples = sampling.order(_default_seed()), self._loop.batches * sampling.global_batch_size
-        if (rest := self._rest) and rest.epoch == self._loop.epoch:
+        if rest and rest.epoch == self._loop.epoch:
             samples = rest.offsets[self._loop.batches - rest.skipped]
             is_own = rest.order.generator_state is not None and order.generator_state is not None
             order = replace(rest.order, generator_state=order.generator_state) if is_own else rest.order
@@ -53,12 +52,14 @@ class Progress:
             "accumulate": self._trainer.accumulate_grad_batches,
         }
 
-    def _current_sampling(self) -> Sampling | None:
+    def _current(self) -> tuple[Sampling | None, RestOfEpoch | None]:
+        """Describes the Trainer's loader. Nothing of it is kept, so one that is reloaded goes with its workers."""
         loader: Any = self._trainer.train_dataloader
-        if loader is not self._loader and not RestOfEpoch.has_made(loader):
-            self._loader = loader
-            self._sampling = Sampling(loader) if is_resumable(loader, self._ranks.size) else None
-        return self._sampling
+        if self._at_the_end:
+            return self._at_the_end
+        if rest := RestOfEpoch.behind(loader):
+            return rest.sampling, rest
+        return Sampling(loader) if is_resumable(loader, self._ranks.size) else None, None
 
     def resume_from(self, section: Mapping[str, Any]) -> None:
         """Keeps `section` until training begins. It is the checkpoint's `memopt` entry, with `world_size` if known."""
@@ -78,7 +79,7 @@ class Progress:
         self._has_begun = True
         if self._saved is None or self._loop.epoch < 0:
             return
-        sampling = self._current_sampling()
+        sampling, _ = self._current()
         position = self._usable_position(sampling) if sampling else None
         if sampling and position:
             sampling.adopt(_order_in(position, sampling))
@@ -86,7 +87,7 @@ class Progress:
             self._loop.continue_after_epoch()
         elif sampling and position:
             self._continue_epoch(sampling, position)
-        elif not hasattr(self._loader, "state_dict"):
+        elif not hasattr(self._trainer.train_dataloader, "state_dict"):
             self._notices.say(
                 "data",
                 "The checkpoint was saved in the middle of an epoch, and the position in the data cannot be restored: "
@@ -128,7 +129,7 @@ class Progress:
         same_layout = position["samples_per_batch"] == sampling.global_batch_size
         same_layout &= self._saved.get("world_size") == self._ranks.data.size
         loop, order = self._loop, _order_in(position, sampling)
-        rest = self._rest = RestOfEpoch(sampling, order, loop.epoch, position["samples"], same_layout=same_layout)
+        rest = RestOfEpoch(sampling, order, loop.epoch, position["samples"], same_layout=same_layout)
         if rest.repeats:
             self._notices.say(
                 "data", f"Fewer samples are left in the epoch than ranks, so {rest.repeats} are repeated."

@@ -4,9 +4,10 @@ import os
 import signal
 import subprocess
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +15,13 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
+from lightning_memopt._compat.torch import version_of
 from lightning_memopt.errors import Notices
+from lightning_memopt.optim.parameters import weights_of
 from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.waiting import announcing
+
+_LONGEST_WINDOW = 256  # batches that manual optimization is taken to accumulate, at most
 
 
 class RestartPoints(ABC):
@@ -29,12 +35,47 @@ class RestartPoints(ABC):
     def save(self, trainer: Trainer, *, stopping: bool) -> None: ...
 
 
+class _ManualUpdates:
+    """Tells when manual optimization is between two updates. Lightning counts only the steps of its own wrappers."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._optimizers = [each for each in trainer.optimizers if isinstance(each, torch.optim.Optimizer)]
+        self._weights = [weight for optimizer in self._optimizers for weight in weights_of(optimizer)]
+        self._versions: list[int] | None = []  # until an optimizer has been seen to step
+        self._trainer, self._has_stepped = trainer, False
+        self._step: int | None = None  # a checkpoint is yet to set it
+        self._batches = 0  # since the latest update
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self._optimizers:
+                stack.enter_context(optimizer.register_step_post_hook(self._note_step))
+            yield
+
+    def _note_step(self, *_: Any) -> None:
+        self._has_stepped = True
+
+    def is_accumulating(self) -> bool:
+        """Call it after each batch."""
+        has_updated = self._has_stepped or self._step not in (None, self._trainer.global_step)
+        self._step, self._has_stepped = self._trainer.global_step, False
+        if has_updated:
+            self._versions = None
+        elif self._versions is not None:  # the module may update its weights by other means
+            before, self._versions = self._versions, list(map(version_of, self._weights))
+            has_updated = not self._weights or before not in ([], self._versions)
+        self._batches = 0 if has_updated else self._batches + 1
+        return 0 < self._batches < _LONGEST_WINDOW
+
+
 class Preemption:
     """Notes a signal, and acts on it between steps. Lightning's handlers save in mid-step, which can deadlock."""
 
     def __init__(self, trainer: Trainer, ranks: Ranks, notices: Notices) -> None:
         self._trainer, self._ranks, self._notices = trainer, ranks, notices
         self._terminate = self._requeue = False
+        self._manual = None if trainer.lightning_module.automatic_optimization else _ManualUpdates(trainer)
 
     @property
     def _restart_points(self) -> list[RestartPoints]:
@@ -50,6 +91,7 @@ class Preemption:
         with (
             lightning.signal_handlers(self._trainer, terminate=self._note_terminate, requeue=self._note_requeue),
             lightning.between_batches(self._trainer, self._vote),
+            self._manual.watching() if self._manual else nullcontext(),
         ):
             yield
 
@@ -61,9 +103,12 @@ class Preemption:
 
     def _vote(self, is_accumulating: bool) -> None:
         trainer = self._trainer
+        if self._manual:
+            is_accumulating &= self._manual.is_accumulating()
         is_due = any(points.is_due() for points in self._restart_points)
         votes = [self._terminate, self._requeue, is_due, is_accumulating]
         terminate, requeue, is_due, is_accumulating = map(bool, self._ranks.world.highest(votes))
+        self._ranks.show_held_notices()
         if is_accumulating:
             return
         if terminate or requeue:
@@ -93,30 +138,29 @@ def _requeue_job() -> str | None:
     array = os.environ.get("SLURM_ARRAY_JOB_ID")
     job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
     try:
-        result = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True)
+        with announcing("SLURM to requeue the job"):  # which it does with a SIGTERM
+            result = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True)
     except OSError as error:
         return str(error)
     return f"`scontrol` exited with {result.returncode}. {result.stderr.strip()}" if result.returncode else None
 
 
-@contextmanager
-def shielding_workers(trainer: Trainer, loader: DataLoader[Any]) -> Iterator[None]:
-    """Makes the loader's workers outlive a signal to stop.
+def shielding_workers(trainer: Trainer, loader: DataLoader[Any]) -> AbstractContextManager[Any]:
+    """Makes the loader's workers outlive a signal to stop, until the context ends. That keeps no loader alive.
 
     SLURM and torchrun signal every process of a job, and a worker's death would end the rank before it saves.
     """
+    stack = ExitStack()
     if lightning.obstacle_to(lightning.SIGNALS, trainer):
-        yield
-        return
+        return stack
     lightning.seed_workers(trainer, loader, trainer.global_rank)
     if not isinstance(shield := loader.worker_init_fn, _Shield):
         requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None) or signal.SIGTERM  # type: ignore[attr-defined]
         shield = loader.worker_init_fn = _Shield(shield, {signal.SIGTERM, requeue})
     shield.is_up.fill_(True)
-    try:
-        yield
-    finally:
-        shield.is_up.fill_(False)  # at exit, Python ends the workers that are left with SIGTERM, and waits for them
+    # At exit, Python ends the workers that are left with SIGTERM, and waits for them.
+    stack.callback(weakref.finalize(shield, shield.is_up.fill_, False))
+    return stack
 
 
 class _Shield:

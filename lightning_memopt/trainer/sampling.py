@@ -2,8 +2,9 @@
 
 import copy
 import operator
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
@@ -11,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
-
-from lightning_memopt._compat.scoped import attributes
 
 
 @dataclass(frozen=True)
@@ -57,14 +56,20 @@ class _Recorded:
         return operator.itemgetter(0), ([self.original],)
 
 
-def recording_order(loader: DataLoader[Any], is_training: Callable[[], bool]) -> AbstractContextManager[None]:
-    """Within this context the order of a loader with `shuffle=True` can be saved. The order itself does not change."""
-    sampler = _sampler_of(loader)
+def recording_order(loader: DataLoader[Any], is_training: Callable[[], bool]) -> AbstractContextManager[Any]:
+    """Until the context ends the order of a loader with `shuffle=True` can be saved. That keeps no loader alive."""
+    sampler, stack = _sampler_of(loader), ExitStack()
     is_permutation = type(sampler) is RandomSampler and not sampler.replacement
-    if not (is_permutation and _has_usual_batches(loader) and len(sampler) == len(loader.dataset)):  # type: ignore[arg-type]
-        return nullcontext()
-    owner = loader if loader.batch_sampler is None else loader.batch_sampler
-    return attributes(owner, sampler=_Recorded(sampler, is_training))
+    if is_permutation and _has_usual_batches(loader) and len(sampler) == len(loader.dataset):  # type: ignore[arg-type]
+        owner = loader if loader.batch_sampler is None else loader.batch_sampler
+        vars(owner)["sampler"] = _Recorded(sampler, is_training)  # a DataLoader refuses to have it set
+        stack.callback(_stop_recording, weakref.ref(owner))
+    return stack
+
+
+def _stop_recording(reference: Callable[[], Any]) -> None:
+    if (owner := reference()) is not None and isinstance(owner.sampler, _Recorded):
+        vars(owner)["sampler"] = owner.sampler.original
 
 
 def _sampler_of(loader: DataLoader[Any]) -> Any:
@@ -122,7 +127,7 @@ class RestOfEpoch:
     def __init__(self, sampling: Sampling, order: Order, epoch: int, offset: int, *, same_layout: bool) -> None:
         self.epoch, self.order = epoch, order
         self.repeats = 0
-        self._sampling = sampling
+        self.sampling = sampling
         self._dealt: list[list[int]] | None = None
         full, ranks, count = sampling.global_batch_size, sampling.ranks, len(sampling.loader)
         if same_layout and offset % full == 0 and sampling.can_repeat(order):
@@ -145,19 +150,21 @@ class RestOfEpoch:
 
     def loader(self, is_in_epoch: Callable[[], bool]) -> DataLoader[Any]:
         """Returns a copy of the loader that yields these batches while `is_in_epoch()`, and then its usual ones."""
-        resumed = copy.copy(self._sampling.loader)
+        resumed = copy.copy(self.sampling.loader)
         name = "sampler" if resumed.batch_sampler is None else "batch_sampler"
         usual = getattr(resumed, name)
-        once = _Once(lambda: self._indices(usual) if is_in_epoch() else iter(usual), usual, self._sampling.sampler)
+        once = _Once(lambda: self._indices(usual) if is_in_epoch() else iter(usual), usual, self)
         vars(resumed).update({name: once}, _iterator=None)  # a DataLoader refuses to have these set
         return resumed
 
     @staticmethod
-    def has_made(loader: Any) -> bool:
-        return any(isinstance(getattr(loader, name, None), _Once) for name in ("sampler", "batch_sampler"))
+    def behind(loader: Any) -> "RestOfEpoch | None":
+        """Returns the one that has made `loader`, if any has."""
+        samplers = (getattr(loader, name, None) for name in ("sampler", "batch_sampler"))
+        return next((each.rest for each in samplers if isinstance(each, _Once)), None)
 
     def _indices(self, usual: Any) -> Iterator[Any]:
-        sampling = self._sampling
+        sampling = self.sampling
         if self._dealt is not None:
             yield from self._dealt if sampling.batch_size else (index for [index] in self._dealt)
             return
@@ -170,8 +177,8 @@ class RestOfEpoch:
 
 
 class _Once:
-    def __init__(self, indices: Callable[[], Iterator[Any]], usual: Any, sampler: Any) -> None:
-        self._indices, self._usual, self.sampler = indices, usual, sampler
+    def __init__(self, indices: Callable[[], Iterator[Any]], usual: Any, rest: RestOfEpoch) -> None:
+        self._indices, self._usual, self.rest, self.sampler = indices, usual, rest, rest.sampling.sampler
 
     def set_epoch(self, epoch: int) -> None:
         if isinstance(self.sampler, DistributedSampler):

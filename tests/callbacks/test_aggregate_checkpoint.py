@@ -116,9 +116,9 @@ def test_the_runs_own_objects_and_an_average_survive_the_merge():
 def test_training_goes_on_while_old_files_and_loggers_wait_for_the_merge():
     gate, write, seen = threading.Event(), aggregation.write, {}
 
-    def held_back(state, path):
+    def held_back(state, *where):
         assert state.step == 1 or gate.wait(60)
-        write(state, path)
+        write(state, *where)
 
     class Watching(L.Callback):
         def on_train_batch_start(self, trainer, *_):
@@ -150,10 +150,10 @@ def test_a_failed_merge_raises_on_every_rank_and_its_shards_resume(ranks, ckpt_p
     def fail():
         write = aggregation.write
 
-        def until_step_1(state, path):
+        def until_step_1(state, *where):
             if state.step > 1:
                 raise OSError("No space left on device")
-            write(state, path)
+            write(state, *where)
 
         with (
             mock.patch.object(aggregation, "write", until_step_1),

@@ -109,6 +109,48 @@ def test_the_others_end_when_the_first_rank_is_killed(ranks):
     ranks.run(2, check, timeout=60, dying=[0])
 
 
+@pytest.mark.cpu
+@pytest.mark.exhaustive_but("in a step")
+@pytest.mark.parametrize("place", ["in a step", "before a save"])
+def test_the_others_end_when_the_first_rank_is_frozen(ranks, place):
+    class Freezing(L.Callback):
+        def on_before_backward(self, trainer, *_):
+            if trainer.global_step == 1:
+                self.first = trainer.strategy.broadcast(os.getpid())
+                if trainer.global_rank == 0:
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                if place == "before a save":
+                    trainer.save_checkpoint("saved.ckpt")
+
+    def check():
+        dist.group.WORLD.set_timeout(timeout := timedelta(seconds=2))
+        try:
+            with pytest.raises(MemOptError, match="rank 0, or its node, is frozen"):
+                fit(Stack, zero(0, timeout=timeout), callbacks=[freezing := Freezing()])
+        finally:
+            os.kill(freezing.first, signal.SIGKILL)
+
+    ranks.run(2, check, timeout=60, dying=[0])
+
+
+def test_a_notice_of_any_rank_is_shown_once(ranks):
+    class Noticing(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            notices, rank = trainer.strategy._notices, trainer.global_rank
+            time.sleep(0.05 * (rank == 0))
+            notices.say("all", "Of all.")
+            if rank:
+                notices.say("others", "Of the others.")
+
+        def on_train_end(self, trainer, _):
+            if trainer.global_rank == 2:
+                trainer.strategy._notices.say("late", "After the last step.")
+
+    first, *others = ranks.run(3, lambda: fit(Stack, zero(0), callbacks=[Noticing()]).notices)
+    shown = sorted(notice.partition(": ")[2] for own in others for notice in own)
+    assert (first, shown) == (["Of all."], ["After the last step.", "Of the others."])
+
+
 # File systems
 
 

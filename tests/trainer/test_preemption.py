@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -15,9 +17,11 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_memopt import AggregateCheckpoint
+from lightning_memopt import AggregateCheckpoint, waiting
+from lightning_memopt.checkpoint import aggregation
 from lightning_memopt.errors import CheckpointError, MemOptWarning
-from lightning_memopt.trainer import checkpoint_broadcast
+from lightning_memopt.trainer import checkpoint_broadcast, preemption
+from lightning_memopt.waiting import wait_until
 from tests.support.device import accelerator
 from tests.support.models import Stack, Task, tokens
 from tests.support.training import make_trainer, plain, world, zero
@@ -112,6 +116,51 @@ def test_sigterm_to_one_rank_stops_all_at_the_same_step(ranks, stage, kind):
 def test_manual_optimization_stops_after_its_own_step():
     model = Signalled(1, raising(), manual=True)
     assert (stopped_step(make_trainer(zero(0)), model), model.batches) == (1, 3)
+
+
+def by_hand(model):
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight -= 0.1 * weight.grad
+
+
+UPDATES = {  # how the module updates its weights, and the batch that it then stops after
+    "raw optimizer": (lambda model, index: model.optimizers(use_pl_optimizer=False).step(), 2),
+    "raw, with accumulation": (lambda model, index: index % 3 == 2 and model.trainer.optimizers[0].step(), 3),
+    "by hand": (lambda model, index: by_hand(model), 2),
+    "never": (lambda model, index: None, 5),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_manual_optimization_stops_though_lightning_counts_no_step(update, monkeypatch):
+    class Uncounted(Signalled):
+        def training_step(self, rows, index):
+            super().training_step(rows, 0)
+            UPDATES[update][0](self, index)
+
+    monkeypatch.setattr(preemption, "_LONGEST_WINDOW", 5)
+    model = Uncounted(2, raising(), manual=True)
+    assert (stopped_step(make_trainer(zero(0)), model), model.batches) == (0, UPDATES[update][1])
+
+
+@pytest.mark.parametrize("steps", [2, 8], ids=["at the end", "before a save"])
+def test_sigterm_ends_the_wait_for_a_merge_and_the_shards_resume(steps, monkeypatch, capsys):
+    def endless(state, destination, progress):
+        wait_until(lambda: "to be merged" in capsys.readouterr().err, 30)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        for _ in range(3000):
+            progress(time.sleep(0.01))
+
+    expected = unbroken()
+    callback = AggregateCheckpoint(".", save_last=True, save_top_k=0, every_n_train_steps=2, max_pending=1)
+    trainer = make_trainer(zero(2), callbacks=[callback], enable_checkpointing=True, max_steps=steps, **SETTINGS)
+    with monkeypatch.context() as patch:
+        patch.setattr(waiting, "_SECONDS_UNTIL_LONG", 0.1)
+        patch.setattr(aggregation, "write", endless)
+        assert stopped_step(trainer, Signalled()) == min(steps, 4)
+    assert not Path("last.ckpt").exists()
+    assert_carries_on(trainer_with(AggregateCheckpoint(".", save_last=True, save_top_k=0)), expected)
 
 
 def test_loader_workers_outlive_a_signal_to_the_whole_job():
