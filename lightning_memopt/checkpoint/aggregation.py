@@ -135,8 +135,11 @@ def write(state: LogicalState, destination: Path, progress: Callable[[int], Any]
             if destination.suffix == safetensors.SUFFIX:
                 safetensors.write(state.weights, file, progress)
             else:
+                checkpoint = lightning.as_checkpoint(state, lambda tensor: tensor)
+                if not state._classes_in_configs:  # then a config stays one, and no other object comes with it
+                    checkpoint |= state._configs
                 with checksums.verifying_meanwhile(_unused_checksums(state)):
-                    torch_writer.save_as_read(lightning.as_checkpoint(state, lambda tensor: tensor), file, progress)
+                    torch_writer.save_as_read(checkpoint, file, progress)
     except OSError as error:
         raise CheckpointError(f"{destination} could not be written: {error}") from error
 
@@ -155,6 +158,11 @@ def warn_of_omissions(state: LogicalState, *, weights_alone: bool) -> None:
         messages.append(vocabulary.UNKNOWN_SIZE)
     if weights_alone and state.extra_state:
         messages.append(f"safetensors holds only tensors, so {listed(state.extra_state)} is left out.")
+    if not weights_alone and state._classes_in_configs:
+        messages.append(
+            f"The hyper-parameters name {listed(state._classes_in_configs)}, so their configs become dicts and lists, "
+            "with their interpolations unresolved."
+        )
     if not weights_alone:
         messages += [
             f"`{key}` holds objects of {listed(classes)}. They are not unpickled, and only their class names are kept."

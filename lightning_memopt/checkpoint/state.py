@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_memopt.checkpoint import configs
 from lightning_memopt.checkpoint.checksums import Checksums
 from lightning_memopt.checkpoint.plain import Simplifier, loaded
 from lightning_memopt.checkpoint.tensors import StoredTensor
@@ -60,6 +61,8 @@ class LogicalState:
     unknown_objects: dict[str, list[str]] = field(default_factory=dict)
     unread_optimizer: str | None = None
     _trainer_file: Path | None = field(default=None, repr=False)
+    _configs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # entries of `trainer`, as read
+    _classes_in_configs: list[str] = field(default_factory=list, repr=False, compare=False)  # besides OmegaConf's
     _checksums: Checksums = field(default_factory=Checksums, repr=False, compare=False)
 
     @classmethod
@@ -79,6 +82,7 @@ class LogicalState:
         self.extra_state = Simplifier()(self.extra_state)
         for optimizer in self.optimizers:
             optimizer.groups, optimizer.state = Simplifier()((optimizer.groups, optimizer.state))
+        self._configs, self._classes_in_configs = configs.entries_with_configs(self.trainer)
         for key, value in self.trainer.items():
             self.trainer[key] = (simplify := Simplifier())(value)
             if simplify.unknown:
@@ -100,9 +104,9 @@ class LogicalState:
 
     def _unpickle_unknown_objects(self) -> None:
         """This runs code from the file, so it is only for one that the user trusts."""
-        if self.unknown_objects and self._trainer_file:
+        if (keys := [*self.unknown_objects, *self._configs]) and self._trainer_file:
             saved = torch.load(self._trainer_file, map_location="cpu", weights_only=False, mmap=True)
-            self.trainer.update({key: saved[key] for key in self.unknown_objects})
+            self.trainer.update({key: saved[key] for key in keys})
             self.unknown_objects = {}
 
 

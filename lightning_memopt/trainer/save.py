@@ -113,6 +113,9 @@ class Saver:
             streams = ranks.gather(random_state(job.device))[:: ranks.tensor.size]
             position = self._fit and self._fit.progress and self._fit.progress.position()
             lightning_format.note(checkpoint, parameter_names=names, random_states=streams, position=position)
+            if (session := self._trained or self.run.session).options.memory_budget:
+                sharding = {"stage": session.settings.stage, "offload": session.settings.offload}
+                lightning_format.note(checkpoint, sharding=sharding)
         with job.placements.full_views.local(state=True):
             if self._trainable_only:
                 frozen.leave_out(checkpoint, job.model, self._fingerprints, self.run.session.full_value)

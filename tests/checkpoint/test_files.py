@@ -67,7 +67,7 @@ def test_objects_become_data_and_nothing_is_executed():
         "payload": Payload(),
     }
     torch.save({"state_dict": {"w": torch.ones(1)}, "hyper_parameters": settings}, "saved.ckpt")
-    with pytest.warns(UserWarning, match="hyper_parameters.*mkdir"):
+    with pytest.warns(UserWarning, match="hyper.parameters.*mkdir"):
         aggregate("saved.ckpt", "merged.ckpt")
     assert torch.load("merged.ckpt", weights_only=True)["hyper_parameters"] == {
         "hydra": {"model": {"sizes": [1, 2], "name": None}},

@@ -5,12 +5,13 @@ import torch
 
 from lightning_memopt.checkpoint import open_checkpoint
 from tests.checkpoint.test_files import FIXTURES
-from tests.fixtures.write import Fixture
+from tests.fixtures.write import ConfiguredFixture, Fixture
 from tests.support.training import assert_same_weights, fit, zero
 from tests.support.writers import BATCHES, read_all
 
 LAYOUTS = ["single", "zero1", "zero2", "zero3", "merged", "trainable"]
-RELEASED = {"v1": LAYOUTS, "v2": LAYOUTS, "v3": [*LAYOUTS, "dcp"]}
+CONFIGURED = ["budget_config", "budget_config_dcp"]
+RELEASED = {"v1": LAYOUTS, "v2": LAYOUTS, "v3": [*LAYOUTS, "dcp"], "v4": [*LAYOUTS, "dcp", *CONFIGURED]}
 
 
 @pytest.mark.parametrize(("version", "name"), [(version, name) for version in RELEASED for name in RELEASED[version]])
@@ -28,7 +29,16 @@ def test_a_released_layout(version, name):
     )
 
 
-def test_released_safetensors_keep_their_checksums():
-    state = open_checkpoint(FIXTURES / "v3/merged.safetensors")
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_released_safetensors_keep_their_checksums(version):
+    folder = FIXTURES / version
+    state = open_checkpoint(folder / "merged.safetensors")
     assert all(any(weight.checksums()) for weight in state.weights.values())
-    torch.testing.assert_close(read_all(state)[0], dict(torch.load(FIXTURES / "v3/plain.ckpt")["state_dict"]))
+    torch.testing.assert_close(read_all(state)[0], dict(torch.load(folder / "plain.ckpt")["state_dict"]))
+
+
+@pytest.mark.parametrize("name", CONFIGURED)
+def test_a_released_config_and_sharding(name):
+    saved = open_checkpoint(FIXTURES / f"v4/{name}.ckpt").trainer
+    assert saved["hyper_parameters"] == ConfiguredFixture.CONFIG
+    assert saved["memopt"]["sharding"] == {"stage": 2, "offload": None}

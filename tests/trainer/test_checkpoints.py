@@ -111,9 +111,9 @@ def test_opens_without_this_package_even_with_hydra_containers(ranks):
         class Configured(Task):
             def __init__(self, config):
                 super().__init__(Stack())
-                assert config == {"width": 16, "sizes": [1, 16]}
+                assert config == {"width": 16, "sizes": [1, 16]} and config.width == 16
 
-        assert Configured.load_from_checkpoint("ours.ckpt", weights_only=True).net.head.weight.shape == (61, 16)
+        assert Configured.load_from_checkpoint("ours.ckpt", weights_only=False).net.head.weight.shape == (61, 16)
         """
     )
     assert result.returncode == 0, result.stderr

@@ -385,6 +385,8 @@ def test_an_epoch_goes_from_one_device_to_several_and_back(ranks, kind):
         "v2/mid_epoch_two",
         "v3/mid_epoch_one",
         "v3/mid_epoch_two",
+        "v4/mid_epoch_one",
+        "v4/mid_epoch_two",
     ],
 )
 def test_a_released_checkpoint_goes_on_in_mid_epoch(ranks, saved, size):

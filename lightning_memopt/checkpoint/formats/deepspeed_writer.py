@@ -159,7 +159,7 @@ def _model_file(checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, An
     def marked(value: Any) -> Any:
         return value if (name := name_of(value)) is None else f"{shard.token}:{name}"
 
-    client = {key: mapped(value, marked) for key, value in lightning.portable(checkpoint).items()}
+    client = {key: mapped(value, marked) for key, value in checkpoint.items()}
     client[lightning.KEY] = {
         **client.get(lightning.KEY, {}),
         **shard.identity,

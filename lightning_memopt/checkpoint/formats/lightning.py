@@ -3,7 +3,6 @@
 We add one key, `memopt`. Among other things it names the parameters that `optimizer_states` only numbers.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch import Tensor
 from lightning_memopt.checkpoint import folders, torch_reader
 from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.lazy import as_stored
-from lightning_memopt.checkpoint.plain import bounded, loaded, mapped
+from lightning_memopt.checkpoint.plain import bounded, loaded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
@@ -26,7 +25,8 @@ from lightning_memopt.errors import CheckpointError
 KEY = "memopt"
 # Version 1 has no "shuffle", "sampler_state" or "generator_state" in its position in the data.
 # Version 2 has no DCP folders, and no checksums but those of `torch.save`'s format.
-VERSION = 3
+# Version 3 has no "sharding", and has OmegaConf's containers among the hyper-parameters as resolved dicts and lists.
+VERSION = 4
 
 _LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
@@ -130,22 +130,6 @@ def as_checkpoint(state: LogicalState, read: Callable[[StoredTensor], Any]) -> d
     return checkpoint
 
 
-def portable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Without Hydra's containers, which `weights_only=True` refuses."""
-    if (omegaconf := sys.modules.get("omegaconf")) is None:  # so there are none
-        return dict(checkpoint)
-
-    def plain(value: Any) -> Any:
-        is_container = isinstance(value, omegaconf.Container)
-        return omegaconf.OmegaConf.to_container(value, resolve=True) if is_container else value
-
-    return {
-        key: mapped(value, plain) if key.endswith("hyper_parameters") else value
-        for key, value in checkpoint.items()
-        if not (isinstance(value, type) and issubclass(value, omegaconf.Container))  # `hparams_type`
-    }
-
-
 def write(checkpoint: Mapping[str, Any], url: str) -> None:
     """Writes atomically, and with no second copy in memory, to a path or an fsspec URL."""
     filesystem, path = fsspec.url_to_fs(url)
@@ -184,7 +168,7 @@ def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
 
     try:
         with computing_checksums():
-            torch.save(portable(checkpoint), SimpleNamespace(write=write, flush=file.flush))
+            torch.save(checkpoint, SimpleNamespace(write=write, flush=file.flush))
     except RuntimeError:
         if failures:
             raise failures[0] from None

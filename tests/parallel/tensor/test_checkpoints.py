@@ -162,7 +162,7 @@ def test_a_hook_computes_from_full_weights_in_a_sharded_save(ranks):
     )
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
 def test_the_released_folder_opens_and_resumes(version):
     path = FIXTURES / f"{version}/tensor2_zero1.ckpt"
     assert open_checkpoint(path).topology == {"world_size": 4, "zero_stage": 1, "tensor_parallel": 2}
