@@ -4,7 +4,6 @@ import copy
 import hashlib
 import os
 import pickle
-import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer, has_default_io
-from lightning_memopt.checkpoint import arrays, checksums, detection, frozen, torch_reader, verification
+from lightning_memopt.checkpoint import arrays, checksums, configs, detection, frozen, torch_reader, verification
 from lightning_memopt.checkpoint.checksums import Checksum
 from lightning_memopt.checkpoint.files import RemoteFile, reading, starts_with
 from lightning_memopt.checkpoint.folders import local_path
@@ -44,7 +43,6 @@ from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.optimizer_state import FullShape, raise_if_any, restore_optimizers
 from lightning_memopt.trainer.run import Run
 
-_HYPER_PARAMETERS = re.compile(r"(hyper_parameters|hparams_type)$")  # the module's and the data module's
 _HOW_TO_TRUST = "If you trust it, pass weights_only=False to `fit`, or trust_checkpoint=true to `memopt train`."
 
 
@@ -56,7 +54,7 @@ def checkpoint(run: Run, url: Any, weights_only: bool | None, is_trusted: Callab
         if (path := local_path(url)) and has_default_io(run.trainer):
             return _from_path(run, url, path, weights_only, is_trusted)
         verify_for_plugin(url, run.ranks)
-    return lightning.load_with_plugin(run.trainer.strategy.checkpoint_io, url, weights_only)
+    return configs.as_data(lightning.load_with_plugin, run.trainer.strategy.checkpoint_io, url, weights_only)
 
 
 def _from_path(
@@ -81,7 +79,7 @@ def _from_path(
             try:
                 with reading(location), arrays.allowed():
                     # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
-                    load = partial(torch.load, location, "cpu", weights_only=weights_only)
+                    load = partial(configs.as_data, torch.load, location, "cpu", weights_only=weights_only)
                     if "loops" in (checkpoint := load(mmap=True)):
                         return _mapped_or_read(run, checkpoint, load)
             except pickle.UnpicklingError as error:
@@ -105,7 +103,7 @@ def _from_path(
 
 def _require_objects_to_be_hyper_parameters(path: Path, refusal: pickle.UnpicklingError) -> None:
     """A run has built its module already, so it can do without the objects that the module was built from."""
-    needed = [value for key, value in torch_reader.load(path).items() if not _HYPER_PARAMETERS.search(str(key))]
+    needed = [value for key, value in torch_reader.load(path).items() if not configs.HYPER_PARAMETERS.search(str(key))]
     if classes := classes_in(needed):
         raise UntrustedCheckpointError(
             f"{path} holds objects of {listed(classes)}, and unpickling can run any code. {_HOW_TO_TRUST}"
