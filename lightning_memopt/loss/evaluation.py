@@ -54,8 +54,10 @@ class Projection(Node):
         # A row must be rounded alike in any company, since the gradient of `amax` looks for the value that it gave.
         self._unit = _ROWS_AT_ONCE
         if head.device.is_asynchronous:  # cuBLAS picks a kernel by the shape, so all chunks get one, and waste little
-            chunks = -(-self.length // self.chunk_rows)
-            self._unit = self.chunk_rows = rounded_up(-(-self.length // chunks), _ROWS_AT_ONCE)
+            even = -(-self.length // -(-self.length // self.chunk_rows))
+            # Even chunks can be larger for fewer tokens, and then pass a budget that was planned for more.
+            rows = min(self.length, self.chunk_rows) if head.is_planned else even
+            self._unit = self.chunk_rows = rounded_up(rows, _ROWS_AT_ONCE)
         suits_runtime = head.matmul and weight.is_contiguous() and head.matmul.takes(self.chunk_rows, weight, hidden)
         self._matmul = head.matmul if suits_runtime else None
         self._rows_computed = 0
