@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 
 from lightning_memopt.blocks.discovery import find_blocks
 from lightning_memopt.budget import sharding as shardings
-from lightning_memopt.budget.baseline import Baseline, rounded
+from lightning_memopt.budget.baseline import Baseline
 from lightning_memopt.budget.batches import Shapes
 from lightning_memopt.budget.cost.choice import cost_of
 from lightning_memopt.budget.history import History, Measurement
 from lightning_memopt.budget.lightning import Loop
 from lightning_memopt.budget.lossy import lossy_savings
+from lightning_memopt.budget.meter import MAY_KEEP
 from lightning_memopt.budget.plan import MODES, UNSHARDED, UPDATES, WHOLE, Sharding
 from lightning_memopt.budget.planner import Candidate, Constraints, Solution, solve
 from lightning_memopt.budget.refusal import nothing_fits
@@ -69,7 +70,6 @@ class Budgeting:
         self.state = self._state_of(())
         self._open = shardings.open_shardings(options, self.hardware) if job.training.is_fitting else [self.sharding]
         self._left_out = ""  # why some shardings could not be chosen
-        self._first_held: int | None = None
         self._most_resident: float = math.inf  # on mapped files, where it can change at any step
         self._reshardings = 0
         self._is_per_parameter = cache(partial(is_per_parameter, device=job.device))
@@ -132,8 +132,9 @@ class Budgeting:
         if self._leave_out_unusable(optimizers):
             self.sharding = self._open[0]
         self._choose_by_state()
+        budget = self._session.budget or 0
         earlier = [each for each in self._open if each[:2] == (resumed.get("stage"), resumed.get("offload"))]
-        if earlier and self.budget <= 1.05 * resumed.get("budget", 0):
+        if earlier and budget <= 1.05 * resumed.get("budget", 0):
             most = self.sharding.resident if self.sharding.offload else math.inf
             self.sharding = earlier[0]._replace(resident=int(min(resumed.get("resident", 0), most)))
         return self._settings()
@@ -141,7 +142,7 @@ class Budgeting:
     def _choose_by_state(self) -> None:
         if len(self._open) > 1 or self._open[0].is_divisible:
             held = self._held() + _STILL_TO_COME * self.hardware.is_on_host
-            constraints = self._constraints(TRAINING, (max(self._ranks.gather(held)), 0))
+            constraints = replace(self._constraints(TRAINING, 0), baseline=max(self._ranks.gather(held)))
             self._adopt(shardings.by_state(replace(constraints, shardings=self._open), self.budget))
 
     def _leave_out_unusable(self, optimizers: Sequence[Optimizer]) -> bool:
@@ -250,13 +251,9 @@ class Budgeting:
         return self._least_for_state() > self.budget
 
     def _least_for_state(self) -> int:
-        constraints = self._constraints(TRAINING, (0, self._held()))
+        constraints = self._constraints(TRAINING, self._held())
         among = self._open if self.may_reshard else [self.sharding]
         return solve([Candidate.of_state_alone(0, self.state)], replace(constraints, shardings=among), 0).peak
-
-    def note_first_level(self) -> None:
-        if self._first_held is None:
-            self._first_held = rounded(self._held()) if self.hardware.is_on_host else 0
 
     def held(self) -> int:
         """Returns what the process holds besides the model, without the watch's overhead."""
@@ -271,10 +268,7 @@ class Budgeting:
     def _gather(self, step: str) -> Callable[[Any], list[Any]]:
         return self._ranks.gather if step == TRAINING else lambda value: [value]
 
-    def _constraints(self, step: str, process: tuple[int, int] | None = None) -> Constraints:
-        if process is None:
-            everyone = self._gather(step)((self._first_held or 0, self._held()))
-            process = max(first for first, _ in everyone), max(held for _, held in everyone)
+    def _constraints(self, step: str, held: int | None = None) -> Constraints:
         is_training = step == TRAINING
         hardware = replace(self.hardware, is_training=is_training, accumulation=self._loop.accumulation)
         is_chosen = self._options.engine_is_chosen
@@ -283,7 +277,8 @@ class Budgeting:
             self.state,
             hardware if is_chosen else replace(hardware, engine="torch"),
             [self.sharding],
-            *process,
+            0,
+            max(self._gather(step)(self._held())) if held is None else held,
             updates=self.updates(),
             host_room=self.host_room,
             may_offload=self.may_offload,
@@ -375,16 +370,20 @@ class Budgeting:
 
     def _needed(self, smallest: Solution, measurement: Measurement, step: str) -> int:
         """Returns a budget under which a new run fits, also in its first step, whose sharding goes by the state."""
-        jitter = _JITTER if self.hardware.is_on_host else _JITTER // 4
+        jitter = self._margin(max(self._gather(step)(smallest.peak)))
         needed = max(self._gather(step)(smallest.peak)) + jitter
         among = shardings.open_shardings(self._options, self.hardware)
         if step == TRAINING and len(among) > 1 and not self._left_out:
             constraints = self._constraints(TRAINING)
             start = replace(constraints, shardings=among, most_resident=math.inf)
-            first = shardings.by_state(replace(start, baseline=max(start.baseline, start.held), held=0), needed)
+            first = shardings.by_state(replace(start, baseline=start.held, held=0), needed)
             peak = self._under(first, measurement, replace(constraints, updates=[WHOLE]), 0).footprint
             needed = max(needed, *self._ranks.gather(peak.total - peak.optimizer + jitter))
         return needed
+
+    def _margin(self, peak: int) -> int:
+        """Is added to a budget that is named."""
+        return (_JITTER if self.hardware.is_on_host else _JITTER // 4) + int(MAY_KEEP * peak)
 
     def _worded(self, step: str, smallest: Solution, needed: int, batch_size: int) -> OverBudgetError:
         session, peak = self._session, smallest.footprint

@@ -3,7 +3,7 @@
 import gc
 import math
 import re
-import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -29,7 +29,7 @@ from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.device.watch import Excess
-from lightning_memopt.errors import MemOptWarning, OverBudgetError, RecomputeError, summary
+from lightning_memopt.errors import OverBudgetError, RecomputeError, summary
 from lightning_memopt.optim.freed_gradient import free_gradients
 from lightning_memopt.optim.in_backward import OptimizerInBackward
 from lightning_memopt.optim.parameters import weights_of
@@ -59,6 +59,7 @@ class Enforcement:
             job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
         self._offload = ActivationOffload(self._tier, self.watch, self._on_full_tier) if self._tier else None
         self._excesses: dict[Any, Excess] = {}
+        self._times: Counter[str] = Counter()
         self._unsaid: list[Excess] | None = []  # until it is known that the budget can be met
         self._retries = self._most_offloaded = 0
         self._tree: BlockTree | None = None
@@ -430,14 +431,14 @@ class Enforcement:
         self.enter(outer)
 
     def _say(self, excess: Excess) -> None:
-        """Each rank speaks for itself, and of each cause once, unless it takes notably more."""
+        """Speaks of each cause once, unless it takes notably more."""
         if self._unsaid is not None:
             self._unsaid.append(excess)
             return
         cause = re.sub(r"\d+", "", excess.code or excess.phase)
         if cause not in self._excesses or excess.peak > _NOTABLY_HIGHER * self._excesses[cause].peak:
-            self._excesses[cause] = excess
-            warnings.warn(self._worded(excess), MemOptWarning, stacklevel=2)
+            self._excesses[cause], self._times[cause] = excess, self._times[cause] + 1
+            self._session.job.notices.say((cause, self._times[cause]), self._worded(excess))
 
     def _worded(self, excess: Excess) -> str:
         ranks = self._session.job.ranks

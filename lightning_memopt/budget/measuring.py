@@ -75,7 +75,6 @@ class Measuring:
         recompute = (options.recompute or ("layer" if budgeting.is_in_lockstep else None)) if is_training else "off"
         modes = dict.fromkeys(tree.modules, recompute or "layer")
         session.use_plan(tree.modules, modes, SMALLEST_ROWS, resident, has_room=False)
-        budgeting.note_first_level()
         self._gradients, optimizer = budgeting.baseline.gradients(), budgeting.baseline.optimizer_state()
         self.missing_state = max(self._cost.resting().optimizer - optimizer, 0)
         block_of = session.blocks.block_of

@@ -37,10 +37,12 @@ from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.watch import MemoryWatch
 
 FINEST = max(SLICED, key=SLICED.__getitem__)
+MAY_KEEP = 1 / 128  # of the room, for calls so small that it is not worth recomputing them
 
 _PRODUCTS = ("Mm", "Addmm", "Convolution", "ScaledDotProduct")  # the nodes whose results "selective" keeps
 _GENERATED = ("Convolution", "Mkldnn")
 _WORKING = 2.5  # a call's working memory, in multiples of what it saves
+_LARGEST_EXPANSION = 64  # of an input, in a block that is mostly weights
 _NEGLIGIBLE = 4 * MIB
 
 
@@ -168,7 +170,7 @@ class Meter:
             return inner(call, replace(policy, meter=None, usage=None))
         inputs = [each for each in batch_tensors((call.args, call.kwargs), 4) if _is_dense(each)]
         kind = type(block.module), tuple(map(type, block.module.children())), torch.is_grad_enabled()
-        mode = self._choose(block, call, policy, self._working(block, self._examples.get(kind), inputs))
+        mode = self._choose(block, call, policy, self._examples.get(kind), inputs)
         block.set_mode(mode)
         new = {each.untyped_storage(): each.nbytes for each in inputs if storage_id(each)}
         record = Call(block, self._forward, mode, sum(new[each] for each in new if each not in self._inputs))
@@ -198,9 +200,12 @@ class Meter:
         scale = max(count / max(example.inputs, 1), 1) ** 2 * max(weights / max(example.weights, 1), 1)
         return example.working * scale, bound
 
-    def _choose(self, block: Block, call: BlockCall, policy: BlockPolicy, working: tuple[float, float]) -> str:
+    def _choose(
+        self, block: Block, call: BlockCall, policy: BlockPolicy, example: _Example | None, inputs: list[Tensor]
+    ) -> str:
         """A replay must find the blocks within a recomputed one as they were, so they keep their first mode."""
-        rules, (expected, bound) = self._rules, working
+        rules, (expected, bound) = self._rules, self._working(block, example, inputs)
+        floats = sum(each.nbytes for each in inputs if each.is_floating_point())
         is_settled = block in self._decided
         if is_settled and any(each.mode != "off" for each in (self._forward.lineage() if self._forward else ())):
             return block.mode
@@ -209,13 +214,17 @@ class Meter:
         is_tight &= not isinstance(call.forward, UnderCompiler)
         mode, has_parts = rules.recompute or "layer", False
         may_slice = rules.may_slice and not (self._decided.get(block) or block.recompute.obstacle)
-        if is_tight and may_slice and self._can_slice(block, call, policy):
+        # Each slice has gradients of its own for the weights, which a few rows' activations do not outweigh.
+        may_slice &= is_tight and not (
+            torch.is_grad_enabled() and 0 < floats * _LARGEST_EXPANSION < _trained_bytes(block)
+        )
+        if may_slice and self._can_slice(block, call, policy):
             mode = FINEST
         elif is_tight:
             has_parts, offload = True, self._offload
             if not rules.recompute and offload and offload.is_usable and offload.away < rules.most_offloaded:
                 mode = "off"
-        elif not rules.recompute and self._kept + expected / _WORKING <= _NEGLIGIBLE:
+        elif not rules.recompute and self._kept + expected / _WORKING <= _NEGLIGIBLE + MAY_KEEP * max(room, 0):
             mode = "off"
         if not is_settled:
             self._decided[block] = has_parts
@@ -261,6 +270,10 @@ class Meter:
     def _leave_backward(self) -> None:
         self.mark()
         self._backward = []
+
+
+def _trained_bytes(block: Block) -> int:
+    return sum(weight.nbytes for weight in block.module.parameters() if weight.requires_grad)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -31,7 +31,7 @@ class _Overheads:
 
 
 _OVERHEADS = {
-    "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 0.08, (0.25, 0.25), 48 * MIB, 0.2, 8 * MIB),
+    "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 0.08, (0.25, 0.25), 40 * MIB, 0.2, 8 * MIB),
     "cuda": _Overheads(80 * MIB, 0, 0, 0.1, (0, 0)),
 }
 
@@ -39,7 +39,7 @@ _OVERHEADS = {
 _RUNTIME_ON_CUDA = _Overheads(80 * MIB, 0, 240 * MIB, 0.1, (0, 0.25))
 
 _KERNEL = 4 * MIB  # for all the shapes that one operator comes to see
-_UNFORESEEN = 0.05
+_UNFORESEEN = 0.03
 _GAPS_IN_STATE = 0.05  # that a GPU's allocator leaves around it
 _WANDERING = 0.5  # of a block's turnover, for each block up to this many:
 _BLOCKS_UNTIL_REUSE = 8
@@ -47,14 +47,14 @@ _BLOCKS_UNTIL_REUSE = 8
 
 @dataclass(frozen=True)
 class Predictor:
-    """For one batch's shapes. `baseline` is what the process holds without the model."""
+    """For one batch's shapes. `baseline` is what the process holds without the model before any step, or 0."""
 
     profile: Profile
     state: ModelState
     hardware: Hardware
     baseline: int
     compiled: Collection[str] = ()  # the modes of earlier plans
-    held: int = 0  # what it has come to hold by now, with the overheads of its steps so far
+    held: int = 0  # what it has come to hold by now, if it has made a step
 
     def peak(self, plan: Plan) -> Footprint:
         step = Step(self, plan.sharding, plan.loss_rows)
@@ -207,12 +207,11 @@ class Step:
         """Returns what the process holds besides the model, once it has run steps in these modes."""
         predictor, overheads = self.predictor, self._overheads
         hardware, profile = predictor.hardware, predictor.profile
-        lasting = overheads.first_step + hardware.is_enforced * min(
-            overheads.kernels, _KERNEL * profile.generated_kernels
-        )
+        kernels = hardware.is_enforced * min(overheads.kernels, _KERNEL * profile.generated_kernels)
         earlier, graph = {*predictor.compiled}, overheads.graph * profile.graphs * hardware.is_captured
         new = graph * len({"layer" if mode in SLICED else mode for mode in modes} - earlier)
-        capture = overheads.capture * hardware.is_captured
-        predicted = predictor.baseline + lasting + capture + graph * len(earlier)
-        predicted *= hardware.is_on_host or not predictor.held  # a GPU's libraries have all they need after a step
-        return max(predicted, predictor.held + overheads.growth + capture * (not earlier)) + new
+        capture = overheads.capture * hardware.is_captured * (not earlier)
+        after_a_step = max(
+            predictor.held + overheads.growth, bool(predictor.baseline) * (predictor.baseline + overheads.first_step)
+        )
+        return after_a_step + kernels + capture + new

@@ -60,7 +60,8 @@ class Host(Device):
 
     def resident_bytes(self, tensors: Iterable[Tensor]) -> int:
         """Makes them resident first: weights that `from_pretrained` maps from a file are not until they are read."""
-        for storage in self._storages(tensors := list(tensors)):
+        tensors = list(tensors)
+        for storage in (each for each in self._storages(tensors) if each.nbytes() >= MIB // 16):
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[:: mmap.PAGESIZE].sum()
         return super().resident_bytes(tensors)
 

@@ -114,8 +114,8 @@ class Saver:
             position = self._fit and self._fit.progress and self._fit.progress.position()
             lightning_format.note(checkpoint, parameter_names=names, random_states=streams, position=position)
             if (session := self._trained or self.run.session).options.memory_budget:
-                sharding = {"stage": session.settings.stage, "offload": session.settings.offload}
-                lightning_format.note(checkpoint, sharding=sharding)
+                sharding = {name: getattr(session.settings, name) for name in ("stage", "offload", "resident")}
+                lightning_format.note(checkpoint, sharding=sharding | {"budget": session.budget})
         with job.placements.full_views.local(state=True):
             if self._trainable_only:
                 frozen.leave_out(checkpoint, job.model, self._fingerprints, self.run.session.full_value)

@@ -48,11 +48,11 @@ def tensors_only():
     patch.setattr(prediction, "_WANDERING", 0)
     patch.setattr(prediction, "_GAPS_IN_STATE", 0)
     patch.setattr(baseline.Baseline, "_beyond_state", lambda self, planned: 0)
-    patch.setattr(baseline, "_STEP", 1)
     for name in ("_STILL_TO_COME", "_JITTER"):
         patch.setattr(controller, name, 0)
     patch.setattr(enforcement, "_NEAR_MISS", 0)
-    patch.setattr(meter, "_NEGLIGIBLE", 0)
+    for module, name in ((meter, "_NEGLIGIBLE"), (meter, "MAY_KEEP"), (controller, "MAY_KEEP")):
+        patch.setattr(module, name, 0)
     patch.setattr(measured, "_UNSEEN", 0)
     patch.setattr(watch, "device_of", lambda device: SimpleNamespace(in_use=int, peak=int))
     patch.setattr(controller, "GpuWatch", watch.MemoryWatch)

@@ -68,7 +68,10 @@ def test_shards_and_their_merges_keep_the_config_and_the_sharding_of_a_budget(ba
     for path in ("merged.ckpt", "aggregated.ckpt"):
         assert_as_lightning_saves(path)
     for path in ("shards.ckpt", "merged.ckpt", "aggregated.ckpt"):
-        assert open_checkpoint(path).trainer["memopt"]["sharding"] == {"stage": 2, "offload": None}
+        assert (
+            open_checkpoint(path).trainer["memopt"]["sharding"].items()
+            > {"stage": 2, "offload": None, "resident": 0}.items()
+        )
     assert assert_resumes_untrusted("shards.ckpt")["hyper_parameters"] == CONFIG
 
 

@@ -41,4 +41,4 @@ def test_released_safetensors_keep_their_checksums(version):
 def test_a_released_config_and_sharding(name):
     saved = open_checkpoint(FIXTURES / f"v4/{name}.ckpt").trainer
     assert saved["hyper_parameters"] == ConfiguredFixture.CONFIG
-    assert saved["memopt"]["sharding"] == {"stage": 2, "offload": None}
+    assert saved["memopt"]["sharding"].items() > {"stage": 2, "offload": None, "resident": 0}.items()
