@@ -24,7 +24,7 @@ _WORTH_SAVING = 0.9  # of the peak
 _WORTH_SPEEDING = 0.97  # of the step time
 _SLACK = 1.05  # above the smallest peak, which spares the choices that cost much time and save little
 _ALLOCATOR_GAPS = 1.1
-_UNSEEN = 64 * MIB  # on a CPU: the strategy's own imports, and what differs between two runs
+_UNSEEN = 64 * MIB  # what differs between two runs, and on a CPU the strategy's own imports
 
 
 class Moment(NamedTuple):
@@ -166,6 +166,6 @@ def faster_plan(search: Search, plan: Plan, shardings: Sequence[Sharding], room:
     return Offer(wider.peak(found), slowdown)
 
 
-def budget_for(peak: int, device: Device) -> int:
-    """Returns a budget that surely holds a peak. On a GPU it is for the whole process, and a peak only of tensors."""
-    return peak + _UNSEEN if device.is_host else int(_ALLOCATOR_GAPS * peak) + device.uncounted()
+def budget_for(peak: int, device: Device, *, is_whole: bool) -> int:
+    """Returns a budget that holds a peak. `is_whole` tells whether that is the whole process's, or only its tensors'."""
+    return peak + _UNSEEN if is_whole else int(_ALLOCATOR_GAPS * peak) + device.uncounted()

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
-
-import torch
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
@@ -61,15 +60,13 @@ def forecast(watch: Tracker, *, out_of_memory: bool) -> Forecast:
     options = replace(
         options.with_backend(trainer.precision), engine=options.engine if options.engine_is_chosen else "torch"
     )
-    budgeting = ours and ours._run.budgeting
-    if budgeting and (choice := budgeting.training_choice):
-        search, plan, has_saved = choice.search, choice.plan, True
-    else:
-        search, plan = _measured(watch, options)
-        has_saved = watch.is_cut_short
-    blocks = search.predictors[0].profile.blocks if has_saved else {}
+    budgeting = ours._run.budgeting if ours else None
+    choice = budgeting.training_choice if budgeting else None
+    search, plan = (choice.search, choice.plan) if choice else _measured(watch, options)
+    blocks = search.predictors[0].profile.blocks if choice or watch.is_cut_short else {}
     saved = {name: costs[plan.recompute[name]].kept for name, costs in blocks.items()}
-    advice, budget = _Advice(watch, options, search, plan), budgeting.budget if budgeting else None
+    advice = _Advice(watch, options, search, plan, is_budgets=choice is not None)
+    budget = budgeting.budget if budgeting else None
     text = advice.after_a_failure() if out_of_memory else advice.after_a_run(budget)
     return Forecast(search.footprint(plan), saved, budget, text)
 
@@ -80,8 +77,7 @@ def _measured(watch: Tracker, options: Options) -> tuple[Search, Plan]:
     trainer, recording, blocks = watch.trainer, watch.recorded.recording, watch.taps.blocks
     is_ours = isinstance(trainer.strategy, StrategyMixin)
     hardware = replace(hardware_for(trainer, options), is_plain=not is_ours, is_enforced=True)
-    with torch.random.fork_rng(devices=[]):  # an optimizer may add noise
-        state = state_of(trainer.lightning_module, blocks, trainer.optimizers, hardware)
+    state = state_of(trainer.lightning_module, blocks, trainer.optimizers, hardware)
     if not is_ours and not lightning.is_plain(trainer.strategy):
         state, hardware = _as_held(state, recording.timeline.points), replace(hardware, ranks=1)
     step = _step_of(recording)
@@ -108,16 +104,18 @@ def _step_of(recording: Recording) -> MeasuredStep:
 
 
 class _Advice:
-    def __init__(self, watch: Tracker, options: Options, search: Search, plan: Plan) -> None:
+    def __init__(self, watch: Tracker, options: Options, search: Search, plan: Plan, *, is_budgets: bool) -> None:
+        """A budget's own search counts all that the process takes of a GPU. The report measures only tensors."""
         self._options, self._device = options, device_of(watch.device)
+        self._budget_for = partial(budget_for, device=self._device, is_whole=is_budgets or self._device.is_host)
         self._hardware = search.predictors[0].hardware
         self._is_ours = isinstance(watch.trainer.strategy, StrategyMixin)
         self._room = room_on(watch.device, watch.trainer.num_devices)
         self._reached, self._footprint = watch.peak.read(), search.footprint(plan)
-        self._before = max(self._reached, self._footprint.total * watch.is_cut_short)
+        self._before = max(self._reached, self._footprint.total * (is_budgets or watch.is_cut_short))
         shardings, on_disk = _shardings(options, search)
         search = Search(search.predictors, replace(search.choices, host_room=_host_room(watch.trainer)))
-        self._faster = faster_plan(search, plan, shardings, _ROOMY * self._room - budget_for(0, self._device))
+        self._faster = faster_plan(search, plan, shardings, _ROOMY * self._room - self._budget_for(0))
         # What the run took beyond the prediction, in a hook or in validation, it may take under any plan.
         unexplained = max(self._reached - self._footprint.total, 0)
         offers = smaller_plans(search, plan, shardings, on_disk)
@@ -125,23 +123,26 @@ class _Advice:
 
     def after_a_run(self, budget: int | None) -> str:
         first, *others = self._smaller
-        saves = first.saves_on(self._before)
-        if saves:
+        saves, least = first.saves_on(self._before), self._budget_for(first.peak)
+        least = min(least, budget) if budget and self._reached <= budget else least
+        if saves and least != budget:
             lines = [f"Try {self._outcome(first)}."]
         else:
-            least = budget_for(first.peak, self._device)
-            least = min(least, budget) if budget and self._reached <= budget else least
-            lines = [f"The step fits {self._setting(least)}. Less may do: one that is too small names the smallest."]
-        lines += [f"With {self._tier(offer)} for the model's state, try {self._outcome(offer)}." for offer in others]
+            lines = [
+                f"The step fits {self._setting(least)}. Less may do: a budget that is too small names the smallest."
+            ]
+        for offer in others:
+            if self._budget_for(offer.peak) < least:
+                lines.append(f"With {self._tier(offer)} for the model's state, try {self._outcome(offer)}.")
         lines += [f"For speed, try {self._outcome(self._faster)}."] if self._faster else []
         return " ".join(lines + self._remarks(is_stuck=not saves))
 
     def after_a_failure(self) -> str:
         """What the process held is the most that it is known to get. A budget spends what is spare on speed."""
         held = min(self._reached + self._device.uncounted(), self._room)
-        fitting = (offer for offer in self._smaller if budget_for(offer.peak, self._device) <= held)
+        fitting = (offer for offer in self._smaller if self._budget_for(offer.peak) <= held)
         offer = next(fitting, self._smaller[-1])
-        needed = budget_for(offer.peak, self._device)
+        needed = self._budget_for(offer.peak)
         setting = self._setting(min(max(held, needed), self._room), offer)
         if needed <= held:
             line = f"Try {setting}, which the process held as it failed. The step should fit in {size(needed)}."
@@ -164,8 +165,8 @@ class _Advice:
 
     def _outcome(self, offer: Offer) -> str:
         return (
-            f"{self._setting(budget_for(offer.peak, self._device), offer)}: a predicted peak of {size(offer.peak)} "
-            f"against {size(self._before)}, at about {offer.slowdown:.1f}x the step time"
+            f"{self._setting(self._budget_for(offer.peak), offer)}: a predicted peak of {size(offer.peak)} "
+            f"against {size(self._before)}, at about {offer.slowdown:.2f}x the step time"
         )
 
     def _setting(self, budget: int, offer: Offer | None = None) -> str:

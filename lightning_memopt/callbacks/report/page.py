@@ -107,6 +107,8 @@ def _by_kind(findings: Findings) -> str:
     remark = "The peak that the chart marks, by kind. A bar is measured, and its tick is predicted."
     if findings.forecast and not findings.forecast.budget:
         remark += " The prediction starts from this step's activations, and leaves a margin."
+    elif findings.forecast and findings.device.type == "cuda":
+        remark += " A budget's prediction also has the CUDA context and the allocator's gaps, as other."
     table = _table("kinds", ["Kind", "Measured", "Predicted", ""], rows, total)
     return _section("Predicted against measured", remark, table)
 

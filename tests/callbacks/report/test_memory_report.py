@@ -1,10 +1,14 @@
 """MemoryReport: what it measures, logs and writes, and that it changes nothing."""
 
 import copy
+import gc
 import mmap
 import re
 import sys
 import threading
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,14 +22,16 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.optim import LBFGS
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptError, MemOptStrategy, MemoryReport
-from lightning_memopt.callbacks.report.timeline import highest_of
+from lightning_memopt.callbacks.report.timeline import Point, highest_of
 from lightning_memopt.device import HOST
-from lightning_memopt.device.footprint import size
+from lightning_memopt.device.budget import Budget
+from lightning_memopt.device.footprint import Footprint, size
 from tests.support.device import DEVICE
-from tests.support.models import WIDTH, Residual, Stack, Task, attending, tokens
-from tests.support.training import assert_same_training, fit, plain, planned, world, zero
+from tests.support.models import WIDTH, Residual, Stack, Task, adamw, attending, tokens
+from tests.support.training import assert_same_training, fit, make_trainer, plain, planned, world, zero
 
 MIB = 2**20
 CPU = torch.device("cpu")
@@ -148,6 +154,65 @@ def test_it_changes_nothing_and_leaves_nothing_behind(build, strategy, settings)
         assert len(re.findall(r"ONNX Runtime \(100% of FLOPs\), recompute layer", PAGE.read_text())) == 3
 
 
+def calls_of_users_code(strategy, callbacks, blocks):
+    """Those of a block's forward aside. It may run out of memory."""
+    calls = Counter()
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname.startswith("Watched."):
+            calls[frame.f_code.co_name] += 1
+
+    outer = sys.getprofile()
+    sys.setprofile(count)
+    try:
+        with suppress(torch.OutOfMemoryError):
+            make_trainer(strategy, callbacks=callbacks).fit(Watched(Stack(blocks())))
+    finally:
+        sys.setprofile(outer)
+    return calls
+
+
+class Watched(Task):
+    def __init__(self, net):
+        super().__init__(net)
+        net.register_forward_pre_hook(self.hook)
+
+    def hook(self, *_): ...
+
+    def on_before_optimizer_step(self, optimizer): ...
+
+    def train_dataloader(self):
+        return DataLoader(batches(3), batch_size=None, collate_fn=self.collate)
+
+    def collate(self, batch):
+        return batch
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        optimizer = adamw(self)
+        optimizer.register_step_pre_hook(self.hook)
+        return optimizer
+
+
+class Failing(Residual):
+    def forward(self, x):
+        raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("last", [Residual, Failing])
+@pytest.mark.parametrize("strategy", [plain, partial(MemOptStrategy, engine="torch")], ids=["plain", "ours"])
+def test_the_users_code_runs_as_often_as_without_it(strategy, last):
+    def blocks():
+        return [Residual(), last()]
+
+    expected = calls_of_users_code(strategy(), [], blocks)
+    assert {"training_step", "configure_optimizers", "collate", "hook"} <= expected.keys()
+    assert calls_of_users_code(strategy(), [report := Kept()], blocks) == expected
+    assert report.findings.why_no_forecast is None
+
+
 def test_bytes_by_kind_and_by_block():
     run = fit(partial(Stack, tied=True), "auto", callbacks=[report := Kept()])
     weights, counters = weight_bytes(run.model), 4 * len(list(run.model.parameters())) * (DEVICE == "cpu")
@@ -238,6 +303,47 @@ def test_the_timeline_places_a_spike():
     assert [point.seconds for point in points] == sorted(point.seconds for point in points)
     backward = [point.block for point in points if point.phase == "backward"]
     assert list(dict.fromkeys(backward)) == [None, "net.blocks.2", "net.blocks.1", "net.blocks.0"]
+
+
+class SpikingUpdate(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        if closure:  # and not on the probe
+            spike(128)
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("build", "place", "kind"),
+    [
+        (lambda: Stack([Residual(), Spiking()]), "the forward pass of net.blocks.1", "activations"),
+        (lambda: Task(Stack(), lambda model: SpikingUpdate(model.parameters())), "the update", "optimizer"),
+    ],
+    ids=["forward", "update"],
+)
+def test_the_table_is_the_peak_that_the_chart_marks(build, place, kind):
+    fit(build, "auto", batches(2), callbacks=[MemoryReport()])
+    page = PAGE.read_text()
+    marked = re.search(f'aria-label="[^"]*highest in {place}: ([^"]*)\\."', page)[1]
+    table = re.findall(r"(\w+)</td><td>([^<]*)</td>", page.partition('id="kinds"')[2].partition("<tfoot>")[0])
+    assert {f"{name.lower()} {count}" for name, count in table if count != "0"} == set(marked.split(", "))
+    assert int(re.search(rf"{kind} (\d+) MiB", marked)[1]) == pytest.approx(128, rel=0.25)
+    assert "<td>Total</td><td>{}</td>".format(re.search('class="summit.*?<b>(.*?)</b>', page)[1]) in page
+
+
+def test_of_a_plateau_the_peak_is_where_tensors_take_the_most():
+    """Freed activations stay resident on a CPU, and the update adds a few pages."""
+    backward = Point(1.0, "backward", None, Footprint(activations=500 * MIB, other=400 * MIB), 0)
+    update = Point(2.0, "update", None, Footprint(other=901 * MIB), 1)
+    assert highest_of([backward, update]) is backward
+    assert highest_of([backward, higher := replace(update, memory=Footprint(other=950 * MIB))]) is higher
+
+
+@pytest.mark.cpu
+def test_state_on_a_disk_is_not_counted_as_resident():
+    strategy = MemOptStrategy(engine="torch", offload="all", offload_path="scratch")
+    run = fit(partial(Stack, width=512), strategy, batches(2), callbacks=[report := Kept()])
+    assert sum(report.state) < weight_bytes(run.model) / 4
 
 
 @pytest.mark.cpu
@@ -332,6 +438,55 @@ def test_a_tensor_parallel_group_counts_its_samples_once(ranks):
     assert ranks.run(2, train) == [[4], [4]]
 
 
+# The advice
+
+
+def rectified():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU())
+
+
+@pytest.mark.parametrize(("block", "dropped"), [(Residual, SAVED - INPUT), (rectified, 0)])
+def test_recompute_is_taken_to_spare_neither_a_blocks_input_nor_its_result(block, dropped):
+    calls, report = [], MemoryReport()
+    peek = AtBatch(2, lambda: calls.extend(report._watch.recorded.recording.calls))
+    fit(lambda: Stack([block(), block()]), "auto", callbacks=[report, peek])
+    assert [call.dropped for call in calls] == [dropped] * 2
+    assert calls[0].forward < calls[1].forward < calls[1].backward < calls[0].backward
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("build", "shape", "needs_disk"),
+    [
+        (lambda: Stack([Residual(width=64) for _ in range(24)], width=64), (64, 256), False),
+        (lambda: Stack([Residual(width=1024) for _ in range(8)], width=1024), (2, 4), DEVICE == "cpu"),
+    ],
+    ids=["activations", "state"],
+)
+def test_the_smallest_budget_that_it_names_trains_in_less(build, shape, needs_disk):
+    fit(build, "auto", tokens([shape] * 2), callbacks=[before := Kept()])
+    budget, folder = re.findall(r'memory_budget="(\w+)"(?:, offload_path="(\w+)")?', before.findings.advice)[-1]
+    assert bool(folder) == needs_disk
+    gc.collect()
+    strategy = MemOptStrategy(memory_budget=budget, offload_path=folder or None)
+    fit(build, strategy, tokens([shape] * 2), callbacks=[after := Kept()])
+    assert after.findings.peak < min(Budget.parse(budget).amount, before.findings.peak)
+
+
+class Hoarding(Stack):
+    def body(self, x):
+        """Takes much outside the blocks, so that only a smaller batch helps."""
+        spike(HOST.in_use() // 2 // MIB if DEVICE == "cpu" else 256)
+        return super().body(x)
+
+
+def test_advice_to_accumulate_says_when_that_learns_something_else():
+    fit(Hoarding, "auto", batches(1), callbacks=[report := Kept()])
+    for advice in report.findings.advice, replace(report.findings, forecast=None).advice:
+        assert "memory_budget=" in advice
+        assert re.search("accumulate_grad_batches[^.]*in-batch negatives and batch norm", advice)
+
+
 # Running out of memory. No machine has an exbibyte, so these allocations really fail.
 
 TOO_MUCH = {
@@ -375,6 +530,8 @@ def test_running_out_of_memory_in_the_first_step(where):
     assert breakdown.startswith(f"Out of memory in the {where} pass of net.blocks.1, in step 0.")
     assert f"weights {size(weight_bytes(model))}" in breakdown
     assert (advice, page) == (report.findings.advice, f"Memory report: {PAGE.absolute()}")
+    assert re.match(r'Try MemOptStrategy\(memory_budget="\d', advice)
+    assert [block.predicted for block in report.findings.blocks][::2] == [SAVED] * 2  # though it may not have run
     assert "DefaultCPUAllocator" in PAGE.read_text()
     assert not any("forward" in vars(module) for module in model.modules())
 
