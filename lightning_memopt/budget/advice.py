@@ -167,5 +167,5 @@ def faster_plan(search: Search, plan: Plan, shardings: Sequence[Sharding], room:
 
 
 def budget_for(peak: int, device: Device, *, is_whole: bool) -> int:
-    """Returns a budget that holds a peak. `is_whole` tells whether that is the whole process's, or only its tensors'."""
-    return peak + _UNSEEN if is_whole else int(_ALLOCATOR_GAPS * peak) + device.uncounted()
+    """Returns a budget that holds a peak, which is the whole process's or else only its tensors'."""
+    return _UNSEEN + (peak if is_whole else int(_ALLOCATOR_GAPS * peak) + device.uncounted())

@@ -29,7 +29,7 @@ from lightning_memopt.callbacks.report.timeline import Point, highest_of
 from lightning_memopt.device import HOST
 from lightning_memopt.device.budget import Budget
 from lightning_memopt.device.footprint import Footprint, size
-from tests.support.device import DEVICE
+from tests.support.device import AMPLE, DEVICE
 from tests.support.models import WIDTH, Residual, Stack, Task, adamw, attending, tokens
 from tests.support.training import assert_same_training, fit, make_trainer, plain, planned, world, zero
 
@@ -252,9 +252,10 @@ def test_selective_recompute_counts_the_products_that_it_keeps():
 
 
 def test_under_a_budget_the_page_has_the_plans_prediction():
-    run = fit(Stack, MemOptStrategy(engine="torch", memory_budget="64GiB"), callbacks=[report := Kept()])
+    run = fit(Stack, MemOptStrategy(engine="torch", memory_budget=AMPLE), callbacks=[report := Kept()])
     assert report.saved == [SAVED] * 3
-    assert all(text in PAGE.read_text() for text in ("of the 64.00 GiB budget", size(run.report.predicted_peak)))
+    assert f"of the {size(Budget.parse(AMPLE).amount)} budget" in PAGE.read_text()
+    assert size(run.report.predicted_peak) in PAGE.read_text()
 
 
 def test_several_passes_in_a_step_do_not_add_up():
