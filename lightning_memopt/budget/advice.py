@@ -153,6 +153,8 @@ def smaller_plans(
             wider = Search(own, replace(search.choices, shardings=among, most_resident=None))
             smallest = wider.smallest()
             found = wider.fastest(room := int(_SLACK * wider.peak(smallest))) or smallest
+            if found.sharding.offload != plan.sharding.offload:  # a block's gradients are whole before they can go
+                room += predictors[0].state.largest_block
             offer = Offer(room, wider.seconds(found) / seconds, needs_disk=own is with_disk)
             if last is None or offer.saves_on(last.peak):
                 yield (last := offer)
