@@ -1,5 +1,6 @@
 """The trained model as a folder that `from_pretrained` opens."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def _write(folder: Path, parts: list[Any]) -> None:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
             staged = Path(temporary)
             for part in parts:
-                part.save_pretrained(staged)
+                _save(part, staged)
             written = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
             for name in written:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -73,3 +74,12 @@ def _write(folder: Path, parts: list[Any]) -> None:
                 (folder / name).unlink(missing_ok=True)
     except Exception as error:  # `safetensors` has a kind of its own for a full disk
         raise MemOptError(f"export_dir={folder} cannot be written: {error}") from error
+
+
+def _save(part: Any, folder: Path) -> None:
+    if "transformers" not in sys.modules:  # the user's own module needs none, and importing it takes memory
+        part.save_pretrained(folder)
+        return
+    from lightning_memopt.recipes.pretrained import save_pretrained
+
+    save_pretrained(part, folder)

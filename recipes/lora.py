@@ -1,6 +1,5 @@
 """A causal language model whose weights stay frozen, with LoRA adapters from `peft`."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from lightning_memopt.recipes.base import OptimizerName, Schedule
 from lightning_memopt.recipes.causal_lm import CausalLM
 from lightning_memopt.recipes.frozen import WithoutFrozenWeights
 from lightning_memopt.recipes.lossy import FrozenDtype
+from lightning_memopt.recipes.merging import save_merged
+from lightning_memopt.recipes.pretrained import save_pretrained
 
 
 class LoraCausalLM(WithoutFrozenWeights, CausalLM):
@@ -79,11 +80,9 @@ class LoraCausalLM(WithoutFrozenWeights, CausalLM):
 
     def save_pretrained(self, folder: Path) -> None:
         """The model with the adapters merged in, and the adapters by themselves in `adapter/`."""
-        net = self.net
-        if self.has_adapters:
-            net.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
-            net = copy.deepcopy(net)  # merging changes a model for good
-            if self.hparams["frozen_dtype"]:  # fewer bits would round much of the adapters away
-                lossy.expand(net)
-            net = net.merge_and_unload()
-        net.save_pretrained(folder)
+        if not self.has_adapters:
+            save_pretrained(self.net, folder)
+            return
+        self.net.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
+        # In a lossy base's few bits much of the adapters would be rounded away.
+        save_merged(self.net, folder, torch.float32 if self.hparams["frozen_dtype"] else self.net.dtype)

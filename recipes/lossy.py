@@ -28,22 +28,13 @@ def store_frozen(net: Any, dtype: FrozenDtype) -> None:
     """Converts the weights of a Hugging Face model that are not trained. The head and embeddings never get 4 bits."""
     if dtype == "nf4":
         head = [*net.get_output_embeddings().modules()]
-        for parent in list(net.modules()):
+        for parent in [each for each in net.modules() if list(each.children())]:  # a replaced layer is freed at once
             for name, layer in parent.named_children():
                 if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad and layer not in head:
                     setattr(parent, name, Linear4bit(layer))
     for weight in net.parameters():
         if dtype and weight.is_floating_point() and not weight.requires_grad:
             weight.data = weight.data.to(torch.bfloat16 if dtype == "bfloat16" else torch.float32)
-
-
-def expand(net: nn.Module) -> None:
-    """Gives every weight 32 bits again, with the value that training saw."""
-    for parent in list(net.modules()):
-        for name, layer in parent.named_children():
-            if isinstance(layer, Linear4bit):
-                setattr(parent, name, layer.expanded())
-    net.float()
 
 
 class Linear4bit(nn.Module):
@@ -56,15 +47,17 @@ class Linear4bit(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         quantize = bitsandbytes(_NF4).functional.quantize_4bit
-        self.is_conv1d = isinstance(layer, Conv1D)
+        self.is_conv1d, self.shape = isinstance(layer, Conv1D), layer.weight.shape
         weight = layer.weight.T if self.is_conv1d else layer.weight
         self.out_features, self.in_features = weight.shape
-        if weight.is_meta:
-            packed = weight.new_empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
-            scales = weight.new_empty(math.ceil(weight.numel() / _BLOCK), dtype=torch.float32)
-        else:
-            packed, state = quantize(weight.float().contiguous(), blocksize=_BLOCK, quant_type="nf4")
-            scales = state.absmax
+        packed = weight.new_empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
+        scales = weight.new_empty(math.ceil(weight.numel() / _BLOCK), dtype=torch.float32)
+        # Quantizing takes several times the size of its input. So many rows are always whole blocks.
+        for top in () if weight.is_meta else range(0, len(weight), _BLOCK):
+            bits, state = quantize(weight[top : top + _BLOCK].float().contiguous(), blocksize=_BLOCK, quant_type="nf4")
+            start = top * self.in_features
+            packed[start // 2 :][: len(bits)] = bits
+            scales[start // _BLOCK :][: len(state.absmax)] = state.absmax
         self.packed = nn.Parameter(packed, requires_grad=False)
         self.scales = nn.Parameter(scales, requires_grad=False)
         self.bias = layer.bias
@@ -73,13 +66,10 @@ class Linear4bit(nn.Module):
         output = _Product.apply(input, self.packed, self.scales, (self.out_features, self.in_features))
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
-    def expanded(self) -> nn.Module:
+    def expanded(self) -> Tensor:
+        """Returns the weight that training sees, laid out as in the layer that this one replaced."""
         weight = _dequantized(self.packed, self.scales, (self.out_features, self.in_features))
-        with torch.device("meta"):
-            layer = Conv1D(*weight.shape) if self.is_conv1d else nn.Linear(self.in_features, self.out_features)
-        layer.weight = nn.Parameter(weight.T.contiguous() if self.is_conv1d else weight, requires_grad=False)
-        layer.bias = self.bias
-        return layer
+        return weight.T if self.is_conv1d else weight
 
 
 class _Product(torch.autograd.Function):
