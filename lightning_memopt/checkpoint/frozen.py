@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memopt.checkpoint.formats.lightning import note, own_section
-from lightning_memopt.checkpoint.tensors import InMemory, raw_bytes
+from lightning_memopt.checkpoint.tensors import Cast, InMemory, raw_bytes
 from lightning_memopt.errors import CheckpointError, listed
 
 FullValue = Callable[[nn.Parameter], Tensor]
 
 
 def full_value(weight: nn.Parameter) -> Tensor:
-    """The copy of a sharded weight is the full one."""
-    return weight.detach() if type(weight) is nn.Parameter else weight.detach().clone()
+    """A sharded weight is gathered once, and no other is copied."""
+    return weight.full_tensor() if hasattr(weight, "full_tensor") else weight.detach()
 
 
 def frozen_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -45,7 +45,7 @@ def require_same_base(checkpoint: Mapping[str, Any], model: nn.Module, full: Ful
     if others := [
         name
         for name, expected in left_out(checkpoint).items()
-        if name not in live or _fingerprint(full(live[name]).to(getattr(torch, expected.split(":")[0]))) != expected
+        if name not in live or _fingerprint(full(live[name]), getattr(torch, expected.split(":")[0])) != expected
     ]:
         raise CheckpointError(
             "The checkpoint holds only trainable weights, and was trained on another base model than this one: "
@@ -53,8 +53,9 @@ def require_same_base(checkpoint: Mapping[str, Any], model: nn.Module, full: Ful
         )
 
 
-def _fingerprint(tensor: Tensor) -> str:
+def _fingerprint(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
+    stored = Cast(InMemory(tensor), dtype or tensor.dtype)
     digest = hashlib.sha256(str(list(tensor.shape)).encode())
-    for chunk in InMemory(tensor).chunks():
+    for chunk in stored.chunks():
         digest.update(raw_bytes(chunk))
-    return f"{str(tensor.dtype).removeprefix('torch.')}:{digest.hexdigest()}"
+    return f"{str(stored.dtype).removeprefix('torch.')}:{digest.hexdigest()}"
