@@ -19,7 +19,7 @@ from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.polling import Poller
 
 _TRAINERS = {"lightning", "lightning_fabric", "lightning_memopt", "lightning_utilities", "pytorch_lightning"}
-_NOT_THE_USERS = _TRAINERS | sys.stdlib_module_names | {"deepspeed", "torch"}
+_NOT_THE_USERS = _TRAINERS | sys.stdlib_module_names | {"deepspeed", "hydra", "omegaconf", "torch"}
 
 _FILL_RATE = 3000 * MIB  # a second, which one thread's page faults do not reach
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.001, 0.1
@@ -118,11 +118,13 @@ class MemoryWatch:
 
 
 def _users_code(frame: FrameType | None) -> str | None:
-    """Names the function of the user's that the Trainer has called, and the innermost one below that."""
+    """Names the function of the user's or a recipe's that the Trainer has called, and the innermost one below that."""
     stack = []
     while frame:
-        stack.append((str(frame.f_globals.get("__name__")).partition(".")[0], frame))
-        frame = frame.f_back
+        module = str(frame.f_globals.get("__name__"))
+        stack.append((module if module.startswith("lightning_memopt.recipes.") else module.partition(".")[0], frame))
+        # Above the command lie Hydra's launchers and sweepers.
+        frame = None if module.startswith("lightning_memopt.cli.") else frame.f_back
     called = dropwhile(lambda item: item[0] not in _TRAINERS, reversed(stack))
     own = [frame for package, frame in called if package not in _NOT_THE_USERS]
     names = [
