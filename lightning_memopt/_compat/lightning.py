@@ -165,6 +165,16 @@ def not_broadcasting(model: LightningModule, names: list[str]) -> AbstractContex
     return new_attributes(model, _ddp_params_and_buffers_to_ignore=ignored)
 
 
+def broadcasting_frozen_weights(model: LightningModule, group: Any) -> AbstractContextManager[None]:
+    """Does in place what DDP does through two buffers of 250 MiB, and returns a context in which DDP leaves it be."""
+    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    weights = {name: each for name, each in model.named_parameters() if name not in ignored}
+    frozen = {name: each for name, each in weights.items() if not each.requires_grad and each.is_contiguous()}
+    for weight in frozen.values():
+        torch.distributed.broadcast(weight.detach(), group=group, group_src=0)
+    return not_broadcasting(model, list(frozen))
+
+
 def abandon(trainer: Trainer) -> None:
     """What the Trainer does between `on_exception` and raising, for when we raise another exception instead."""
     for logger in trainer.loggers:

@@ -196,7 +196,10 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     def configure_ddp(self) -> None:
         data = self._run.ranks.data
         if data.size > 1 and not self._run.session.is_sharded:
-            with attributes(self, _ddp_kwargs={"process_group": data.process_group} | self._ddp_kwargs):
+            kwargs = {"process_group": data.process_group} | self._ddp_kwargs
+            is_apart = self._options.memory_budget and kwargs.get("init_sync", True)
+            frozen = lightning.broadcasting_frozen_weights(self._module, kwargs["process_group"]) if is_apart else None
+            with attributes(self, _ddp_kwargs=kwargs), frozen or nullcontext():
                 super().configure_ddp()
 
     def setup_precision_plugin(self) -> None:
