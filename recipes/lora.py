@@ -78,6 +78,12 @@ class LoraCausalLM(WithoutFrozenWeights, CausalLM):
         lossy.store_frozen(net, self.hparams["frozen_dtype"])
         return net
 
+    def parameter_count(self) -> int:
+        """Counts a 4-bit layer's weights, and not the bytes and scales that hold them."""
+        layers = [each for each in self.modules() if isinstance(each, lossy.Linear4bit)]
+        hidden = sum(each.shape.numel() - each.packed.numel() - each.scales.numel() for each in layers)
+        return sum(weight.numel() for weight in self.parameters()) + hidden
+
     def save_pretrained(self, folder: Path) -> None:
         """The model with the adapters merged in, and the adapters by themselves in `adapter/`."""
         if not self.has_adapters:

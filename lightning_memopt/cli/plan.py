@@ -26,6 +26,7 @@ from lightning_memopt.trainer.dry_run import DryRun, batch_size_of, batch_tensor
 from lightning_memopt.trainer.planner import Choice, Given, Planner
 from lightning_memopt.trainer.refusal import nothing_fits
 from lightning_memopt.trainer.sharding_choice import choose_sharding, worthwhile_updates
+from lightning_memopt.waiting import waiting
 
 _HELP = """usage: memopt plan [KEY=VALUE ...]
 
@@ -60,10 +61,12 @@ def plan(config: DictConfig) -> str:
     hardware = replace(planning.hardware_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
     model, batch = _without_weights(config, trainer)
     split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
-    with split if options.tensor_parallel > 1 else nullcontext():
+    purpose = "traces of the step" + ", on batches up to the largest that fits" * bool(options.memory_budget)
+    with split if options.tensor_parallel > 1 else nullcontext(), waiting(purpose):
         dry_run = DryRun(model, options.layers, hardware)
         sections = _sections(dry_run, batch, trainer, options, devices, OmegaConf.to_object(config.strategy))
-    parameters = sum(weight.numel() for weight in model.parameters())
+    counted = getattr(model, "parameter_count", None)  # if some are packed, as 4-bit ones are
+    parameters = counted() if counted else sum(weight.numel() for weight in model.parameters())
     shape = " x ".join(map(str, batch_tensors(batch)[0].shape))
     heading = f"{parameters:,} parameters, {trainer.precision}, on {ranks} x {device}, with a batch of {shape} on each."
     return "\n\n".join([heading, *sections])
@@ -125,7 +128,7 @@ def _sections(
     return [
         *_described(choice.search, choice.plan),
         *_alternatives(choice, budget),
-        f"The largest batch that fits is {largest} on each device.",
+        f"The largest batch that fits is {'about ' * (_step(largest) > 1)}{largest} on each device.",
         _call(choice.plan, options, written),
     ]
 
@@ -144,7 +147,7 @@ def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choi
 
     fitting, failing = batch_size_of(batch), math.inf
     earlier, rows = (fitting, lowest_peak(choice)), 4 * fitting
-    while failing > fitting + 1:
+    while failing > fitting + _step(fitting):
         found = planner.choose([batch], given, 0, rows)
         peak = lowest_peak(found)
         if not found.layout.splits:  # finer blocks are better at some sizes only
@@ -152,8 +155,16 @@ def _largest_batch(planner: Planner, batch: Any, given: Given, budget: int, choi
         fitting, failing = (rows, failing) if peak <= budget else (fitting, rows)
         slope = (peak - earlier[1]) / (rows - earlier[0])
         guess = rows + (budget - peak) / slope if slope > 0 else 4 * rows
-        earlier, rows = (rows, peak), int(min(max(guess, fitting + 1), failing - 1, 16 * rows))
+        earlier, rows = (
+            (rows, peak),
+            int(min(max(guess, fitting + _step(fitting)), failing - _step(fitting), 16 * rows)),
+        )
     return fitting
+
+
+def _step(rows: int) -> int:
+    """The peak is jagged, so to find the last row of hundreds would take dozens of traces."""
+    return max(1, rows // 50)
 
 
 def _described(search: Search, plan: Plan) -> list[str]:

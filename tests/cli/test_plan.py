@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from transformers import LlamaConfig
 
 from lightning_memopt import MemOptStrategy
 from lightning_memopt.cli.main import main
@@ -72,3 +73,16 @@ def test_without_a_budget_it_predicts_the_recipe_as_it_is(capsys):
 def test_an_error_is_one_message(capsys, overrides, message):
     assert main(["plan", *GPUS, *overrides]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["recipe=chat model.frozen_dtype=nf4 trainer.accelerator=cuda", "recipe=lora trainer.accelerator=cpu"],
+)
+@pytest.mark.exhaustive_but("recipe=chat model.frozen_dtype=nf4 trainer.accelerator=cuda")
+def test_lora_is_planned_from_a_folder_with_only_a_config(capsys, overrides):
+    LlamaConfig(num_hidden_layers=2).save_pretrained("base")
+    assert main(["plan", "model.pretrained=base", "model.rank=8", "trainer.devices=1", *overrides.split()]) == 0
+    layer = 4 * 4096 * 4096 + 3 * 4096 * 11008 + 2 * 4096
+    adapters = 8 * (4 * 2 * 4096 + 3 * (4096 + 11008))
+    assert capsys.readouterr().out.startswith(f"{2 * 32000 * 4096 + 4096 + 2 * (layer + adapters):,} parameters")
