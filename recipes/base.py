@@ -10,6 +10,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.files import fetching
 from lightning_memopt.recipes.lossy import bitsandbytes
 
 Schedule = Literal["constant", "linear", "cosine"]
@@ -58,9 +59,10 @@ class HuggingFaceModule(L.LightningModule):
             if torch.get_default_device().type == "meta":
                 config = AutoConfig.from_pretrained(pretrained, **changes)
                 return self.auto_class.from_config(config, dtype=torch.float32)
-            net = self.auto_class.from_pretrained(
-                pretrained, dtype=self.loaded_dtype, ignore_mismatched_sizes=bool(changes), **changes
-            )
+            with fetching(pretrained):
+                net = self.auto_class.from_pretrained(
+                    pretrained, dtype=self.loaded_dtype, ignore_mismatched_sizes=bool(changes), **changes
+                )
         except (OSError, ValueError, StrictDataclassError) as error:
             cause = str(error).partition("\nModel type should be")[0]  # which a list of all of them follows
             if pretrained is None:

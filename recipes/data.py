@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_memopt import MemOptError
 from lightning_memopt.recipes.files import identity
 from lightning_memopt.recipes.ranks import together
+from lightning_memopt.waiting import waiting
 
 _CACHE_VERSION = 1  # raise it when the same files and settings come to give other examples
 
@@ -66,6 +67,7 @@ class PreparedData(L.LightningDataModule):
         for file in files:
             digest.update(repr(identity(file)).encode())
         with ExitStack() as stack:
+            stack.enter_context(waiting(f"this job or another to prepare the examples in {self.cache_dir}"))
             if datasets.is_progress_bar_enabled():
                 datasets.disable_progress_bars()
                 stack.callback(datasets.enable_progress_bars)

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_memopt import MemOptError
 from lightning_memopt.recipes.ranks import together
+from lightning_memopt.waiting import waiting
 
 _COMPANIONS = ("tokenizer", "processor", "image_processor")
 # `from_pretrained` starts from either, so an earlier export's must not stay beside the other.
@@ -38,7 +39,8 @@ class ExportPretrained(L.Callback):
             owners = (getattr(trainer, "datamodule", None), pl_module)
             companions = [getattr(owner, name, None) for owner in owners for name in _COMPANIONS]
             parts = [_model_in(pl_module), *(each for each in companions if hasattr(each, "save_pretrained"))]
-            together(lambda: _write(folder, parts) if trainer.is_global_zero else None)
+            with waiting(f"the export to {folder}" if trainer.is_global_zero else None):
+                together(lambda: _write(folder, parts) if trainer.is_global_zero else None)
             if trainer.is_global_zero:
                 print(f"\nExported the model to {folder}")
 

@@ -9,12 +9,13 @@ import re
 import warnings
 import zlib
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 from lightning_memopt import MemOptError
 from lightning_memopt.errors import MemOptWarning
+from lightning_memopt.waiting import waiting
 
 _NOT_DATA = re.compile(r"\..*|__MACOSX|_SUCCESS|(README|LICEN[CS]E)(\.\w+)?|Thumbs\.db|desktop\.ini", re.IGNORECASE)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a byte that does not decode becomes a lone surrogate
@@ -84,3 +85,9 @@ def decoded(path: Path, size: int | None = None) -> Iterator[str]:
                 raise MemOptError(f"{path}, line {line}: {cause}. Save the file as UTF-8.")
             line += piece.count("\n")
             yield piece
+
+
+def fetching(name: str) -> AbstractContextManager[None]:
+    """Surrounds `from_pretrained`. The Hub's own progress bars are off, and it waits for others' downloads too."""
+    is_local = os.path.isdir(name)  # noqa: PTH112
+    return nullcontext() if is_local else waiting(f"{name} from the Hugging Face Hub, or its cache")

@@ -15,7 +15,7 @@ from transformers import AutoImageProcessor, ViTImageProcessorPil
 
 from lightning_memopt import MemOptError
 from lightning_memopt.recipes.data import PreparedData
-from lightning_memopt.recipes.files import find_files, reading
+from lightning_memopt.recipes.files import fetching, find_files, reading
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 _SAMPLE_CLASSES = ["horizontal", "vertical"]
@@ -46,7 +46,8 @@ class ImageData(PreparedData):
         if self._processor_name is None:
             return ViTImageProcessorPil(**size)
         try:
-            return AutoImageProcessor.from_pretrained(self._processor_name, backend="pil", **size)
+            with fetching(self._processor_name):
+                return AutoImageProcessor.from_pretrained(self._processor_name, backend="pil", **size)
         except (OSError, ValueError) as error:
             raise MemOptError(f"data.processor={self._processor_name} could not be loaded: {error}") from error
 

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.files import fetching
 
 
 def load_tokenizer(name: str | None) -> Any:
@@ -17,7 +18,8 @@ def load_tokenizer(name: str | None) -> Any:
         tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
         return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="\x00", pad_token="\x01")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        with fetching(name):
+            tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise MemOptError(f"data.tokenizer={name} could not be loaded: {error}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what `transformers` makes of a folder with only a model

@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.errors import ConfigurationError, MemOptError
+from lightning_memopt.waiting import waiting
 
 EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback
 
@@ -54,7 +55,8 @@ def repeats_the_command() -> bool:
 def exit_with(error: Exception) -> NoReturn:
     """Other ranks leave the word to the speaker, whose exit ends them. If it does not, the error was theirs alone."""
     if not is_speaker():
-        time.sleep(_SECONDS_TO_BE_ENDED)
+        with waiting("the first rank to end the job, after an error on this one"):
+            time.sleep(_SECONDS_TO_BE_ENDED)
     sys.exit(message_of(error))
 
 
@@ -138,11 +140,15 @@ def _end(watched: list[subprocess.Popen[bytes]], seconds: float | None) -> None:
     watched.clear()  # Lightning kills this process once one of these has failed
     if dist.is_initialized() and seconds is None:
         dist.destroy_process_group()  # the next job of a sweep makes its own
-    for process in processes:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(seconds)
-        process.kill()
-        process.wait()
+    try:
+        with waiting("the other ranks to exit" if seconds is None else None):
+            for process in processes:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(seconds)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def inherited_job() -> DictConfig:

@@ -7,6 +7,7 @@ if __name__ == "__main__":
     config = launching.inherited_job()
     try:
         with output.calm():
-            train.fit(config, train.build_trainer(config, RunFolder(config)))
+            folder = RunFolder(config)
+            train.fit(config, train.build_trainer(config, folder), folder)
     except launching.EXPECTED as error:
         launching.exit_with(error)

@@ -2,6 +2,7 @@
 
 import fcntl
 import itertools
+import os
 import re
 import shlex
 import shutil
@@ -22,10 +23,11 @@ from lightning_memopt.checkpoint.folders import local_path
 from lightning_memopt.cli import metrics
 from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.checking import leaves
+from lightning_memopt.cli.memory import CommandMemory
 from lightning_memopt.cli.output import say
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.trainer.preemption import RestartPoints
-from lightning_memopt.trainer.strategy import StrategyMixin
+from lightning_memopt.waiting import waiting
 
 _CONFIG, _FINISHED, _LAST, _LOCK, _PREVIOUS = "config.yaml", "finished", "last.ckpt", ".lock", "previous"
 _METRICS = "metrics.json"
@@ -36,7 +38,8 @@ class RunFolder(RestartPoints, pl.Callback):
     """Only rank 0 writes here, and not before training starts: a command that fails leaves the folder as it was."""
 
     def __init__(self, config: DictConfig) -> None:
-        self._config = config
+        self._config, self._process = config, os.getpid()
+        self.memory = CommandMemory()
         root = local_path(config.run_dir)  # None for a URL
         self._root = root.resolve() if root else None
         self._last: str | None = None  # None where the Trainer saves nothing
@@ -62,7 +65,8 @@ class RunFolder(RestartPoints, pl.Callback):
             raise ConfigurationError(f"run_dir={self._config.run_dir} cannot be written: {error.strerror}.") from error
         with lock:
             try:
-                fcntl.lockf(lock, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with waiting(f"the other job in {self._root} to end"):
+                    fcntl.lockf(lock, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 raise ConfigurationError(
                     f"Another job is running in {self._root}. Give this one its own run_dir."
@@ -176,6 +180,17 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """The last hook of a `fit` that has neither failed nor been stopped."""
+        if trainer.is_global_zero and self._has_trained and self._last and self._root:
+            (self._root / _FINISHED).touch()
+        if os.getpid() != self._process:  # a spawned rank does not return from `fit`
+            self.sum_up(trainer)
+
+    # After `fit`
+
+    def sum_up(self, trainer: pl.Trainer) -> None:
+        if not self._is_rank:
+            return
+        report = self.memory.report(trainer)
         if not trainer.is_global_zero:
             return
         if not self._has_trained:
@@ -184,14 +199,10 @@ class RunFolder(RestartPoints, pl.Callback):
                 "trainer.max_epochs to go on, or give another run_dir to start anew."
             )
             return
-        if isinstance(trainer.strategy, StrategyMixin):
-            say(f"\n{trainer.strategy.report()}")
+        if report:
+            say(f"\n{report}")
         if self._last:
-            if self._root:
-                (self._root / _FINISHED).touch()
             say(f"\nSaved step {trainer.global_step}. Resume with {_as_argument('ckpt_path', self._last)}")
-
-    # After `fit`
 
     def final_metrics(self) -> dict[str, float]:
         """Returns the last value of each metric, also for a run that an earlier command finished."""

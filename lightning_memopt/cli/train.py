@@ -88,7 +88,7 @@ def train(config: DictConfig, *, waits: bool = False) -> metrics.Objective:
             decided = copy.deepcopy(config)
             decided.ckpt_path = folder.choose_checkpoint(trainer)
             with launching.own_ranks(trainer, decided):
-                fit(decided, trainer)
+                fit(decided, trainer, folder)
             objective = metrics.objective(folder.final_metrics(), wanted := config.get("optimized_metric"))
     if wanted and trainer.is_global_zero:
         output.say(f"{wanted} = {objective}")
@@ -97,22 +97,29 @@ def train(config: DictConfig, *, waits: bool = False) -> metrics.Objective:
 
 def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
     L.seed_everything(config.seed, verbose=False)
-    callbacks = [folder, *(build(callback) for callback in (config.callbacks or {}).values() if callback)]
+    callbacks = [
+        folder.memory,
+        folder,
+        *(build(callback) for callback in (config.callbacks or {}).values() if callback),
+    ]
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if config.trainer.get("enable_progress_bar") and not has_bar:
         callbacks.append(output.StepBar())
     return build(config.trainer, strategy=build(config.strategy), callbacks=callbacks)
 
 
-def fit(config: DictConfig, trainer: L.Trainer) -> None:
+def fit(config: DictConfig, trainer: L.Trainer, folder: RunFolder) -> None:
     strategy, root = trainer.strategy, Path(trainer.default_root_dir)
-    with (strategy._building(root) if isinstance(strategy, MemOptStrategy) else None) or nullcontext():
-        model = build(config.model)
-    if not isinstance(model, L.LightningModule):
-        raise ConfigurationError(f"model._target_={config.model._target_} is not a `lightning.LightningModule`.")
-    data = build(config.data) if config.get("data") else None
-    with lightning.trusting_checkpoints(trainer, config.get("trust_checkpoint", False)) as trust:
-        trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path, **trust)
+    with folder.memory.watching(trainer):
+        building = strategy._building(root) if isinstance(strategy, MemOptStrategy) else None
+        with folder.memory.loading(), building or nullcontext():
+            model = build(config.model)
+        if not isinstance(model, L.LightningModule):
+            raise ConfigurationError(f"model._target_={config.model._target_} is not a `lightning.LightningModule`.")
+        data = build(config.data) if config.get("data") else None
+        with lightning.trusting_checkpoints(trainer, config.get("trust_checkpoint", False)) as trust:
+            trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path, **trust)
+        folder.sum_up(trainer)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,13 @@ import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import OmegaConf
 
-from lightning_memopt import MemOptError
+from lightning_memopt import MemOptError, waiting
 from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.config import compose
-from tests.cli.project import assert_as_if_unbroken, make_project, saved, train_here
+from lightning_memopt.cli.run_folder import RunFolder
+from tests.cli.project import MINE, assert_as_if_unbroken, make_project, saved, train_here
 from tests.support.damage import flip_value
+from tests.support.training import make_trainer
 
 LAST = Path("runs/mine/checkpoints/last.ckpt")
 
@@ -146,7 +149,8 @@ def test_a_trial_run_is_not_carried_on():
     assert not LAST.exists()
 
 
-def test_a_second_job_in_the_folder_is_refused():
+def test_a_second_job_in_the_folder_is_refused_or_says_that_it_waits(monkeypatch, capsys):
+    monkeypatch.setattr(waiting, "_SECONDS_UNTIL_LONG", 0.1)
     Path("runs/mine").mkdir(parents=True)
     holding = (
         "import fcntl; fcntl.lockf(lock := open('runs/mine/.lock', 'a'), fcntl.LOCK_EX); print(flush=True); input()"
@@ -155,7 +159,11 @@ def test_a_second_job_in_the_folder_is_refused():
         other.stdout.readline()
         with pytest.raises(MemOptError, match="Another job is running"):
             train_here()
-        other.communicate(b"\n")
+        folder, trainer = RunFolder(compose(MINE)), make_trainer("auto")
+        capsys.readouterr()
+        threading.Timer(0.5, other.kill).start()
+        with folder.locked(trainer, waits=True):
+            assert re.fullmatch(r"Waiting for the other job in \S+runs/mine to end.\n", capsys.readouterr().err)
 
 
 def test_objects_in_a_checkpoint_need_the_users_trust():

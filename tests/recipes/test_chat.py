@@ -151,3 +151,22 @@ def test_the_tiny_dpo_recipe_comes_to_prefer_the_chosen_answers():
     run("dpo_tiny", "callbacks.replies.count=0", "+model.config.attention_dropout=0.5")
     assert logged("loss")[0] == pytest.approx(torch.tensor(2).log().item())
     assert logged("val_accuracy") == [1] and logged("val_loss")[0] < 0.6
+
+
+@pytest.mark.cpu
+def test_replies_go_without_a_cache_that_the_budget_has_no_room_for(monkeypatch, capsys):
+    def replies(room):
+        monkeypatch.setattr("lightning_memopt.recipes.replies._room", lambda budget: room)
+        lengths = []
+
+        def note(module, inputs):
+            if isinstance(module, torch.nn.Embedding):
+                lengths.append(inputs[0].shape[1])
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            run("chat_tiny", *settings, "callbacks.replies.count=1", "callbacks.replies.max_new_tokens=4")
+        return capsys.readouterr().out.partition("User:")[2].splitlines()[:2], lengths[-1]
+
+    settings = ["trainer.max_steps=1", "strategy.memory_budget=64GiB", "model.learning_rate=0.0"]
+    (expected, last_cached), (reply, last) = replies(1 << 30), replies(1 << 10)
+    assert reply == expected != [] and last_cached == 1 < last
