@@ -65,6 +65,8 @@ def _merged(read: Callable[[], Tensor], layers: Sequence[Any], adapter: str) -> 
 
 def _change(layer: Any, adapter: str) -> Rows:
     """Returns what the adapter adds to some rows. `get_delta_weight` would make all of them."""
+    down: Any
+    up: Any
     if isinstance(layer, lora.Linear):
         down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
     elif isinstance(layer, lora.Embedding):

@@ -36,7 +36,7 @@ class ImageClassifier(HuggingFaceModule):
         known, found = self.hparams["classes"], getattr(self.trainer.datamodule, "classes", None)
         if found and not known:
             self.hparams["classes"] = found
-            del self.net  # or both would be in memory
+            self.net: Any = None  # or both would be in memory
             self.net = self.build()
         elif found:
             _require_same(known, found)
