@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from lightning_memopt import MemOptError
+from lightning_memopt import MemOptError, MemOptStrategy
 from lightning_memopt.cli.config import build
 from lightning_memopt.cli.plan import plan
 from lightning_memopt.recipes.lora import LoraCausalLM
@@ -162,3 +162,16 @@ def test_a_plan_counts_the_true_size_and_a_refusal_says_what_it_saves(recipe, op
 def test_a_lossy_base_needs_adapters():
     with pytest.raises(MemOptError, match="frozen_dtype=nf4 is for a frozen base"):
         run("chat_tiny", "model.frozen_dtype=nf4")
+
+
+@pytest.mark.exhaustive
+def test_under_a_budget_every_rank_starts_from_the_base_of_the_first(ranks):
+    def base_after_a_step(strategy):
+        torch.manual_seed(torch.distributed.get_rank())
+        model = LoraCausalLM(config={"model_type": "gpt2", "vocab_size": 256, "n_embd": 8, "n_layer": 1, "n_head": 1})
+        make_trainer(strategy(), devices=2, max_steps=1).fit(model, TextData("my text.txt"))
+        return [weight.detach() for weight in model.parameters() if not weight.requires_grad]
+
+    expected, _ = ranks.run(2, base_after_a_step, lambda: "ddp")
+    ours = ranks.run(2, base_after_a_step, lambda: MemOptStrategy(engine="torch", memory_budget="64GiB"))
+    torch.testing.assert_close(ours, [expected, expected])
