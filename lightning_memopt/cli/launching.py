@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -23,11 +22,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.errors import ConfigurationError, MemOptError
-from lightning_memopt.waiting import waiting
+from lightning_memopt.waiting import wait_until, waiting
 
 EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback
 
 _JOB = "MEMOPT_JOB"
+_PARENT = os.getppid()  # once that has died, nothing will end this rank
 _SET_BY_LIGHTNING = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE")
 _SECONDS_TO_BE_ENDED = 20.0
 _SECONDS_FOR_TRACEBACKS = 5.0
@@ -56,7 +56,7 @@ def exit_with(error: Exception) -> NoReturn:
     """Other ranks leave the word to the speaker, whose exit ends them. If it does not, the error was theirs alone."""
     if not is_speaker():
         with waiting("the first rank to end the job, after an error on this one"):
-            time.sleep(_SECONDS_TO_BE_ENDED)
+            wait_until(lambda: os.getppid() != _PARENT, _SECONDS_TO_BE_ENDED)
     sys.exit(message_of(error))
 
 
