@@ -2,11 +2,13 @@
 
 python -m benchmarks.budget
 python -m benchmarks.budget --families U-Net Chat --ranks 2
+python -m benchmarks.budget --accelerator cuda  # on the emulator each run has a card of its budget's size
 """
 
 import argparse
 import logging
 import multiprocessing
+import os
 import random
 import re
 import tempfile
@@ -53,10 +55,13 @@ class Outcome:
     moves: Any = None  # of all weights and buffers
     report: Any = None
     refusal: str | None = None
+    failed_allocations: int = 0
 
 
-def train(family: str, budget: int | None, steps: int, ranks: int, port: int, rank: int) -> Outcome:
+def train(family: str, budget: int | None, steps: int, ranks: int, accelerator: str, port: int, rank: int) -> Outcome:
     """A budget of 1 MiB asks for the smallest, with the largest batch."""
+    if budget and budget > 1:
+        os.environ["CUDA_EMULATOR_MIB"] = str(budget)
     join_ranks(rank, ranks, port)
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
@@ -71,24 +76,33 @@ def train(family: str, budget: int | None, steps: int, ranks: int, port: int, ra
     data = Batches(family, steps, rank, 0 if budget == 1 else steps // 3), Batches(family, 2, 100 + rank, 0)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         options = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(folder)], "val_check_interval": 0.5}
-        trainer = bare_trainer(strategy=strategy, accelerator="cpu", devices=ranks, max_epochs=1, **options)
+        trainer = bare_trainer(strategy=strategy, accelerator=accelerator, devices=ranks, max_epochs=1, **options)
         try:
             trainer.fit(model, *(DataLoader(each, batch_size=None) for each in data))
         except MemOptError as error:
-            return Outcome(memory("VmHWM") // MIB, refusal=str(error))
-    peak = -(-memory("VmHWM") // MIB)
+            return Outcome(refusal=str(error))
+    peak, failures = memory("VmHWM"), 0
+    if (
+        accelerator == "cuda"
+    ):  # a budget resets the allocator's peak as it measures, and its report has what came before
+        free, total = torch.cuda.mem_get_info()
+        peak = torch.cuda.max_memory_reserved() + total - free - torch.cuda.memory_reserved()
+        peak, failures = (
+            max(peak, strategy.report().measured_peak if budget else 0),
+            torch.cuda.memory_stats()["num_ooms"],
+        )
     end = torch.cat([tensor.flatten().float() for tensor in model.state_dict().values() if tensor.is_floating_point()])
-    return Outcome(peak, (end - start).numpy(), strategy.report() if budget else None)
+    return Outcome(-(-peak // MIB), (end - start).numpy(), strategy.report() if budget else None, None, failures)
 
 
-def in_new_processes(family: str, budget: int | None, steps: int, ranks: int) -> Outcome:
+def in_new_processes(family: str, budget: int | None, steps: int, ranks: int, accelerator: str) -> Outcome:
     with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
-        outcomes = pool.map(partial(train, family, budget, steps, ranks, free_port()), range(ranks))
+        outcomes = pool.map(partial(train, family, budget, steps, ranks, accelerator, free_port()), range(ranks))
         return max(outcomes, key=lambda outcome: outcome.peak)
 
 
-def row(family: str, steps: int, ranks: int, shares: list[float], verbose: bool) -> list[str]:
-    run = partial(in_new_processes, family, steps=steps, ranks=ranks)
+def row(family: str, steps: int, ranks: int, accelerator: str, shares: list[float], verbose: bool) -> list[str]:
+    run = partial(in_new_processes, family, steps=steps, ranks=ranks, accelerator=accelerator)
     plain, refusal = run(None), run(1).refusal
     smallest = int(re.findall(r'fits is memory_budget="(\d+)MiB', str(refusal))[0])
     cells, differences, details = [], [0.0], [f"{family}: plain {plain.peak}. {refusal}"]
@@ -98,6 +112,7 @@ def row(family: str, steps: int, ranks: int, shares: list[float], verbose: bool)
             f"{outcome.peak:,} of {budget:,}"
             + " (over)" * (outcome.peak > budget)
             + " (refused)" * bool(outcome.refusal)
+            + " (an allocation failed)" * bool(outcome.failed_allocations)
         )
         if report := outcome.report:
             differences.append(
@@ -120,10 +135,11 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--shares", type=float, nargs="+", default=list(SHARES))
     parser.add_argument("--verbose", action="store_true", help="print each refusal and plan")
     arguments = parser.parse_args()
-    one = partial(row, steps=arguments.steps, ranks=arguments.ranks, shares=arguments.shares, verbose=arguments.verbose)
+    one = partial(row, **{name: value for name, value in vars(arguments).items() if name != "families"})
     with ThreadPoolExecutor(max(1, multiprocessing.cpu_count() // arguments.ranks)) as pool:
         rows = list(pool.map(one, arguments.families))
     budgets = [f"+{share:.0%}" if share else "Smallest" for share in arguments.shares]

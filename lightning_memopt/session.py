@@ -393,7 +393,7 @@ class Session:
         """Returns how much a rank may take on `device` for full tensors."""
         memory = device_of(device)
         room = memory.share(memory.free(), self.job.ranks.size) // 2
-        return min(room, self.budget - memory.in_use()) if self.budget and device == self.job.device else room
+        return min(room, (self.budget - memory.in_use()) // 2) if self.budget and device == self.job.device else room
 
     def state_bytes(self) -> int:
         """Returns what weights, gradients and two moments take on this rank, by the ZeRO paper's formula."""

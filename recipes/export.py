@@ -1,5 +1,6 @@
 """The trained model as a folder that `from_pretrained` opens."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 
 from lightning_memopt import MemOptError
 from lightning_memopt.recipes.ranks import together
+from lightning_memopt.waiting import waiting
 
 _COMPANIONS = ("tokenizer", "processor", "image_processor")
 # `from_pretrained` starts from either, so an earlier export's must not stay beside the other.
@@ -37,7 +39,8 @@ class ExportPretrained(L.Callback):
             owners = (getattr(trainer, "datamodule", None), pl_module)
             companions = [getattr(owner, name, None) for owner in owners for name in _COMPANIONS]
             parts = [_model_in(pl_module), *(each for each in companions if hasattr(each, "save_pretrained"))]
-            together(lambda: _write(folder, parts) if trainer.is_global_zero else None)
+            with waiting(f"the export to {folder}" if trainer.is_global_zero else None):
+                together(lambda: _write(folder, parts) if trainer.is_global_zero else None)
             if trainer.is_global_zero:
                 print(f"\nExported the model to {folder}")
 
@@ -63,7 +66,7 @@ def _write(folder: Path, parts: list[Any]) -> None:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
             staged = Path(temporary)
             for part in parts:
-                part.save_pretrained(staged)
+                _save(part, staged)
             written = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
             for name in written:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -73,3 +76,12 @@ def _write(folder: Path, parts: list[Any]) -> None:
                 (folder / name).unlink(missing_ok=True)
     except Exception as error:  # `safetensors` has a kind of its own for a full disk
         raise MemOptError(f"export_dir={folder} cannot be written: {error}") from error
+
+
+def _save(part: Any, folder: Path) -> None:
+    if "transformers" not in sys.modules:  # the user's own module needs none, and importing it takes memory
+        part.save_pretrained(folder)
+        return
+    from lightning_memopt.recipes.pretrained import save_pretrained
+
+    save_pretrained(part, folder)

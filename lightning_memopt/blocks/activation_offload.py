@@ -28,6 +28,7 @@ class ActivationOffload:
         self.headroom = 0  # what the step can allocate before it saves or reads the next tensor
         self.away = self.most_away = 0  # now, and in the latest step
         self.is_usable = True
+        self.overlaps = True  # with the computation, which takes memory
         self._tier, self._watch, self._on_failure = tier, watch, on_failure
         self._resident: weakref.WeakValueDictionary[int, _Activation] = weakref.WeakValueDictionary()
         self._moved: weakref.WeakValueDictionary[int, _Activation] = weakref.WeakValueDictionary()  # oldest first
@@ -104,6 +105,8 @@ class ActivationOffload:
             self.is_usable = False
             self._on_failure(error)
             return False
+        if not self.overlaps:
+            self._tier.flush()
         del self._resident[key]
         self._moved[next(self._numbers)] = activation
         self.away += activation.size
@@ -119,7 +122,7 @@ class ActivationOffload:
         if self._is_time_to_look(saved.activation.size):
             self._watch.has_room(saved.activation.size)  # mapped pages arrive faster than the watch's thread looks
             self._relieve()
-        for activation in reversed(list(self._moved.values())):
+        for activation in reversed(list(self._moved.values())) if self.overlaps else ():
             if ahead >= _READ_AHEAD:
                 break
             ahead += activation.size

@@ -97,6 +97,10 @@ class Budgeting:
         return self._loop.accumulation
 
     @property
+    def host_room_for_activations(self) -> float:
+        return self.host_room - cost_of(self.sharding, self.state, self.hardware).host_bytes()
+
+    @property
     def is_refusal_due(self) -> bool:
         return self._unfit_evaluation is not None
 

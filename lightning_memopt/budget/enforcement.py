@@ -28,6 +28,7 @@ from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.state_files import is_on_file
+from lightning_memopt.device.tiers import PinnedMemory
 from lightning_memopt.device.watch import Excess
 from lightning_memopt.errors import OverBudgetError, RecomputeError, summary
 from lightning_memopt.optim.freed_gradient import free_gradients
@@ -142,6 +143,7 @@ class Enforcement:
             self._use_update(solution.plan.sharding.update)
         if self._offload and self._kind == TRAINING:
             self._offload.planned, self._offload.headroom = solution.plan.offloaded, solution.least_activations
+            self._offload.overlaps = True
         if solution.peak <= self.watch.budget:
             self._attempt.enter_context(self.watch.enforcing())
         if self._why_no_undo() is None:
@@ -159,6 +161,8 @@ class Enforcement:
             self._use_update(IN_PARTS if IN_PARTS in updates else WHOLE)
         if self._why_no_undo() is None or (is_training and not self._steps and self._offload):
             self._allow_undo()
+        if isinstance(self._tier, PinnedMemory):
+            self._tier.limit = budgeting.host_room_for_activations
         self._followed = None
         self._measuring = measuring = Measuring(
             session,
@@ -175,7 +179,7 @@ class Enforcement:
             self._use_update(IN_BACKWARD)
             measuring.meter.freed = self._freed
         if self._offload and is_training:
-            self._offload.planned, self._offload.headroom = measuring.most_offloaded, 0
+            self._offload.planned, self._offload.headroom, self._offload.overlaps = measuring.most_offloaded, 0, False
         self._attempt.enter_context(measuring.recording())
 
     def _block_tree(self) -> BlockTree:

@@ -83,7 +83,7 @@ class Measuring:
             recompute,
             may_slice=not budgeting.is_in_lockstep and (not is_training or recompute in (None, "layer")),
             to_come=self.missing_state + max(budgeting.state.trainable - self._gradients, 0),
-            most_offloaded=float("inf") if budgeting.hardware.is_on_host else budgeting.host_room / 4,
+            most_offloaded=float("inf") if budgeting.hardware.is_on_host else budgeting.host_room_for_activations / 4,
             is_strict=is_strict,
         )
         self.meter, self.most_offloaded = Meter(rules, budgeting.watch, offload), rules.most_offloaded

@@ -39,6 +39,7 @@ _OVERHEADS = {
 _RUNTIME_ON_CUDA = _Overheads(80 * MIB, 0, 240 * MIB, 0.1, (0, 0.25))
 
 _KERNEL = 4 * MIB  # for all the shapes that one operator comes to see
+_PINNED = 2  # bytes for each, at worst: blocks are rounded up to powers of two
 _UNFORESEEN = 0.03
 _GAPS_IN_STATE = 0.05  # that a GPU's allocator leaves around it
 _WANDERING = 0.5  # of a block's turnover, for each block up to this many:
@@ -116,7 +117,7 @@ class Predictor:
 
     def host_bytes(self, plan: Plan) -> int:
         """What a GPU's rank keeps in host memory."""
-        activations = plan.offloaded if not self.hardware.is_on_host else 0
+        activations = _PINNED * plan.offloaded if not self.hardware.is_on_host else 0
         return activations + self.cost(plan).host_bytes()
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -23,10 +22,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.errors import ConfigurationError, MemOptError
+from lightning_memopt.waiting import wait_until, waiting
 
 EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback
 
 _JOB = "MEMOPT_JOB"
+_PARENT = os.getppid()  # once that has died, nothing will end this rank
 _SET_BY_LIGHTNING = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE")
 _SECONDS_TO_BE_ENDED = 20.0
 _SECONDS_FOR_TRACEBACKS = 5.0
@@ -54,7 +55,8 @@ def repeats_the_command() -> bool:
 def exit_with(error: Exception) -> NoReturn:
     """Other ranks leave the word to the speaker, whose exit ends them. If it does not, the error was theirs alone."""
     if not is_speaker():
-        time.sleep(_SECONDS_TO_BE_ENDED)
+        with waiting("the first rank to end the job, after an error on this one"):
+            wait_until(lambda: os.getppid() != _PARENT, _SECONDS_TO_BE_ENDED)
     sys.exit(message_of(error))
 
 
@@ -138,11 +140,15 @@ def _end(watched: list[subprocess.Popen[bytes]], seconds: float | None) -> None:
     watched.clear()  # Lightning kills this process once one of these has failed
     if dist.is_initialized() and seconds is None:
         dist.destroy_process_group()  # the next job of a sweep makes its own
-    for process in processes:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(seconds)
-        process.kill()
-        process.wait()
+    try:
+        with waiting("the other ranks to exit" if seconds is None else None):
+            for process in processes:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(seconds)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def inherited_job() -> DictConfig:

@@ -34,6 +34,7 @@ from lightning_memopt.optim.probe import is_per_parameter
 from lightning_memopt.options import Options
 from lightning_memopt.parallel.tensor.model import as_one_rank
 from lightning_memopt.trainer.loop import training_of
+from lightning_memopt.waiting import waiting
 
 _HELP = """usage: memopt plan [KEY=VALUE ...]
 
@@ -70,10 +71,12 @@ def plan(config: DictConfig) -> str:
     hardware = replace(hardware_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
     model, batch = _without_weights(config, trainer)
     split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
-    with split if options.tensor_parallel > 1 else nullcontext():
+    purpose = "traces of the step" + ", on batches up to the largest that fits" * bool(options.memory_budget)
+    with split if options.tensor_parallel > 1 else nullcontext(), waiting(purpose):
         dry_run = DryRun(model, options.layers, hardware)
         sections = _sections(dry_run, batch, trainer, options, devices, OmegaConf.to_object(config.strategy))
-    parameters = sum(weight.numel() for weight in model.parameters())
+    counted = getattr(model, "parameter_count", None)  # if some are packed, as 4-bit ones are
+    parameters = counted() if counted else sum(weight.numel() for weight in model.parameters())
     shape = " x ".join(map(str, batch_tensors(batch)[0].shape))
     heading = f"{parameters:,} parameters, {trainer.precision}, on {ranks} x {device}, with a batch of {shape} on each."
     return "\n\n".join([heading, *sections])
@@ -137,11 +140,11 @@ def _sections(
             lossy=lossy,
             note=note,
         )
-    largest = _largest_batch(partial(forecaster.solve, constraints, 0), batch_size, budget, best)
+    largest = _largest_batch(partial(forecaster.smallest, constraints), batch_size, budget, best)
     return [
         *_described(best.search, best.plan, devices),
         *_alternatives(best, budget),
-        f"The largest batch that fits is {largest} on each device.",
+        f"The largest batch that fits is {'about ' * (_step(largest) > 1)}{largest} on each device.",
         _call(best.plan, options, written),
     ]
 
@@ -173,13 +176,21 @@ def _largest_batch(smallest_for: Callable[[int], Solution], fitting: int, budget
     """Each trace takes seconds. But the lowest peak grows almost in a line with the batch, so few are needed."""
     failing = math.inf
     earlier, rows = (fitting, best.search.peak(best.search.smallest())), 4 * fitting
-    while failing > fitting + 1:
+    while failing > fitting + _step(fitting):
         peak = smallest_for(rows).peak
         fitting, failing = (rows, failing) if peak <= budget else (fitting, rows)
         slope = (peak - earlier[1]) / (rows - earlier[0])
         guess = rows + (budget - peak) / slope if slope > 0 else 4 * rows
-        earlier, rows = (rows, peak), int(min(max(guess, fitting + 1), failing - 1, 16 * rows))
+        earlier, rows = (
+            (rows, peak),
+            int(min(max(guess, fitting + _step(fitting)), failing - _step(fitting), 16 * rows)),
+        )
     return fitting
+
+
+def _step(rows: int) -> int:
+    """The peak is jagged, so to find the last row of hundreds would take dozens of traces."""
+    return max(1, rows // 50)
 
 
 def _described(search: Search, plan: Plan, devices: int) -> list[str]:
