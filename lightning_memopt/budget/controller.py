@@ -11,17 +11,14 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_memopt.blocks.discovery import find_blocks
-from lightning_memopt.budget import sharding as shardings
+from lightning_memopt.budget import sharding as zero
 from lightning_memopt.budget.baseline import Baseline
 from lightning_memopt.budget.batches import Shapes
 from lightning_memopt.budget.cost.choice import cost_of
 from lightning_memopt.budget.history import History, Measurement
 from lightning_memopt.budget.lightning import Loop
-from lightning_memopt.budget.lossy import lossy_savings
-from lightning_memopt.budget.meter import MAY_KEEP
-from lightning_memopt.budget.plan import MODES, UNSHARDED, UPDATES, WHOLE, Sharding
+from lightning_memopt.budget.plan import UNSHARDED, WHOLE, Sharding
 from lightning_memopt.budget.planner import Candidate, Constraints, Solution, solve
-from lightning_memopt.budget.refusal import nothing_fits
 from lightning_memopt.budget.state import ModelState, Update, state_of
 from lightning_memopt.budget.wording import as_budget, described_sharding
 from lightning_memopt.device import HOST, device_of
@@ -29,7 +26,6 @@ from lightning_memopt.device.budget import room_on
 from lightning_memopt.device.footprint import MIB, Footprint, size
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.device.watch import GpuWatch, MemoryWatch
-from lightning_memopt.errors import OverBudgetError, PlanningError, listed
 from lightning_memopt.optim.probe import is_per_parameter
 from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.session import Session
@@ -37,9 +33,8 @@ from lightning_memopt.session import Session
 TRAINING = "training_step"
 
 _STILL_TO_COME = 48 * MIB  # on a CPU, between set-up and the first batch: loaders, loggers, callbacks
-_JITTER = 16 * MIB  # of resident memory, between two runs of one program
+JITTER = 16 * MIB  # of resident memory, between two runs of one program
 _HOST_SHARE = 0.8  # of what is free, for a GPU's offload. Pinned pages cannot be reclaimed
-_WORTH_RESHARDING = 0.8  # of the step time
 _MOST_RESHARDINGS = 4
 
 
@@ -60,23 +55,19 @@ class Budgeting:
         self.asked = options.memory_budget.described(asked if self.hardware.is_on_host else self.budget)
         self.host_room = min(job.ranks.gather(_HOST_SHARE * HOST.share(HOST.free(), processes)))
         self.baseline = Baseline(session)
-        self.sharding = (
-            shardings.as_set(options) if job.training.is_fitting or options.zero.shards_weights else UNSHARDED
-        )
+        self.sharding = zero.as_set(options) if job.training.is_fitting or options.zero.shards_weights else UNSHARDED
         self.next_sharding: Sharding | None = None  # that the run must move to
         self.may_offload = True
         self.notes: list[str] = []
         self.histories: dict[str, History] = {}
         self.state = self._state_of(())
-        self._open = shardings.open_shardings(options, self.hardware) if job.training.is_fitting else [self.sharding]
-        self._left_out = ""  # why some shardings could not be chosen
+        self.shardings = zero.open_shardings(options, self.hardware) if job.training.is_fitting else [self.sharding]
+        self.left_out = ""  # why some shardings could not be chosen
         self._most_resident: float = math.inf  # on mapped files, where it can change at any step
         self._reshardings = 0
         self._is_per_parameter = cache(partial(is_per_parameter, device=job.device))
         self._conditions: Any = None
         self._model: set[Any] | None = None
-        self._unfit_evaluation: OverBudgetError | None = None
-        self._needed_for_evaluation = 0
         if asked > (room := room_on(job.device, processes) if device.is_host else self.budget) * 1.01:
             job.notices.say(
                 "above capacity",
@@ -101,10 +92,6 @@ class Budgeting:
         return self.host_room - cost_of(self.sharding, self.state, self.hardware).host_bytes()
 
     @property
-    def is_refusal_due(self) -> bool:
-        return self._unfit_evaluation is not None
-
-    @property
     def is_in_lockstep(self) -> bool:
         """Tells whether blocks communicate, so that all ranks need the same plan, for the usual blocks as a whole."""
         return self._options.tensor_parallel > 1 or self.sharding.gathers(self.hardware)
@@ -115,7 +102,7 @@ class Budgeting:
         """Leaves out the optimizers' state, since only the Trainer may build them."""
         if not self.hardware.is_training:
             # Only weights that would take over half of the room have gone to files.
-            last = shardings.open_shardings(self._options, self.hardware)[-1]
+            last = zero.open_shardings(self._options, self.hardware)[-1]
             if any(self._ranks.gather(any(map(is_on_file, self._session.job.model.parameters())))):
                 self.sharding = last if last.offload == "all" else self.sharding
             return self._settings() if self.sharding.offload else self._options.zero
@@ -134,45 +121,45 @@ class Budgeting:
                 "optimizer", "The optimizer could not be probed, so `memory_budget` takes it for Adam."
             )
         if self._leave_out_unusable(optimizers):
-            self.sharding = self._open[0]
+            self.sharding = self.shardings[0]
         self._choose_by_state()
         budget = self._session.budget or 0
-        earlier = [each for each in self._open if each[:2] == (resumed.get("stage"), resumed.get("offload"))]
+        earlier = [each for each in self.shardings if each[:2] == (resumed.get("stage"), resumed.get("offload"))]
         if earlier and budget <= 1.05 * resumed.get("budget", 0):
             most = self.sharding.resident if self.sharding.offload else math.inf
             self.sharding = earlier[0]._replace(resident=int(min(resumed.get("resident", 0), most)))
         return self._settings()
 
     def _choose_by_state(self) -> None:
-        if len(self._open) > 1 or self._open[0].is_divisible:
+        if len(self.shardings) > 1 or self.shardings[0].is_divisible:
             held = self._held() + _STILL_TO_COME * self.hardware.is_on_host
-            constraints = replace(self._constraints(TRAINING, 0), baseline=max(self._ranks.gather(held)))
-            self._adopt(shardings.by_state(replace(constraints, shardings=self._open), self.budget))
+            constraints = replace(self.constraints(TRAINING, 0), baseline=max(self._ranks.gather(held)))
+            self._adopt(zero.by_state(replace(constraints, shardings=self.shardings), self.budget))
 
     def _leave_out_unusable(self, optimizers: Sequence[Optimizer]) -> bool:
         """Returns whether there were any. The first sharding is the one that the options ask for."""
-        job, (first, *others) = self._session.job, shardings.open_shardings(self._options, self.hardware)
+        job, (first, *others) = self._session.job, zero.open_shardings(self._options, self.hardware)
         about = self._options, self.hardware, job.model, job.training, optimizers
-        everyone = self._ranks.gather([shardings.obstacle(each, *about) for each in others])
+        everyone = self._ranks.gather([zero.obstacle(each, *about) for each in others])
         reasons = [next(filter(None, each), None) for each in zip(*everyone, strict=True)]
         if reason := next(filter(None, reasons), None):
-            self._open = [first, *(each for each, why in zip(others, reasons, strict=True) if not why)]
-            self._left_out = f"Some ZeRO settings were left out, as {reason}."
+            self.shardings = [first, *(each for each, why in zip(others, reasons, strict=True) if not why)]
+            self.left_out = f"Some ZeRO settings were left out, as {reason}."
         return bool(reason)
 
     def _adopt(self, sharding: Sharding) -> None:
         """A run only ever moves to a sharding that holds less."""
         self.sharding = sharding._replace(resident=0) if sharding.is_mapped(self.hardware) else sharding
-        self._open = self._open[[each[:2] for each in self._open].index(sharding[:2]) :]
-        self._open = [each for each in self._open if each.offload or not sharding.offload]
+        self.shardings = self.shardings[[each[:2] for each in self.shardings].index(sharding[:2]) :]
+        self.shardings = [each for each in self.shardings if each.offload or not sharding.offload]
 
     def _settings(self) -> ZeroSettings:
-        return shardings.settings_for(self.sharding, self._options.zero)
+        return zero.settings_for(self.sharding, self._options.zero)
 
     @property
     def may_reshard(self) -> bool:
         is_fixed = self._options.tensor_parallel > 1 or self._options.zero.backend == "deepspeed"
-        is_open = len(self._open) > 1 or (self.sharding.resident and not self.sharding.is_mapped(self.hardware))
+        is_open = len(self.shardings) > 1 or (self.sharding.resident and not self.sharding.is_mapped(self.hardware))
         return bool(is_open) and not is_fixed and self._reshardings < _MOST_RESHARDINGS
 
     @contextmanager
@@ -206,8 +193,8 @@ class Budgeting:
             for each in self.histories.values():
                 each.forget()
         if is_due:
-            history.agree(self._gather(step))
-            self.may_offload = all(self._gather(step)(self.may_offload))
+            history.agree(self.gather(step))
+            self.may_offload = all(self.gather(step)(self.may_offload))
         covering = [each for each, flag in zip(history.measurements, is_larger, strict=False) if not flag]
         if not covering:
             return None
@@ -219,7 +206,7 @@ class Budgeting:
         return measurement.solution
 
     def learn(self, step: str, shapes: Shapes, candidates: Sequence[Candidate]) -> Solution:
-        """Returns the plan that follows from a measured step. If none fits, `refusal` says so."""
+        """Returns the plan that follows from a measured step. If none fits, it is the smallest."""
         if step == TRAINING and self.is_in_lockstep:
             candidates = [_for_all_ranks(self._ranks.gather(candidates[0]))]
         if step == TRAINING:
@@ -238,9 +225,9 @@ class Budgeting:
         """Returns the ways in which the optimizers may step now."""
         optimizers = self._session.optimizers
         is_open = self.hardware.is_training and not self.sharding.stage and self._ranks.size == 1 and optimizers
-        if not is_open or self.state.trainable < shardings.NOTABLE or not all(map(self._is_per_parameter, optimizers)):
+        if not is_open or self.state.trainable < zero.NOTABLE or not all(map(self._is_per_parameter, optimizers)):
             return (WHOLE,)
-        return shardings.worthwhile(self._loop.exact_updates(optimizers), self.state)
+        return zero.worthwhile(self._loop.exact_updates(optimizers), self.state)
 
     def resting(self, sharding: Sharding | None = None) -> Footprint:
         return cost_of(sharding or self.sharding, self.state, self.hardware).resting()
@@ -250,13 +237,9 @@ class Budgeting:
         self._most_resident = min(self._most_resident, solution.plan.sharding.resident)
         return int(self._most_resident)
 
-    def is_hopeless(self) -> bool:
-        """Tells whether the state alone is too much."""
-        return self._least_for_state() > self.budget
-
-    def _least_for_state(self) -> int:
-        constraints = self._constraints(TRAINING, self._held())
-        among = self._open if self.may_reshard else [self.sharding]
+    def least_for_state(self) -> int:
+        constraints = self.constraints(TRAINING, self._held())
+        among = self.shardings if self.may_reshard else [self.sharding]
         return solve([Candidate.of_state_alone(0, self.state)], replace(constraints, shardings=among), 0).peak
 
     def held(self) -> int:
@@ -269,10 +252,10 @@ class Budgeting:
     def _held(self) -> int:
         return self.held() + self.watch.overhead
 
-    def _gather(self, step: str) -> Callable[[Any], list[Any]]:
+    def gather(self, step: str) -> Callable[[Any], list[Any]]:
         return self._ranks.gather if step == TRAINING else lambda value: [value]
 
-    def _constraints(self, step: str, held: int | None = None) -> Constraints:
+    def constraints(self, step: str, held: int | None = None) -> Constraints:
         is_training = step == TRAINING
         hardware = replace(self.hardware, is_training=is_training, accumulation=self._loop.accumulation)
         is_chosen = self._options.engine_is_chosen
@@ -282,7 +265,7 @@ class Budgeting:
             hardware if is_chosen else replace(hardware, engine="torch"),
             [self.sharding],
             0,
-            max(self._gather(step)(self._held())) if held is None else held,
+            max(self.gather(step)(self._held())) if held is None else held,
             updates=self.updates(),
             host_room=self.host_room,
             may_offload=self.may_offload,
@@ -291,7 +274,7 @@ class Budgeting:
         )
 
     def _solve(self, step: str, candidates: Sequence[Candidate]) -> Solution:
-        return self.history(step).solve(candidates, self._constraints(step), self.budget)
+        return self.history(step).solve(candidates, self.constraints(step), self.budget)
 
     def _state_of(self, optimizers: Sequence[Optimizer]) -> ModelState:
         session = self._session
@@ -306,147 +289,14 @@ class Budgeting:
         self.notes.append(line)
         self._loop.log(line)
 
-    # When a measured step does not fit
-
-    def refusal(self, step: str, batch_size: int) -> OverBudgetError | None:
-        """Follows `learn`. Returns the error for a batch that no plan fits, unless another sharding would."""
-        history = self.history(step)
-        assert history.current
-        smallest, gather = history.current.solution, self._gather(step)
-        fits = all(gather(smallest.peak <= self.budget))
-        if step == TRAINING and self.may_reshard and not all(gather(fits and smallest.spares_nothing)):
-            smallest = self._consider_resharding(history.current)
-            fits = fits or self.next_sharding is not None
-        if step == TRAINING:
-            evaluation, self._unfit_evaluation = self._unfit_evaluation, None
-            evaluation = None if self.next_sharding else next(filter(None, gather(evaluation)), None)
-        else:
-            evaluation, fits = None, fits or self.next_sharding is not None
-        if fits and not evaluation:
-            self._needed_for_evaluation = max(self._needed_for_evaluation, smallest.peak * (step != TRAINING))
-            return None
-        needed = self._needed(smallest, history.current, step)
-        history.measurements.pop()  # the Tuner goes on with a smaller batch
-        history.current = history.measurements[-1] if history.measurements else None
-        if evaluation and max(gather(self._needed_for_evaluation)) >= needed:
-            return evaluation
-        error = self._worded(step, smallest, max(needed, *gather(self._needed_for_evaluation)), batch_size)
-        if not self._loop.is_sanity_checking:
-            return error
-        # The error is to name what the whole run needs, and training has yet to be measured.
-        if needed > self._needed_for_evaluation:
-            self._unfit_evaluation, self._needed_for_evaluation = error, needed
-        return None
-
-    def _under(self, sharding: Sharding, measurement: Measurement, constraints: Constraints, limit: int) -> Solution:
-        """Predicts a measured step under another sharding."""
-        candidates = measurement.candidates
-        if sharding.gathers(self.hardware):
-            usual, first = self._session.blocks.usual, candidates[0]
-            modes = {
-                name: [each for each in own if each in MODES[: 3 if name in usual else 1]] or own
-                for name, own in first.modes.items()
-            }
-            candidates = [Candidate(first.profiles, modes)]
-        return solve(candidates, replace(constraints, shardings=[sharding], most_resident=math.inf), limit)
-
-    def _consider_resharding(self, measurement: Measurement) -> Solution:
-        """Sets `next_sharding` if another is needed, or is much faster. Returns this rank's smallest solution."""
-        constraints = self._constraints(TRAINING)
-        others = [each for each in self._open if each[:2] != self.sharding[:2] or self.sharding.resident]
-        solutions = [
-            measurement.solution,
-            *(self._under(each, measurement, constraints, self.budget) for each in others),
-        ]
-        everyone = self._ranks.gather([(each.peak, *each.rank, -each.plan.sharding.resident) for each in solutions])
-        worst = [tuple(map(max, zip(*figures, strict=True))) for figures in zip(*everyone, strict=True)]
-        ranked = [
-            (earliness, seconds * (1 if index else _WORTH_RESHARDING), index, -resident)
-            for index, (peak, earliness, seconds, resident) in enumerate(worst)
-            if peak <= self.budget
-        ]
-        *_, index, resident = min(ranked, default=(0, 0))
-        if index:
-            self.next_sharding = solutions[index].plan.sharding._replace(resident=resident)
-        # Another sharding's peak is only predicted, so it must be notably lower.
-        margin = min(shardings.NOTABLE, worst[0][0] / 50)
-        return solutions[min(range(len(worst)), key=lambda at: worst[at][0] + margin * bool(at))]
-
-    def _needed(self, smallest: Solution, measurement: Measurement, step: str) -> int:
-        """Returns a budget under which a new run fits, also in its first step, whose sharding goes by the state."""
-        jitter = self._margin(max(self._gather(step)(smallest.peak)))
-        needed = max(self._gather(step)(smallest.peak)) + jitter
-        among = shardings.open_shardings(self._options, self.hardware)
-        if step == TRAINING and len(among) > 1 and not self._left_out:
-            constraints = self._constraints(TRAINING)
-            start = replace(constraints, shardings=among, most_resident=math.inf)
-            first = shardings.by_state(replace(start, baseline=start.held, held=0), needed)
-            peak = self._under(first, measurement, replace(constraints, updates=[WHOLE]), 0).footprint
-            needed = max(needed, *self._ranks.gather(peak.total - peak.optimizer + jitter))
-        return needed
-
-    def _margin(self, peak: int) -> int:
-        """Is added to a budget that is named."""
-        return (_JITTER if self.hardware.is_on_host else _JITTER // 4) + int(MAY_KEEP * peak)
-
-    def _worded(self, step: str, smallest: Solution, needed: int, batch_size: int) -> OverBudgetError:
-        session, peak = self._session, smallest.footprint
-        # Slices shrink no further than to a few rows, so it goes by what the blocks need as a whole.
-        whole = {
-            name: modes[: 1 + modes.index("layer")] if "layer" in modes else modes
-            for name, modes in smallest.candidate.modes.items()
-        }
-        search = replace(smallest.search, choices=replace(smallest.search.choices, modes=whole, measured={}))
-        activations = search.footprint(search.smallest()).activations
-        rest = needed - peak.activations
-        notes = [self._left_out]
-        if kept := [each.name for each in session.blocks.every if each.recompute.obstacle and not each.is_added]:
-            notes.append(f"{listed(kept)} cannot be recomputed; `strategy.report()` says why.")
-        if len(self._open) > 1 and not self.may_reshard:
-            notes.append("The ZeRO stage cannot change during this run. Try a higher `zero_stage`.")
-        return nothing_fits(
-            self._options,
-            self.budget,
-            smallest,
-            step=step,
-            needed=needed,
-            batch_size=batch_size,
-            fits=lambda rows: rest + activations * rows / batch_size <= self.budget,
-            lossy=lossy_savings(session.job.model, session.blocks.modules, self.state, peak),
-            note=" ".join(filter(None, notes)),
-        )
-
-    def refusal_after_failure(self, reached: int, failure: str) -> OverBudgetError | None:
-        """Returns the error for an allocation that failed in a measured step, if the budget had no room for it."""
-        if (least := max(reached, self._least_for_state())) <= self.budget:
-            return None
-        return OverBudgetError(
-            f"{self.asked} is too small: an allocation failed even under the plan that takes the least memory "
-            f"({failure}). "
-            f'The step needs at least memory_budget="{as_budget(least)}".'
-        )
-
     def _warn_unless_fitting(self, measurement: Measurement) -> None:
         if measurement.solution.peak > self.budget and len(self.updates()) > 1:
             self._session.job.notices.say(
                 "no longer fits",
                 f"From step {self._loop.step} on no plan fits {self.asked}, as the gradients must now be kept or the "
                 f"process holds more. The run goes on, and needs "
-                f'memory_budget="{as_budget(measurement.solution.peak + _JITTER)}".',
+                f'memory_budget="{as_budget(measurement.solution.peak + JITTER)}".',
             )
-
-    def gradient_error(self) -> Callable[[], PlanningError]:
-        """Returns what raises for a reader of a freed gradient. It outlives the run, so it holds no model."""
-        history, asked = self.history(TRAINING), self.asked
-
-        def error() -> PlanningError:
-            searches = [each.solution.search for each in history.measurements]
-            keeping = [replace(each, choices=replace(each.choices, updates=UPDATES[:2])) for each in searches]
-            needed = max((each.peak(each.smallest()) for each in keeping), default=0) + 2 * _JITTER
-            advice = f' The smallest that keeps the gradients is memory_budget="{as_budget(needed)}".' * bool(keeping)
-            return PlanningError(f"A weight's `.grad` was used, but {asked} leaves no room to keep it.{advice}")
-
-        return error
 
 
 def _for_all_ranks(candidates: Sequence[Candidate]) -> Candidate:

@@ -3,7 +3,6 @@
 import gc
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -18,18 +17,19 @@ from lightning_memopt.blocks.activation_offload import ActivationOffload
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.budget.batches import Shapes, rows_of, shapes_of
 from lightning_memopt.budget.controller import TRAINING, Budgeting
+from lightning_memopt.budget.excesses import Excesses
 from lightning_memopt.budget.lightning import Loop
 from lightning_memopt.budget.measuring import BlockTree, Measuring
 from lightning_memopt.budget.plan import DROPPING, IN_BACKWARD, IN_PARTS, WHOLE
 from lightning_memopt.budget.planner import Solution
 from lightning_memopt.budget.undo import Undo, Writes
+from lightning_memopt.budget.verdict import Verdict
 from lightning_memopt.device import HOST, device_of, heap
 from lightning_memopt.device.failures import failed_allocation
-from lightning_memopt.device.footprint import MIB, size
+from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.device.tiers import PinnedMemory
-from lightning_memopt.device.watch import Excess
 from lightning_memopt.errors import OverBudgetError, RecomputeError, summary
 from lightning_memopt.optim.freed_gradient import free_gradients
 from lightning_memopt.optim.in_backward import OptimizerInBackward
@@ -40,7 +40,6 @@ from lightning_memopt.session import Session
 _RETRIES = 3  # under half the activations, under the tightest plan, and as a measured step
 _NEAR_MISS = 4 * MIB
 _CORRECTION = 0.1  # of the activations
-_NOTABLY_HIGHER = 1.1
 _ROOM_FOR_SPEED = 512 * MIB  # for keeping freed memory, and for a compilation that the plan does not count
 _SPARE_COPY = 1 / 256  # of the budget, for weights that a step might write to
 _UPDATES_TO_LEARN = 3  # what it does write to. A teacher that begins as a copy does not move in the first
@@ -59,9 +58,7 @@ class Enforcement:
         if self._tier and device_of(job.device).is_host and folder and is_in_memory(folder):
             job.notices.say("tmpfs", f"offload_path={folder} is kept in RAM, so what moves there still takes memory.")
         self._offload = ActivationOffload(self._tier, self.watch, self._on_full_tier) if self._tier else None
-        self._excesses: dict[Any, Excess] = {}
-        self._times: Counter[str] = Counter()
-        self._unsaid: list[Excess] | None = []  # until it is known that the budget can be met
+        self._verdict, self.excesses = Verdict(session, budgeting), Excesses(self.watch, job, budgeting.asked)
         self._retries = self._most_offloaded = 0
         self._tree: BlockTree | None = None
         self._followed: Solution | None = None
@@ -108,7 +105,7 @@ class Enforcement:
             history.review()
         solution = None if self._is_strict else budgeting.plan(kind, self._shapes)
         self._attempt.enter_context(HOST.reserve_addresses())
-        self.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._loop.step}")
+        self.excesses.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._loop.step}")
         if kind != TRAINING and (training := budgeting.training_choice):
             self._attempt.callback(self._follow, training)
         if solution:
@@ -171,11 +168,11 @@ class Enforcement:
             self._offload if budgeting.may_offload and is_training else None,
             resident=resident,
             is_training=is_training,
-            is_strict=self._is_strict,
+            is_strict=self._is_strict or self._verdict.is_strict,
         )
         # While the optimizer's state is still to come, the gradients have its room.
         is_needed = is_training and IN_BACKWARD in updates and measuring.missing_state < budgeting.state.trainable
-        if is_needed and not budgeting.is_hopeless():
+        if is_needed and budgeting.least_for_state() <= self.watch.budget:
             self._use_update(IN_BACKWARD)
             measuring.meter.freed = self._freed
         if self._offload and is_training:
@@ -241,14 +238,12 @@ class Enforcement:
     def _hook_optimizers(self) -> None:
         """It has to come before their `step` begins, within which the plan is made."""
         for optimizer in set(self._session.optimizers) - self._chunked.keys():
-            self._chunked[optimizer] = OptimizerInBackward(
-                optimizer, self.watch.device, self._budgeting.gradient_error()
-            )
+            self._chunked[optimizer] = OptimizerInBackward(optimizer, self.watch.device, self._verdict.gradient_error())
             self._chunking.enter_context(self._chunked[optimizer].installed())
 
     def _free_spent_gradients(self) -> None:
         if self.are_gradients_spent and DROPPING in self._budgeting.updates():
-            free_gradients(weights_of(self._session.optimizers[0]), self._budgeting.gradient_error())
+            free_gradients(weights_of(self._session.optimizers[0]), self._verdict.gradient_error())
 
     def _must_update(self) -> bool:
         """A measured step updates during its backward pass only once the next gradients would not fit."""
@@ -326,9 +321,7 @@ class Enforcement:
         )
         if not obstacle:
             return summary(error) if failure else None
-        refusal = (
-            failure and self._measuring and budgeting.refusal_after_failure(self._reached(failure), summary(failure))
-        )
+        refusal = failure and self._measuring and self._verdict.after_failure(self._reached(failure), summary(failure))
         (refusal or error).add_note(f"Under {budgeting.asked} the batch was not run again, as {obstacle}.")
         if refusal:
             raise refusal from error
@@ -379,7 +372,7 @@ class Enforcement:
         if self._measuring:
             self._learn(self._measuring)
             return
-        excess = self.enter(f"between two steps, after step {self._loop.step}")
+        excess = self.excesses.enter(f"between two steps, after step {self._loop.step}")
         if (shortfall := max(watch.fullest + _NEAR_MISS, excess.peak if excess else 0) - watch.budget) > 0:
             history.tighten(_CORRECTION, at_least=shortfall)
         elif self._followed and offloaded > max(1.1 * self._followed.plan.offloaded + MIB, history.least_offloaded):
@@ -389,21 +382,24 @@ class Enforcement:
     def _learn(self, measuring: Measuring) -> None:
         budgeting, kind = self._budgeting, self._kind
         solution = budgeting.learn(kind, self._shapes, measuring.candidates())
-        refusal = budgeting.refusal(kind, rows_of(self._shapes))
+        refusal = self._verdict.refusal(
+            kind,
+            rows_of(self._shapes),
+            could_take_less=measuring.meter.could_take_less,
+            is_sanity_check=self._loop.is_sanity_checking,
+        )
         self._measuring = None
         if self._is_strict:
             budgeting.history(kind).tighten(0.5)
         if self._tier and not solution.plan.offloaded:
             self._tier.trim()
         self._follow(solution)
-        self._unsaid = self._unsaid or []
-        self.enter(f"between two steps, after step {self._loop.step}")
-        if refusal:  # it says more than a warning would
-            self._unsaid.clear()
-        elif not budgeting.is_refusal_due:
-            unsaid, self._unsaid = self._unsaid, None
-            for excess in unsaid:
-                self._say(excess)
+        self.excesses.hold()
+        self.excesses.enter(f"between two steps, after step {self._loop.step}")
+        if refusal:
+            self.excesses.discard()
+        elif not self._verdict.pending:
+            self.excesses.release()
         if kind == TRAINING:
             self._use_update(solution.plan.sharding.update)
             self._refusal = refusal if self._freed() else None  # the other weights are to be updated too
@@ -419,37 +415,6 @@ class Enforcement:
             "tier", f"Activations can no longer be {where} ({error}). The budget goes on without it."
         )
 
-    # Saying so
-
-    def enter(self, phase: str) -> Excess | None:
-        """Begins a phase of the run, and warns if the last one has passed the budget."""
-        if excess := self.watch.enter(phase):
-            self._say(excess)
-        return excess
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        outer = self.watch.phase
-        self.enter(name)
-        yield
-        self.enter(outer)
-
-    def _say(self, excess: Excess) -> None:
-        """Speaks of each cause once, unless it takes notably more."""
-        if self._unsaid is not None:
-            self._unsaid.append(excess)
-            return
-        cause = re.sub(r"\d+", "", excess.code or excess.phase)
-        if cause not in self._excesses or excess.peak > _NOTABLY_HIGHER * self._excesses[cause].peak:
-            self._excesses[cause], self._times[cause] = excess, self._times[cause] + 1
-            self._session.job.notices.say((cause, self._times[cause]), self._worded(excess))
-
-    def _worded(self, excess: Excess) -> str:
-        ranks = self._session.job.ranks
-        whose = f"The memory of rank {ranks.rank}" if ranks.size > 1 else "Memory"
-        code = f", while it ran {excess.code}" if excess.code else ""
-        return f"{whose} peaked at {size(excess.peak)}, above {self._budgeting.asked}, {excess.phase}{code}."
-
     def added_to(self, report: Report) -> Report:
         planned = [each.solution for history in self._budgeting.histories.values() for each in history.measurements]
         training = self._budgeting.training_choice
@@ -461,6 +426,6 @@ class Enforcement:
             measured_peak=self.watch.peak(),
             offloaded_activations=self._most_offloaded,
             retried_steps=self._retries,
-            budget_excesses=tuple(map(self._worded, self._excesses.values())),
+            budget_excesses=self.excesses.lines(),
             budget_notes=tuple(self._budgeting.notes),
         )

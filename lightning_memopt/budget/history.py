@@ -49,6 +49,10 @@ class History:
         self.current = measurement
         self.measurements = [*self.measurements[1 - _MOST_MEASUREMENTS :], measurement]
 
+    def drop_latest(self) -> None:
+        self.measurements.pop()
+        self.current = self.measurements[-1] if self.measurements else None
+
     def forget(self) -> None:
         """The model, or the way that it runs, has changed."""
         self.measurements, self.current = [], None

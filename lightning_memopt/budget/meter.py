@@ -117,6 +117,7 @@ class Meter:
         self.arrived = self.optimizer = 0
         self.freed: Callable[[], int] = int
         self.is_replaying = False
+        self.could_take_less = False  # some call has used the room that there was
         self._rules, self._watch, self._offload = rules, watch, offload
         self._forward: Call | None = None
         self._backward: list[Call] = []
@@ -211,6 +212,7 @@ class Meter:
             return block.mode
         room = 0 if rules.is_strict else self._watch.budget - self._watch.level() - rules.to_come
         is_tight = expected > _NEGLIGIBLE and 2 * min(expected, bound) > room
+        self.could_take_less |= expected > _NEGLIGIBLE and not is_tight
         is_tight &= not isinstance(call.forward, UnderCompiler)
         mode, has_parts = rules.recompute or "layer", False
         may_slice = rules.may_slice and not (self._decided.get(block) or block.recompute.obstacle)

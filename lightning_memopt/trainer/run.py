@@ -221,7 +221,7 @@ class Run:
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Names what the run does within this context, in case that passes a memory budget."""
-        return self.enforcement.phase(name) if self.enforcement else nullcontext()
+        return self.enforcement.excesses.phase(name) if self.enforcement else nullcontext()
 
     def close(self) -> None:
         self.is_open = False

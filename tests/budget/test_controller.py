@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.budget import baseline, controller, enforcement, measured, meter, prediction
+from lightning_memopt.budget import baseline, controller, enforcement, measured, meter, prediction, verdict
 from lightning_memopt.budget.cost import deepspeed_zero as deepspeed_cost
 from lightning_memopt.budget.cost import torch_zero as torch_cost
 from lightning_memopt.budget.plan import Hardware
@@ -48,10 +48,10 @@ def tensors_only():
     patch.setattr(prediction, "_WANDERING", 0)
     patch.setattr(prediction, "_GAPS_IN_STATE", 0)
     patch.setattr(baseline.Baseline, "_beyond_state", lambda self, planned: 0)
-    for name in ("_STILL_TO_COME", "_JITTER"):
-        patch.setattr(controller, name, 0)
+    for module, name in ((controller, "_STILL_TO_COME"), (verdict, "JITTER")):
+        patch.setattr(module, name, 0)
     patch.setattr(enforcement, "_NEAR_MISS", 0)
-    for module, name in ((meter, "_NEGLIGIBLE"), (meter, "MAY_KEEP"), (controller, "MAY_KEEP")):
+    for module, name in ((meter, "_NEGLIGIBLE"), (meter, "MAY_KEEP"), (verdict, "MAY_KEEP")):
         patch.setattr(module, name, 0)
     patch.setattr(measured, "_UNSEEN", 0)
     patch.setattr(watch, "device_of", lambda device: SimpleNamespace(in_use=int, peak=int))
