@@ -151,6 +151,7 @@ class Enforcement:
         updates, resident = budgeting.updates(), 0
         if known := budgeting.history(self._kind).current or budgeting.history(TRAINING).current:
             more = known.more_for(self._shapes) if known is budgeting.history(self._kind).current else 0
+            budgeting.history(TRAINING).unmeasured = more + known.solution.footprint.activations * bool(more)
             resident = max(budgeting.resident(known.solution) - more, 0)
             if known.solution.plan.sharding.earliness or known.solution.peak + more > self.watch.budget:
                 self._free_spent_gradients()

@@ -10,7 +10,6 @@ from lightning_memopt.budget.plan import MODES
 from lightning_memopt.budget.planner import Candidate, Constraints, Solution, solve
 
 _STEEPEST_GROWTH = 3  # memory can grow as this power of a batch's size, as for attention between pairs
-_LIKELY_GROWTH = 2
 _MOST_MEASUREMENTS = 16
 
 
@@ -33,7 +32,7 @@ class Measurement:
         search, planned = self.solution.search, self.solution.footprint.activations
         least = search.footprint(search.smallest()).activations
         factor = growth(shapes, self.shapes)
-        return max(int(least * (factor if factor < math.inf else 2) ** _LIKELY_GROWTH) - planned, 0)
+        return max(int(least * (factor if factor < math.inf else 2)) - planned, 0)
 
 
 class History:
@@ -44,9 +43,10 @@ class History:
         self.recomputed: set[str] = set()  # the blocks that had to be, against the plan
         self.least_offloaded = 0
         self.is_due = False
+        self.unmeasured = 0  # what the batch that is being measured is expected to add
 
     def add(self, measurement: Measurement) -> None:
-        self.current = measurement
+        self.current, self.unmeasured = measurement, 0
         self.measurements = [*self.measurements[1 - _MOST_MEASUREMENTS :], measurement]
 
     def drop_latest(self) -> None:

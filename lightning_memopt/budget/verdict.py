@@ -71,7 +71,9 @@ class Verdict:
         def error() -> PlanningError:
             searches = [each.solution.search for each in history.measurements]
             keeping = [replace(each, choices=replace(each.choices, updates=UPDATES[:2])) for each in searches]
-            needed = _with_margin(max((each.peak(each.smallest()) for each in keeping), default=0) + JITTER)
+            needed = _with_margin(
+                max((each.peak(each.smallest()) for each in keeping), default=0) + JITTER + history.unmeasured
+            )
             advice = f' The smallest that keeps the gradients is memory_budget="{as_budget(needed)}".' * bool(keeping)
             return PlanningError(f"A weight's `.grad` was used, but {asked} leaves no room to keep it.{advice}")
 

@@ -1,7 +1,7 @@
 """Defers the logits of a model's vocabulary projections during a step, and reports the outcome."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -118,9 +118,6 @@ class ChunkedLoss:
             for tensor in list(head.tensors.values()):
                 if tensor.is_gradient == gradients:
                     tensor.compute(reason)
-
-    def suspended(self) -> AbstractContextManager[None]:
-        return attributes(self, _is_in_step=False)
 
     def limit_pieces(self, rows: int | None) -> None:
         """Follows a budget's plan: a piece has at most `rows`, and logits with more rows than a piece are chunked."""

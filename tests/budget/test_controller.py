@@ -1,5 +1,6 @@
 """What `memory_budget` chooses in a real fit, against plain Lightning. `test_budget_holds.py` measures the peaks."""
 
+import contextlib
 import copy
 import re
 from functools import partial
@@ -9,18 +10,19 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptStrategy
-from lightning_memopt.budget import baseline, controller, enforcement, measured, meter, prediction, verdict
+from lightning_memopt.budget import baseline, controller, enforcement, measured, meter, prediction, sharding, verdict
 from lightning_memopt.budget.cost import deepspeed_zero as deepspeed_cost
 from lightning_memopt.budget.cost import torch_zero as torch_cost
 from lightning_memopt.budget.plan import Hardware
 from lightning_memopt.device import watch
 from lightning_memopt.errors import PlanningError
 from tests.support.device import AMPLE, DEVICE
-from tests.support.models import Attending, Residual, Stack, Task, attending, gpt2, tokens
+from tests.support.models import VOCABULARY, Attending, Residual, Stack, Task, attending, gpt2, tokens
 from tests.support.optimizers import Lamb, Normalizing
 from tests.support.training import (
     assert_same_training,
@@ -343,3 +345,67 @@ def test_under_tensor_parallelism(ranks):
         torch.testing.assert_close(losses, expected.model.losses)
         assert set(chosen) != {"off"}
         assert notices == []
+
+
+def test_the_tuner_finds_the_largest_batch_that_fits(small):
+    class Tunable(Task):
+        batch_size = 1
+
+        def train_dataloader(self):
+            return DataLoader(tokens([(self.batch_size, 64)] * 1024), batch_size=None)
+
+    def fits(rows):
+        with contextlib.suppress(PlanningError):
+            return fit(dropping, budget("1MiB"), tokens([(rows, 64)]))
+
+    found = Tuner(make_trainer(budget("1MiB"), limit_val_batches=0)).scale_batch_size(Tunable(dropping()), init_val=8, steps_per_trial=1)
+    assert fits(found) and not fits(2 * found)
+
+
+def moves_up(accumulation, kind):
+    def build():
+        return Task(wide(), lambda model: kind(model.parameters(), 1e-3, eps=1e-3))
+
+    batches, settings = tokens([(16, 64)] * 4), {"accumulate_grad_batches": accumulation, "gradient_clip_val": 0.1}
+    with pytest.raises(PlanningError) as caught:
+        fit(build, budget("1MiB", zero_stage=0), batches, **settings)
+    limit = (int(re.search(r'fits is memory_budget="(\d+)MiB', str(caught.value))[1]) - 1) * KIB * KIB
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharding, "_RESERVE", -1)  # as if the activations were next to nothing
+        run = fit_like_plain(build, budget(limit), batches, **settings)
+        run.trainer.save_checkpoint("moved.ckpt")
+        resumed = fit(build, budget(limit), batches, ckpt_path="moved.ckpt", max_epochs=2, **settings)
+    return [(each.report.zero_stage, len(each.report.budget_notes)) for each in (run, resumed)]
+
+
+class OwnAdam(torch.optim.AdamW):
+    """Is not PyTorch's own, so the move waits until it has made its first update."""
+
+
+@pytest.mark.parametrize(("accumulation", "kind"), [(2, torch.optim.AdamW), (1, OwnAdam)])
+@pytest.mark.exhaustive_but("2-AdamW")
+def test_a_stage_that_proves_too_low_is_raised_and_a_resumed_run_starts_from_it(ranks, accumulation, kind):
+    for (stage, moves), resumed in ranks.run(2, on_ranks, moves_up, accumulation, kind):
+        assert stage and moves == 1 and resumed == (stage, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"offload_path": "disk", "zero_stage": 0}], ids=["recompute", "offload"])
+def test_a_block_that_cannot_be_sliced_gives_way_to_its_parts(small, options):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(VOCABULARY, 16), nn.Linear(16, 1)
+            self.message = nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 16))
+            self.update = nn.GRUCell(16, 16)
+
+        def forward(self, input_ids, labels):
+            nodes = self.embed(input_ids.flatten())
+            for _ in range(8):
+                nodes = self.update(self.message(nodes.roll(1, 0)), nodes)
+                assert nodes.isfinite().all()
+            return self.head(nodes).square().mean()
+
+    batches = tokens([(16, 64)] * 2)
+    run = fit_like_plain(Network, budget(peak_with(Network, batches) / 4, **options), batches)
+    assert run.notices == []
+    assert run.report.offloaded_activations if options else "net.message" in {each.name for each in run.report.layers}

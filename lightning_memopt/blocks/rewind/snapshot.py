@@ -15,7 +15,7 @@ from lightning_memopt.blocks.rewind.copies import Copy, Values, can_copy, copy_o
 from lightning_memopt.blocks.rewind.reach import Reach
 from lightning_memopt.blocks.rewind.tables import Table, is_new
 from lightning_memopt.blocks.rewind.variables import Variable, read, write
-from lightning_memopt.device.random import RandomState, keeping_random_state
+from lightning_memopt.device.random import RandomState
 from lightning_memopt.engine.conditions import Conditions
 from lightning_memopt.errors import RecomputeError
 
@@ -177,16 +177,6 @@ class Snapshot:
             _set_state(generator, state)
         for copy in copies:
             copy.restore()
-
-
-@contextmanager
-def keeping_generators(module: nn.Module, *others: Any) -> Iterator[None]:
-    """Rewinds only the random streams: the global ones, and those that the module and the other objects reach."""
-    found = Reach(module, dict(enumerate(others)), with_weights=False).generators
-    with keeping_random_state(), ExitStack() as stack:
-        for generator in (each for _, each in found if not isinstance(each, random.SystemRandom)):
-            stack.callback(_set_state, generator, _state_of(generator))
-        yield
 
 
 def _contents_of(place: Any) -> Any:
