@@ -134,7 +134,9 @@ class Budgeting:
         if len(self.shardings) > 1 or self.shardings[0].is_divisible:
             held = self._held() + _STILL_TO_COME * self.hardware.is_on_host
             constraints = replace(self.constraints(TRAINING, 0), baseline=max(self._ranks.gather(held)))
-            self._adopt(zero.by_state(replace(constraints, shardings=self.shardings), self.budget))
+            self._adopt(
+                zero.by_state(replace(constraints, shardings=self.shardings), self.budget, may_move_up=self.can_move)
+            )
 
     def _leave_out_unusable(self, optimizers: Sequence[Optimizer]) -> bool:
         """Returns whether there were any. The first sharding is the one that the options ask for."""
@@ -157,10 +159,13 @@ class Budgeting:
         return zero.settings_for(self.sharding, self._options.zero)
 
     @property
+    def can_move(self) -> bool:
+        return self._options.tensor_parallel == 1 and self._options.zero.backend != "deepspeed"
+
+    @property
     def may_reshard(self) -> bool:
-        is_fixed = self._options.tensor_parallel > 1 or self._options.zero.backend == "deepspeed"
         is_open = len(self.shardings) > 1 or (self.sharding.resident and not self.sharding.is_mapped(self.hardware))
-        return bool(is_open) and not is_fixed and self._reshardings < _MOST_RESHARDINGS
+        return bool(is_open) and self.can_move and self._reshardings < _MOST_RESHARDINGS
 
     @contextmanager
     def resharding(self) -> Iterator[ZeroSettings]:

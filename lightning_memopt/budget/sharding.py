@@ -19,7 +19,7 @@ from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
 
 NOTABLE = 16 * MIB
 # Of the room, for activations. They have more in the first step, when the optimizer has no state yet.
-_RESERVE, _RESERVE_UNDER_OFFLOAD = 0.1, 0.25
+_RESERVE, _LARGER_RESERVE = 0.1, 0.25
 
 
 def as_set(options: Options) -> Sharding:
@@ -52,7 +52,7 @@ def open_shardings(options: Options, hardware: Hardware) -> list[Sharding]:
     return shardings
 
 
-def by_state(constraints: Constraints, budget: float) -> Sharding:
+def by_state(constraints: Constraints, budget: float, *, may_move_up: bool) -> Sharding:
     """Returns the fastest sharding that leaves activations some room, before any have been measured."""
 
     def leaving(share: float, among: Sequence[Sharding]) -> tuple[Sharding, int]:
@@ -60,11 +60,10 @@ def by_state(constraints: Constraints, budget: float) -> Sharding:
         solution = solve([candidate], replace(constraints, shardings=among, may_offload=False), budget)
         return solution.plan.sharding._replace(update=WHOLE), solution.peak
 
-    # DeepSpeed's stage cannot be raised later.
-    share = _RESERVE if all(each.backend != "deepspeed" for each in constraints.shardings) else _RESERVE_UNDER_OFFLOAD
+    share = _RESERVE if may_move_up else _LARGER_RESERVE
     (sharding, peak), (first, first_peak) = (leaving(share, constraints.shardings[:count]) for count in (None, 1))
     sharding = first if peak > budget and first_peak - peak < min(NOTABLE, first_peak / 50) else sharding
-    return leaving(_RESERVE_UNDER_OFFLOAD, [sharding])[0] if sharding.is_divisible else sharding
+    return leaving(_LARGER_RESERVE, [sharding])[0] if sharding.is_divisible else sharding
 
 
 def worthwhile(updates: Sequence[str], state: ModelState) -> tuple[str, ...]:

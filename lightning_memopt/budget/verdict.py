@@ -119,7 +119,11 @@ class Verdict:
         if step == TRAINING and len(among) > 1 and not budgeting.left_out:
             constraints = budgeting.constraints(TRAINING)
             start = replace(constraints, shardings=among, most_resident=math.inf, baseline=constraints.held, held=0)
-            first = self._under(shardings.by_state(start, needed), measurement, replace(constraints, updates=[WHOLE]))
+            first = self._under(
+                shardings.by_state(start, needed, may_move_up=budgeting.can_move),
+                measurement,
+                replace(constraints, updates=[WHOLE]),
+            )
             peak = first.search.footprint(first.search.smallest())
             needed = max(needed, *gather(_with_margin(peak.total - peak.optimizer)))
         return needed

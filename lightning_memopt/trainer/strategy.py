@@ -52,8 +52,8 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         tensor_parallel: How many ranks split each layer, as in Megatron. The rest of the parallelism is over data.
         tensor_parallel_plan: Name globs mapped to `"column"`, `"row"`, the sizes of a fused column's parts,
             `"shared"` or `"divide"`. GPT-2, BART and Hugging Face models that declare a plan need none.
-        memory_budget: The most that a device may hold, as `"6GiB"`, `"80%"` or bytes. The strategy chooses the
-            fastest plan among the options left unset, and holds the run to the budget while it goes.
+        memory_budget: The most that the process may take of a device, as `"6GiB"`, `"80%"` or bytes. The strategy
+            measures the first step, chooses the fastest plan among the options left unset, and holds the run to it.
         sharded_checkpoints: Each rank writes its own shard into a folder, instead of rank 0 one ordinary file.
         deepspeed_config: Further DeepSpeed settings, as a dict or a JSON file.
         cache_dir: Where ONNX graphs and their timings are cached. By default the platform's user cache.
