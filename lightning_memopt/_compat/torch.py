@@ -151,6 +151,8 @@ PLANNER = Feature(
         "torch._subclasses.fake_tensor:FakeTensorMode",
         "torch.utils._pytree:tree_flatten",
         "torch:_C._storage_Use_Count",
+        "torch:_foreach_norm",
+        "torch:nn.parallel.DistributedDataParallel._remove_autograd_hooks",
         "torch:UntypedStorage._cdata",
     ),
 )

@@ -115,7 +115,9 @@ class Blocks:
         if self._heads is not None:
             owners = Counter(module for block in outermost.values() for module in block.modules())
             taken = {*self._heads, *(module for module, count in owners.items() if count > 1)}
-            for block in {self._every[module] for module in outermost.values()} - self._substitutes.keys():
+            served = [self._every[module] for module in outermost.values()]
+            served += [self._every[each] for block in served for each in block.segments if each in self._every]
+            for block in set(served) - self._substitutes.keys():
                 self._substitutes[block] = Substitutes(block, self._setup, taken, may_add_blocks=self._may_add_blocks)
 
     def _with_substitutes(self, block: Block) -> list[Block]:
@@ -156,7 +158,8 @@ class Blocks:
                         block.policy, in_step=True, is_measured=self._is_measured, guard=guard, usage=usage, meter=meter
                     )
                     stack.callback(block.end_step)
-                if is_training and owner in self._substitutes:
+                is_cut = any(self._every.get(each) in self._substitutes for each in owner.segments)
+                if is_training and owner in self._substitutes and not is_cut:
                     stack.enter_context(self._substitutes[owner].installed())
             yield
 

@@ -1,6 +1,8 @@
 """Runs a block on slices of its batch or of its tokens, so that only one slice's activations exist at a time."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -75,11 +77,12 @@ class Slicing:
                 return None
             if size <= known.size:
                 return replace(known, size=size)
-        cut = find_cut(self._block, forward, (args, kwargs), fake_tensor_mode(), most_slices)
-        if known is None or (known.dim, known.arguments) != (cut.dim, cut.arguments):
-            rows = min(_ROWS_IN_TRIAL, cut.size // slices_of(cut.size, most_slices))
-            few = [_first(leaf, cut.dim, rows) if at in cut.arguments else leaf for at, leaf in enumerate(leaves)]
-            self._try(forward, rebuild(few), replace(cut, size=rows))
+        with _collecting_garbage():
+            cut = find_cut(self._block, forward, (args, kwargs), fake_tensor_mode(), most_slices)
+            if known is None or (known.dim, known.arguments) != (cut.dim, cut.arguments):
+                rows = min(_ROWS_IN_TRIAL, cut.size // slices_of(cut.size, most_slices))
+                few = [_first(leaf, cut.dim, rows) if at in cut.arguments else leaf for at, leaf in enumerate(leaves)]
+                self._try(forward, rebuild(few), replace(cut, size=rows))
         self._cuts[key] = cut
         return cut
 
@@ -90,6 +93,26 @@ class Slicing:
         args, kwargs = arguments
         if objection := ParityCheck(self._block, args, kwargs, rows=None).objection(forward, in_halves, lambda: None):
             raise NoCut(f"in a parity check {objection}")
+
+
+@contextmanager
+def _collecting_garbage() -> Iterator[None]:
+    """An exception in a cycle keeps the frames of all its callers, and so the step's tensors.
+
+    With the collector off meanwhile, such cycles stay in the youngest generation, which is quick to collect.
+    """
+    was_enabled, reason = gc.isenabled(), None
+    gc.disable()
+    try:
+        yield
+    except NoCut as error:
+        reason = str(error)
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
+    if reason:
+        raise NoCut(reason)
 
 
 def _first(tensor: Tensor, dim: int, rows: int) -> Tensor:

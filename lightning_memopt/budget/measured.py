@@ -140,7 +140,7 @@ class MeasuredStep:
 
     def _known(self, call: Call) -> list[Span]:
         """Returns what a call has surely held."""
-        if call.children:
+        if call.children or call.block.is_walked:
             return []
         kept = (call.inputs if call.usage.total else 0) + call.usage.kept
         return self._between(call, kept) + self._within(call, kept + call.usage.total / call.slices + call.outputs)

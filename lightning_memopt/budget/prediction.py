@@ -31,7 +31,7 @@ class _Overheads:
 
 
 _OVERHEADS = {
-    "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 0.08, (0.25, 0.25), 40 * MIB, 0.2, 8 * MIB),
+    "cpu": _Overheads(35 * MIB, 40 * MIB, 10 * MIB, 0.08, (0.25, 0.25), 32 * MIB, 0.2, 16 * MIB),
     "cuda": _Overheads(80 * MIB, 0, 0, 0.1, (0, 0)),
 }
 

@@ -15,6 +15,7 @@ from lightning_memopt.budget.prediction import Predictor, Step
 from lightning_memopt.device.footprint import Footprint
 
 _SPARE = 0.05  # of the budget
+_PAGING = 16 << 20  # that mapped files may be ahead of the thread that drops their pages
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class Search:
         peak = self.footprint(self._with_resident(plan, 1))
         # What FSDP2 holds cannot move during the run, so room must stay for larger batches.
         is_mapped = plan.sharding.is_mapped(self.predictors[0].hardware)
-        room = budget - peak.total - (0 if is_mapped else max(peak.activations / 2, _SPARE * budget))
+        room = budget - peak.total - (_PAGING if is_mapped else max(peak.activations / 2, _SPARE * budget))
         filled = self._with_resident(plan, min(most, room))
         return self._with_resident(plan, filled.sharding.resident - max(self.peak(filled) - budget, 0))
 

@@ -43,8 +43,9 @@ def test_each_private_name_of_pytorch_belongs_to_a_feature_or_is_looked_up_with_
     used = {name for name in used if name.startswith("_") and not name.endswith("__")}
     needs = (path for feature in features_of(torch_compat) for path in feature.needs)
     declared = {part for path in needs for part in path.replace(":", ".").split(".")}
-    of_instances = {"_boxed_call", "_buffers", "_forward_cls", "_sequence_nr"}
+    of_instances = {"_boxed_call", "_buffers", "_forward_cls", "_input_metadata", "_sequence_nr"}
     of_instances |= {"_local_tensor", "_sharded_param_data", "_spec"}
+    of_instances |= {"_host_emptyCache"}  # only where PyTorch lacks the public name
     assert used - declared == of_instances
 
 

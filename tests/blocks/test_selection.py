@@ -90,12 +90,12 @@ def test_a_flat_sequential_is_cut_into_segments():
 
 
 @pytest.mark.usefixtures("small")
-def test_a_budget_finds_them_before_the_first_step():
+def test_a_budget_finds_them_in_the_first_step():
     def build():
         return Squaring(Flat())
 
     run = fit_like_plain(build, budget(0.6 * peak_with(build, ROWS)), ROWS[:1], tolerance=1e-4)
-    assert all(each.name.startswith("net[") for each in run.report.layers)
+    assert any(each.name.startswith("net[") and each.recompute != "off" for each in run.report.layers)
 
 
 @pytest.mark.parametrize(("inside", "cause"), [(True, "block net holds"), (False, "outside any module")])

@@ -349,7 +349,7 @@ def test_under_tensor_parallelism(ranks):
 
 def test_the_tuner_finds_the_largest_batch_that_fits(small):
     class Tunable(Task):
-        batch_size = 1
+        batch_size, validation_step = 1, L.LightningModule.validation_step
 
         def train_dataloader(self):
             return DataLoader(tokens([(self.batch_size, 64)] * 1024), batch_size=None)
@@ -358,7 +358,7 @@ def test_the_tuner_finds_the_largest_batch_that_fits(small):
         with contextlib.suppress(PlanningError):
             return fit(dropping, budget("1MiB"), tokens([(rows, 64)]))
 
-    found = Tuner(make_trainer(budget("1MiB"), limit_val_batches=0)).scale_batch_size(
+    found = Tuner(make_trainer(budget("1MiB"))).scale_batch_size(
         Tunable(dropping()), init_val=8, steps_per_trial=1
     )
     assert fits(found) and not fits(2 * found)

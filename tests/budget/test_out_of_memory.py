@@ -98,6 +98,8 @@ def test_the_batch_runs_again_with_the_same_result(failures, settings):
     assert run.report.retried_steps == len(*failures.values())
     [notice] = run.notices
     assert "runs again under a tighter plan" in notice
+    if failures == {"backward": [0]}:  # the first step has no plan to tighten
+        return
     if DEVICE == "cuda":  # where the tighter plan offloads activations
         unbroken, _ = run_with(roomy(), Stateful, **settings)
         assert "validation" in settings or run.report.predicted_peak < unbroken.report.predicted_peak

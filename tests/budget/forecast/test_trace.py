@@ -172,7 +172,7 @@ def test_a_trace_leaves_no_mark(capsys):
     model, [batch] = Busy(), tokens([(4, 8)])
     dry_run = rehearsal_of(model, Hardware("cpu", "ort"))
     before, weights, labels = streams(), list(model.parameters()), batch["labels"].clone()
-    assert len(dry_run.profile(batch).trained) == len(weights)
+    assert dry_run.profile(batch).gradients.sum(0).max() == sum(weight.nbytes for weight in weights)
     assert streams() == before
     assert model.generator.random() == np.random.default_rng(0).random()
     assert torch.equal(batch["labels"], labels)
