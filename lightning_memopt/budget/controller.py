@@ -172,6 +172,7 @@ class Budgeting:
         assert self.next_sharding
         self._adopt(self.next_sharding)
         self.next_sharding, self._reshardings = None, self._reshardings + 1
+        self._most_resident = math.inf
         self.note(f"`memory_budget` moves to {described_sharding(self.sharding)}, now that a step has been measured.")
         with self.setting_up():
             yield self._settings()

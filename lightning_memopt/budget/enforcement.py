@@ -101,8 +101,9 @@ class Enforcement:
         session, budgeting, history = self._session, self._budgeting, self._budgeting.history(kind)
         self._kind, self._batch, self._measuring = kind, batch, None
         self._shapes = shapes_of(batch)  # the step may change it
-        if history.current and not self.watch.has_room(history.current.solution.needs[0]):  # something has come to stay
-            history.review()
+        last = history.current and history.current.solution
+        if last and last.plan.sharding.earliness != 1 and not self.watch.has_room(last.needs[0]):
+            history.review()  # something has come to stay, and it is not gradients that are about to be freed
         solution = None if self._is_strict else budgeting.plan(kind, self._shapes)
         self._attempt.enter_context(HOST.reserve_addresses())
         self.excesses.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._loop.step}")
@@ -127,6 +128,8 @@ class Enforcement:
                 history.recomputed |= guard.recomputed
                 history.review()
         loss = output.get("loss") if isinstance(output, Mapping) else output
+        if kind == TRAINING and self._update == IN_BACKWARD and IN_BACKWARD not in budgeting.updates():
+            self._use_update(IN_PARTS)  # the step itself has changed a setting
         if kind == TRAINING and self._update == IN_BACKWARD and isinstance(loss, Tensor):
             for optimizer in self._chunked.values():
                 self._attempt.enter_context(optimizer.during_backward(loss, session.blocks.modules, self._must_update))
@@ -151,7 +154,7 @@ class Enforcement:
         updates, resident = budgeting.updates(), 0
         if known := budgeting.history(self._kind).current or budgeting.history(TRAINING).current:
             more = known.more_for(self._shapes) if known is budgeting.history(self._kind).current else 0
-            budgeting.history(TRAINING).unmeasured = more + known.solution.footprint.activations * bool(more)
+            budgeting.history(self._kind).unmeasured = more + known.solution.footprint.activations * bool(more)
             resident = max(budgeting.resident(known.solution) - more, 0)
             if known.solution.plan.sharding.earliness or known.solution.peak + more > self.watch.budget:
                 self._free_spent_gradients()

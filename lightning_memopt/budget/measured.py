@@ -67,7 +67,7 @@ class MeasuredStep:
             blocks={name: {mode: self._cost(own, mode, grid) for mode in modes[name]} for name, own in blocks.items()},
             graphs=len({type(call.block.module) for call in self.calls}),
             turnover=(0, 3 * max((call.saved for call in calls), default=0)),
-            entries={name: max(own[-1].forward[0] - 1, 0) // stride for name, own in blocks.items()},
+            entries={name: max(min(own[-1].forward, default=0) - 1, 0) // stride for name, own in blocks.items()},
             working={name: max(call.saved for call in own) for name, own in blocks.items()},
             unsliced={name: why for name, own in blocks.items() if (why := own[0].block.slicing.obstacle)},
             generated_kernels=sum(call.generated for call in self.calls),
@@ -140,7 +140,7 @@ class MeasuredStep:
 
     def _known(self, call: Call) -> list[Span]:
         """Returns what a call has surely held."""
-        if call.children or call.block.is_walked:
+        if call.children or not call.forward:
             return []
         kept = (call.inputs if call.usage.total else 0) + call.usage.kept
         return self._between(call, kept) + self._within(call, kept + call.usage.total / call.slices + call.outputs)
@@ -150,7 +150,8 @@ class MeasuredStep:
 
     def _between(self, call: Call, count: float) -> list[Span]:
         """Returns the moments at which the call's saved tensors wait for a backward pass."""
-        own = self._own(call)
+        if not (own := self._own(call)):  # a Sequential that the step walks has none
+            return [(count, 0, len(self.moments))]
         starts = [*(start for start, _ in own[1:]), *[len(self.moments)] * call.is_kept]
         return [(count, stop, start) for (_, stop), start in zip(own, starts, strict=False)]
 

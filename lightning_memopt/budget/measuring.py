@@ -123,16 +123,7 @@ class Measuring:
             present = -max(gradients - self._gradients, 0) * (1 - share)
         activations = peak - budgeting.held() - (resting.total - np.maximum(resting.optimizer - optimizer, 0)) - present
         walked = [
-            Call(
-                session.blocks.block_of(self._tree.modules[name]),
-                None,
-                "layer",
-                0,
-                usage,
-                is_kept=False,
-                forward=[0],
-                backward=[len(peak) - 1],
-            )
+            Call(session.blocks.block_of(self._tree.modules[name]), None, "layer", 0, usage)
             for name, usage in self._walks.items()
             if usage.total
         ]

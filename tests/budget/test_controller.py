@@ -358,9 +358,7 @@ def test_the_tuner_finds_the_largest_batch_that_fits(small):
         with contextlib.suppress(PlanningError):
             return fit(dropping, budget("1MiB"), tokens([(rows, 64)]))
 
-    found = Tuner(make_trainer(budget("1MiB"))).scale_batch_size(
-        Tunable(dropping()), init_val=8, steps_per_trial=1
-    )
+    found = Tuner(make_trainer(budget("1MiB"))).scale_batch_size(Tunable(dropping()), init_val=8, steps_per_trial=1)
     assert fits(found) and not fits(2 * found)
 
 
