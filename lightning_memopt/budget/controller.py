@@ -238,6 +238,10 @@ class Budgeting:
     def resting(self, sharding: Sharding | None = None) -> Footprint:
         return cost_of(sharding or self.sharding, self.state, self.hardware).resting()
 
+    def movable(self) -> int:
+        """Returns the most that another sharding could take off the device now."""
+        return self.state.weights + self.state.trainable + self.baseline.optimizer_state()
+
     def resident(self, solution: Solution) -> int:
         """Returns how much of the state stays out of mapped files. It only ever shrinks, or it would go to and fro."""
         self._most_resident = min(self._most_resident, solution.plan.sharding.resident)

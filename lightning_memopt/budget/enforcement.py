@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_memopt._compat.scoped import attributes
@@ -24,6 +24,7 @@ from lightning_memopt.budget.plan import DROPPING, IN_BACKWARD, IN_PARTS, WHOLE
 from lightning_memopt.budget.planner import Solution
 from lightning_memopt.budget.undo import Undo, Writes
 from lightning_memopt.budget.verdict import Verdict
+from lightning_memopt.budget.wording import described_sharding
 from lightning_memopt.device import HOST, device_of, heap
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.device.footprint import MIB
@@ -50,7 +51,9 @@ _REQUEST = re.compile(r"ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 class Enforcement:
     """Build it on every rank. It uses collectives only through `Budgeting`, and only for training."""
 
-    def __init__(self, loop: Loop, session: Session, budgeting: Budgeting) -> None:
+    def __init__(self, loop: Loop, session: Session, budgeting: Budgeting, reshard: Callable[[], None]) -> None:
+        """`reshard` moves the run to `budgeting.next_sharding`, if there is one."""
+        self._reshard = reshard
         self._loop, self._session, self._budgeting, self.watch = loop, session, budgeting, budgeting.watch
         job, folder = session.job, session.options.zero.offload_path
         with job.ranks.failing_together():
@@ -76,7 +79,6 @@ class Enforcement:
         self._undo: Undo | None = None
         self._guard: MemoryGuard | None = None
         self._measuring: Measuring | None = None
-        self._overwritten: Callable[[], set[nn.Parameter]] = set
         self._is_strict = False
         self._attempt = ExitStack()  # from a step's forward pass to the end of its backward pass
 
@@ -209,12 +211,13 @@ class Enforcement:
         if self._undo:
             return
         model, writes, is_learning = self._session.job.model, self._writes, self._is_learning
-        weights, copied = list(model.parameters()), set(writes.weights)
-        if is_learning and self._budgeting.state.weights < _SPARE_COPY * self.watch.budget:
-            copied.update(weight for weight in weights if not weight.requires_grad)
+        weights = list(model.parameters())
         # To read the files once more would slow each step down.
         watched = (each for each in weights if is_learning or not (self._session.mapped and is_on_file(each)))
-        self._overwritten = writes.watch(watched, self._batch)
+        writes.begin_step(watched, self._batch)
+        copied = set(writes.weights)
+        if is_learning and self._budgeting.state.weights < _SPARE_COPY * self.watch.budget:
+            copied.update(weight for weight in weights if not weight.requires_grad)
         others, writes_batch = self._loop.state_of_step(), writes.to_batch or is_learning
         self._undo = Undo(model, self._batch, others, copied, writes_batch=writes_batch)
 
@@ -300,6 +303,8 @@ class Enforcement:
                 gc.collect()  # the failed step's graph
                 if failure:
                     self._tighten_after(attempt, failure)
+                if failure and self._kind == TRAINING and not self._is_in_update:
+                    self._reshard()
             self._correct()
         solution = self._budgeting.training_choice
         if self._is_in_update and solution and solution.peak <= self.watch.budget:
@@ -316,19 +321,29 @@ class Enforcement:
         if refuses_hooks:
             budgeting.may_offload = False
             budgeting.note("`memory_budget` offloads no activations, as `torch.func` allows no saved-tensor hooks.")
+        self._writes.look()
         is_repeatable = self._undo and refuses_hooks and self.are_gradients_spent  # no rank has begun its backward pass
         obstacle = None if is_repeatable else self._why_no_undo()
         if self._is_strict or attempt == _RETRIES:
             obstacle = "it has failed under the tightest plan too. Less memory is free than the budget allows for"
         obstacle = obstacle or (
-            self._undo.obstacle(self._overwritten()) if self._undo else "it failed before the step began"
+            self._undo.obstacle(self._writes.changed()) if self._undo else "it failed before the step began"
         )
         if not obstacle:
+            may_move = self._measuring and self._kind == TRAINING and budgeting.may_reshard and not self._is_in_update
+            if (
+                failure
+                and may_move
+                and self._reached(failure) > self.watch.budget >= self._reached(failure) - budgeting.movable()
+            ):
+                budgeting.next_sharding = budgeting.shardings[-1]
             return summary(error) if failure else None
         refusal = failure and self._measuring and self._verdict.after_failure(self._reached(failure), summary(failure))
         (refusal or error).add_note(f"Under {budgeting.asked} the batch was not run again, as {obstacle}.")
         if refusal:
             raise refusal from error
+        if failure and self._measuring and len(budgeting.shardings) > 1:
+            error.add_note(f"It may fit with {described_sharding(budgeting.shardings[-1])}, if you set that.")
         raise error
 
     def _reached(self, failure: BaseException) -> int:
@@ -361,7 +376,8 @@ class Enforcement:
             self._updates_in_last_step = self._undo.updates
         self._steps += self._kind == TRAINING
         self._undo = self._measuring = self._batch = None
-        self._overwritten, self._is_strict = set, False
+        self._is_strict = False
+        self._writes.end_step()
 
     # Learning from a step
 
@@ -372,7 +388,7 @@ class Enforcement:
         if self._freed():
             self._writes.updated.update(weights_of(self._session.optimizers[0]))
         if self._measuring or self._is_learning:
-            self._overwritten()
+            self._writes.look()
         if self._measuring:
             self._learn(self._measuring)
             return

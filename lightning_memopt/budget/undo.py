@@ -25,21 +25,30 @@ class Writes:
         self.weights: set[nn.Parameter] = set()
         self.updated: set[nn.Parameter] = set()  # by an optimizer within the step, which is no write of the step's
         self.to_batch = False
+        self._watched: list[nn.Parameter] = []
+        self._before: Sequence[Tensor] = []
+        self._pairs: list[tuple[nn.Parameter, Tensor, Tensor]] = []
+        self._batch: list[tuple[Tensor, int]] = []
 
-    def watch(self, weights: Iterable[nn.Parameter], batch: Any) -> Callable[[], set[nn.Parameter]]:
-        """Returns a function that notes and returns those that have changed since. Only that waits for a GPU."""
-        self.updated = set()
-        weights, tensors = [*filter(has_plain_memory, weights)], batch_tensors(batch)
-        before, versions = _checksums(weights), [*map(version_of, tensors)]
+    def begin_step(self, weights: Iterable[nn.Parameter], batch: Any) -> None:
+        self.changed()
+        self.updated, self._batch = set(), [(each, version_of(each)) for each in batch_tensors(batch)]
+        self._watched = [*filter(has_plain_memory, weights)]
+        self._before = _checksums(self._watched)
 
-        def changed() -> set[nn.Parameter]:
-            pairs = zip(weights, before, _checksums(weights), strict=True)
-            found = {weight for weight, old, new in pairs if not torch.equal(old, new)}
-            self.weights |= found - self.updated
-            self.to_batch |= versions != [*map(version_of, tensors)]
-            return found
+    def look(self) -> None:
+        """Takes the checksums again. Only to compare them waits for a GPU, which is left to the next step."""
+        self._pairs = [*zip(self._watched, self._before, _checksums(self._watched), strict=True)]
+        self.to_batch |= any(version_of(each) != version for each, version in self._batch)
 
-        return changed
+    def changed(self) -> set[nn.Parameter]:
+        """Returns the weights that had changed by the last `look`, once."""
+        found = {weight for weight, old, new in self._pairs if not torch.equal(old, new)}
+        self.weights, self._pairs = self.weights | (found - self.updated), []
+        return found
+
+    def end_step(self) -> None:
+        self._watched, self._before, self._batch = [], [], []
 
 
 @torch.no_grad()

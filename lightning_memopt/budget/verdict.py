@@ -57,6 +57,7 @@ class Verdict:
 
     def after_failure(self, reached: int, failure: str) -> OverBudgetError | None:
         """Returns the error for an allocation that failed in a measured step, if the budget had no room for it."""
+        reached -= self._budgeting.movable() * (len(self._budgeting.shardings) > 1)
         if (least := max(reached, self._budgeting.least_for_state())) <= self._budget:
             return None
         return OverBudgetError(

@@ -100,7 +100,7 @@ class Run:
             lightning.require(lightning.PLANNER, self.trainer)
             session.materialize()
             self.budgeting = Budgeting(loop := Loop(self.trainer), session)
-            self.enforcement = Enforcement(loop, session, self.budgeting)
+            self.enforcement = Enforcement(loop, session, self.budgeting, self._reshard_if_due)
             self._watching.enter_context(self.enforcement.running())
             session.budget = self.budgeting.budget - self.budgeting.watch.overhead
             session.settings = self.budgeting.before_optimizers()

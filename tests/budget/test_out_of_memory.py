@@ -1,6 +1,7 @@
 """A step in which an allocation fails is taken back and run again, with plain Lightning's result."""
 
 import copy
+import gc
 import random
 
 import lightning as L
@@ -10,7 +11,7 @@ from torch import nn
 
 from lightning_memopt import MemOptStrategy
 from tests.parallel.zero.torch.test_any_module import Gan
-from tests.support.device import AMPLE, DEVICE
+from tests.support.device import AMPLE, IS_EMULATED
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.training import assert_same_training, fit, world
 
@@ -100,11 +101,7 @@ def test_the_batch_runs_again_with_the_same_result(failures, settings):
     assert "runs again under a tighter plan" in notice
     if failures == {"backward": [0]}:  # the first step has no plan to tighten
         return
-    if DEVICE == "cuda":  # where the tighter plan offloads activations
-        unbroken, _ = run_with(roomy(), Stateful, **settings)
-        assert "validation" in settings or run.report.predicted_peak < unbroken.report.predicted_peak
-    else:
-        assert "validation" in settings or {layer.recompute for layer in run.report.layers} != {"off"}
+    assert "validation" in settings or {layer.recompute for layer in run.report.layers} != {"off"}
 
 
 def test_after_the_first_of_two_optimizers_has_stepped():
@@ -133,3 +130,26 @@ def test_on_several_ranks_all_end_with_the_cause(ranks):
         return " ".join(caught.value.__notes__)
 
     assert all("other ranks had gone on" in notes for notes in ranks.run(2, check))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not IS_EMULATED, reason="needs a card of a chosen size")
+def test_a_first_step_that_fails_for_the_state_beside_it_runs_again_under_offload(monkeypatch):
+    class Spiking(Task):
+        def loss(self, batch):
+            torch.empty(spike, dtype=torch.uint8, device=self.device)
+            return super().loss(batch)
+
+    def build():
+        return Spiking(Stack([Residual(width=512) for _ in range(16)], width=512))  # 64 MiB
+
+    spike = 0
+    expected = fit(build, "auto", tokens()[:2])
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    monkeypatch.setenv("CUDA_EMULATOR_MIB", str((total - free >> 20) + 1024))
+    spike = 990 << 20
+    run = fit(build, MemOptStrategy(memory_budget="100%"), tokens()[:2])
+    assert_same_training(run, expected)
+    assert (run.report.retried_steps, run.report.offload) == (1, "all")
