@@ -41,6 +41,7 @@ _RUNTIME_ON_CUDA = _Overheads(80 * MIB, 0, 240 * MIB, 0.1, (0, 0.25))
 _KERNEL = 4 * MIB  # for all the shapes that one operator comes to see
 _PINNED = 2  # bytes for each, at worst: blocks are rounded up to powers of two
 _UNFORESEEN = 0.03
+_GAPS_MEASURED = 0.75  # of those that a planned step opens
 _GAPS_IN_STATE = 0.05  # that a GPU's allocator leaves around it
 _WANDERING = 0.5  # of a block's turnover, for each block up to this many:
 _BLOCKS_UNTIL_REUSE = 8
@@ -200,6 +201,9 @@ class Step:
             return int(min(overheads.gaps, _UNFORESEEN) * temporaries)
         share = overheads.gaps + overheads.arena_gaps * (hardware.is_enforced and hardware.has_arena)
         lasting = 0 if hardware.is_on_host else _GAPS_IN_STATE * (self._resting.optimizer + self._resting.gradients)
+        if not hardware.is_on_host and self.predictor.held:  # the gaps around what a measured step held are in `held`
+            measured = self.predictor.step(self.sharding, self.loss_rows).pinned.sum(0).max()
+            lasting -= _GAPS_MEASURED * share * min(temporaries, measured)
         return int(
             lasting + share * (temporaries + gradients) + np.dot(overheads.turnover, self.predictor.profile.turnover)
         )

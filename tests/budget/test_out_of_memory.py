@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
+from lightning_memopt.device import device_of
 from tests.parallel.zero.torch.test_any_module import Gan
-from tests.support.device import AMPLE, IS_EMULATED
+from tests.support.device import AMPLE
 from tests.support.models import Residual, Stack, Task, tokens
 from tests.support.training import assert_same_training, fit, world
 
@@ -133,23 +134,21 @@ def test_on_several_ranks_all_end_with_the_cause(ranks):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not IS_EMULATED, reason="needs a card of a chosen size")
-def test_a_first_step_that_fails_for_the_state_beside_it_runs_again_under_offload(monkeypatch):
+def test_a_first_step_that_fails_for_the_state_beside_it_runs_again_under_offload():
     class Spiking(Task):
         def loss(self, batch):
             torch.empty(spike, dtype=torch.uint8, device=self.device)
             return super().loss(batch)
 
     def build():
-        return Spiking(Stack([Residual(width=512) for _ in range(16)], width=512))  # 64 MiB
+        return Spiking(Stack([Residual(width=512) for _ in range(32)], width=512))  # 128 MiB
 
     spike = 0
     expected = fit(build, "auto", tokens()[:2])
     gc.collect()
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    monkeypatch.setenv("CUDA_EMULATOR_MIB", str((total - free >> 20) + 1024))
-    spike = 990 << 20
-    run = fit(build, MemOptStrategy(memory_budget="100%"), tokens()[:2])
+    spike = 880 << 20
+    with device_of(torch.device("cuda", 0)).limited_to(torch.cuda.memory_reserved() + (1000 << 20)):
+        run = fit(build, MemOptStrategy(memory_budget="100%"), tokens()[:2])
     assert_same_training(run, expected)
     assert (run.report.retried_steps, run.report.offload) == (1, "all")
