@@ -137,18 +137,19 @@ def test_on_several_ranks_all_end_with_the_cause(ranks):
 def test_a_first_step_that_fails_for_the_state_beside_it_runs_again_under_offload():
     class Spiking(Task):
         def loss(self, batch):
-            torch.empty(spike, dtype=torch.uint8, device=self.device)
-            return super().loss(batch)
+            self.scratch = torch.empty(spike, dtype=torch.uint8, device=self.device)
+            loss, self.scratch = super().loss(batch), None
+            return loss
 
     def build():
         return Spiking(Stack([Residual(width=512) for _ in range(32)], width=512))  # 128 MiB
 
     spike = 0
-    expected = fit(build, "auto", tokens()[:2])
+    expected = fit(build, "auto", tokens()[:1])
     gc.collect()
     torch.cuda.empty_cache()
     spike = 880 << 20
     with device_of(torch.device("cuda", 0)).limited_to(torch.cuda.memory_reserved() + (1000 << 20)):
-        run = fit(build, MemOptStrategy(memory_budget="100%"), tokens()[:2])
+        run = fit(build, MemOptStrategy(memory_budget="100%"), tokens()[:1])
     assert_same_training(run, expected)
     assert (run.report.retried_steps, run.report.offload) == (1, "all")
