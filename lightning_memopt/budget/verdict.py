@@ -154,7 +154,7 @@ class Verdict:
 
 
 def _with_margin(peak: int) -> int:
-    return peak + JITTER + int(MAY_KEEP * peak)
+    return peak + max(JITTER, int(2 * MAY_KEEP * peak))
 
 
 def _limited(candidate: Candidate, allowed: Callable[[str], Sequence[str]]) -> Candidate:
