@@ -83,6 +83,26 @@ def test_an_input_that_the_caller_overwrites_is_no_obstacle():
     assert "net.step" in [each.name for each in fit_like_plain(build, layer(), ROWS).report.layers]
 
 
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:, :256], lambda x: x[:1].expand(8, -1, -1)], ids=["a slice", "an expansion"]
+)
+def test_an_input_with_gaps_takes_the_same_kernels_in_the_replay(view):
+    """A frozen linear layer, as under LoRA, takes another kernel for a contiguous input, and saves no input."""
+
+    class Viewing(Looping):
+        def __init__(self):
+            super().__init__()
+            self.step.requires_grad_(False).forward = lambda x: self.step.linear(x).tanh().cos().sigmoid().sin()
+
+        def forward(self, x):
+            x = view((x * self.readout[0].norm.weight).view(8, 512, 16))
+            x = sum(self.step(x) for _ in range(4))
+            return self.readout[1](self.readout[0](x.mean((0, 1)))).square().mean()
+
+    run = fit_like_plain(lambda: Squaring(Viewing()), layer(), ROWS[:2])
+    assert {each.name: each.recompute for each in run.report.layers}["net.step"] == "layer"
+
+
 def test_a_flat_sequential_is_cut_into_segments():
     run = fit_like_plain(lambda: Squaring(Flat()), layer(), ROWS, tolerance=1e-4)
     assert [each.name for each in run.report.layers] == ["net[0:12]", "net[12:24]", "net[24:36]"]

@@ -152,7 +152,8 @@ class RecordedCall:
             if not tensor.is_inference():
                 is_exposed = copy_inputs and tensor.requires_grad and storage_id(tensor) not in saved
                 own = tensor.detach().clone().requires_grad_() if is_exposed else tensor
-                self._inputs.append((keys, kept(own), Likeness.of(own)))
+                likeness = Likeness.of(tensor)
+                self._inputs.append((keys, kept(own), likeness._replace(base=None) if is_exposed else likeness))
                 self._arguments.update(dict.fromkeys(keys))
         self._nested = [(tensor, version_of(tensor)) for tensor in tensors_in(list(self._arguments.values()))]
 
