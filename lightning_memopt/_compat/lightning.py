@@ -56,7 +56,7 @@ DATA_POSITION = Feature(
     (
         *_below("trainer.fit_loop", "_combined_loader", "_data_fetcher", "epoch_progress", "_restarting", "setup_data"),
         *_below("trainer.fit_loop.epoch_loop", "_batches_that_stepped", "batch_progress.is_last_batch", "reset"),
-        "trainer.fit_loop.epoch_loop.on_run_start",
+        *_below("trainer.fit_loop.epoch_loop", "on_run_start", "_should_check_val_fx"),
         "pl.loops._Loop",
         "trainer._checkpoint_connector._loaded_checkpoint",
     ),
@@ -404,7 +404,8 @@ class TrainingLoop:
 
     def continue_epoch(self, loader: Any, batches_done: int) -> None:
         """Goes on in the same epoch with `loader`, which skips `batches_done`."""
-        fit = self._fit
+        fit, batches = self._fit, self._epoch.batch_progress.total
+        is_before_validation = batches.completed < batches.processed
         for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
             tracker.processed = tracker.completed = tracker.started - 1
         fit.restarting = True
@@ -423,8 +424,10 @@ class TrainingLoop:
             start(fetcher)
             # Or the epoch's end would leave out plateau schedulers, and before 2.5 step the others twice.
             fit._restarting = False
-            if not self._knows_restart_stage:  # it would repeat a validation
-                self._epoch.restarting = False
+            if not self._knows_restart_stage:  # it would repeat a validation, and count the batch of one that is due
+                is_due = is_before_validation and self._epoch._should_check_val_fx(fetcher)
+                self._epoch.restarting, self._epoch.val_loop.restarting = is_due, False
+                self._epoch._batches_that_stepped -= is_due
 
         _around_next_call(self._epoch, "reset", reset_quietly)
         _around_next_call(self._epoch, "on_run_start", start_as_unbroken)
