@@ -13,6 +13,7 @@ from lightning_memopt.budget.plan import FINER, MODES, Hardware
 from lightning_memopt.budget.planner import Candidate
 from lightning_memopt.budget.profile import HEAP, OPERATORS_PER_REPLAY, Cost, Curve, Profile, loss_rows_below
 from lightning_memopt.device.footprint import MIB
+from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.loss.head import SMALLEST_ROWS, HeadSize
 
 _PASSES = 4  # a replay moves what it saves about this often
@@ -129,8 +130,11 @@ class MeasuredStep:
         """Returns what fewer slices add to the call's working memory."""
         if call.slices == 1:
             return []
-        rises = [self.moments[at].peak - self.moments[at].end - call.outputs for at in call.forward]
-        rises += [self.moments[at].peak - self.moments[at].start - 2 * call.outputs for at in call.backward]
+        # Streamed weights, the copies that products pack and their gradients come and go whatever a slice's size.
+        streamed = sum(weight.nbytes for weight in call.block.module.parameters() if is_on_file(weight))
+        forward, backward = call.outputs + 2 * streamed, 2 * call.outputs + 3 * streamed
+        rises = [self.moments[at].peak - self.moments[at].end - forward for at in call.forward]
+        rises += [self.moments[at].peak - self.moments[at].start - backward for at in call.backward]
         temporaries: float = call.slices * (max(*rises, 0) + _UNSEEN * self.hardware.is_on_host) - call.saved
         if call.saved:
             temporaries = min(max(temporaries, _TEMPORARIES[0] * call.saved), _TEMPORARIES[1] * call.saved)
