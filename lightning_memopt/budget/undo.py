@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.torch import has_plain_memory, norms_of, version_of
 from lightning_memopt.blocks.rewind.snapshot import Snapshot
 from lightning_memopt.budget.batches import batch_tensors
+from lightning_memopt.device.paging import WINDOW
+from lightning_memopt.device.state_files import drop_pages, is_on_file
 from lightning_memopt.optim.parameters import weights_of
 
 
@@ -55,8 +57,19 @@ class Writes:
 def _checksums(weights: Sequence[nn.Parameter]) -> Sequence[Tensor]:
     if weights and all(weight.is_floating_point() and not weight.is_cpu for weight in weights):
         return norms_of(weights)  # in a few kernels
-    kinds = [{1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32) for weight in weights]
-    return [weight.detach().flatten().view(kind).sum(dtype=kind) for weight, kind in zip(weights, kinds, strict=True)]
+    return [_checksum(weight) for weight in weights]
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    kind = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+    bits = weight.detach().flatten().view(kind)
+    if not is_on_file(weight):
+        return bits.sum(dtype=kind)
+    sums = []
+    for part in bits.split(WINDOW // kind.itemsize):  # a sum maps pages faster than a thread can drop them
+        sums.append(part.sum(dtype=kind))
+        drop_pages()
+    return torch.stack(sums).sum(dtype=kind)
 
 
 class Undo:
