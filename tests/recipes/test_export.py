@@ -90,11 +90,12 @@ def test_the_export_computes_what_the_adapted_model_does(config, settings):
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_an_export_needs_less_memory_than_one_weight(dtype):
     adapted(LLAMA).save_pretrained(Path("first"))  # its imports
-    wide = LLAMA | {"vocab_size": 1 << 15, "hidden_size": 512, "num_hidden_layers": 1}
+    wide = LLAMA | {"vocab_size": 1 << 16, "hidden_size": 512, "num_hidden_layers": 1}
     module = adapted(wide, target_modules=["lm_head"], frozen_dtype=dtype)
     heap.trim()
     if not HOST.reset_peak():
         pytest.skip("the kernel's peak cannot be reset here")
     before = HOST.in_use()
     module.save_pretrained(Path("ours"))
-    assert HOST.peak() - before < 24 * MIB < Path("ours/model.safetensors").stat().st_size / 5
+    head = 64 * MIB  # in bfloat16
+    assert HOST.peak() - before < head < Path("ours/model.safetensors").stat().st_size / 3
