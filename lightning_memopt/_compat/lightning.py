@@ -402,10 +402,15 @@ class TrainingLoop:
     def has_finished_epoch(self) -> bool:
         return self._epoch.batch_progress.is_last_batch
 
+    @property
+    def _is_in_closing_hooks(self) -> bool:
+        """Tells whether the latest batch has been processed, and is not yet counted as completed."""
+        total = self._epoch.batch_progress.total
+        return total.completed < total.processed
+
     def continue_epoch(self, loader: Any, batches_done: int) -> None:
         """Goes on in the same epoch with `loader`, which skips `batches_done`."""
-        fit, batches = self._fit, self._epoch.batch_progress.total
-        is_before_validation = batches.completed < batches.processed
+        fit, is_before_validation = self._fit, self._is_in_closing_hooks
         for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
             tracker.processed = tracker.completed = tracker.started - 1
         fit.restarting = True
@@ -433,8 +438,8 @@ class TrainingLoop:
         _around_next_call(self._epoch, "on_run_start", start_as_unbroken)
 
     def continue_after_epoch(self) -> None:
-        fit, progress = self._fit, self._epoch.batch_progress
-        if progress.total.completed == progress.total.processed and self.ended_epochs == self.epoch:
+        fit = self._fit
+        if not self._is_in_closing_hooks and self.ended_epochs == self.epoch:
             # Saved after the epoch's validation. Its closing hooks are still to run, whatever its length is now.
             if fit.max_batches != float("inf"):
                 self._set_batches(int(fit.max_batches))
@@ -454,7 +459,7 @@ class TrainingLoop:
     def _complete_batch(self) -> None:
         """Counts a batch in whose closing hooks the checkpoint was saved."""
         progress = self._epoch.batch_progress
-        self._epoch._batches_that_stepped += progress.total.completed < progress.total.processed
+        self._epoch._batches_that_stepped += self._is_in_closing_hooks
         for tracker in (progress.current, progress.total):
             tracker.completed = tracker.processed
 
