@@ -97,5 +97,4 @@ def test_an_export_needs_less_memory_than_one_weight(dtype):
         pytest.skip("the kernel's peak cannot be reset here")
     before = HOST.in_use()
     module.save_pretrained(Path("ours"))
-    head = 64 * MIB  # in bfloat16
-    assert HOST.peak() - before < head < Path("ours/model.safetensors").stat().st_size / 3
+    assert HOST.peak() - before < 48 * MIB < Path("ours/model.safetensors").stat().st_size / 5
