@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from lightning_memopt.loss import head
+from tests.support import s3
 from tests.support.device import DEFAULT_CHUNK, DEVICE, require_engine, take_device
 from tests.support.lines import in_core, recording_lines
 from tests.support.operators import keep_compiled_operators
@@ -65,6 +66,21 @@ def ranks():
     pool = RankPool()
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    with s3.serving() as variables:
+        yield variables
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch):
+    """The URL of an empty S3 bucket."""
+    for variable, value in _s3_server.items():
+        monkeypatch.setenv(variable, value)
+    s3.make_bucket(_s3_server["AWS_ENDPOINT_URL"], name := f"memopt-{uuid.uuid4().hex[:8]}")
+    return f"s3://{name}"
 
 
 @pytest.fixture

@@ -1,0 +1,43 @@
+"""An S3 server on the loopback address."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from urllib.request import Request, urlopen
+
+from lightning_memopt.selfcheck.processes import free_port
+from lightning_memopt.waiting import wait_until
+
+
+@contextmanager
+def serving():
+    """Yields the variables that send a client to the server, and nowhere else."""
+    port = free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            assert wait_until(lambda: _answers(endpoint), 60), "moto did not start"
+            yield {
+                "AWS_ENDPOINT_URL": endpoint,
+                "AWS_ACCESS_KEY_ID": "test",
+                "AWS_SECRET_ACCESS_KEY": "test",
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_EC2_METADATA_DISABLED": "true",
+                "NO_PROXY": "127.0.0.1",
+                "no_proxy": "127.0.0.1",
+            }
+        finally:
+            server.kill()
+
+
+def make_bucket(endpoint, name):
+    urlopen(Request(f"{endpoint}/{name}", method="PUT")).close()
+
+
+def _answers(endpoint):
+    try:
+        urlopen(f"{endpoint}/moto-api/data.json").close()
+    except OSError:
+        return False
+    return True
