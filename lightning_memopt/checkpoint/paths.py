@@ -10,7 +10,7 @@ from upath import UPath
 def as_path(location: Any) -> Path:
     """Returns a `pathlib.Path` for a place on a disk, and for any other URL a `UPath`, which has the same methods."""
     path = UPath(location)
-    return Path(os.fspath(path)) if isinstance(path, os.PathLike) else cast(Path, path)
+    return Path(os.fspath(path)).expanduser() if isinstance(path, os.PathLike) else cast(Path, path)
 
 
 def is_local(path: Path) -> bool:
