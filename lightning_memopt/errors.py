@@ -34,6 +34,10 @@ class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """There is nothing at a checkpoint's path."""
 
 
+class StorageError(CheckpointError):
+    """The disk or the store has failed, which says nothing about the checkpoint."""
+
+
 class UntrustedCheckpointError(CheckpointError, pickle.UnpicklingError):
     """A checkpoint holds objects that only unpickling would restore, and the user has not said to trust it."""
 

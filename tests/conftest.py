@@ -84,6 +84,12 @@ def bucket(_s3_server, monkeypatch):
 
 
 @pytest.fixture
+def memory():
+    """The URL of an empty folder in fsspec's memory, which is quicker than a bucket and is this process's alone."""
+    return f"memory://{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
 def nodes():
     """Two network namespaces, joined by a cable and to nothing else."""
     if os.geteuid() or not shutil.which("ip"):

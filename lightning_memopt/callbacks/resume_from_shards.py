@@ -11,21 +11,23 @@ from typing import Any
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import CallbackBase, LightningModule, Trainer
 from lightning_memopt.callbacks.pretrained_names import PretrainedNames
-from lightning_memopt.checkpoint import frozen, open_checkpoint
+from lightning_memopt.checkpoint import frozen, objects, open_checkpoint
 from lightning_memopt.checkpoint.formats import huggingface_trainer
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.hints import Splits
 from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
 from lightning_memopt.checkpoint.megatron.arguments import Args
+from lightning_memopt.checkpoint.paths import as_path, is_local
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError, Notices, listed
 from lightning_memopt.optim.parameters import load_states
-from lightning_memopt.trainer import load
+from lightning_memopt.trainer import load, verifying
 from lightning_memopt.trainer.optimizer_state import FullShape, restore_optimizers
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
+_HOW_TO_ALLOW = "If you trust these classes, give them to `torch.serialization.add_safe_globals`."
 _OF_A_SUBMODULE = (
     *(huggingface_trainer.TRAINER, huggingface_trainer.ACCELERATE),
     *("safetensors", "sharded safetensors", "state dict", "sharded state dict"),
@@ -115,9 +117,12 @@ class ResumeFromShardsMixin(CallbackBase):
         model, strategy = trainer.lightning_module, trainer.strategy
         takes_optimizer = self._takes_optimizer and trainer.state.fn == "fit"
         state = self._open(optimizer=takes_optimizer)
-        if isinstance(strategy, StrategyMixin):  # under the others each rank reads, and so verifies, whole tensors
+        path = as_path(self._path)
+        if isinstance(strategy, StrategyMixin) and is_local(path):  # else a tensor is verified when it is read
             of_weights = (checksum for weight in state.weights.values() for checksum in weight.checksums())
-            load.verify_together(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
+            verifying.ahead(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
+        kept = ("lr_schedulers", "MixedPrecision") if takes_optimizer else ()
+        objects.restore_state(state, path, trusted=False, keys=kept, advice=_HOW_TO_ALLOW)
         state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state, model), self._rename)
         state, base = self._placed(state, model) if state.format in _OF_A_SUBMODULE else (state, [])
         left_out = frozen.left_out(state.trainer)
@@ -125,7 +130,6 @@ class ResumeFromShardsMixin(CallbackBase):
             state = replace(state, step=0, trainer={})
         elif not state.optimizers:
             raise CheckpointError(f"{self._path} has no optimizer state. Pass optimizer=False to take its weights.")
-        kept = ("lr_schedulers", "MixedPrecision")
         state.trainer = {key: state.trainer[key] for key in kept if key in state.trainer}
         checkpoint = load.as_lazy_checkpoint(state)
 

@@ -9,12 +9,12 @@ import struct
 import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from pathlib import Path
+from itertools import accumulate, pairwise
 from typing import IO, Any
 
 from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32, crc32_combine
-from lightning_memopt.checkpoint.files import checked_size
+from lightning_memopt.checkpoint.files import FileRange, checked_size
+from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
 MAGIC = b"PK\x03\x04"
@@ -23,6 +23,7 @@ _SEGMENTS = "checksums.json"
 _ALIGNMENT = 64  # lets `torch.load(mmap=True)` use the data in place
 _ZIP64, _IN_ZIP64_FIELD = 45, 0xFFFFFFFF
 _IS_FOLDER = 0x10
+_HAS_DESCRIPTOR = 0x8
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class Record:
 
 
 class Reader:
-    """Finds the records in `window`, which begins at byte `start` of `path`, and verifies all but the tensors'."""
+    """Finds the records in `window`, and verifies all but the tensors'."""
 
-    def __init__(self, path: Path, window: IO[bytes], start: int, length: int) -> None:
-        self._path, self._window, self._start, self._length = path, window, start, length
+    def __init__(self, window: FileRange) -> None:
+        self._path, self._window, self._start, self._length = window.path, window, window.start, window.length
         entries = {entry.filename.partition("/")[2]: entry for entry in zipfile.ZipFile(window).infolist()}
+        self._next_header = dict(pairwise(sorted(entry.header_offset for entry in entries.values())))
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries.values()):
             raise CheckpointError("it is a compressed archive, which `torch.save` does not write.")
         # They are all zero after `torch.serialization.set_crc32_options(False)`.
@@ -61,6 +63,18 @@ class Reader:
             raise CheckpointError("it is truncated.")
         return offset
 
+    def _inferred_offset(self, entry: zipfile.ZipInfo) -> int | None:
+        """Saves a request for each header: aligned data ends where the next header, or its own descriptor, begins.
+
+        The checksum proves the result. On a disk the header is read, since `torch.load` may go by it.
+        """
+        if is_local(self._path) or not self._has_checksums or entry.header_offset not in self._next_header:
+            return None
+        end = min(self._next_header[entry.header_offset], self._length)
+        gaps = (16, 24) if entry.flag_bits & _HAS_DESCRIPTOR else (0,)
+        offsets = (end - gap - entry.file_size for gap in gaps)
+        return next((offset for offset in offsets if offset > entry.header_offset and not offset % _ALIGNMENT), None)
+
     def _read(self, entry: zipfile.ZipInfo) -> bytes:
         self._window.seek(self._offset(entry))
         data = self._window.read(entry.file_size)
@@ -69,7 +83,7 @@ class Reader:
         return data
 
     def _record(self, entry: zipfile.ZipInfo, segments: Any, checksums: Checksums) -> Record:
-        offset = self._start + self._offset(entry)
+        offset = self._start + (self._inferred_offset(entry) or self._offset(entry))
         if not self._has_checksums:
             return Record(offset, entry.file_size)
         parts = [(length, int(crc, 16)) for length, crc in segments] if segments else [(entry.file_size, entry.CRC)]

@@ -2,14 +2,16 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from lightning_memopt.checkpoint.files import REQUEST_BYTES, read_into
+from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, listed
 
 try:
@@ -29,6 +31,9 @@ _SMALL = 1 << 20
 _SHOWN = 40
 
 _collecting: ContextVar["Checksums | None"] = ContextVar("checksums", default=None)
+_pieces: ContextVar["dict[Checksum, set[Piece]] | None"] = ContextVar("pieces", default=None)
+
+Piece = tuple[int, int, int]  # a range of a file, and the CRC-32 of what was read from it
 
 
 class Checksum:
@@ -50,12 +55,30 @@ class Checksum:
         self._progress = position + len(part), crc32_combine(crc, own, len(part))
         return own if len(part) == len(data) else None
 
+    @property
+    def is_verified(self) -> bool:
+        return self._progress == (self.stop, self._expected)
+
     def verify(self) -> None:
         if self._read_until(self.stop)[1] != self._expected:
-            names = self.owner.tensors_in(self)
-            what = f"bytes {self.start:,} to {self.stop:,}"
-            what = f"{'one of ' * (len(names) > 1)}{listed(names, _SHOWN)} ({what})" if names else what
-            raise DamagedCheckpointError(f"{self.path} is damaged: the checksum is wrong for {what}.")
+            raise self._damage()
+
+    def verify_pieces(self, pieces: Collection[Piece]) -> None:
+        """Proves what several processes have read. It reads only what none has, or what their pieces cut across."""
+        known = {(first, last): crc for first, last, crc in pieces}
+        until = {self.start: 0}
+        for first, last in pairwise(sorted({self.start, self.stop, *(edge for span in known for edge in span)})):
+            crc = known[first, last] if (first, last) in known else self._crc32(first, last, 0)
+            until[last] = crc32_combine(until[first], crc, last - first)
+        claims = [(self.start, self.stop, self._expected), *pieces]
+        if any(crc32_combine(until[first], crc, last - first) != until[last] for first, last, crc in claims):
+            raise self._damage()
+
+    def _damage(self) -> DamagedCheckpointError:
+        names = self.owner.tensors_in(self)
+        what = f"bytes {self.start:,} to {self.stop:,}"
+        what = f"{'one of ' * (len(names) > 1)}{listed(names, _SHOWN)} ({what})" if names else what
+        return DamagedCheckpointError(f"{self.path} is damaged: the checksum is wrong for {what}.")
 
     def accept(self) -> None:
         """Takes the word of another process, which has verified the same file."""
@@ -64,15 +87,15 @@ class Checksum:
     def _read_until(self, end: int) -> tuple[int, int]:
         position, crc = self._progress
         if position < end:
-            buffer = memoryview(bytearray(min(_BUFFER, end - position)))
-            with self.path.open("rb", buffering=0) as file:
-                file.seek(position)
-                while position < end:
-                    if not (count := file.readinto(buffer[: end - position])):
-                        raise DamagedCheckpointError(f"{self.path} is truncated.")
-                    position, crc = position + count, crc32(buffer[:count], crc)
-            self._progress = position, crc
+            self._progress = position, crc = end, self._crc32(position, end, crc)
         return position, crc
+
+    def _crc32(self, start: int, stop: int, crc: int) -> int:
+        buffer = memoryview(bytearray(min(_BUFFER if is_local(self.path) else REQUEST_BYTES, stop - start)))
+        for position in range(start, stop, len(buffer)):
+            read_into(self.path, position, part := buffer[: stop - position])
+            crc = crc32(part, crc)
+        return crc
 
 
 def _no_names(checksum: Checksum) -> list[str]:
@@ -87,8 +110,11 @@ class Checksums:
         self._known: dict[tuple[Path, int, int, int], Checksum] = {}
         self._touched: dict[Checksum, None] | None = None
         self._is_probing = False
+        self.unopened: list[Callable[[], Any]] = []  # each adds those of an archive that a reader has put off opening
 
     def __iter__(self) -> Iterator[Checksum]:
+        for open_archive in self.unopened:
+            open_archive()
         return iter(self._known.values())
 
     @classmethod
@@ -105,10 +131,14 @@ class Checksums:
 
         A reader probes a few elements of large tensors, which is no reason to read the rest of them.
         """
+        with self.adding(), self.deferred(probing=True):
+            yield
+
+    @contextmanager
+    def adding(self) -> Iterator[None]:
         token = _collecting.set(self)
         try:
-            with self.deferred(probing=True):
-                yield
+            yield
         finally:
             _collecting.reset(token)
 
@@ -132,6 +162,10 @@ class Checksums:
         """Feeds `checksum`. For a writer within `deferred`, returns the CRC-32 of `data` if that is known."""
         if self._is_probing and checksum.nbytes > max(_SMALL, 2 * len(data)):
             return None
+        if (pieces := _pieces.get()) is not None and not checksum.is_verified:
+            first, last = max(offset, checksum.start), min(offset + len(data), checksum.stop)
+            pieces.setdefault(checksum, set()).add((first, last, crc32(data[first - offset : last - offset])))
+            return None
         crc = checksum.feed(offset, data)
         if self._touched is None:
             checksum.verify()
@@ -143,6 +177,17 @@ class Checksums:
 def verify(checksums: Iterable[Checksum]) -> None:
     for checksum in checksums:
         checksum.verify()
+
+
+@contextmanager
+def noting_pieces() -> Iterator[dict[Checksum, set[Piece]]]:
+    """Yields what is read within, unverified. The caller must give it to `verify_pieces`."""
+    pieces: dict[Checksum, set[Piece]] = {}
+    token = _pieces.set(pieces)
+    try:
+        yield pieces
+    finally:
+        _pieces.reset(token)
 
 
 @contextmanager

@@ -15,6 +15,8 @@ from lightning_memopt.checkpoint.unpickling import DefaultDict, Global, StandIn
 
 HYPER_PARAMETERS = re.compile(r"(hyper_parameters|hparams_type)$")  # the module's and the data module's
 
+_TAKEN_FROM_ANY = ("state_dict", "optimizer_states", "lr_schedulers", "MixedPrecision")
+
 # All that the pickle of a config names, unless that has a schema, an enum or a path.
 _PARTS = {
     *("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig", "typing.Any"),
@@ -55,6 +57,11 @@ def as_data(load: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> d
         if classes_in(others) or not classes_in(own := mapped(own, _as_read)):
             raise
     return checkpoint | mapped(own, lambda leaf: Simplifier()(leaf) if isinstance(leaf, StandIn | Global) else leaf)
+
+
+def is_needed(key: Any, checkpoint: Mapping[str, Any]) -> bool:
+    """A run has built its module already, and takes little from another trainer but its optimizer and schedule."""
+    return not HYPER_PARAMETERS.search(str(key)) if "loops" in checkpoint else key in _TAKEN_FROM_ANY
 
 
 def _as_read(leaf: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from lightning_memopt._compat import importing
 from lightning_memopt.checkpoint import folders, naming, torch_reader
 from lightning_memopt.checkpoint.checksums import Checksums
-from lightning_memopt.checkpoint.files import inside, reading, starts_with
+from lightning_memopt.checkpoint.files import FileRange, inside, reading, starts_with
 from lightning_memopt.checkpoint.formats import (
     dcp,
     deepspeed_universal,
@@ -27,6 +28,7 @@ from lightning_memopt.checkpoint.formats import (
     safetensors,
 )
 from lightning_memopt.checkpoint.hints import Hints, Splits
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.errors import CheckpointError, ConfigurationError, MissingCheckpointError, listed
 
@@ -57,7 +59,7 @@ def open_checkpoint(
             its fused parts such as `"0:1,1"`, `"replicated"`, or `"first"` for replicas that may differ.
         megatron_args: Values for Megatron's saved `args`, such as `vocab_size`, where they are absent or wrong.
     """
-    state = read(Path(path), Hints.of(splits, megatron_args))
+    state = read(as_path(path), Hints.of(splits, megatron_args))
     if not optimizer:
         return replace(state, optimizers=[], unread_optimizer=None)
     if state.unread_optimizer:
@@ -96,7 +98,9 @@ def _read_hdf5(path: Path, hints: Hints) -> LogicalState:
 
 
 def locate(path: Path, *, merged: bool = False) -> tuple[Reader, Path]:
-    waiting = [shards for shards, destination in folders.waiting_shards(path.parent) if destination == path]
+    waiting = []
+    with suppress(PermissionError):  # a user may be allowed to read a file, and not to list its folder
+        waiting = [shards for shards, destination in folders.waiting_shards(path.parent) if destination == path]
     if waiting and not merged:  # newer than the file, if there is one
         return locate(waiting[-1])
     if not path.exists():
@@ -112,7 +116,7 @@ def _locate_file(path: Path) -> tuple[Reader, Path]:
     is_pointer = path.name in _POINTERS
     if is_pointer or any(map(path.match, _PARTS_OF_A_FOLDER)):
         return _follow(path) if is_pointer else _locate_folder(path.parent)
-    if _is_torch_dist(path.parent) and path.name in (megatron_dist.BACKENDS, megatron_dist.COMMON):
+    if path.name in (megatron_dist.BACKENDS, megatron_dist.COMMON) and _is_torch_dist(path.parent):
         return megatron_dist.read, path.parent
     if _is_megatron_rank(path.parent) and path.suffix == ".pt":
         return _locate_folder(path.parent)
@@ -181,8 +185,7 @@ def _is_torch_dist(folder: Path) -> bool:
 
 
 def _follow(pointer: Path) -> tuple[Reader, Path]:
-    with inside(pointer.parent, pointer.name).open() as file:
-        tag = file.read(1024).strip()
+    tag = FileRange(inside(pointer.parent, pointer.name)).read(1024).decode().strip()
     tag = megatron_ranks.inner_folder(tag) if pointer.name == megatron_ranks.TRACKER else tag
     inner = inside(pointer.parent, tag)
     if not inner.is_dir() or inner.resolve() == pointer.parent.resolve():

@@ -1,22 +1,29 @@
 """Opens the files of a checkpoint that nobody vouches for."""
 
+import errno
 import io
 import json
 import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from zipfile import BadZipFile
 
-import fsspec
+from lightning_memopt.checkpoint.paths import Url
+from lightning_memopt.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    MissingCheckpointError,
+    StorageError,
+    listed,
+)
 
-from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError, listed
+REQUEST_BYTES = 1 << 23  # the most that one request asks of a store
 
-_REMOTE_BLOCK = 1 << 23
+_FIRST_BLOCK, _LARGEST_BLOCK = 1 << 11, 1 << 20  # the first holds either end of a small archive
+_ABOUT_THE_CHECKPOINT = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _MAX_DIMENSIONS = 64
 _MAX_ELEMENTS = 1 << 56
 # What parsing raises when a file is not what its name or its first bytes promised.
@@ -42,22 +49,23 @@ def reading(path: Path) -> Iterator[None]:
     """Turns whatever goes wrong while making sense of `path` into an error that names it."""
     try:
         yield
-    except (_Named, DamagedCheckpointError, MissingCheckpointError):
+    except (_Named, DamagedCheckpointError, MissingCheckpointError, StorageError):
         raise
     except CheckpointError as error:
         raise _Named(f"{path} cannot be read: {error}") from error
     except OSError as error:
-        raise _Named(f"{error.filename or path} cannot be read: {error.strerror or error}") from error
+        kind = _Named if error.errno in _ABOUT_THE_CHECKPOINT else StorageError
+        raise kind(f"{error.filename or path} cannot be read: {error.strerror or error}") from error
     except _MALFORMED as error:
         raise _Named(f"{path} is truncated or damaged ({type(error).__name__}: {error})") from error
 
 
 def inside(folder: Path, relative: str) -> Path:
     """A file or folder that the checkpoint names. Neither `..` nor a link may lead out of `folder`."""
-    path = folder / relative
-    if not path.resolve().is_relative_to(folder.resolve()):
+    is_url = "://" in relative or "::" in relative or (isinstance(folder, Url) and relative.startswith("/"))
+    if is_url or not (path := folder / relative).resolve().is_relative_to(folder.resolve()):
         raise CheckpointError(f"{relative!r} leads outside the checkpoint.")
-    return path
+    return path.resolve() if isinstance(folder, Url) else path  # a store takes `..` for a name
 
 
 def read_json(path: Path) -> Any:
@@ -99,52 +107,73 @@ def require_ranks(present: Sequence[int], count: Any, what: str) -> None:
         )
 
 
-class FileRange(io.RawIOBase):
-    """A range of a file, as a file. A read never allocates more than the range has left."""
+def read_into(path: Path, offset: int, buffer: memoryview) -> None:
+    """Fills `buffer` from byte `offset` on. A store is asked for these bytes and no others."""
+    with reading(path):
+        if isinstance(path, Url):
+            for done in range(0, len(buffer), REQUEST_BYTES):
+                part = buffer[done : done + REQUEST_BYTES]
+                with path.asking() as filesystem:
+                    data = filesystem.cat_file(path.path, start=offset + done, end=offset + done + len(part))
+                if len(data) != len(part):
+                    raise DamagedCheckpointError(f"{path} is truncated.")
+                part[:] = data
+            return
+        with path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            while buffer:
+                if not (count := file.readinto(buffer)):
+                    raise DamagedCheckpointError(f"{path} is truncated.")
+                buffer = buffer[count:]
 
-    def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
-        if not 0 <= start <= start + length <= file.seek(0, io.SEEK_END):
+
+class FileRange(io.RawIOBase):
+    """A range of a file, as a file for reading headers. A read never allocates more than the range has left."""
+
+    def __init__(self, path: Path, start: int = 0, length: int | None = None, size: int | None = None) -> None:
+        """`size` is the whole file's, for a caller that knows it."""
+        size = path.stat().st_size if size is None else size
+        self.path, self.start, self.length = path, start, size - start if length is None else length
+        if not 0 <= start <= start + self.length <= size:
             raise CheckpointError("it is truncated.")
-        self._file, self._start, self._stop = file, start, start + length
-        file.seek(start)
+        self._position, self._ahead = 0, _FIRST_BLOCK
+        self._blocks: list[tuple[int, bytearray]] = []  # the latest few, each with its position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = max(self._stop - self._file.tell(), 0)
-        return self._file.read(left if size is None or size < 0 else min(size, left))
+        first = self._position
+        last = self.length if size is None or size < 0 else min(first + size, self.length)
+        if last <= first:
+            return b""
+        held = (block for block in reversed(self._blocks) if block[0] <= first and last <= block[0] + len(block[1]))
+        at, data = next(held, None) or self._fetch(first, last)
+        self._position = last
+        return bytes(data[first - at : last - at])
+
+    def _fetch(self, first: int, last: int) -> tuple[int, bytearray]:
+        goes_on = any(at <= first <= at + len(data) for at, data in self._blocks[-1:])
+        self._ahead = min(2 * self._ahead, _LARGEST_BLOCK) if goes_on else _FIRST_BLOCK
+        first, last = min(first, max(self.length - _FIRST_BLOCK, 0)), min(last + self._ahead, self.length)
+        read_into(self.path, self.start + first, memoryview(data := bytearray(last - first)))
+        self._blocks = [*self._blocks[-3:], (first, data)]
+        return first, data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = (self._start, self._file.tell(), self._stop)[whence] + offset
-        if position < self._start:
+        if (position := (0, self._position, self.length)[whence] + offset) < 0:
             raise OSError("seek before the start")
-        return self._file.seek(position) - self._start
+        self._position = position
+        return position
 
     def tell(self) -> int:
-        return self._file.tell() - self._start
+        return self._position
 
     def seekable(self) -> bool:
         return True
 
 
-@dataclass(frozen=True, order=True)
-class RemoteFile:
-    """An fsspec URL with as much of `Path` as reading an archive takes."""
-
-    url: str
-
-    def __str__(self) -> str:
-        return self.url
-
-    def open(self, mode: str, buffering: int = -1) -> Any:
-        filesystem, path = fsspec.url_to_fs(self.url)
-        return filesystem.open(path, mode, block_size=_REMOTE_BLOCK)
-
-    def stat(self) -> SimpleNamespace:
-        filesystem, path = fsspec.url_to_fs(self.url)
-        return SimpleNamespace(st_size=filesystem.size(path), st_ino=0, st_ctime_ns=0)
-
-
 def starts_with(path: Path, magic: bytes, offset: int = 0) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(offset + len(magic))[offset:] == magic
+    return path.is_file() and FileRange(path).read(offset + len(magic))[offset:] == magic

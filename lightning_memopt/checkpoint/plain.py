@@ -1,6 +1,8 @@
 """Turns what an unpickled file holds besides weights into plain data."""
 
+import copy
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 
 from lightning_memopt.checkpoint import arrays
 from lightning_memopt.checkpoint.tensors import StoredTensor
-from lightning_memopt.checkpoint.unpickling import MAX_DEPTH, Global, StandIn
+from lightning_memopt.checkpoint.unpickling import MAX_DEPTH, DefaultDict, Global, StandIn
 from lightning_memopt.errors import CheckpointError
 
 _MAX_NODES = 1 << 22
@@ -25,9 +27,24 @@ def mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
+def replaced(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """As `mapped`, but also for keys and sets, and each dict keeps its class and its attributes."""
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(replaced(item, leaf) for item in value)
+    if not isinstance(value, dict):
+        return leaf(value)
+    if isinstance(value, DefaultDict) and not isinstance(factory := leaf(value.factory), StandIn | Global):
+        result: dict[Any, Any] = defaultdict(factory)
+    else:
+        (result := copy.copy(value)).clear()
+    for key, item in value.items():
+        result[replaced(key, leaf)] = replaced(item, leaf)
+    return result
+
+
 def loaded(value: Any) -> Any:
     """With stored tensors read."""
-    return mapped(value, lambda leaf: leaf.read() if isinstance(leaf, StoredTensor) else leaf)
+    return replaced(value, lambda leaf: leaf.read() if isinstance(leaf, StoredTensor) else leaf)
 
 
 def classes_in(value: Any) -> list[str]:

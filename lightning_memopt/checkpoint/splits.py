@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lightning_memopt.checkpoint.tensors import CHUNK_BYTES, StoredTensor, Tiled
+from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
 from lightning_memopt.errors import CheckpointError
 
 
@@ -64,7 +64,7 @@ class Narrowed(StoredTensor):
             shift = top * (self._source_row - self._row) + self._offset
             return self._source.read_flat(start + shift, stop + shift)
         rows = torch.empty((bottom - top, self._row), dtype=self.dtype, device="cpu")
-        at_once = max(1, CHUNK_BYTES // (self._source_row * self.dtype.itemsize))
+        at_once = max(1, self._source.block_bytes // (self._source_row * self.dtype.itemsize))
         for first in range(top, bottom, at_once):
             last = min(first + at_once, bottom)
             wide = self._source.read_flat(first * self._source_row, last * self._source_row).view(last - first, -1)

@@ -9,7 +9,7 @@ import torch
 
 from lightning_memopt.checkpoint import configs
 from lightning_memopt.checkpoint.checksums import Checksums
-from lightning_memopt.checkpoint.plain import Simplifier, loaded
+from lightning_memopt.checkpoint.plain import Simplifier, classes_in, loaded
 from lightning_memopt.checkpoint.tensors import StoredTensor
 
 # The keys of a group that say how an optimizer computes, which is for each run to choose.
@@ -60,7 +60,8 @@ class LogicalState:
     extra_state: dict[str, Any] = field(default_factory=dict)
     unknown_objects: dict[str, list[str]] = field(default_factory=dict)
     unread_optimizer: str | None = None
-    _trainer_file: Path | None = field(default=None, repr=False)
+    _as_read: Any = field(default=None, repr=False, compare=False)  # `trainer`, `extra_state` and the optimizers
+    _lost_objects: dict[str, list[str]] = field(default_factory=dict, repr=False, compare=False)  # that a run needs
     _configs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # entries of `trainer`, as read
     _classes_in_configs: list[str] = field(default_factory=list, repr=False, compare=False)  # besides OmegaConf's
     _checksums: Checksums = field(default_factory=Checksums, repr=False, compare=False)
@@ -72,13 +73,15 @@ class LogicalState:
         """From what was unpickled. `source` is the file that `trainer` came from."""
         weights = {name: value for name, value in state_dict.items() if isinstance(value, StoredTensor)}
         extra_state = {name: value for name, value in state_dict.items() if name not in weights}
-        state = cls(format, weights, trainer=dict(trainer), extra_state=extra_state, _trainer_file=source, **rest)
+        state = cls(format, weights, trainer=dict(trainer), extra_state=extra_state, **rest)
         if state.step is None and type(state.trainer.get("global_step")) is int:
             state.step = state.trainer["global_step"]
         return state
 
     def _simplify(self) -> None:
         """Turns the stand-ins for pickled objects, as a reader leaves them, into plain data."""
+        optimizers = [(optimizer.groups, optimizer.state) for optimizer in self.optimizers]
+        self._as_read = trainer, extra_state, _ = dict(self.trainer), self.extra_state, optimizers
         self.extra_state = Simplifier()(self.extra_state)
         for optimizer in self.optimizers:
             optimizer.groups, optimizer.state = Simplifier()((optimizer.groups, optimizer.state))
@@ -87,6 +90,9 @@ class LogicalState:
             self.trainer[key] = (simplify := Simplifier())(value)
             if simplify.unknown:
                 self.unknown_objects[key] = list(simplify.unknown)
+        for key, value in (trainer | {"state_dict": extra_state, "optimizer_states": optimizers}).items():
+            if configs.is_needed(key, trainer) and (classes := classes_in(value)):
+                self._lost_objects[key] = classes
 
     @property
     def ties(self) -> dict[str, str]:
@@ -101,13 +107,6 @@ class LogicalState:
         for optimizer in self.optimizers:
             for entries in optimizer.state.values():
                 yield from (value for value in entries.values() if isinstance(value, StoredTensor))
-
-    def _unpickle_unknown_objects(self) -> None:
-        """This runs code from the file, so it is only for one that the user trusts."""
-        if (keys := [*self.unknown_objects, *self._configs]) and self._trainer_file:
-            saved = torch.load(self._trainer_file, map_location="cpu", weights_only=False, mmap=True)
-            self.trainer.update({key: saved[key] for key in keys})
-            self.unknown_objects = {}
 
 
 def step_count(value: Any) -> torch.Tensor:

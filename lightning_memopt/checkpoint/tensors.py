@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_memopt.checkpoint.checksums import Checksum, overlapping
+from lightning_memopt.checkpoint.files import REQUEST_BYTES, read_into
+from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.errors import CheckpointError
 
 CHUNK_BYTES = 1 << 20
@@ -42,8 +44,15 @@ class StoredTensor(ABC):
 
     def chunks(self, elements: int | None = None) -> Iterator[Tensor]:
         elements = elements or CHUNK_BYTES // self.dtype.itemsize
-        for start in range(0, self.numel, elements):
-            yield self.read_flat(start, min(start + elements, self.numel))
+        at_once = elements * max(1, self.block_bytes // (elements * self.dtype.itemsize))
+        for start in range(0, self.numel, at_once):
+            block = self.read_flat(start, min(start + at_once, self.numel))
+            yield from block.split(elements) if len(block) > elements else [block]
+
+    @property
+    def block_bytes(self) -> int:
+        """How much to read at a time: more from a store, where each request waits for its answer."""
+        return max((source.block_bytes for source, _, _ in self.runs(0, self.numel)), default=CHUNK_BYTES)
 
     def runs(self, start: int, stop: int) -> Iterable[Run]:
         """Returns what reading these elements may read."""
@@ -81,20 +90,18 @@ class InFile(StoredTensor):
         self.path, self.offset, self.shape, self.dtype = path, offset, torch.Size(shape), dtype
         self._checksums = checksums
 
+    @property
+    def block_bytes(self) -> int:
+        return CHUNK_BYTES if is_local(self.path) else REQUEST_BYTES
+
     def checksums(self, start: int = 0, stop: int | None = None) -> Iterator[Checksum]:
         edges = (start, self.numel if stop is None else stop)
         return overlapping(self._checksums, *(self.offset + edge * self.dtype.itemsize for edge in edges))
 
     def read_flat(self, start: int, stop: int) -> Tensor:
         flat = torch.empty(stop - start, dtype=self.dtype, device="cpu")
-        missing = data = raw_bytes(flat)
         offset = self.offset + start * self.dtype.itemsize
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            while missing:
-                if not (count := file.readinto(missing)):
-                    raise CheckpointError(f"{self.path} is truncated.")
-                missing = missing[count:]
+        read_into(self.path, offset, data := raw_bytes(flat))
         for checksum in self.checksums(start, stop):
             if (crc := checksum.owner.check(checksum, offset, data)) is not None:
                 setattr(flat, CRC_AS_READ, crc)
@@ -168,6 +175,13 @@ class Tiled(StoredTensor):
         if not self.shape or start == stop:
             return self._tiles[0][1].read_flat(0, 1) if stop > start else torch.empty(0, dtype=self.dtype)
         row = self.numel // self.shape[0]
+        if all(tile.shape[1:] == self.shape[1:] for _, tile in self._tiles):  # so no row is read in part and again
+            flat = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+            for corner, tile in self._tiles:
+                first, last = max(start, at := corner[0] * row), min(stop, at + tile.numel)
+                if first < last:
+                    flat[first - start : last - start] = tile.read_flat(first - at, last - at)
+            return flat
         top, bottom = start // row, -(-stop // row)
         rows = torch.empty((bottom - top, *self.shape[1:]), dtype=self.dtype, device="cpu")
         for corner, tile in self._tiles:

@@ -50,37 +50,34 @@ class Storage:
 
 
 def is_torch_file(path: Path) -> bool:
-    with path.open("rb") as file:
-        head = file.read(_HEAD)
+    head = FileRange(path).read(_HEAD)
     return head.startswith(ZIP_MAGIC) or _LEGACY_MAGIC in head
 
 
-def load(path: Path, start: int = 0, length: int | None = None) -> Any:
-    """The saved object, with `StoredTensor`s for tensors. `start` and `length` pick a file within a file."""
-    with reading(path), path.open("rb") as file:
-        length = path.stat().st_size if length is None else length
-        window = cast(IO[bytes], FileRange(file, start, length))
+def load(path: Path, start: int = 0, length: int | None = None, size: int | None = None) -> Any:
+    """The saved object, with `StoredTensor`s for tensors. The other arguments pick a file within a file."""
+    with reading(path):
+        window = FileRange(path, start, length, size)
         head = window.read(_HEAD)
         window.seek(0)
         if head.startswith(ZIP_MAGIC):
-            return _load_zip(path, window, start, length)
+            return _load_zip(window)
         if _LEGACY_MAGIC in head:
-            return _load_legacy(path, window, start, length)
+            return _load_legacy(path, cast(IO[bytes], window), start, window.length)
         raise CheckpointError("it is truncated, or was not written by `torch.save`.")
 
 
 def open_archive(path: Path) -> archive.Reader:
     """Finds the records and their checksums, and unpickles nothing."""
-    with reading(path), path.open("rb") as file:
-        length = path.stat().st_size
-        return archive.Reader(path, cast(IO[bytes], FileRange(file, 0, length)), 0, length)
+    with reading(path):
+        return archive.Reader(FileRange(path))
 
 
-def _load_zip(path: Path, window: IO[bytes], start: int, length: int) -> Any:
-    records = archive.Reader(path, window, start, length)
+def _load_zip(window: FileRange) -> Any:
+    records = archive.Reader(window)
     if records.contents.get("byteorder", b"little") != b"little":
         raise CheckpointError("it was written on a big-endian machine.")
-    return _unpickle(path, io.BytesIO(records.contents["data.pkl"]), lambda key, dtype: records.tensors[key])
+    return _unpickle(window.path, io.BytesIO(records.contents["data.pkl"]), lambda key, dtype: records.tensors[key])
 
 
 def _load_legacy(path: Path, window: IO[bytes], start: int, length: int) -> Any:

@@ -159,8 +159,10 @@ class _Machine:
                 )
             case "BUILD":
                 state = stack.pop()
-                if isinstance(stack[-1], StandIn):  # for the rest it is only the likes of a state dict's `_metadata`
+                if isinstance(stack[-1], StandIn):
                     stack[-1].state = state
+                elif type(stack[-1]) is OrderedDict and isinstance(state, dict) and "_metadata" in state:
+                    vars(stack[-1])["_metadata"] = state["_metadata"]  # the versions of a state dict's modules
             case "BINPERSID" if self._persistent:
                 stack.append(self._persistent(stack.pop()))
             case "POP":

@@ -1,7 +1,7 @@
 """Reads all of a checkpoint to prove it whole, and finds a whole one to take the place of a damaged one."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lightning_memopt.checkpoint import archive, checksums, detection, folders, naming, torch_reader
@@ -10,15 +10,16 @@ from lightning_memopt.checkpoint.files import inside, reading, starts_with
 from lightning_memopt.checkpoint.formats import dcp, lightning
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError, MemOptError
+from lightning_memopt.errors import CheckpointError, MemOptError, StorageError
 
 
 def verify(path: Path, state: LogicalState) -> None:
     """Reads every tensor of `state`, which was opened from `path`, and whatever else in its files has a checksum."""
     with reading(path):
         if (location := detection.locate(path)[1]).is_dir():
+            opened = {checksum.path for checksum in state._checksums}
             with state._checksums.collecting():
-                _open_the_rest(location, {checksum.path for checksum in state._checksums})
+                _open_the_rest(location, opened)
         with state._checksums.deferred():
             for tensor in state.tensors():
                 for _ in tensor.chunks():  # which also compares replicas
@@ -39,6 +40,13 @@ def _open_the_rest(folder: Path, opened: set[Path]) -> None:
 
 def checksums_of_file(path: Path) -> Checksums:
     """Returns those of an ordinary file that `torch.load`, which ignores them, is about to read."""
+    with (found := naming_tensors_of(path)).collecting():
+        torch_reader.open_archive(path)
+    return found
+
+
+def naming_tensors_of(path: Path) -> Checksums:
+    """Returns an empty collection, whose errors name the tensors of this ordinary file."""
 
     def tensors_in(checksum: Checksum) -> list[str]:
         state = None
@@ -48,8 +56,6 @@ def checksums_of_file(path: Path) -> Checksums:
 
     found = Checksums()
     found.tensors_in = tensors_in
-    with found.collecting():
-        torch_reader.open_archive(path)
     return found
 
 
@@ -66,16 +72,26 @@ def advice_for(damaged: Path, other_folders: Iterable[Path] = ()) -> str:
     return f"The newest whole checkpoint is {whole}: {first}give it as ckpt_path."
 
 
+@contextmanager
+def _skipping_damage() -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except (MemOptError, FileNotFoundError):
+        pass
+
+
 def _newest_whole(candidates: Iterable[Path]) -> Path | None:
     """Goes by the step, since a merge or a copy gives an old checkpoint a new time."""
     opened = {}
     for path in candidates:
-        with suppress(MemOptError, OSError):
+        with _skipping_damage():
             state = detection.read(path, Hints.of(None, None), merged=True)
             rank = bool(state.optimizers), state.step or 0, not path.is_symlink(), path.stat().st_mtime_ns
             opened[path] = rank, state
     for path in sorted(opened, key=lambda path: opened[path][0], reverse=True):
-        with suppress(MemOptError, OSError):
+        with _skipping_damage():
             checksums.verify(opened[path][1]._checksums)
             return path
     return None

@@ -11,8 +11,9 @@ from lightning_memopt.checkpoint import aggregate, detection, open_checkpoint, r
 from lightning_memopt.checkpoint.comparison import differences
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.hints import Hints
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, StorageError
 
 _ANY_PATH = "a checkpoint's outer folder, its inner folder or any one of its files"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -92,8 +93,10 @@ def printable(text: str) -> str:
 
 def _inspect(options: Namespace) -> int:
     try:
-        state = detection.read(Path(options.path), Hints.of(dict(options.split), dict(options.arg)))
-        summary = _summary(state) | {"verified": _verified(Path(options.path), state) if options.verify else None}
+        state = detection.read(as_path(options.path), Hints.of(dict(options.split), dict(options.arg)))
+        summary = _summary(state) | {"verified": _verified(as_path(options.path), state) if options.verify else None}
+    except StorageError:  # which leaves open whether it is whole
+        raise
     except CheckpointError as error:
         summary = {"whole": False, "problem": str(error)}
     print(json.dumps(summary, indent=1, default=str) if options.json else printable(_as_text(summary)))
@@ -123,11 +126,12 @@ def _reshard(options: Namespace) -> int:
 
 def _diff(options: Namespace) -> int:
     first, second = (open_checkpoint(path, optimizer=not options.weights_only) for path in (options.a, options.b))
-    count = 0
-    for count, line in enumerate(differences(first, second, atol=options.atol, weights_only=options.weights_only), 1):  # noqa: B007
+    with first._checksums.deferred(), second._checksums.deferred():  # so that no byte is read twice
+        lines = list(differences(first, second, atol=options.atol, weights_only=options.weights_only))
+    for line in lines:
         print(printable(line))
-    print(f"Differences: {count}" if count else "No difference")
-    return int(count > 0)
+    print(f"Differences: {len(lines)}" if lines else "No difference")
+    return int(bool(lines))
 
 
 def _summary(state: LogicalState) -> dict[str, Any]:

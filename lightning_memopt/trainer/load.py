@@ -1,14 +1,12 @@
 """Loads a checkpoint of any format into a run, of which each rank reads only what it will hold."""
 
 import copy
-import hashlib
-import os
 import pickle
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import psutil
 import torch
@@ -16,103 +14,119 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
-from lightning_memopt._compat.lightning import Trainer, has_default_io
-from lightning_memopt.checkpoint import arrays, checksums, configs, detection, frozen, torch_reader, verification
-from lightning_memopt.checkpoint.checksums import Checksum
-from lightning_memopt.checkpoint.files import RemoteFile, reading, starts_with
-from lightning_memopt.checkpoint.folders import local_path
+from lightning_memopt._compat.lightning import has_default_io
+from lightning_memopt.checkpoint import arrays, configs, detection, frozen, objects, torch_reader, verification
+from lightning_memopt.checkpoint.files import reading, starts_with
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.lazy import LazyTensor
-from lightning_memopt.checkpoint.plain import classes_in, loaded
+from lightning_memopt.checkpoint.paths import as_path, is_local, is_web_address
+from lightning_memopt.checkpoint.plain import loaded, replaced
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
 from lightning_memopt.device import state_files
 from lightning_memopt.device.paging import PagingOut
 from lightning_memopt.errors import (
-    CheckpointError,
-    DamagedCheckpointError,
     MissingCheckpointError,
-    UntrustedCheckpointError,
     listed,
 )
 from lightning_memopt.optim.parameters import parameter_names
-from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.shared_reading import ReadTogether
-from lightning_memopt.trainer.callbacks import folders_of
+from lightning_memopt.trainer import verifying
 from lightning_memopt.trainer.optimizer_state import FullShape, raise_if_any, restore_optimizers
 from lightning_memopt.trainer.run import Run
-
-_HOW_TO_TRUST = "If you trust it, pass weights_only=False to `fit`, or trust_checkpoint=true to `memopt train`."
 
 
 def checkpoint(run: Run, url: Any, weights_only: bool | None, is_trusted: Callable[[Path], bool]) -> dict[str, Any]:
     """Pickled objects are built only under `weights_only=False`, or from a file that this strategy has written."""
     if run.ranks.tensor.size == 1:  # else the layers must be split first
         run.plan()  # under ZeRO a rank loads only its shard
-    with naming_a_whole_one(url, run.trainer, run.ranks):
-        if (path := local_path(url)) and has_default_io(run.trainer):
-            return _from_path(run, url, path, weights_only, is_trusted)
-        verify_for_plugin(url, run.ranks)
-    return configs.as_data(lightning.load_with_plugin, run.trainer.strategy.checkpoint_io, url, weights_only)
-
-
-def _from_path(
-    run: Run, url: Any, path: Path, weights_only: bool | None, is_trusted: Callable[[Path], bool]
-) -> dict[str, Any]:
-    with run.ranks.failing_together():
-        try:
-            with reading(path):
-                reader, location = detection.locate(path)
-        except MissingCheckpointError:
-            raise MissingCheckpointError(f"Checkpoint file not found: {url}. {path} does not exist.") from None
-        if weights_only is None and is_trusted(location):  # as for the tuners, and for "best"
-            weights_only = False
-        is_archive = reader is lightning_format.read and starts_with(location, ZIP_MAGIC)
-        # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.
-        is_archive = is_archive and location.stat().st_size < psutil.virtual_memory().total
-        state = None if is_archive else detection.open_checkpoint(location)
-        checksums = state._checksums if state else verification.checksums_of_file(location)
-    verify_together(checksums, run.ranks)
-    with run.ranks.failing_together():
-        if is_archive:
-            try:
-                with reading(location), arrays.allowed():
-                    # As Lightning loads it, so that `add_safe_globals` holds. Mapping it reads no tensor.
-                    load = partial(configs.as_data, torch.load, location, "cpu", weights_only=weights_only)
-                    if "loops" in (checkpoint := load(mmap=True)):
-                        return checkpoint if run.session.is_sharded or run.session.budget else load()
-            except pickle.UnpicklingError as error:
-                if weights_only is False:
-                    raise
-                _require_objects_to_be_hyper_parameters(location, error)
-        state = state or detection.open_checkpoint(location)
-        if weights_only is False:
-            state._unpickle_unknown_objects()
-    for key, classes in state.unknown_objects.items():
+    if is_web_address(url) or not has_default_io(run.trainer):
+        with verifying.naming_a_whole_one(url, run.trainer, run.ranks):
+            verifying.for_plugin(url, run.ranks)
+        return configs.as_data(lightning.load_with_plugin, run.trainer.strategy.checkpoint_io, url, weights_only)
+    with verifying.naming_a_whole_one(url, run.trainer, run.ranks):
+        saved, unknown = _read(run, url, weights_only, is_trusted)
+    objects.require_none_lost(saved, as_path(url), saved)
+    for key, classes in unknown.items():
         run.notices.say(
             key,
             f"The checkpoint's `{key}` holds objects of {listed(classes)}, of which only the class names are "
-            f"loaded. {_HOW_TO_TRUST}",
+            f"loaded. {objects.HOW_TO_TRUST}",
         )
-    checkpoint = as_lazy_checkpoint(state)
+    return saved
+
+
+def _read(
+    run: Run, url: Any, weights_only: bool | None, is_trusted: Callable[[Path], bool]
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Also returns the classes of the objects that were left out, by key."""
+    with run.ranks.failing_together(), reading(path := as_path(url)):
+        try:
+            reader, location = detection.locate(path)
+        except MissingCheckpointError:
+            raise MissingCheckpointError(f"Checkpoint file not found: {url}. {path} does not exist.") from None
+        is_ours = is_trusted(location)  # as for the tuners, and for "best"
+        is_archive = reader is lightning_format.read and starts_with(location, ZIP_MAGIC)
+        # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.
+        is_mapped = is_archive and is_local(location) and location.stat().st_size < psutil.virtual_memory().total
+        needs_all = not (run.session.is_sharded or run.session.budget)
+        is_fetched = is_archive and not is_local(location) and needs_all and run.ranks.tensor.size == 1
+        state = None if is_mapped or is_fetched else detection.open_checkpoint(location)
+        checksums = verification.checksums_of_file(location) if is_mapped else state._checksums if state else ()
+    if weights_only is None and run.ranks.gather(is_ours)[0]:
+        weights_only = False
+    if is_local(location):  # from a store each byte is fetched once, and verified then
+        verifying.ahead(checksums, run.ranks)
+    with run.ranks.failing_together():
+        if is_mapped and (saved := _mapped(location, weights_only, in_memory=needs_all)):
+            return saved, {}
+        if is_fetched and (fetched := _fetched(location, trusted=weights_only is False)):
+            return fetched
+        if state is None:
+            state = detection.open_checkpoint(location)
+            for checksum in state._checksums if is_mapped else ():
+                checksum.accept()
+        objects.restore_state(state, location, trusted=weights_only is False)
+        saved = as_lazy_checkpoint(state)
     ranks = state.topology.get("world_size")
-    lightning_format.note(checkpoint, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
-    return checkpoint
+    lightning_format.note(saved, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
+    return saved, state.unknown_objects
 
 
-def _require_objects_to_be_hyper_parameters(path: Path, refusal: pickle.UnpicklingError) -> None:
-    """A run has built its module already, so it can do without the objects that the module was built from."""
-    needed = [value for key, value in torch_reader.load(path).items() if not configs.HYPER_PARAMETERS.search(str(key))]
-    if classes := classes_in(needed):
-        raise UntrustedCheckpointError(
-            f"{path} holds objects of {listed(classes)}, and unpickling can run any code. {_HOW_TO_TRUST}"
-        ) from refusal
+def _mapped(file: Path, weights_only: bool | None, *, in_memory: bool) -> dict[str, Any] | None:
+    """Loads it as Lightning does, unless it is another trainer's or has objects. Mapping it reads no tensor."""
+    load = partial(configs.as_data, torch.load, file, "cpu", weights_only=weights_only)
+    try:
+        with reading(file), arrays.allowed():
+            if "loops" not in (saved := load(mmap=True)):
+                return None
+            return load() if in_memory else saved
+    except pickle.UnpicklingError:
+        if weights_only is False:
+            raise
+        return None
+
+
+def _fetched(file: Path, *, trusted: bool) -> tuple[dict[str, Any], dict[str, list[str]]] | None:
+    """Returns what `torch.load` would, unless it is another trainer's. Each tensor is verified as it arrives."""
+    with verification.naming_tensors_of(file).collecting():
+        saved = torch_reader.load(file)
+    if "loops" not in saved:
+        return None
+    saved, unknown = objects.restored(saved, file, trusted=trusted)
+    read = cache(lambda stored: stored.read())  # ties stay
+    return replaced(saved, lambda leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf), unknown
 
 
 @contextmanager
-def _paging_out(run: Run, saved: Any) -> Iterator[None]:
-    with PagingOut(saved) if run.session.budget else nullcontext(), state_files.loading():
+def _loading(run: Run, saved: Any) -> Iterator[None]:
+    with (
+        verifying.as_read(run.trainer, run.ranks),
+        PagingOut(saved) if run.session.budget else nullcontext(),
+        state_files.loading(),
+    ):
         yield
 
 
@@ -139,7 +153,7 @@ def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
                 | placements.cut_weights(model, saved),
                 False,
             )
-        with _paging_out(run, saved):
+        with _loading(run, saved):
             model.load_state_dict(saved, strict=strict)
 
 
@@ -152,7 +166,7 @@ def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
         saved = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves them
         session.backend.load_optimizers(own, {**saved, **placements.cut_weights(model, saved)})
 
-    with placements.full_views.local(state=True), _paging_out(run, checkpoint):
+    with placements.full_views.local(state=True), _loading(run, checkpoint):
         if session.budget and not session.is_sharded and not _is_lazy(checkpoint["state_dict"]):
             # Under ZeRO a rank copies its shard out of the mapped file. Any other optimizer would keep the mapping.
             checkpoint = {**checkpoint, "optimizer_states": copy.deepcopy(checkpoint["optimizer_states"])}
@@ -175,60 +189,6 @@ def _loads_as_it_is(run: Run, checkpoint: Mapping[str, Any]) -> bool:
 
 def _is_lazy(state_dict: Mapping[str, Any]) -> bool:
     return any(isinstance(value, LazyTensor) for value in state_dict.values())
-
-
-def verify_together(wanted: Iterable[Checksum], ranks: Ranks) -> None:
-    """The ranks that see the same files share the reading, and damage is raised on all ranks."""
-    wanted = list(dict.fromkeys(wanted))
-    seen = ranks.gather(_identity({checksum.path for checksum in wanted}))
-    peers = [rank for rank, identity in enumerate(seen) if identity == seen[ranks.rank]]
-    with ranks.failing_together():
-        checksums.verify(checksums.share_of(wanted, peers.index(ranks.rank), len(peers)))
-    for checksum in wanted:
-        checksum.accept()
-
-
-def verify_for_plugin(url: Any, ranks: Ranks) -> None:
-    """Verifies what a CheckpointIO is about to load, if it is a `torch.save` archive. The plugin may read others."""
-    wanted: Iterable[Checksum] = ()
-    with ranks.failing_together():
-        if not os.fspath(url).startswith(("http://", "https://")):
-            try:
-                wanted = verification.checksums_of_file(local_path(url) or cast(Path, RemoteFile(os.fspath(url))))
-            except DamagedCheckpointError:
-                raise
-            except (CheckpointError, ImportError, ValueError):
-                pass
-    verify_together(wanted, ranks)
-
-
-@contextmanager
-def naming_a_whole_one(url: Any, trainer: Trainer, ranks: Ranks) -> Iterator[None]:
-    """Adds the newest whole checkpoint to the error about one that cannot be read. All ranks must fail together."""
-    try:
-        yield
-    except (MissingCheckpointError, UntrustedCheckpointError):
-        raise
-    except CheckpointError as error:
-        advice = None
-        if ranks.rank == 0 and (path := local_path(url)):
-            with suppress(OSError):
-                places = folders_of(trainer, *trainer.checkpoint_callbacks)
-                is_this_runs = path.parent.resolve() in map(Path.resolve, places)
-                advice = verification.advice_for(path, places if is_this_runs else ())
-        if advice := ranks.gather(advice)[0]:
-            error.args = (f"{str(error).removesuffix('.')}. {advice}",)
-        raise
-
-
-def _identity(files: Iterable[Any]) -> str:
-    """Equal for ranks that share a folder, and different for a node that has its own copy."""
-    described = []
-    for file in sorted(files):
-        with suppress(OSError):  # reading it says why
-            status = file.stat()
-            described.append((str(file), status.st_ino, status.st_size, status.st_ctime_ns))
-    return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
 def as_lazy_checkpoint(state: LogicalState) -> dict[str, Any]:

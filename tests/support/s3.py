@@ -3,7 +3,11 @@
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
 from urllib.request import Request, urlopen
+
+import fsspec
 
 from lightning_memopt.selfcheck.processes import free_port
 from lightning_memopt.waiting import wait_until
@@ -33,6 +37,34 @@ def serving():
 
 def make_bucket(endpoint, name):
     urlopen(Request(f"{endpoint}/{name}", method="PUT")).close()
+
+
+def upload(source, url):
+    """Copies a file or a folder."""
+    filesystem, top = fsspec.url_to_fs(url)
+    for file in filter(Path.is_file, [Path(source), *Path(source).rglob("*")]):
+        filesystem.pipe_file(f"{top}/{file.relative_to(source)}".removesuffix("/."), file.read_bytes())
+    return url
+
+
+@contextmanager
+def counting(failing=None):
+    """Yields the bytes that each request of this process has fetched. The one of that index finds no server."""
+    from aiobotocore.client import AioBaseClient
+    from botocore.exceptions import EndpointConnectionError
+
+    call, requests = AioBaseClient._make_api_call, []
+
+    async def counted(client, operation, arguments):
+        requests.append(0)
+        if (index := len(requests) - 1) == failing:
+            raise EndpointConnectionError(endpoint_url=client.meta.endpoint_url)
+        answer = await call(client, operation, arguments)
+        requests[index] = answer["ContentLength"] if operation == "GetObject" else 0
+        return answer
+
+    with mock.patch.object(AioBaseClient, "_make_api_call", counted):
+        yield requests
 
 
 def _answers(endpoint):

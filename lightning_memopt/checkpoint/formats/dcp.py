@@ -2,15 +2,19 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_memopt.checkpoint import torch_reader, unpickling
-from lightning_memopt.checkpoint.checksums import crc32
-from lightning_memopt.checkpoint.files import checked_shape, inside, reading
+from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32
+from lightning_memopt.checkpoint.files import REQUEST_BYTES, FileRange, checked_shape, inside, reading
 from lightning_memopt.checkpoint.formats import lightning
+from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
@@ -25,13 +29,41 @@ _TOKEN_LENGTH = 32
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?:_(\d+))?")
 
 
+class _Unopened(StoredTensor):
+    """A chunk in a store. Each is an archive of its own, which only a rank that reads from it opens."""
+
+    block_bytes = REQUEST_BYTES
+
+    def __init__(self, load: Callable[[], Any], shape: Sequence[int], dtype: torch.dtype, key: str) -> None:
+        self.shape, self.dtype = torch.Size(checked_shape(shape)), dtype
+        self._load, self._key, self._owner = load, key, Checksums.current()
+        self._stored: StoredTensor | None = None
+        self._owner.unopened.append(self._opened)
+
+    def _opened(self) -> StoredTensor:
+        if self._stored is None:
+            with self._owner.adding():
+                stored = self._load()
+            if not isinstance(stored, StoredTensor) or (stored.numel, stored.dtype) != (self.numel, self.dtype):
+                raise CheckpointError(f"A chunk of {self._key} is not the one that {METADATA} describes.")
+            self._stored = stored
+        return self._stored
+
+    def read_flat(self, start: int, stop: int) -> torch.Tensor:
+        return self._opened().read_flat(start, stop)
+
+    def checksums(self, start: int = 0, stop: int | None = None) -> Iterator[Checksum]:
+        return self._opened().checksums(start, stop)
+
+
 class Index:
     """What `.metadata` lists, and where the files have it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, pickled_metadata: bytes | None = None) -> None:
         self._folder = folder
+        self._file = cache(partial(_with_size, folder))
         with reading(path := inside(folder, METADATA)):
-            pickled = io.BytesIO(path.read_bytes())
+            pickled = io.BytesIO(path.read_bytes() if pickled_metadata is None else pickled_metadata)
             metadata = unpickling.load(pickled, torch_reader.SIZE_BUILDER, torch_reader.CONSTANTS).attributes
         self.entries = {key: entry.attributes for key, entry in metadata["state_dict_metadata"].items()}
         self.nested_paths = metadata.get("planner_data") or {}
@@ -44,9 +76,8 @@ class Index:
         """Returns, for each file of chunks, the token of our save that wrote it."""
         found = {}
         for name in sorted({place["relative_path"] for place in self.places.values()}):
-            with inside(self._folder, name).open("rb") as file:
-                file.seek(max(0, file.seek(0, io.SEEK_END) - len(MARK) - _TOKEN_LENGTH))
-                end = file.read()
+            path, size = self._file(name)
+            end = FileRange(path, max(0, size - len(MARK) - _TOKEN_LENGTH), size=size).read()
             found[name] = end.removeprefix(MARK).decode(errors="replace") if end.startswith(MARK) else None
         return found
 
@@ -57,8 +88,18 @@ class Index:
         return checked_shape(self.entries[key]["size"])
 
     def tiles(self, key: str) -> list[tuple[Sequence[int], StoredTensor]]:
-        corners = [chunk.attributes["offsets"] for chunk in self.entries[key]["chunks"]]
-        return [(corner, self.load(key, corner)) for corner in corners]
+        return [self._tile(key, chunk.attributes) for chunk in self.entries[key]["chunks"]]
+
+    def _tile(self, key: str, chunk: dict[str, Any]) -> tuple[Sequence[int], StoredTensor]:
+        load = partial(self.load, key, corner := chunk["offsets"])
+        if is_local(self._folder):
+            return corner, load()
+        place, properties = self.places[key, corner], self.entries[key]["properties"]
+        path, size = self._file(place["relative_path"])
+        if place["offset"] + place["length"] > size:
+            raise DamagedCheckpointError(f"{path} is truncated.")
+        dtype = properties.attributes.get("dtype") or properties.state[0]
+        return corner, _Unopened(load, chunk["sizes"], dtype, key)
 
     def tensor(self, key: str) -> StoredTensor:
         return Tiled(self.tiles(key), self.shape(key), key)
@@ -67,7 +108,12 @@ class Index:
         place = self.places[key, corner]
         if place.get("transform_descriptors"):
             raise CheckpointError("compressed or otherwise transformed shards are not supported.")
-        return torch_reader.load(inside(self._folder, place["relative_path"]), place["offset"], place["length"])
+        path, size = self._file(place["relative_path"])
+        return torch_reader.load(path, place["offset"], place["length"], size)
+
+
+def _with_size(folder: Path, name: str) -> tuple[Path, int]:
+    return (path := inside(folder, name)), path.stat().st_size
 
 
 def read(folder: Path) -> LogicalState:
@@ -97,9 +143,9 @@ def read(folder: Path) -> LogicalState:
 def _read_ours(folder: Path, rest: dict[str, Any], source: Path) -> LogicalState:
     section = dict(lightning.own_section(rest))
     token, topology = section.pop("token"), section.pop("topology")
-    if crc32((metadata := inside(folder, METADATA)).read_bytes()) != section.pop("metadata_crc32"):
+    if crc32(pickled := (metadata := inside(folder, METADATA)).read_bytes()) != section.pop("metadata_crc32"):
         raise DamagedCheckpointError(f"{metadata} is damaged, or is from another save than {REST}.")
-    index, prefix = Index(folder), f"{token}:"
+    index, prefix = Index(folder, pickled), f"{token}:"
     if foreign := [name for name, own in index.tokens().items() if own != token]:
         raise DamagedCheckpointError(f"{folder / foreign[0]} is damaged, truncated or from another save.")
     tensors = {key: index.tensor(key) for key in index.entries}

@@ -127,6 +127,8 @@ def as_checkpoint(state: LogicalState, read: Callable[[StoredTensor], Any]) -> d
         checkpoint.setdefault("lr_schedulers", [])
         names = [optimizer.names if optimizer.has_names else None for optimizer in state.optimizers]
         note(checkpoint, parameter_names=names)
+    if lost := {key: classes for key, classes in state._lost_objects.items() if key in checkpoint}:
+        note(checkpoint, lost_objects=lost)
     return checkpoint
 
 

@@ -14,9 +14,10 @@ import torch
 
 from lightning_memopt.checkpoint import unpickling
 from lightning_memopt.checkpoint.bundles import Bundle, bundled, with_bundles
-from lightning_memopt.checkpoint.files import checked_shape, inside, reading, require_ranks, starts_with
+from lightning_memopt.checkpoint.files import FileRange, checked_shape, inside, reading, require_ranks, starts_with
 from lightning_memopt.checkpoint.formats.ort_trainer import HDF5_MAGIC, MOMENTS, Gathered, optimizer_state, steps_taken
 from lightning_memopt.checkpoint.hints import Hints, Rule
+from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import InFile
@@ -33,10 +34,11 @@ class _Shard:
         self.path = path
         self.tensors: dict[str, InFile] = {}
         self.settings: dict[str, Any] = {}
-        with reading(path), h5py.File(path, "r") as file:
+        with reading(path), h5py.File(path if is_local(path) else FileRange(path), "r") as file:
+            size = path.stat().st_size
             for name, dataset in _datasets(file, "", set()):
                 if name.startswith(("model/", "optimizer/")):
-                    self.tensors[name] = _in_file(path, name, dataset)
+                    self.tensors[name] = _in_file(path, size, name, dataset)
                 else:
                     value = dataset[()]
                     self.settings[name.removeprefix("trainer_options/")] = getattr(value, "tolist", lambda v=value: v)()
@@ -158,8 +160,8 @@ def _datasets(group: h5py.Group, prefix: str, seen: set[Any]) -> Iterator[tuple[
             yield prefix + name, member
 
 
-def _in_file(path: Path, name: str, dataset: h5py.Dataset) -> InFile:
+def _in_file(path: Path, size: int, name: str, dataset: h5py.Dataset) -> InFile:
     offset = dataset.id.get_offset() if dataset.size else 0
-    if offset is None or offset + dataset.nbytes > path.stat().st_size:
+    if offset is None or offset + dataset.nbytes > size:
         raise CheckpointError(f"it does not hold {name} with its shape {list(dataset.shape)}.")
     return InFile(path, offset, checked_shape(dataset.shape), torch.from_numpy(np.empty(0, dataset.dtype)).dtype)

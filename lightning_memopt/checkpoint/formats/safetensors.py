@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from lightning_memopt.checkpoint.checksums import Checksums, crc32_combine, crc32_of_json
-from lightning_memopt.checkpoint.files import checked_shape, checked_size
+from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.streaming import stream
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor
@@ -43,12 +43,11 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def read(path: Path) -> LogicalState:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > size:
-            raise CheckpointError("it is truncated.")
-        header = json.loads(file.read(start - 8))
+    file = FileRange(path)
+    start, size = 8 + int.from_bytes(file.read(8), "little"), file.length
+    if start > size:
+        raise CheckpointError("it is truncated.")
+    header = json.loads(file.read(start - 8))
     metadata = header.pop("__metadata__", None) or {}
     recorded = json.loads(metadata[_CHECKSUMS]) if _CHECKSUMS in metadata else None
     if recorded is not None and int(recorded["header"], 16) != _crc32_of_header(header):
