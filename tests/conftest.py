@@ -83,6 +83,12 @@ def bucket(_s3_server, monkeypatch):
     return f"s3://{name}"
 
 
+@pytest.fixture(params=["s3", "memory"])
+def place(request):
+    """The URL of an empty folder: in an object store, or in a file system that writes in place."""
+    return request.getfixturevalue("bucket") if request.param == "s3" else f"memory://{uuid.uuid4().hex[:8]}"
+
+
 @pytest.fixture
 def memory():
     """The URL of an empty folder in fsspec's memory, which is quicker than a bucket and is this process's alone."""

@@ -301,6 +301,18 @@ def active_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any]
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def saved_storage(storage: Any) -> tuple[torch.UntypedStorage, type, int]:
+    """Returns the bytes of a storage that is being pickled, and the class and the length that `torch.save` notes."""
+    if isinstance(storage, torch.UntypedStorage):
+        return storage, torch.UntypedStorage, storage.nbytes()
+    return storage._untyped_storage, getattr(torch, storage._pickle_storage_type()), storage._size()
+
+
+def dcp_place(file: str, offset: int, length: int) -> Any:
+    """Returns DCP's note of where a chunk lies."""
+    return private("torch.distributed.checkpoint.filesystem:_StorageInfo")(file, offset, length)
+
+
 def storage_id(tensor: Tensor) -> int:
     """Returns a number that tensors have in common if they share memory, or 0 for a tensor without plain memory."""
     try:

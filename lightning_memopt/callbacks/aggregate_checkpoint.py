@@ -2,7 +2,6 @@
 
 import os
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 from weakref import proxy
 
@@ -11,9 +10,10 @@ from lightning_memopt._compat.lightning import Callback, LightningModule, ModelC
 from lightning_memopt.callbacks import recovery
 from lightning_memopt.callbacks.merging import Merger
 from lightning_memopt.checkpoint import folders
-from lightning_memopt.checkpoint.atomic import partial_path, sync_folder
-from lightning_memopt.checkpoint.folders import local_path
+from lightning_memopt.checkpoint.atomic import partial_path
+from lightning_memopt.checkpoint.paths import as_path, is_local
 from lightning_memopt.errors import CheckpointError, ConfigurationError
+from lightning_memopt.trainer import probing
 from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.strategy import StrategyMixin
 
@@ -22,7 +22,7 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
     """Each rank writes its shard, and rank 0 merges the shards into one ordinary `.ckpt` in the background.
 
     Old checkpoints go, and a linked `last` moves, only after the merge. Until then the shards resume as they are.
-    All ranks must see `dirpath`.
+    All ranks must see `dirpath`, which may be a URL.
 
     Args:
         dirpath: As for `ModelCheckpoint`, as are all other arguments but the following.
@@ -30,6 +30,8 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
         trainable_only: Leave out frozen weights, and keep a fingerprint of each to check on resuming.
         max_pending: How many saves may wait for their merge before the next one waits too.
     """
+
+    saves_shards = True
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
     ) -> None:
         if type(max_pending) is not int or max_pending < 1:
             raise ConfigurationError(f"max_pending={max_pending!r} is not valid. Use 1 or more.")
-        super().__init__(None if dirpath is None else os.fspath(dirpath), *args, **kwargs)
+        super().__init__(None if dirpath is None else str(as_path(dirpath)), *args, **kwargs)
         self._with_safetensors, self._trainable_only, self._max_pending = safetensors, trainable_only, max_pending
         self._merger: Merger | None = None
         self._reported = 0
@@ -55,13 +57,13 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
         lightning.require_same_package(self, trainer)
         lightning.require(lightning.AGGREGATION, trainer)
         super().setup(trainer, pl_module, stage)
-        if local_path(self.dirpath) is None:
-            raise ConfigurationError(
-                f"AggregateCheckpoint needs a mounted folder, not {self.dirpath}. Use ModelCheckpoint."
-            )
         if self._trainable_only and not isinstance(trainer.strategy, StrategyMixin):
             raise ConfigurationError(
                 f"trainable_only=True needs MemOptStrategy, not {type(trainer.strategy).__name__}."
+            )
+        if stage == "fit" and not isinstance(strategy := trainer.strategy, StrategyMixin):  # which does it by itself
+            probing.require_writable(
+                self.dirpath, trainer.global_rank, lambda own: [strategy.broadcast(own)], by_all=False
             )
         self._has_recovered = False
         if stage == "fit" and trainer.is_global_zero:
@@ -94,45 +96,46 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
             self._merger = None
 
     def file_exists(self, filepath: Any, trainer: Trainer) -> bool:
-        is_pending = bool(self._merger and self._merger.is_pending(Path(filepath)))
-        is_pending = trainer.strategy.reduce_boolean_decision(is_pending, all=False)
-        return is_pending or super().file_exists(filepath, trainer)
+        path = as_path(filepath)
+        is_pending = bool(self._merger and self._merger.is_pending(path))
+        is_taken = is_pending or (trainer.is_global_zero and folders.is_taken(path))
+        return trainer.strategy.reduce_boolean_decision(is_taken, all=False)
 
     # ModelCheckpoint's private hooks
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        strategy, destination = trainer.strategy, Path(filepath)
+        strategy, destination = trainer.strategy, as_path(filepath)
         shards = folders.shards_for(destination, trainer.global_step)
         if self._merger:
-            self._merger.wait_until_pending(0 if shards.exists() else self._max_pending - 1)
-            destination.parent.mkdir(parents=True, exist_ok=True)
+            self._merger.wait_until_pending(0 if folders.is_taken(shards) else self._max_pending - 1)
         self._raise_failure(trainer)
-        # Other strategies write in place, so a kill would leave half.
-        is_held = self._merger and self._merger.is_terminated and shards.exists()  # so this step is saved already
-        if not (name := strategy.broadcast("" if is_held else partial_path(destination).name)):
+        is_held = self._merger and self._merger.is_terminated and folders.is_taken(shards)  # so this step is saved
+        # On a disk other strategies write in place, so a kill would leave half.
+        staged = partial_path(destination) if is_local(destination) else shards
+        if not (name := strategy.broadcast("" if is_held else staged.name)):
             return
         staged = destination.with_name(name)
         is_ours = isinstance(strategy, StrategyMixin)
         try:
             with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
-                trainer.save_checkpoint(staged, self.save_weights_only)
+                trainer.save_checkpoint(str(staged), self.save_weights_only)
             self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
             if self._merger:
-                staged.rename(shards)
-                sync_folder(shards.parent)
+                if staged != shards:
+                    folders.move(staged, shards)
                 has_link = self.save_last == "link" and self.last_model_path
-                self._merger.merge(shards, destination, Path(self.last_model_path) if has_link else None)
+                self._merger.merge(shards, destination, as_path(self.last_model_path) if has_link else None)
         finally:
-            if self._merger:
+            if self._merger and staged != shards:
                 folders.discard(staged)
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         if self._merger:
-            self._merger.remove(Path(filepath))
+            self._merger.remove(as_path(filepath))
 
     def _link_checkpoint(self, trainer: Trainer, filepath: str, linkpath: str) -> None:  # type: ignore[override]
         if self._merger:
-            self._merger.link(Path(filepath), Path(linkpath))
+            self._merger.link(as_path(filepath), as_path(linkpath))
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         """Shards that wait are newer than any merged file, whose time is that of its merge."""

@@ -2,16 +2,16 @@
 
 import os
 import queue
-import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_memopt.checkpoint import aggregation, detection, folders
-from lightning_memopt.checkpoint.atomic import atomic_write, partial_path, sync_folder
+from lightning_memopt.checkpoint.atomic import atomic_copy, duplicate, partial_path
 from lightning_memopt.checkpoint.formats import safetensors
 from lightning_memopt.checkpoint.hints import Hints
+from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.errors import CheckpointError, listed
 from lightning_memopt.waiting import Terminated, waiting
 
@@ -85,11 +85,11 @@ class Merger:
             self._write(shards, destination)
         except (OSError, CheckpointError):
             # A job that starts in this folder merges all waiting shards, and removes them once their file is whole.
-            if shards.exists() or not destination.exists():
+            if folders.is_taken(shards) or not destination.exists():
                 raise
         if last and last != destination:
             for file, last_file in zip(self._files(destination), self._files(last), strict=True):
-                (_point if as_link else _copy)(file, last_file)
+                (_point if as_link else atomic_copy)(file, last_file)
         folders.remove(shards)
         self._pending.remove(destination)
         self.merged += 1
@@ -102,11 +102,11 @@ class Merger:
             for file in self._files(destination)[: -1 if is_merged else None]:
                 aggregation.write(state, file, self._go_on)
         if is_merged:
-            _duplicate(shards, destination)
+            duplicate(shards, destination)
 
     def _remove_unless_linked(self, path: Path) -> None:
         """ModelCheckpoint removes the old file before it moves `last`, and a kill in between would leave no `last`."""
-        if any(
+        if is_local(path) and any(
             other.is_symlink() and other.resolve() == path.resolve() for other in path.parent.iterdir() if other != path
         ):
             self._linked.append(path)
@@ -143,21 +143,3 @@ def _point(target: Path, link: Path) -> None:
     staged = partial_path(link)
     staged.symlink_to(os.path.relpath(target, link.parent))
     staged.replace(link)
-
-
-def _copy(source: Path, destination: Path) -> None:
-    with source.open("rb") as original, atomic_write(destination) as copy:
-        shutil.copyfileobj(original, copy)
-
-
-def _duplicate(source: Path, destination: Path) -> None:
-    """Gives a file a second name, or else copies it."""
-    staged = partial_path(destination)
-    try:
-        staged.hardlink_to(source)
-    except OSError:
-        _copy(source, destination)
-    else:
-        staged.replace(destination)
-        staged.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
-        sync_folder(destination.parent)

@@ -19,11 +19,13 @@ from lightning_memopt.checkpoint.formats.universal_writer import Universal
 from lightning_memopt.checkpoint.hints import Splits
 from lightning_memopt.checkpoint.megatron import huggingface, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import Cast
 from lightning_memopt.errors import CheckpointError, MemOptWarning, listed
 
 _CONFIG = "config.json"
+_MARKERS = {"huggingface": _CONFIG, "deepspeed": deepspeed_universal.LATEST}
 
 
 def aggregate(
@@ -50,20 +52,20 @@ def aggregate(
         force: Replace `destination` if it exists.
         progress: Show a progress bar.
     """
-    destination = Path(destination)
+    destination = as_path(destination)
+    if to not in (None, *_MARKERS):
+        raise CheckpointError(f"to={to!r} is not known. Give 'huggingface', 'deepspeed', or nothing for one file.")
+    with folders.naming_failures(destination):
+        if to:
+            folders.require_replaceable(destination, _MARKERS[to], as_path(source), force=force)
+        else:
+            _require_free_file(destination, force=force)
     if to == "deepspeed":
         if dtype is not None:
             raise CheckpointError("A Universal checkpoint is in float32, so it takes no dtype.")
-        folders.require_replaceable(destination, deepspeed_universal.LATEST, Path(source), force=force)
         state = open_checkpoint(source, optimizer=optimizer, splits=splits, megatron_args=megatron_args)
-        _write_universal(state, Path(source), destination, progress=progress)
+        _write_universal(state, as_path(source), destination, progress=progress)
         return
-    if to == "huggingface":
-        folders.require_replaceable(destination, _CONFIG, Path(source), force=force)
-    elif to is None:
-        _require_free_file(destination, force=force)
-    else:
-        raise CheckpointError(f"to={to!r} is not known. Give 'huggingface', 'deepspeed', or nothing for one file.")
     if dtype is not None and not getattr(dtype, "is_floating_point", False):
         raise CheckpointError(f"dtype={dtype!r} is not a floating-point torch.dtype.")
     weights_alone = bool(to) or destination.suffix == safetensors.SUFFIX
@@ -93,9 +95,9 @@ def huggingface_config(
 def _require_free_file(destination: Path, *, force: bool) -> None:
     if destination.suffix not in (".ckpt", safetensors.SUFFIX):
         raise CheckpointError(f"{destination} must end in .ckpt (everything) or .safetensors (weights alone).")
-    if destination.is_dir():
+    if destination.is_dir() and not folders.is_unfinished(destination):
         raise CheckpointError(f"{destination} is a folder. Choose another name for the merged file.")
-    if os.path.lexists(destination) and not force:
+    if (folders.is_taken(destination) or destination.is_symlink()) and not force:
         raise CheckpointError(f"{destination} exists. Pass --force, or force=True, to replace it.")
 
 
@@ -121,7 +123,7 @@ def _write_pretrained(
     state: LogicalState, config: dict[str, Any], destination: Path, progress: Callable[[int], Any]
 ) -> None:
     dtype = max(state.weights.values(), key=lambda tensor: tensor.numel).dtype
-    with folders.atomic_folder(destination) as staged, state._checksums.deferred():
+    with folders.atomic_folder(destination, _CONFIG) as staged, state._checksums.deferred():
         with atomic_write(staged / "model.safetensors") as file:
             safetensors.write(state.weights, file, progress)
         with atomic_write(staged / _CONFIG) as file:
@@ -129,19 +131,15 @@ def _write_pretrained(
 
 
 def write(state: LogicalState, destination: Path, progress: Callable[[int], Any] = lambda _: None) -> None:
-    try:
-        folders.remove_abandoned(destination.parent)
-        with atomic_write(destination) as file, state._checksums.deferred():
-            if destination.suffix == safetensors.SUFFIX:
-                safetensors.write(state.weights, file, progress)
-            else:
-                checkpoint = lightning.as_checkpoint(state, lambda tensor: tensor)
-                if not state._classes_in_configs:  # then a config stays one, and no other object comes with it
-                    checkpoint |= state._configs
-                with checksums.verifying_meanwhile(_unused_checksums(state)):
-                    torch_writer.save_as_read(checkpoint, file, progress)
-    except OSError as error:
-        raise CheckpointError(f"{destination} could not be written: {error}") from error
+    with folders.naming_failures(destination), lightning.replacing(destination) as file, state._checksums.deferred():
+        if destination.suffix == safetensors.SUFFIX:
+            safetensors.write(state.weights, file, progress)
+        else:
+            checkpoint = lightning.as_checkpoint(state, lambda tensor: tensor)
+            if not state._classes_in_configs:  # then a config stays one, and no other object comes with it
+                checkpoint |= state._configs
+            with checksums.verifying_meanwhile(_unused_checksums(state)):
+                torch_writer.save_as_read(checkpoint, file, progress)
 
 
 def _unused_checksums(state: LogicalState) -> list[checksums.Checksum]:

@@ -23,7 +23,7 @@ _SEGMENTS = "checksums.json"
 _ALIGNMENT = 64  # lets `torch.load(mmap=True)` use the data in place
 _ZIP64, _IN_ZIP64_FIELD = 45, 0xFFFFFFFF
 _IS_FOLDER = 0x10
-_HAS_DESCRIPTOR = 0x8
+_HAS_DESCRIPTOR = 0x8  # the CRC-32 and the sizes come after the data, as `torch.save` has them
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Reader:
 
 
 class Writer:
-    """Writes ZIP64 to a seekable file. `zipfile` could too, but its CRC-32 would take a third of a merge's time."""
+    """Writes ZIP64, with no seek. `zipfile` could too, but its CRC-32 would take a third of a merge's time."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._start = file, file.tell()
@@ -113,26 +113,21 @@ class Writer:
         padding = -(position - self._start + 30 + len(encoded) + 20 + 4) % _ALIGNMENT
 
         def common(crc: int, extra: int) -> bytes:
-            sizes = _IN_ZIP64_FIELD, _IN_ZIP64_FIELD
-            return struct.pack("<5H3I2H", _ZIP64, 0, zipfile.ZIP_STORED, 0, 0x21, crc, *sizes, len(encoded), extra)
+            fields = _ZIP64, _HAS_DESCRIPTOR, zipfile.ZIP_STORED, 0, 0x21, crc, _IN_ZIP64_FIELD, _IN_ZIP64_FIELD
+            return struct.pack("<5H3I2H", *fields, len(encoded), extra)
 
-        def header(crc: int, size: int) -> bytes:
-            extra = struct.pack("<2H2Q2sH", 1, 16, size, size, b"FB", padding) + bytes(padding)
-            return MAGIC + common(crc, len(extra)) + encoded + extra
-
-        file.write(header(0, 0))
+        extra = struct.pack("<2H2Q2sH", 1, 16, 0, 0, b"FB", padding) + bytes(padding)
+        file.write(MAGIC + common(0, len(extra)) + encoded + extra)
         crc = size = 0
         for segment in segments:
             length = own = 0
             for data, part in segment:
-                length, own = length + file.write(data), crc32_combine(own, part, len(data))
+                file.write(data)
+                length, own = length + len(data), crc32_combine(own, part, len(data))
             size, crc = size + length, crc32_combine(crc, own, length)
             if len(segments) > 1:
                 self._segments.setdefault(name, []).append((length, f"{own:08x}"))
-        end = file.tell()
-        file.seek(position)
-        file.write(header(crc, size))
-        file.seek(end)
+        file.write(struct.pack("<4sI2Q", b"PK\x07\x08", crc, size, size))
         extra = struct.pack("<2H3Q", 1, 24, size, size, position - self._start)
         rest = struct.pack("<3H2I", 0, 0, 0, 0, _IN_ZIP64_FIELD)
         self._directory.append(
@@ -143,7 +138,8 @@ class Writer:
         if self._segments:
             self.add_bytes(_SEGMENTS, json.dumps(self._segments).encode())
         offset, count = self._file.tell() - self._start, len(self._directory)
-        size = self._file.write(b"".join(self._directory))
+        self._file.write(directory := b"".join(self._directory))
+        size = len(directory)
         self._file.write(
             struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, size, offset)
             + struct.pack("<4sIQI", b"PK\x06\x07", 0, offset + size, 1)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -14,6 +13,7 @@ from lightning_memopt.checkpoint.bundles import bundled
 from lightning_memopt.checkpoint.formats import megatron_ranks, megatron_writer
 from lightning_memopt.checkpoint.hints import Hints, Splits
 from lightning_memopt.checkpoint.megatron.arguments import Args
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 
 
@@ -43,8 +43,9 @@ def reshard(
     for option, size in (("tp", tp), ("pp", pp)):
         if type(size) is not int or size < 1:
             raise ConfigurationError(f"{option}={size!r} is not a positive number of ranks.")
-    destination = Path(destination)
-    folders.require_replaceable(destination, megatron_ranks.TRACKER, Path(source), force=force)
+    destination = as_path(destination)
+    with folders.naming_failures(destination):
+        folders.require_replaceable(destination, megatron_ranks.TRACKER, as_path(source), force=force)
     state = detection.open_checkpoint(source, optimizer=optimizer, splits=splits, megatron_args=megatron_args)
     if (args := Args.of_state(state)) is None:
         raise CheckpointError(f"{source} is not from Megatron, and only Megatron's models can be resharded.")
@@ -53,7 +54,7 @@ def reshard(
     warn_of_omissions(state, weights_alone=False)
 
     iteration = str(state.step or "release")  # Megatron takes no iteration 0
-    with folders.atomic_folder(destination) as staged, state._checksums.deferred():
+    with folders.atomic_folder(destination, megatron_ranks.TRACKER) as staged, state._checksums.deferred():
         for name, contents in tqdm(files.items(), desc=destination.name, unit="file", disable=not progress):
             with atomic_write(staged / megatron_ranks.inner_folder(iteration) / name) as file:
                 torch_writer.save(contents, file)

@@ -1,11 +1,13 @@
 """Whole, unpadded tensors that are read only when asked for."""
 
+import ctypes
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -227,7 +229,11 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """The elements in row-major order, without a copy where they already lie so."""
     if not tensor.numel():
         return memoryview(b"")
-    return tensor.cpu().contiguous().view(-1).as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+    dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    # `Tensor.numpy` would forbid resizing its storage from then on, which FSDP2 does.
+    array: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+    array.owner = dense
+    return memoryview(array).cast("B")
 
 
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:

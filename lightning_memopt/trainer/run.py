@@ -141,6 +141,10 @@ class Run:
             self._resources.enter_context(self.progress.following())
             self._resources.enter_context(preemption.Preemption(trainer, self.ranks, self.notices).watching())
 
+    def hold(self, context: AbstractContextManager[None]) -> None:
+        """Keeps the context open until the run ends."""
+        self._resources.enter_context(context)
+
     def _adapt(self) -> None:
         trainer, session, enter = self.trainer, self.session, self._adaptations.enter_context
         if self.enforcement:

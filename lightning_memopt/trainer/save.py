@@ -1,9 +1,8 @@
 """Saves a run: as one ordinary file from rank 0, or as a folder of every rank's shards."""
 
-import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._compat.lightning import has_default_io
+from lightning_memopt._compat.lightning import Trainer, callbacks_of, checkpoint_folder, has_default_io, package_of
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.checkpoint import folders, frozen
-from lightning_memopt.checkpoint.atomic import partial_path
-from lightning_memopt.checkpoint.folders import local_path
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.paths import as_path, identity
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.device.random import random_state
 from lightning_memopt.device.relocation import Spill
@@ -27,6 +25,7 @@ from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded, 
 from lightning_memopt.parallel.tensor.placements import Placements
 from lightning_memopt.parallel.zero.interface import Activity, Job, ShardedSave
 from lightning_memopt.session import Session
+from lightning_memopt.trainer import probing
 from lightning_memopt.trainer.run import Run
 
 _SAVING = "Saving a checkpoint"
@@ -42,7 +41,7 @@ class Saver:
         self._is_sharded = sharded
         self._trainable_only = False
         self._fingerprints: dict[str, str] = {}
-        self._written: set[tuple[int, ...]] = set()
+        self._written: set[Hashable] = set()
         self._fit: Run | None = None  # the latest, which has the optimizers' state
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,12 +55,33 @@ class Saver:
                 "sharded_checkpoints=True cannot use a CheckpointIO plugin. Remove one of the two."
             )
 
+    @contextmanager
+    def fitting(self) -> Iterator[None]:
+        """Surrounds a `fit` that is set up."""
+        trainer, ranks = self.run.trainer, self.run.ranks
+        with ExitStack() as stack:
+            for callback in callbacks_of(trainer, "ModelCheckpoint") if has_default_io(trainer) else ():
+                if (callback.save_top_k or callback.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                    wants_shards = self._is_sharded or getattr(callback, "saves_shards", False)
+                    by_all = wants_shards and self.run.session.is_sharded
+                    probing.require_writable(
+                        checkpoint_folder(callback, trainer), ranks.rank, ranks.gather, by_all=by_all
+                    )
+                if type(callback).file_exists is package_of(trainer).callbacks.ModelCheckpoint.file_exists:
+                    stack.enter_context(attributes(callback, file_exists=self._is_taken))
+            yield
+
+    def _is_taken(self, url: Any, trainer: Trainer) -> bool:
+        """ModelCheckpoint would take what a killed save has left in a bucket for a checkpoint, and avoid its name."""
+        is_taken = trainer.is_global_zero and folders.is_taken(as_path(url))
+        return trainer.strategy.reduce_boolean_decision(is_taken, all=False)
+
     @property
     def has_run(self) -> bool:
         return hasattr(self, "run")
 
     def has_written(self, file: Path) -> bool:
-        return _identity(file) in self._written
+        return identity(file) in self._written
 
     def as_shards(self, trainable_only: bool) -> AbstractContextManager[None]:
         return attributes(self, _is_sharded=True, _trainable_only=trainable_only)
@@ -127,44 +147,40 @@ class Saver:
                 checkpoint = gatherer.with_full_tensors(checkpoint)  # what hooks and callbacks have added
         with ranks.writing(path):
             if ranks.rank == 0 and has_default_io(trainer) and storage_options is None:
-                lightning_format.write(checkpoint, os.fspath(path))
-                if written := local_path(path):
-                    self._written.add(_identity(written))
+                lightning_format.write(checkpoint, path)
+                self._written.add(identity(as_path(path)))
             elif ranks.rank == 0:
                 trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def remove(self, url: Any) -> None:
         trainer, is_first = self.run.trainer, self.run.ranks.rank == 0
-        if is_first and has_default_io(trainer) and (path := local_path(url)):
-            folders.remove(path)
+        if is_first and has_default_io(trainer):
+            folders.remove(as_path(url))
         elif is_first:
             trainer.strategy.checkpoint_io.remove_checkpoint(url)
 
     def _write_shards(self, checkpoint: dict[str, Any], url: Any) -> None:
         """The folder appears, or replaces the one of that name, only once every rank's files are on the disk."""
-        ranks, session = self.run.ranks, self._trained
+        ranks, session, destination = self.run.ranks, self._trained, as_path(url)
         assert session
-        if (destination := local_path(url)) is None:
-            raise CheckpointError(
-                f"Sharded checkpoints need a mounted folder, not {url}. Set sharded_checkpoints=False."
-            )
+        token = ranks.gather(uuid.uuid4().hex)[0]
+        with session.job.placements.full_views.local(state=True), self.run.session.job.placements.as_parts():
+            self._require_no_partial_weights(checkpoint["state_dict"])
+            files = session.backend.rank_files(ShardedSave(checkpoint, self.run.trainer.optimizers, token))
         with ranks.writing(destination):
-            if ranks.rank == 0:
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                folders.remove_abandoned(destination.parent)
-        token, staged = ranks.gather((uuid.uuid4().hex, partial_path(destination).name))[0]
-        staged = destination.with_name(staged)
+            draft = folders.begin(destination) if ranks.rank == 0 else None
+        inner = as_path(ranks.gather(draft)[0].inner)
         try:
-            with session.job.placements.full_views.local(state=True), self.run.session.job.placements.as_parts():
-                self._require_no_partial_weights(checkpoint["state_dict"])
-                save = ShardedSave(checkpoint, self.run.trainer.optimizers, staged / folders.TAG, destination, token)
-                session.backend.write_shards(save)
             with ranks.writing(destination):
-                if ranks.rank == 0:
-                    folders.publish(staged, destination)
+                lengths = files.write(inner)
+            of_each_rank = ranks.gather(lengths)
+            with ranks.writing(destination):
+                if draft:
+                    files.finish(inner, of_each_rank)
+                    folders.publish(inner, destination)
         finally:
-            if ranks.rank == 0:
-                folders.discard(staged)
+            if draft:
+                folders.finish(as_path(draft.partial), inner)
 
     def _require_no_partial_weights(self, state_dict: Mapping[str, Any]) -> None:
         job = self.run.session.job
@@ -178,12 +194,6 @@ class Saver:
                 f"A hook computed {listed(computed)} from tensor-parallel shards. In a sharded save, "
                 "`on_save_checkpoint` can drop or rename the weights of Megatron's layers, but not read them."
             )
-
-
-def _identity(file: Path) -> tuple[int, ...]:
-    """Any write to the file changes this, and its writer cannot set it back."""
-    status = file.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 class Gatherer:

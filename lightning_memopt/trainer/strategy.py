@@ -186,6 +186,8 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def setup(self, trainer: Trainer) -> None:
         self._run.set_up(partial(super().setup, trainer))
+        if self._run.is_fitting:
+            self._run.hold(self._checkpoints.fitting())
 
     def model_to_device(self) -> None:
         if self._current and self._current.session.settings.shards_weights:

@@ -28,7 +28,8 @@ class WithObjects(Fixture):
 
 def run(steps, save_last, stage=2, **settings):
     saving = AggregateCheckpoint("saved", "{step}", every_n_train_steps=1, save_last=save_last, save_top_k=-1)
-    return train(zero(stage), saving, build=Fixture if stage == 0 else WithObjects, steps=steps, **settings)
+    with torch.serialization.safe_globals([Stats, type(Path())]):
+        return train(zero(stage), saving, build=Fixture if stage == 0 else WithObjects, steps=steps, **settings)
 
 
 def run_until_killed(step, save_last, stage=2):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -73,3 +74,19 @@ def _answers(endpoint):
     except OSError:
         return False
     return True
+
+
+def keys(url):
+    """The files below a URL or a path, as they are now."""
+    filesystem, root = fsspec.url_to_fs(str(url), skip_instance_cache=True)
+    return sorted(name.removeprefix(f"{root}/") for name in filesystem.find(root))
+
+
+def download(url):
+    """Returns a new local copy of the folder."""
+    filesystem, root = fsspec.url_to_fs(str(url), skip_instance_cache=True)
+    copy = Path(tempfile.mkdtemp(dir="."))
+    for key in keys(url):
+        (copy / key).parent.mkdir(parents=True, exist_ok=True)
+        (copy / key).write_bytes(filesystem.cat_file(f"{root}/{key}"))
+    return copy

@@ -2,26 +2,34 @@
 
 DCP gets the tensors of the model and of the optimizers, under dotted keys such as `state_dict.head.weight`. The rest of
 the dict goes into `meta.pt`, with a reference in the place of each of those tensors.
+
+`dcp.save` is not used. It renames, keeps a host copy of each chunk until a file is whole, and needs collectives after
+it has begun to write.
 """
 
-import os
+import math
+import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint import metadata
 
-from lightning_memopt._compat.scoped import ignoring
+from lightning_memopt._compat.torch import dcp_place
+from lightning_memopt.checkpoint import torch_writer
+from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.checksums import crc32
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.formats.dcp import MARK, METADATA, REST, TENSOR_SECTIONS
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.checkpoint.rank_files import Lengths, RankFiles
+from lightning_memopt.checkpoint.torch_writer import Pickled
+from lightning_memopt.errors import CheckpointError, listed
+
+_DCP_VERSION = "1.0.0"
 
 
 @dataclass(frozen=True)
@@ -32,18 +40,24 @@ class Chunks:
     pieces: Sequence[tuple[Sequence[int], Tensor]]
 
 
-def write(
-    folder: Path,
+class _Offer(NamedTuple):
+    key: str
+    corner: tuple[int, ...]
+    sizes: tuple[int, ...]
+    shape: tuple[int, ...]  # of the full tensor
+    dtype: torch.dtype
+
+
+def rank_files(
     checkpoint: Mapping[str, Any],
     chunks_of: Callable[[Tensor], Chunks | None],
     identity: Callable[[Tensor], Hashable],
     token: str,
     topology: Mapping[str, int],
-    group: dist.ProcessGroup | None,
-    world_size: int,
-) -> None:
-    """Every rank must call it, and a failure on one is raised on all. Tensors of one `identity` are written once."""
-    is_first = world_size == 1 or dist.get_rank() == 0
+    rank: int,
+    gather: Callable[[Any], list[Any]],
+) -> RankFiles:
+    """Every rank must call it. Tensors of one `identity` are written once."""
     tensors: dict[str, Chunks] = {}
     keys: dict[Hashable, str] = {}
 
@@ -57,74 +71,61 @@ def write(
         if (chunks := chunks_of(value)) is None and not value.ndim and not key.startswith("state_dict."):
             return value  # a step count
         if keys.setdefault(identity(value), key) == key:
-            tensors[key] = chunks or Chunks(value.shape, [([0] * value.ndim, value)] * is_first)
+            tensors[key] = chunks or Chunks(value.shape, [([0] * value.ndim, value)] * (rank == 0))
         return f"{token}:{keys[identity(value)]}"
 
     rest = {key: referenced(value, key) if key in TENSOR_SECTIONS else value for key, value in checkpoint.items()}
-    lightning.note(rest, token=token, topology=dict(topology))
-    writer = _Writer(folder, rest, token)
-    try:
-        with ignoring("torch.distributed is (disabled|unavailable)"), lightning.computing_checksums():
-            dcp.save({}, storage_writer=writer, planner=_Planner(tensors), process_group=group, no_dist=world_size == 1)
-    except dcp.CheckpointException as error:
-        rank, (cause, _) = min(error.failures.items())
-        raise CheckpointError(f"rank {rank} failed with {type(cause).__name__}: {cause}") from cause
+    own = {
+        _Offer(key, tuple(corner), tuple(values.shape), tuple(chunks.shape), values.dtype): values
+        for key, chunks in tensors.items()
+        for corner, values in chunks.pieces
+    }
+    shares = _dealt(gather(list(own)))
+    parts = [torch_writer.pickled(own[offer]) for offer in shares[rank]]
+    # DCP reads by offsets, and never gets to the token.
+    files: dict[str, list[Pickled | bytes]] = {_file_of(rank): [*parts, MARK + token.encode()]} if parts else {}
+    lightning.note(rest, token=token, topology=dict(topology), metadata_crc32=(blank := int(token, 16)))
+    pickled_rest = torch_writer.pickled_as_by_torch(rest if rank == 0 else None)
+    return RankFiles(files, partial(_write_index, shares, pickled_rest, blank), [pickled_rest])
 
 
-class _Planner(dcp.DefaultSavePlanner):
-    """Offers this rank's chunks. Of those that several ranks offer, DCP gives each to one."""
-
-    def __init__(self, tensors: Mapping[str, Chunks]) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._tensors = tensors
-
-    def create_local_plan(self) -> SavePlan:
-        self.plan = SavePlan(
-            [
-                WriteItem(
-                    MetadataIndex(key, torch.Size(corner)),
-                    WriteItemType.SHARD,
-                    tensor_data=TensorWriteData(
-                        ChunkStorageMetadata(torch.Size(corner), values.shape),
-                        TensorProperties(values.dtype),
-                        torch.Size(chunks.shape),
-                    ),
-                )
-                for key, chunks in self._tensors.items()
-                for corner, values in chunks.pieces
-            ]
-        )
-        return self.plan
-
-    def resolve_data(self, write_item: WriteItem) -> Tensor:
-        index = write_item.index
-        [values] = [values for corner, values in self._tensors[index.fqn].pieces if torch.Size(corner) == index.offset]
-        return values.detach().contiguous()
+def _file_of(rank: int) -> str:
+    return f"__{rank}_0.distcp"
 
 
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, folder: Path, rest: dict[str, Any], token: str) -> None:
-        super().__init__(folder)
-        self._folder, self._rest, self._token = folder, rest, token
+def _dealt(of_each_rank: list[list[_Offer]]) -> list[list[_Offer]]:
+    """A chunk that several ranks have goes to the one with the least to write so far."""
+    holders: dict[_Offer, list[int]] = {}
+    for rank, offers in enumerate(of_each_rank):
+        for offer in offers:
+            holders.setdefault(offer, []).append(rank)
+    loads, writers = [0] * len(of_each_rank), {}
+    for offer, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
+        writers[offer] = rank = min(ranks, key=loads.__getitem__)
+        loads[rank] += math.prod(offer.sizes) * offer.dtype.itemsize
+    return [[offer for offer in offers if writers[offer] == rank] for rank, offers in enumerate(of_each_rank)]
 
-    def storage_meta(self) -> None:
-        """Leaves out DCP's note of the folder, which is only a hidden one for staging."""
 
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        """Ends each file with the save's token. DCP reads by offsets, and never gets there."""
-        written = super().write_data(plan, planner)
-        for name in {result.storage_data.relative_path for result in written.wait()}:
-            with (self._folder / name).open("ab") as file:
-                file.write(MARK + self._token.encode())
-                file.flush()
-                os.fsync(file.fileno())
-        return written
-
-    def finish(self, metadata: Any, results: Any) -> None:
-        """Runs on rank 0, once every rank has written."""
-        names = {result.storage_data.relative_path for own in results for result in own}
-        if unseen := [name for name in sorted(names) if not (self._folder / name).exists()]:
-            raise CheckpointError(f"it cannot see {unseen[0]}: sharded checkpoints need a folder that all ranks share.")
-        super().finish(replace(metadata, planner_data={}), results)
-        lightning.note(self._rest, metadata_crc32=crc32((self._folder / METADATA).read_bytes()))
-        lightning.write(self._rest, str(self._folder / REST))
+def _write_index(shares: list[list[_Offer]], rest: Pickled, blank: int, folder: Path, lengths: Lengths) -> None:
+    """`rest` was pickled before the index was known, with `blank` in place of its checksum."""
+    entries: dict[str, Any] = {}
+    places = {}
+    for rank, offers in enumerate(shares):
+        offset = 0
+        for (key, corner, sizes, shape, dtype), length in zip(offers, lengths.get(_file_of(rank), ()), strict=False):
+            if key not in entries:
+                entries[key] = metadata.TensorStorageMetadata(metadata.TensorProperties(dtype), torch.Size(shape), [])
+            index = metadata.MetadataIndex(key, torch.Size(corner), len(entries[key].chunks))
+            entries[key].chunks.append(metadata.ChunkStorageMetadata(torch.Size(corner), torch.Size(sizes)))
+            places[index] = dcp_place(_file_of(rank), offset, length)
+            offset += length
+    held = {key: sum(chunk.sizes.numel() for chunk in entry.chunks) for key, entry in entries.items()}
+    if unfilled := [key for key, entry in entries.items() if held[key] != entry.size.numel()]:
+        raise CheckpointError(f"the ranks' shards of {listed(unfilled)} do not make up one tensor.")
+    listing = metadata.Metadata(entries, {}, places)
+    listing.version = _DCP_VERSION
+    with atomic_write(folder / METADATA) as file:
+        file.write(data := pickle.dumps(listing))
+    before, after = (pickle.dumps(number, 2)[2:-1] for number in (blank, crc32(data)))
+    with atomic_write(folder / REST) as file:
+        replace(rest, data=rest.data.replace(before, after)).write(file)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +19,7 @@ from lightning_memopt.checkpoint.files import inside, read_json
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.formats.deepspeed_model import model_file
 from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.checkpoint.rank_files import Lengths, RankFiles
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
@@ -65,26 +67,23 @@ class Manifest:
     splits: dict[str, Split] = field(default_factory=dict)
 
 
-def write_rank(folder: Path, checkpoint: Mapping[str, Any], shard: RankShard) -> dict[str, int]:
-    """`checkpoint` is Lightning's dict, holding the model's parameters themselves. Returns the files' sizes."""
+def rank_files(checkpoint: Mapping[str, Any], shard: RankShard) -> RankFiles:
+    """`checkpoint` is Lightning's dict, holding the model's parameters themselves."""
     prefix = f"zero_pp_rank_{shard.rank}_mp_rank_{shard.tensor_rank:02d}"
     files = {f"{prefix}_optim_states.pt": _optimizer_file(shard, with_state="optimizer_states" in checkpoint)}
     if shard.stage == 3 or shard.rank == 0:
         name = f"{prefix}_model_states.pt" if shard.stage == 3 else model_file(shard.tensor_rank)
         files[name] = _model_file(checkpoint, shard)
-    for name, contents in files.items():
-        with atomic_write(folder / name) as file:
-            torch_writer.save(contents, file)
-    return {name: (folder / name).stat().st_size for name in files}
-
-
-def write_manifest(folder: Path, shard: RankShard, sizes: Mapping[str, int]) -> None:
-    if unseen := [name for name in sizes if not (folder / name).exists()]:
-        raise CheckpointError(f"rank 0 cannot see {unseen[0]}: sharded checkpoints need a folder that all ranks share.")
-    manifest = {"version": lightning.VERSION, "token": shard.token, "files": sizes}
+    manifest: dict[str, Any] = {"version": lightning.VERSION, "token": shard.token}
     if shard.tensor_size > 1:
         splits = {name: {"dim": split.dim, "parts": split.parts} for name, split in shard.splits.items()}
         manifest |= {"tensor_parallel": shard.tensor_size, "splits": splits}
+    pickles = {name: [torch_writer.pickled(contents)] for name, contents in files.items()}
+    return RankFiles(pickles, partial(_write_manifest, manifest))
+
+
+def _write_manifest(manifest: dict[str, Any], folder: Path, lengths: Lengths) -> None:
+    manifest = manifest | {"files": {name: sum(parts) for name, parts in lengths.items()}}
     with atomic_write(folder / MANIFEST) as file:
         file.write(json.dumps(manifest | {"crc32": crc32_of_json(manifest)}, indent=1).encode())
 

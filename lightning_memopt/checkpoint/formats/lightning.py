@@ -9,14 +9,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
-import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from lightning_memopt.checkpoint import folders, torch_reader
 from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.lazy import as_stored
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.plain import bounded, loaded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor
@@ -31,6 +30,10 @@ VERSION = 4
 _LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
 
+class NewerFormatError(CheckpointError):
+    """A later release has written it."""
+
+
 def note(checkpoint: dict[str, Any], **entries: Any) -> None:
     checkpoint[KEY] = {**checkpoint.get(KEY, {}), "version": VERSION, **entries}
 
@@ -38,7 +41,7 @@ def note(checkpoint: dict[str, Any], **entries: Any) -> None:
 def own_section(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     section = checkpoint.get(KEY, {})
     if section.get("version", VERSION) > VERSION:
-        raise CheckpointError(
+        raise NewerFormatError(
             f"Format version {section['version']} is newer than this release, which reads up to {VERSION}. "
             "Upgrade lightning-memopt."
         )
@@ -132,46 +135,42 @@ def as_checkpoint(state: LogicalState, read: Callable[[StoredTensor], Any]) -> d
     return checkpoint
 
 
-def write(checkpoint: Mapping[str, Any], url: str) -> None:
+def write(checkpoint: Mapping[str, Any], url: Any) -> None:
     """Writes atomically, and with no second copy in memory, to a path or an fsspec URL."""
-    filesystem, path = fsspec.url_to_fs(url)
-    if not isinstance(filesystem, LocalFileSystem):
-        with filesystem.transaction, filesystem.open(path, "wb") as file:
-            _save(checkpoint, file)
-        return
-    if Path(path).is_dir():
-        raise CheckpointError("it is a folder. Remove it, or save under another name.")
-    folders.remove_abandoned(Path(path).parent)
-    with atomic_write(Path(path)) as file:
+    with replacing(as_path(url)) as file:
         _save(checkpoint, file)
 
 
 @contextmanager
-def computing_checksums() -> Iterator[None]:
-    """Makes `torch.save` write its CRC-32s, also where the user has turned them off."""
-    before = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)
-    try:
-        yield
-    finally:
-        torch.serialization.set_crc32_options(before)
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields the file that is to become the ordinary checkpoint `path`."""
+    if folders.is_unfinished(path):
+        folders.remove(path)
+    if path.is_dir():
+        raise CheckpointError("it is a folder. Remove it, or save under another name.")
+    folders.remove_abandoned(path.parent)
+    with atomic_write(path) as file:
+        yield file
 
 
 def _save(checkpoint: Mapping[str, Any], file: IO[bytes]) -> None:
     """`torch.save` reports a failed write as an unexpected position in the archive. This raises the cause."""
-    failures: list[OSError] = []
+    failures: list[Exception] = []
 
     def write(data: bytes) -> int:
         try:
             return file.write(data)
-        except OSError as error:
+        except Exception as error:
             failures.append(error)
             raise
 
+    has_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)  # also where the user has turned them off
     try:
-        with computing_checksums():
-            torch.save(checkpoint, SimpleNamespace(write=write, flush=file.flush))
+        torch.save(checkpoint, SimpleNamespace(write=write, flush=file.flush))
     except RuntimeError:
         if failures:
             raise failures[0] from None
         raise
+    finally:
+        torch.serialization.set_crc32_options(has_checksums)

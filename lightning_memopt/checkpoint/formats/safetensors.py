@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import torch
 
-from lightning_memopt.checkpoint.checksums import Checksums, crc32_combine, crc32_of_json
+from lightning_memopt.checkpoint.checksums import Checksums, crc32, crc32_combine, crc32_of_json
 from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.streaming import stream
-from lightning_memopt.checkpoint.tensors import InFile, StoredTensor
+from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, raw_bytes
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
 
 SUFFIX = ".safetensors"
@@ -74,13 +74,20 @@ def write(weights: Mapping[str, StoredTensor], file: IO[bytes], progress: Callab
     for name, tensor in ordered:
         span = [offset, offset := offset + tensor.nbytes]
         header[name] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-    crcs, start = dict.fromkeys(header, 0), file.tell()
+    crcs = dict.fromkeys(header, 0)
+    if not file.seekable():  # the header comes first, so the tensors are read twice
+        for name, tensor in ordered:
+            for chunk in tensor.chunks():
+                crcs[name] = crc32(raw_bytes(chunk), crcs[name])
     file.write(_encoded(header, crcs))
     for name, tensor in ordered:
+        crcs[name] = 0
         for data, crc in stream(tensor, file, progress):
-            crcs[name] = crc32_combine(crcs[name], crc, file.write(data))
-    file.seek(start)
-    file.write(_encoded(header, crcs))
+            file.write(data)
+            crcs[name] = crc32_combine(crcs[name], crc, len(data))
+    if file.seekable():
+        file.seek(0)
+        file.write(_encoded(header, crcs))
 
 
 def _encoded(header: dict[str, Any], crcs: dict[str, int]) -> bytes:

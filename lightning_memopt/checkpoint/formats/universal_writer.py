@@ -1,6 +1,5 @@
 """Writes a DeepSpeed Universal checkpoint, which DeepSpeed's engine loads at any ZeRO stage and world size."""
 
-import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_memopt.checkpoint import folders, torch_writer
-from lightning_memopt.checkpoint.atomic import atomic_write
+from lightning_memopt.checkpoint.atomic import atomic_write, duplicate
 from lightning_memopt.checkpoint.formats.deepspeed_model import model_file
 from lightning_memopt.checkpoint.formats.deepspeed_universal import LATEST, MOMENTS, SETTINGS_FILE
 from lightning_memopt.checkpoint.state import IMPLEMENTATION, LogicalState, step_count
@@ -72,13 +71,13 @@ class Universal:
 
     def write(self, destination: Path, progress: Callable[[int], Any]) -> None:
         files = self._files | {SETTINGS_FILE: self._settings(), model_file(0): self._model()}
-        with folders.atomic_folder(destination) as staged, self._state._checksums.deferred():
+        with folders.atomic_folder(destination, LATEST) as staged, self._state._checksums.deferred():
             inner = staged / folders.TAG
             for name, saved in files.items():
                 with atomic_write(inner / name) as file:
                     torch_writer.save_as_read(saved, file, progress)
             # Stage 3 looks for the same file under another name.
-            _link_or_copy(inner / model_file(0), inner / f"zero_pp_rank_0_{model_file(0)}")
+            duplicate(inner / model_file(0), inner / f"zero_pp_rank_0_{model_file(0)}")
             with atomic_write(staged / LATEST) as file:
                 file.write(folders.TAG.encode())
 
@@ -171,11 +170,3 @@ def _path(name: str, part: str) -> str:
 
 def _in_float32(tensor: StoredTensor) -> dict[str, StoredTensor]:
     return {"param": tensor if tensor.dtype == torch.float32 else Cast(tensor, torch.float32)}
-
-
-def _link_or_copy(source: Path, destination: Path) -> None:
-    try:
-        destination.hardlink_to(source)
-    except OSError:  # mounted buckets have no links
-        with source.open("rb") as original, atomic_write(destination) as file:
-            shutil.copyfileobj(original, file)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.ddp import Ignored, ignored_by_ddp
 from lightning_memopt._compat.torch import broadcast_together
 from lightning_memopt.blocks.policy import Gathering
+from lightning_memopt.checkpoint.rank_files import RankFiles
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import Spill
@@ -81,12 +82,10 @@ class Job:
 
 @dataclass(frozen=True)
 class ShardedSave:
-    """Asks each rank to write its shards into a new folder. `checkpoint` has the Parameters themselves."""
+    """Asks each rank for its files. `checkpoint` has the Parameters themselves."""
 
     checkpoint: Mapping[str, Any]
     optimizers: Sequence[Optimizer]
-    folder: Path
-    destination: Path  # what the folder will become, for messages
     token: str  # the same on all ranks, and different for each save
 
 
@@ -148,7 +147,7 @@ class Backend:
         shard = shard_of(weight)
         return shard.flat_layout.on_first_rank(shard.local) if shard else weight.detach()
 
-    def write_shards(self, save: ShardedSave) -> None:
+    def rank_files(self, save: ShardedSave) -> RankFiles:
         raise NotImplementedError
 
     def load_optimizers(self, states: Mapping[Optimizer, OptimizerState], weights: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_memopt._compat import deepspeed
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.checkpoint.lazy import as_stored
+from lightning_memopt.checkpoint.rank_files import RankFiles
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.device import heap
 from lightning_memopt.errors import ConfigurationError
@@ -210,11 +211,11 @@ class DeepSpeedBackend(Backend):
 
     # Checkpoints
 
-    def write_shards(self, save: ShardedSave) -> None:
+    def rank_files(self, save: ShardedSave) -> RankFiles:
         assert self._shards
         if self.optimizer:
             self.optimizer.adopt_changes()
-        saving.write(save, self._shards, self._weights, self.settings.stage, self.job)
+        return saving.rank_files(save, self._shards, self._weights, self.settings.stage, self.job)
 
     def saved_value(self, weight: nn.Parameter) -> Tensor:
         """A 16-bit weight is saved as its float32 master, which `load_state_dict` rounds back."""

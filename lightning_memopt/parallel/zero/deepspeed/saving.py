@@ -1,4 +1,4 @@
-"""Writes this backend's shards, as a folder that DeepSpeed's own tools read."""
+"""Lays out this backend's shards as a folder that DeepSpeed's own tools read."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.checkpoint.formats import deepspeed_writer
 from lightning_memopt.checkpoint.plain import mapped
+from lightning_memopt.checkpoint.rank_files import RankFiles
 from lightning_memopt.optim.parameters import parameter_names, weight_names
 from lightning_memopt.parallel.sharded_tensor import with_full_tensors
 from lightning_memopt.parallel.zero.deepspeed.shards import Shards
@@ -14,7 +15,7 @@ from lightning_memopt.parallel.zero.deepspeed.weights import PartitionedWeights
 from lightning_memopt.parallel.zero.interface import Job, ShardedSave
 
 
-def write(save: ShardedSave, shards: Shards, weights: PartitionedWeights, stage: int, job: Job) -> None:
+def rank_files(save: ShardedSave, shards: Shards, weights: PartitionedWeights, stage: int, job: Job) -> RankFiles:
     ranks, [optimizer] = job.ranks, save.optimizers
     checkpoint: dict[str, Any] = {
         key: value if key == "optimizer_states" else with_full_tensors(value) for key, value in save.checkpoint.items()
@@ -47,9 +48,4 @@ def write(save: ShardedSave, shards: Shards, weights: PartitionedWeights, stage:
         tensor_size=ranks.tensor.size,
         splits={name: split for weight, name in names.items() if (split := job.placements.of(weight))},
     )
-    with ranks.writing(save.destination):
-        sizes = deepspeed_writer.write_rank(save.folder, checkpoint, shard)
-    every_file = {name: size for own in ranks.gather(sizes) for name, size in own.items()}
-    with ranks.writing(save.destination):
-        if ranks.rank == 0:
-            deepspeed_writer.write_manifest(save.folder, shard, every_file)
+    return deepspeed_writer.rank_files(checkpoint, shard)

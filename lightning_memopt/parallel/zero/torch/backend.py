@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_memopt._compat.ddp import Ignored, ignored_by_ddp
 from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.checkpoint.rank_files import RankFiles
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.device import device_of, heap
 from lightning_memopt.device.relocation import Spill
@@ -288,8 +289,8 @@ class TorchBackend(Backend):
 
     # Checkpoints
 
-    def write_shards(self, save: ShardedSave) -> None:
-        saving.write(save, self.job, self.settings.stage)
+    def rank_files(self, save: ShardedSave) -> RankFiles:
+        return saving.rank_files(save, self.job, self.settings.stage)
 
     def load_optimizers(self, states: Mapping[Optimizer, OptimizerState], weights: Mapping[str, Any]) -> None:
         for optimizer, saved in states.items():

@@ -1,4 +1,4 @@
-"""Writes this backend's shards, as a PyTorch Distributed Checkpoint."""
+"""Lays out this backend's shards as a PyTorch Distributed Checkpoint."""
 
 from typing import Any
 
@@ -8,15 +8,15 @@ from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.checkpoint.formats import dcp_writer
 from lightning_memopt.checkpoint.formats.dcp import TENSOR_SECTIONS
 from lightning_memopt.checkpoint.formats.dcp_writer import Chunks
+from lightning_memopt.checkpoint.rank_files import RankFiles
 from lightning_memopt.checkpoint.splits import Split
-from lightning_memopt.errors import CheckpointError
 from lightning_memopt.optim.parameters import weights_of
 from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded, with_full_tensors
 from lightning_memopt.parallel.zero.interface import Job, ShardedSave
 
 
-def write(save: ShardedSave, job: Job, stage: int) -> None:
+def rank_files(save: ShardedSave, job: Job, stage: int) -> RankFiles:
     ranks = job.ranks
     checkpoint = {
         key: value if key in TENSOR_SECTIONS else with_full_tensors(value) for key, value in save.checkpoint.items()
@@ -44,12 +44,7 @@ def write(save: ShardedSave, job: Job, stage: int) -> None:
 
     topology = {"world_size": ranks.size, "zero_stage": stage}
     topology |= {"tensor_parallel": ranks.tensor.size} if ranks.tensor.size > 1 else {}
-    try:
-        dcp_writer.write(
-            save.folder, checkpoint, chunks_of, identity, save.token, topology, ranks.world.host_group, ranks.size
-        )
-    except CheckpointError as error:
-        raise CheckpointError(f"{save.destination} could not be written: {error}") from error
+    return dcp_writer.rank_files(checkpoint, chunks_of, identity, save.token, topology, ranks.rank, ranks.gather)
 
 
 def _own_rows(tensor: Any) -> Chunks:
