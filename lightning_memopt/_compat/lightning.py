@@ -65,6 +65,15 @@ CHECKPOINT_BROADCAST = Feature(
     "Sending a checkpoint to the nodes that lack it",
     _below("trainer._checkpoint_connector", "_restore_modules_and_callbacks", "resume_end"),
 )
+CHOOSING = Feature(
+    "Finding the checkpoint to resume from",
+    (
+        *_below(
+            "trainer._checkpoint_connector", "_parse_ckpt_path", "_CheckpointConnector__max_ckpt_version_in_folder"
+        ),
+        *_below("pl.callbacks.ModelCheckpoint", "_find_last_checkpoints", "_ModelCheckpoint__resolve_ckpt_dir"),
+    ),
+)
 PLANNER = Feature(
     "`memory_budget`",
     (
@@ -314,6 +323,56 @@ def seed_workers(trainer: Trainer, loader: object, rank: int) -> None:
 
 
 # Resuming
+
+
+class _ThisProcess:
+    """Is the launcher on one device, where Lightning has none."""
+
+    is_interactive_compatible = True
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def kill(self, signum: int) -> None:
+        """There is no other process."""
+
+
+def launch_through(strategy: Any, wrapper: Callable[..., Any]) -> None:
+    """Has each process call `wrapper(trainer, function, *args, **kwargs)` for a run of the Trainer.
+
+    The launcher is the only part of a strategy that gets the Trainer before that has chosen its checkpoint.
+    """
+    launcher = strategy._launcher = strategy._launcher or _ThisProcess()
+    vars(launcher)["launch"] = partial(_launch, launcher, wrapper)  # Lightning goes by its class, and pickles it
+
+
+def _launch(launcher: Any, wrapper: Any, function: Any, /, *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+    return type(launcher).launch(launcher, partial(wrapper, trainer, function), *args, trainer=trainer, **kwargs)
+
+
+def parsing_ckpt_path(trainer: Trainer, choose: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`choose(given, parse)` turns the likes of "last" into a path or None, as `parse()` would."""
+    parse = trainer._checkpoint_connector._parse_ckpt_path
+
+    def parse_chosen(state_fn: Any, ckpt_path: Any, **kwargs: Any) -> Any:
+        return choose(ckpt_path, partial(parse, state_fn, ckpt_path, **kwargs))
+
+    return attributes(trainer._checkpoint_connector, _parse_ckpt_path=parse_chosen)
+
+
+def finding_last(callback: Any, folder: Any, find: Callable[..., set[str]]) -> AbstractContextManager[None]:
+    """`find(own, trainer)` replaces the callback's own search. Its file system may date from before a fork."""
+    find_last = partial(find, callback._find_last_checkpoints)
+    return attributes(callback, _find_last_checkpoints=find_last, _fs=folder.fs)
+
+
+def with_hpc_version(trainer: Trainer, version: int | None) -> AbstractContextManager[None]:
+    name = "_CheckpointConnector__max_ckpt_version_in_folder"
+    return attributes(trainer._checkpoint_connector, **{name: lambda *_: version})
+
+
+def is_under_slurm(trainer: Trainer) -> bool:
+    return package_of(trainer).plugins.environments.SLURMEnvironment.detect()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer, callbacks_of, checkpoint_folder, package_of, users_hooks
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import tensors_in
-from lightning_memopt.checkpoint.folders import local_path
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.zero.interface import Activity
@@ -106,11 +106,12 @@ def _surrounding(
 
 
 def folders_of(trainer: Trainer, *callbacks: Any) -> list[Path]:
-    """Returns where these callbacks save on this machine: `dirpath`, and the folders that `filename` makes in it."""
+    """Returns where these callbacks save: `dirpath`, and the folders that `filename` makes in it."""
     found = []
     for callback in callbacks:
         is_model_checkpoint = isinstance(callback, package_of(trainer).callbacks.ModelCheckpoint)
-        if is_model_checkpoint and (top := local_path(checkpoint_folder(callback, trainer))):
+        if is_model_checkpoint:
+            top = as_path(checkpoint_folder(callback, trainer))
             depth = (callback.filename or "").count("/")
             found += [top, *(inner for level in range(1, depth + 1) for inner in top.glob("[!.]*/" * level))]
     return list(dict.fromkeys(found))

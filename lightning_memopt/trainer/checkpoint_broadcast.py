@@ -1,6 +1,7 @@
 """Gives all ranks the same checkpoint, also on nodes that share no folder with the one that wrote it."""
 
 import hashlib
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from lightning_memopt._compat.lightning import CHECKPOINT_BROADCAST, Trainer, choosing_checkpoint, obstacle_to
 from lightning_memopt.checkpoint import detection
-from lightning_memopt.checkpoint.folders import local_path
+from lightning_memopt.checkpoint.paths import as_path, is_local, is_web_address
 from lightning_memopt.errors import CheckpointError, Notices, listed
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.waiting import waiting
@@ -82,9 +83,11 @@ def _agreed(url: Any, trainer: Trainer, ranks: Ranks, scratch: Path, notices: No
 
 
 def _look_at(url: Any) -> _Copy | None:
-    if not url or (path := local_path(url)) is None:
+    if not url or is_web_address(url):
         return None
     try:
+        if not is_local(path := as_path(url)):  # all ranks see the same store, and loading says why not
+            return _Copy(path, math.inf, digest=str(path))
         _, location = detection.locate(path)
         status = location.stat()
         if location.is_dir():

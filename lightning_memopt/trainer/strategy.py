@@ -25,7 +25,7 @@ from lightning_memopt.loss.logits import explain_native_read
 from lightning_memopt.options import PathLike
 from lightning_memopt.parallel.zero.interface import Activity
 from lightning_memopt.report import Report
-from lightning_memopt.trainer import load
+from lightning_memopt.trainer import choosing, load
 from lightning_memopt.trainer.collectives import DataParallelCollectives
 from lightning_memopt.trainer.devices import OnAnyDevices
 from lightning_memopt.trainer.run import Run
@@ -149,6 +149,10 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     def _run(self) -> Run:
         assert self._current
         return self._current
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        lightning.launch_through(self, choosing.run_choosing)
 
     def setup_environment(self) -> None:
         super().setup_environment()

@@ -33,7 +33,7 @@ def remove(monkeypatch, path):
 def test_the_installed_releases_have_every_feature():
     assert [feature.obstacle() for feature in features_of(torch_compat)] == [None] * 9
     trainer = make_trainer("auto")
-    assert [lightning.obstacle_to(feature, trainer) for feature in features_of(lightning)] == [None] * 7
+    assert [lightning.obstacle_to(feature, trainer) for feature in features_of(lightning)] == [None] * 8
 
 
 def test_each_private_name_of_pytorch_belongs_to_a_feature_or_is_looked_up_with_care():

@@ -61,9 +61,9 @@ def test_gpt2_with_everything_on(ranks):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_one_process_needs_no_launcher_and_leaves_no_process_group(stage):
+def test_one_process_starts_no_other_and_leaves_no_process_group(stage):
     run = fit_like_plain(with_dropout, zero(stage), validation=tokens()[:2])
-    assert run.trainer.strategy.launcher is None
+    assert type(run.trainer.strategy.launcher).__name__ == "_ThisProcess"
     assert not torch.distributed.is_initialized()
 
 
