@@ -8,23 +8,15 @@ from pathlib import Path
 import pytest
 
 from lightning_memopt.selfcheck.processes import free_port
+from lightning_memopt.waiting import wait_until
 from tests.cli.project import assert_as_if_unbroken, finished, make_project, saved, shell, started, train_here
+from tests.support import slurm
 from tests.support.pages import snippets
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
 TRAIN = "memopt train --config-dir conf recipe=mine"
 STAMPED = "'run_dir=runs/${now:%H-%M-%S-%f}'"
-
-SRUN = """#!/bin/bash
-shift
-for ((task = 0; task < SLURM_NTASKS; task++)); do
-    SLURM_PROCID=$task SLURM_LOCALID=$task SLURM_NODEID=0 "$@" &
-    tasks+=($!)
-done
-for task in "${tasks[@]}"; do wait $task || status=$?; done
-exit ${status:-0}
-"""
 
 
 def documented(heading):
@@ -90,25 +82,36 @@ def test_torchrun_has_one_time_stamped_folder():
 
 
 @pytest.mark.exhaustive
-def test_the_slurm_script_requeues_and_carries_on_with_fewer_tasks():
+def test_the_slurm_script_is_requeued_by_its_signal_and_by_the_scheduler(monkeypatch):
     make_project()
-    Path("bin").mkdir()
-    scripts = {"job": documented("SLURM"), "srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" >> calls'}
-    for name, text in scripts.items():
-        Path("bin", name).write_text(text)
-        Path("bin", name).chmod(0o755)
-    name = re.search(r"--signal=(\w+)@", scripts["job"])[1]
-    Path("trouble").write_text(f"1 6 SIG{name}")
+    Path("job").write_text(documented("SLURM"))
+    Path("trouble").write_text("1 2 any")
+    output = Path("slurm-1.out")
 
-    def submit(tasks):
-        job = {"JOB_ID": "7", "NNODES": "1", "NTASKS": tasks, "NTASKS_PER_NODE": tasks, "NODELIST": "127.0.0.1"}
-        return shell("bin/job", MASTER_PORT=str(free_port()), **{f"SLURM_{key}": job[key] for key in job})
+    def reaches(condition):
+        assert wait_until(condition, 120), output.exists() and output.read_text()
 
-    first = submit("2")
-    assert (first.stderr, Path("calls").read_text(), saved()["global_step"]) == ("", "requeue 7\n", 4)
-    second = submit("1")
-    assert (second.returncode, second.stderr) == (0, "")
-    assert "Carrying on from step 4 on 1 process" in second.stdout
+    def interrupt(command, restarts):
+        """Returns the signal that a rank got, and the step that was saved."""
+        reaches(Path("waiting").exists)
+        slurm.ask("scontrol", *command.split())
+        reaches(lambda: (slurm.job_field(1, "RestartCnt"), slurm.job_field(1, "State")) == (restarts, "PENDING"))
+        heard = Path("waiting").read_text()
+        Path("waiting").unlink()
+        return heard, saved()["global_step"]
+
+    with slurm.cluster(monkeypatch):
+        submitted = shell("sbatch --parsable --ntasks-per-node=1 job", MASTER_PORT=str(free_port()))
+        assert submitted.stdout == "1\n", submitted.stderr
+        assert interrupt("update job=1 TimeLimit=5", "1") == ("SIGUSR1", 2)  # five minutes before the limit
+        Path("trouble").write_text("0 8 any")
+        slurm.ask("scontrol", "update", "job=1", "TimeLimit=60")
+        assert interrupt("requeue 1", "2") == ("SIGTERM", 5)  # as a preemption does
+        reaches(lambda: slurm.job_field(1, "State") in ("COMPLETED", "FAILED"))
+        assert slurm.job_field(1, "State") == "COMPLETED", output.read_text()
+    said = output.read_text()
+    assert re.findall(r"(Training|from step \d) on 2 processes", said) == ["Training", "from step 2", "from step 5"]
+    assert "Traceback" not in said and "warning" not in said
     assert_as_if_unbroken()
 
 
