@@ -10,7 +10,7 @@ defaults:
   - override hydra/job_logging: none
 
 seed: 0
-run_dir: runs/${hydra:runtime.choices.recipe}  # the same command again carries on from here
+run_dir: runs/${hydra:runtime.choices.recipe}  # the same command again carries on from here; it may be a URL
 ckpt_path: null  # another checkpoint to start from, saved on any number of devices
 trust_checkpoint: false  # true unpickles the objects in a checkpoint, which can run any code
 save_every_minutes: 10  # how much a job that is killed can lose
@@ -19,9 +19,9 @@ optimized_metric: null  # a logged metric, or a list of them, that each job retu
 
 hydra:
   run:
-    dir: ${run_dir}
+    dir: ${on_disk:${run_dir},.}
   sweep:
-    dir: ${run_dir}
+    dir: ${on_disk:${run_dir}}
     subdir: ${swept:${hydra.overrides.task}}
   output_subdir: null  # the run saves its resolved config, once it is known to overwrite no other run's
   job:

@@ -65,6 +65,10 @@ class Options:
         """Whether the model's own gradient checkpointing is switched off in the blocks."""
         return self.recompute in ("selective", "layer") or (self.recompute is None and self.memory_budget is not None)
 
+    def scratch_in(self, root: str) -> Path:
+        """Returns where temporary files go, for a Trainer with this `default_root_dir`."""
+        return self.zero.offload_path or (self.cache_folder if "://" in root else Path(root))
+
     @property
     def cache_folder(self) -> Path:
         if self.cache_dir:

@@ -1,5 +1,6 @@
 """The trained model as a folder that `from_pretrained` opens."""
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +10,9 @@ import lightning as L
 from torch import nn
 
 from lightning_memopt import MemOptError
+from lightning_memopt.checkpoint import folders
+from lightning_memopt.checkpoint.atomic import atomic_write, partial_path
+from lightning_memopt.checkpoint.paths import as_path, is_local
 from lightning_memopt.recipes.ranks import together
 from lightning_memopt.waiting import waiting
 
@@ -25,7 +29,7 @@ class ExportPretrained(L.Callback):
     """
 
     def __init__(self, folder: str | None = None) -> None:
-        self.folder = None if folder is None else Path(folder).expanduser()
+        self.folder = None if folder is None else as_path(folder)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """Whatever would keep the model from being written is better known now."""
@@ -62,20 +66,35 @@ def _model_in(module: nn.Module) -> nn.Module:
 def _write(folder: Path, parts: list[Any]) -> None:
     """An earlier export is replaced only once the new one is whole. Other files in `folder` stay."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
+        if is_local(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder if is_local(folder) else None, prefix=".partial-") as temporary:
             staged = Path(temporary)
             for part in parts:
                 _save(part, staged)
             written = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
-            for name in written:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (staged / name).replace(folder / name)
-        if not _ENTRY_FILES.isdisjoint(written):
-            for name in _ENTRY_FILES.difference(written):
-                (folder / name).unlink(missing_ok=True)
+            (_move if is_local(folder) else _upload)(staged, written, folder)
     except Exception as error:  # `safetensors` has a kind of its own for a full disk
         raise MemOptError(f"export_dir={folder} cannot be written: {error}") from error
+
+
+def _move(staged: Path, names: list[Path], folder: Path) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staged / name).replace(folder / name)
+    for name in () if _ENTRY_FILES.isdisjoint(names) else _ENTRY_FILES.difference(names):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _upload(staged: Path, names: list[Path], folder: Path) -> None:
+    """That takes long, so meanwhile the folder lacks the file that `from_pretrained` starts from."""
+    with atomic_write(probe := partial_path(folder / "probe")):
+        pass
+    for path in (probe, *(folder / str(name) for name in _ENTRY_FILES if not _ENTRY_FILES.isdisjoint(names))):
+        folders.remove(path)
+    for name in sorted(names, key=_ENTRY_FILES.__contains__):
+        with (staged / name).open("rb") as file, atomic_write(folder / str(name)) as copy:
+            shutil.copyfileobj(file, copy)
 
 
 def _save(part: Any, folder: Path) -> None:

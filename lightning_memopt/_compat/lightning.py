@@ -68,9 +68,8 @@ CHECKPOINT_BROADCAST = Feature(
 CHOOSING = Feature(
     "Finding the checkpoint to resume from",
     (
-        *_below(
-            "trainer._checkpoint_connector", "_parse_ckpt_path", "_CheckpointConnector__max_ckpt_version_in_folder"
-        ),
+        "trainer._checkpoint_connector._parse_ckpt_path",
+        "trainer._checkpoint_connector._CheckpointConnector__max_ckpt_version_in_folder",
         *_below("pl.callbacks.ModelCheckpoint", "_find_last_checkpoints", "_ModelCheckpoint__resolve_ckpt_dir"),
     ),
 )

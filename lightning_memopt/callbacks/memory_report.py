@@ -4,7 +4,6 @@ import os
 import warnings
 from typing import Any
 
-import fsspec
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,7 +14,7 @@ from lightning_memopt.callbacks.report.pace import over_ranks
 from lightning_memopt.callbacks.report.page import render
 from lightning_memopt.callbacks.report.tracker import Tracker
 from lightning_memopt.checkpoint.atomic import atomic_write
-from lightning_memopt.checkpoint.folders import local_path
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.errors import ConfigurationError, MemOptWarning
 
@@ -139,13 +138,9 @@ class MemoryReportMixin(CallbackBase):
             return False
         page = render(findings).encode(errors="replace")
         try:
-            if path := local_path(self._destination):
-                with atomic_write(path) as file:
-                    file.write(page)
-            else:
-                filesystem, name = fsspec.url_to_fs(self._destination)
-                filesystem.pipe_file(name, page)
-        except (OSError, ValueError, ImportError) as error:  # the trained model matters more
+            with atomic_write(as_path(self._destination)) as file:
+                file.write(page)
+        except (OSError, ValueError) as error:  # the trained model matters more
             warnings.warn(f"MemoryReport could not write {self._destination}: {error}", MemOptWarning, stacklevel=2)
             return False
         return True

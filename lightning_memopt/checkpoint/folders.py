@@ -5,7 +5,6 @@ beside the outer folder says who is at work. On a disk the inner folder is fille
 A bucket cannot rename, so there the inner folder is filled in place, and the partial name is an empty object.
 """
 
-import os
 import re
 import shutil
 import uuid
@@ -13,10 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
 from lightning_memopt.checkpoint import buckets
 from lightning_memopt.checkpoint.atomic import (
@@ -36,13 +31,6 @@ TAG = "checkpoint"  # what Lightning's DeepSpeedStrategy calls the inner folder
 
 _SHARDS = ".shards"
 _TAGS = re.compile(rf"{TAG}(-next|-[0-9a-f]{{8}})?")
-
-
-def local_path(url: Any) -> Path | None:
-    if os.fspath(url).startswith(("http://", "https://")):  # fsspec would need aiohttp only to say so
-        return None
-    filesystem, path = fsspec.url_to_fs(os.fspath(url))
-    return Path(path) if isinstance(filesystem, LocalFileSystem) else None
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,14 @@ class Url(ProxyUPath):
     fsspec answers from cached listings, which another rank's save makes wrong, and takes most failures for absence.
     """
 
+    @property
+    def fs(self) -> Any:
+        return self._anew().fs
+
+    def _anew(self) -> UPath:
+        """A `UPath` keeps its file system, which may not be used after a fork."""
+        return UPath(self.path, protocol=self.protocol, **self.storage_options)
+
     @contextmanager
     def asking(self) -> Iterator[Any]:
         """Yields the file system, and turns what its client library raises into `OSError`."""
@@ -51,7 +59,7 @@ class Url(ProxyUPath):
 
     def stat(self, *, follow_symlinks: bool = True) -> Any:
         with self.asking():
-            return super().stat()
+            return self._anew().stat()
 
     lstat = stat
 
@@ -122,6 +130,11 @@ def as_path(location: Any) -> Path:
 
 def is_local(path: Path) -> bool:
     return isinstance(path, os.PathLike)
+
+
+def is_within(path: Path, folder: Path) -> bool:
+    """Unlike `is_relative_to`, it takes a path on a disk and one in a bucket."""
+    return f"{path.resolve()}/".startswith(f"{str(folder.resolve()).rstrip('/')}/")
 
 
 def is_web_address(location: Any) -> bool:

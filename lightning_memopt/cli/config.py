@@ -24,6 +24,15 @@ from lightning_memopt.errors import ConfigurationError, MemOptError
 PACKAGE, PRIMARY = "lightning_memopt.conf", "train"
 
 
+def _on_disk(run_dir: Any, instead: str | None = None) -> str:
+    """Hydra needs a folder on a disk, also for a run in a bucket."""
+    _, is_url, rest = str(run_dir).partition("://")
+    return (instead or f"runs/{rest}") if is_url else str(run_dir)
+
+
+OmegaConf.register_new_resolver("on_disk", _on_disk, replace=True)
+
+
 def compose(overrides: list[str]) -> DictConfig:
     """The checked config. `overrides` may hold Hydra's `--config-dir`, `--config-name` and `--config-path`."""
     sources, overrides = split_sources(overrides)
@@ -40,6 +49,8 @@ def compose(overrides: list[str]) -> DictConfig:
 def complete(config: DictConfig) -> None:
     """Checks the config, and lets a memory budget choose in place of a recipe's default recompute."""
     check(config)
+    if "://" in config.run_dir and config.run_dir.endswith("/"):  # a store keeps a doubled slash
+        config.run_dir = config.run_dir.rstrip("/")
     is_default = leaves(OmegaConf.to_container(config)).get("strategy.recompute") == "${default_recompute}"
     if is_default and config.strategy.get("memory_budget") is not None:
         config.strategy.recompute = None

@@ -21,11 +21,14 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt._compat.scoped import attributes, environment
+from lightning_memopt.checkpoint.atomic import atomic_write
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.errors import ConfigurationError, MemOptError
 from lightning_memopt.waiting import wait_until, waiting
 
 EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback
 
+_RESULT = "optimization_results.yaml"
 _JOB = "MEMOPT_JOB"
 _PARENT = os.getppid()  # once that has died, nothing will end this rank
 _SET_BY_LIGHTNING = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE")
@@ -99,6 +102,12 @@ class OneFolder(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         self.on_run_start(config)
         HydraConfig.instance().set_config(config)  # for `${hydra:...}` in `run_dir`, which holds the sweep
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        """A sweeper leaves its result in Hydra's folder, which is on a disk."""
+        if "://" in config.run_dir and is_speaker() and (result := Path(config.hydra.sweep.dir, _RESULT)).exists():
+            with atomic_write(as_path(config.run_dir) / _RESULT) as file:
+                file.write(result.read_bytes())
 
 
 @contextmanager

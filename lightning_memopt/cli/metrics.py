@@ -8,6 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch.distributed as dist
 
+from lightning_memopt.checkpoint import folders
 from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.cli.checking import guess
 from lightning_memopt.errors import ConfigurationError, listed
@@ -30,7 +31,7 @@ def _mean(values: list[float]) -> float:
 
 
 def write(metrics: Mapping[str, float], path: Path) -> None:
-    with atomic_write(path) as file:
+    with folders.naming_failures(path), atomic_write(path) as file:
         file.write(json.dumps(metrics, indent=1).encode())
 
 

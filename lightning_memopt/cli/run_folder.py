@@ -1,6 +1,5 @@
 """The folder of a run: what it holds, and whether a command carries that on or starts anew."""
 
-import fcntl
 import itertools
 import os
 import re
@@ -8,7 +7,7 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +18,17 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_memopt._compat import lightning
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.checkpoint.atomic import atomic_write
-from lightning_memopt.checkpoint.folders import local_path
-from lightning_memopt.cli import metrics
+from lightning_memopt.checkpoint.files import reading
+from lightning_memopt.checkpoint.paths import as_path, is_local, is_web_address, is_within
+from lightning_memopt.cli import locking, metrics
 from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.checking import leaves
 from lightning_memopt.cli.memory import CommandMemory
 from lightning_memopt.cli.output import say
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.trainer.preemption import RestartPoints
-from lightning_memopt.waiting import waiting
 
-_CONFIG, _FINISHED, _LAST, _LOCK, _PREVIOUS = "config.yaml", "finished", "last.ckpt", ".lock", "previous"
+_CONFIG, _FINISHED, _LAST, _PREVIOUS = "config.yaml", "finished", "last.ckpt", "previous"
 _METRICS = "metrics.json"
 _HEADING = b"# The config of this run, as `memopt train` resolved it.\n"
 
@@ -40,8 +39,8 @@ class RunFolder(RestartPoints, pl.Callback):
     def __init__(self, config: DictConfig) -> None:
         self._config, self._process = config, os.getpid()
         self.memory = CommandMemory()
-        root = local_path(config.run_dir)  # None for a URL
-        self._root = root.resolve() if root else None
+        self._root = as_path(config.run_dir).resolve()
+        self._lease: Path | None = None
         self._last: str | None = None  # None where the Trainer saves nothing
         self._is_finished = False  # the command has nothing left to do
         self._stale: list[Path] = []  # what another run has left
@@ -55,43 +54,32 @@ class RunFolder(RestartPoints, pl.Callback):
 
     @contextmanager
     def locked(self, trainer: pl.Trainer, *, waits: bool = False) -> Iterator[None]:
-        if self._root is None or not trainer.is_global_zero:
-            yield
-            return
-        try:
-            self._root.mkdir(parents=True, exist_ok=True)
-            lock = (self._root / _LOCK).open("a")
-        except OSError as error:
-            raise ConfigurationError(f"run_dir={self._config.run_dir} cannot be written: {error.strerror}.") from error
-        with lock:
-            try:
-                with waiting(f"the other job in {self._root} to end"):
-                    fcntl.lockf(lock, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise ConfigurationError(
-                    f"Another job is running in {self._root}. Give this one its own run_dir."
-                ) from None
-            except OSError as error:
-                say(f"Nothing keeps a second job out of {self._root}, which cannot be locked: {error.strerror}.")
+        with locking.locked(self._root, waits=waits) if trainer.is_global_zero else nullcontext() as self._lease:
             yield
 
     def choose_checkpoint(self, trainer: pl.Trainer) -> str | None:
         """From what this rank can see. Where nodes differ, the strategy gives all of them the newest."""
-        given = self._config.ckpt_path
-        saved = _read_config(self._root / _CONFIG) if self._root else {}
-        url = self._last_for(trainer)
-        last = local_path(url) if url else None
-        if not self._root or not last or not (found := _files_of(last)):
+        with reading(self._root):
+            return self._choose(trainer, self._config.ckpt_path)
+
+    def _choose(self, trainer: pl.Trainer, given: str | None) -> str | None:
+        saved, url = _read_config(self._root / _CONFIG), self._last_for(trainer)
+        if not url or not (found := _files_of(last := as_path(url))):
             return _existing(given, trainer)
         changes, is_finished = Changes(saved, self._config), (self._root / _FINISHED).exists()
         self._changes = changes if saved else None
-        start = local_path(given) if given else None
+        start = as_path(given) if given and not is_web_address(given) else None
         is_same_run = given in (None, saved.get("ckpt_path")) and changes.keep_the_run(is_finished=is_finished)
         if is_same_run or given == "last" or (start and start.resolve() == last.resolve()):
             self._is_finished = is_finished and changes.are_incidental
             self._metrics = metrics.read(self._root / _METRICS)
             return str(last)
-        goes_back = start and start.resolve().is_relative_to(last.parent.resolve())
+        if not saved and not is_local(last) and is_local(self._root) and trainer.is_global_zero:  # the disk is new
+            raise ConfigurationError(
+                f"{last} exists, and {self._root} has no {_CONFIG} to say whether it is this run's. Carry on with "
+                "ckpt_path=last, or put run_dir itself in the bucket."
+            )
+        goes_back = start and is_within(start, last.parent)
         outputs = [] if goes_back else self._outputs(last.parent)
         self._stale = list(dict.fromkeys([*found, *outputs, self._root / _CONFIG, self._root / _METRICS]))
         return _existing(given, trainer)
@@ -104,7 +92,6 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def _outputs(self, checkpoints: Path) -> list[Path]:
         """What the config puts in the folder. Anything else there is the user's."""
-        assert self._root
         written = leaves(OmegaConf.to_container(self._config))
         values = [
             str(value) for key, value in written.items() if key.startswith(("callbacks", "trainer", "export_dir"))
@@ -124,11 +111,11 @@ class RunFolder(RestartPoints, pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._has_trained, self._saved_at, self._first_step = True, time.monotonic(), trainer.global_step
         lightning.count_step_as_saved(trainer)
-        if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._set_aside(self._root)
-            (self._root / _FINISHED).unlink(missing_ok=True)
-            with atomic_write(self._root / _CONFIG) as file:
-                file.write(_HEADING + OmegaConf.to_yaml(self._config, resolve=True).encode())
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            with folders.naming_failures(self._root):
+                self._set_aside(self._root)
+                folders.remove(self._root / _FINISHED)
+            _write(self._root / _CONFIG, _HEADING + OmegaConf.to_yaml(self._config, resolve=True).encode())
             processes = f"{trainer.world_size} process{'es' * (trainer.world_size > 1)}"
             start = f"Carrying on from step {trainer.global_step}" if trainer.global_step else "Training"
             changed = f" Changed: {self._changes}." if self._changes and not self._stale else ""
@@ -138,14 +125,20 @@ class RunFolder(RestartPoints, pl.Callback):
     def _set_aside(self, root: Path) -> None:
         if not self._stale:
             return
-        aside = next(path for count in itertools.count(1) if not (path := root / _PREVIOUS / str(count)).exists())
+        aside = _next_free(root)
         for path in self._stale:
-            inner = path.relative_to(root) if path.is_relative_to(root) else Path(path.name)
-            (aside / inner).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):
-                shutil.move(path, aside / inner)
+            if str(path).startswith(f"{str(root).rstrip('/')}/"):
+                _move(path, aside.joinpath(*path.parts[len(root.parts) :]))
+            elif is_local(path) and is_local(root):
+                _move(path, aside / path.name)
+            else:  # it stays in its own store
+                _move(path, _next_free(path.parent) / path.name)
         because = f", since this one has {self._changes}" if self._changes else ""
-        say(f"Moved the earlier run to {Path(self._config.run_dir, _PREVIOUS, aside.name)}{because}.")
+        say(f"Moved the earlier run to {as_path(self._config.run_dir) / _PREVIOUS / aside.name}{because}.")
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        if self._lease:
+            locking.require_held(self._lease)
 
     def is_due(self) -> bool:
         minutes = self._config.get("save_every_minutes")
@@ -165,7 +158,7 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def _write_metrics(self, trainer: pl.Trainer) -> None:
         self._metrics |= metrics.latest(trainer)  # a later start may have no validation left to log them
-        if trainer.is_global_zero and self._root and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             metrics.write(self._metrics, self._root / _METRICS)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -180,8 +173,8 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """The last hook of a `fit` that has neither failed nor been stopped."""
-        if trainer.is_global_zero and self._has_trained and self._last and self._root:
-            (self._root / _FINISHED).touch()
+        if trainer.is_global_zero and self._has_trained and self._last:
+            _write(self._root / _FINISHED, b"")
         if os.getpid() != self._process:  # a spawned rank does not return from `fit`
             self.sum_up(trainer)
 
@@ -206,7 +199,25 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def final_metrics(self) -> dict[str, float]:
         """Returns the last value of each metric, also for a run that an earlier command finished."""
-        return self._metrics if self._is_rank or not self._root else metrics.read(self._root / _METRICS)
+        return self._metrics if self._is_rank else metrics.read(self._root / _METRICS)
+
+
+def _next_free(folder: Path) -> Path:
+    return next(path for count in itertools.count(1) if not (path := folder / _PREVIOUS / str(count)).exists())
+
+
+def _write(path: Path, data: bytes) -> None:
+    with folders.naming_failures(path), atomic_write(path) as file:
+        file.write(data)
+
+
+def _move(source: Path, destination: Path) -> None:
+    if not is_local(source):
+        folders.move(source, destination)
+        return
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):
+        shutil.move(source, destination)
 
 
 def _as_argument(key: str, path: str) -> str:
@@ -219,19 +230,19 @@ def _as_argument(key: str, path: str) -> str:
 def _read_config(path: Path) -> Any:
     if not path.exists():
         return {}
-    if not path.read_bytes().startswith(_HEADING):
+    if not (text := path.read_bytes()).startswith(_HEADING):
         raise ConfigurationError(f"{path} is not a run's, and would be overwritten. Give another run_dir.")
-    return OmegaConf.to_container(OmegaConf.load(path))
+    return OmegaConf.to_container(OmegaConf.create(text.decode()))
 
 
 def _files_of(last: Path) -> list[Path]:
     waiting = [shards for shards, destination in folders.waiting_shards(last.parent) if destination == last]
-    return [last] * last.exists() + waiting
+    return [last] * folders.is_taken(last) + waiting
 
 
 def _existing(given: str | None, trainer: pl.Trainer) -> str | None:
     """With several nodes it is enough that one has it."""
-    path = local_path(given) if given and given != "last" and "://" not in given else None
+    path = as_path(given) if given and given != "last" and "://" not in given else None
     if path and trainer.num_nodes == 1 and not _files_of(path):
         raise ConfigurationError(f"ckpt_path={given} does not exist.")
     return given

@@ -57,7 +57,10 @@ def _run_job(config: DictConfig) -> metrics.Objective:
     job = HydraConfig.get()
     import_from(Path(job.runtime.cwd))
     try:
-        if job.mode == RunMode.MULTIRUN or (job.job.chdir and not Path(config.run_dir).is_absolute()):
+        if "://" in config.run_dir:
+            if job.mode == RunMode.MULTIRUN:
+                config.run_dir = f"{config.run_dir.rstrip('/')}/{job.sweep.subdir}"
+        elif job.mode == RunMode.MULTIRUN or (job.job.chdir and not Path(config.run_dir).is_absolute()):
             config.run_dir = job.runtime.output_dir
         if is_trial := job.mode == RunMode.MULTIRUN and "OptunaSweeper" in job.sweeper._target_:
             sweeps.check_search(config, job.sweeper)
@@ -109,9 +112,11 @@ def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
 
 
 def fit(config: DictConfig, trainer: L.Trainer, folder: RunFolder) -> None:
-    strategy, root = trainer.strategy, Path(trainer.default_root_dir)
+    strategy = trainer.strategy
     with folder.memory.watching(trainer):
-        building = strategy._building(root) if isinstance(strategy, MemOptStrategy) else None
+        building = None
+        if isinstance(strategy, MemOptStrategy):
+            building = strategy._building(strategy._options.scratch_in(trainer.default_root_dir))
         with folder.memory.loading(), building or nullcontext():
             model = build(config.model)
         if not isinstance(model, L.LightningModule):

@@ -65,8 +65,8 @@ def _read(
     with run.ranks.failing_together(), reading(path := as_path(url)):
         try:
             reader, location = detection.locate(path)
-        except MissingCheckpointError:
-            raise MissingCheckpointError(f"Checkpoint file not found: {url}. {path} does not exist.") from None
+        except MissingCheckpointError as error:
+            raise MissingCheckpointError(f"Checkpoint file not found: {url}. {error}") from None
         is_ours = is_trusted(location)  # as for the tuners, and for "best"
         is_archive = reader is lightning_format.read and starts_with(location, ZIP_MAGIC)
         # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -68,8 +67,7 @@ class Run:
                 f"Flags and counts go over NCCL, which is slower, as {self.ranks.fallback}. Set GLOO_SOCKET_IFNAME to "
                 "the exact name of an interface over which the nodes reach each other.",
             )
-        root = trainer.default_root_dir
-        scratch = options.zero.offload_path or (options.cache_folder if "://" in root else Path(root))
+        scratch = options.scratch_in(trainer.default_root_dir)
         model, device = trainer.lightning_module, trainer.strategy.root_device
         self.session = Session(
             model, options, training_of(trainer), self.ranks, device, notices, scratch, process_group_backend

@@ -68,6 +68,14 @@ def counting(failing=None):
         yield requests
 
 
+def denying():
+    """Answers each request as S3 does a user without rights. moto checks none."""
+    from botocore.exceptions import ClientError
+
+    refusal = ClientError({"Error": {"Code": "AccessDenied", "Message": "Access Denied"}}, "any")
+    return mock.patch("aiobotocore.client.AioBaseClient._make_api_call", side_effect=refusal)
+
+
 def _answers(endpoint):
     try:
         urlopen(f"{endpoint}/moto-api/data.json").close()
