@@ -29,11 +29,11 @@ def from_stand_in(value: StandIn, element: Callable[[Any], Any]) -> Any:
     return None
 
 
-def allowed(*others: Any) -> AbstractContextManager[Any]:
+def allowed() -> AbstractContextManager[Any]:
     """Lets `torch.load(weights_only=True)` build arrays of numbers, so that a merged file resumes as its shards do."""
     makers = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.int8().__reduce__()[0]]
     codes = f"?{np.typecodes['AllInteger']}{np.typecodes['AllFloat']}SU"
-    needed: set[Any] = {*others, *makers, *(type(np.dtype(code)) for code in codes)}
+    needed: set[Any] = {*makers, *(type(np.dtype(code)) for code in codes)}
     # On leaving, PyTorch withdraws all that it was given, also what the user had allowed before.
     return torch.serialization.safe_globals(list(needed - set(torch.serialization.get_safe_globals())))
 

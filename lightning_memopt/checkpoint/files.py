@@ -14,6 +14,7 @@ from zipfile import BadZipFile
 from lightning_memopt.checkpoint.paths import Url
 from lightning_memopt.errors import (
     CheckpointError,
+    ConfigurationError,
     DamagedCheckpointError,
     MissingCheckpointError,
     StorageError,
@@ -49,7 +50,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns whatever goes wrong while making sense of `path` into an error that names it."""
     try:
         yield
-    except (_Named, DamagedCheckpointError, MissingCheckpointError, StorageError):
+    except (_Named, DamagedCheckpointError, MissingCheckpointError, StorageError, ConfigurationError):
         raise
     except CheckpointError as error:
         raise _Named(f"{path} cannot be read: {error}") from error

@@ -1,14 +1,11 @@
 """Gives a run the objects that `unpickling` has only described, by the rules of `torch.load`."""
 
 import io
-import itertools
 import pickle
 import tempfile
 import zipfile
-from argparse import Namespace
 from collections.abc import Container, Mapping
-from pathlib import Path, PosixPath
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,9 +20,6 @@ from lightning_memopt.errors import CheckpointError, MemOptError, UntrustedCheck
 HOW_TO_TRUST = "If you trust it, pass weights_only=False to `fit`, or trust_checkpoint=true to `memopt train`."
 
 _FACTORIES = {"dict": dict, "float": float, "int": int, "list": list, "long": int, "set": set}  # of a `defaultdict`
-# Building these runs nothing that the file chooses. Python 3.13 names another module for its paths.
-_HARMLESS: list[Any] = [(Namespace, "argparse.Namespace"), (SimpleNamespace, "types.SimpleNamespace")]
-_HARMLESS += itertools.product([PosixPath], ["pathlib.PosixPath", "pathlib._local.PosixPath"])
 
 
 class _Refused(Exception):
@@ -103,7 +97,7 @@ def _short(leaf: Global) -> str:
 
 
 def _unpickled(objects: list[Any], trusted: bool) -> list[Any]:
-    with arrays.allowed(*_HARMLESS):
+    with arrays.allowed():
         if not trusted and (refused := _not_allowed(objects)):  # before any tensor within them is read
             raise _Refused(*([name for name in classes_in(objects) if name in refused] or refused))
         with tempfile.TemporaryFile() as file:

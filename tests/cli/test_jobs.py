@@ -17,6 +17,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
 TRAIN = "memopt train --config-dir conf recipe=mine"
 STAMPED = "'run_dir=runs/${now:%H-%M-%S-%f}'"
+SCRIPT = """
+import lightning as L
+from lightning_memopt import MemOptStrategy
+from toy import Toy
+
+L.seed_everything(0)
+settings = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "logger": False}
+trainer = L.Trainer(accelerator="cpu", num_nodes=2, strategy=MemOptStrategy(zero_stage=1, engine="torch"), **settings)
+trainer.fit(Toy(0.01))
+trainer.save_checkpoint("checkpoints/last.ckpt")
+"""
 
 
 def documented(heading):
@@ -113,6 +124,23 @@ def test_the_slurm_script_is_requeued_by_its_signal_and_by_the_scheduler(monkeyp
     assert re.findall(r"(Training|from step \d) on 2 processes", said) == ["Training", "from step 2", "from step 5"]
     assert "Traceback" not in said and "warning" not in said
     assert_as_if_unbroken()
+
+
+@pytest.mark.exhaustive
+def test_any_script_is_requeued_and_resumes_from_its_hpc_checkpoint(monkeypatch):
+    make_project()
+    Path("script.py").write_text(SCRIPT)
+    Path("job").write_text(re.sub("memopt train.*", "python script.py", documented("SLURM")))
+    Path("trouble").write_text("1 6 SIGUSR1")
+    with slurm.cluster(monkeypatch):
+        shell("sbatch --ntasks-per-node=1 job", MASTER_PORT=str(free_port()))
+        assert wait_until(lambda: slurm.job_field(1, "State") in ("COMPLETED", "FAILED"), 240)
+        ended = slurm.job_field(1, "State"), slurm.job_field(1, "RestartCnt")
+    said = Path("slurm-1.out").read_text()
+    assert ended == ("COMPLETED", "1") and "did not requeue" not in said, said
+    assert [path.name for path in Path().glob("hpc*")] == ["hpc_ckpt_1.ckpt"]
+    assert [seen[2::3] for seen in seen_by_ranks(".")] == [["0", "4"]] * 2
+    assert_as_if_unbroken(".")
 
 
 @pytest.mark.exhaustive

@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 import threading
-from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -169,8 +168,8 @@ def test_a_second_job_in_the_folder_is_refused_or_says_that_it_waits(monkeypatch
 
 def test_objects_in_a_checkpoint_need_the_users_trust():
     stop_in_batch(2)
-    torch.save(saved() | {"note": Fraction(1, 3)}, LAST)
-    with pytest.raises(MemOptError, match=r"holds objects of fractions.*trust_checkpoint=true"):
+    torch.save(saved() | {"note": Path("an object")}, LAST)
+    with pytest.raises(MemOptError, match=r"holds objects of pathlib.*trust_checkpoint=true"):
         train_here()
     train_here("trust_checkpoint=true")
     assert starts() == [0, 2]

@@ -198,20 +198,6 @@ def slurm_trainer():
     )
 
 
-@pytest.mark.slow
-def test_slurms_signal_saves_and_requeues_once(ranks):
-    Path("scontrol").write_text('#!/bin/sh\necho "$@" hpc_* >> calls')
-    Path("scontrol").chmod(0o755)
-
-    def job():
-        expected = unbroken()
-        assert stopped_step(slurm_trainer(), Signalled(5, raising(signal.SIGUSR1, on_rank=1))) == 3
-        assert_carries_on(slurm_trainer(), expected, ckpt_path=None)
-
-    ranks.run(2, job)
-    assert Path("calls").read_text() == "requeue 77 hpc_ckpt_1.ckpt\n"
-
-
 def test_a_failed_requeue_is_reported():
     with pytest.warns(MemOptWarning, match="did not requeue.*scontrol"):
         stopped_step(slurm_trainer(), Signalled(1, raising(signal.SIGUSR1)))
