@@ -153,7 +153,7 @@ def test_an_object_among_an_optimizers_settings_stops_a_run_that_takes_them():
         return Task(Stack(), lambda model: torch.optim.SGD([{"params": model.parameters(), "decay": Decay(0.5)}], 0.1))
 
     fit(noting, zero(1, sharded_checkpoints=True), BATCHES).trainer.save_checkpoint("saved.ckpt")
-    with pytest.raises(MemOptError, match="Decay under `optimizer_states`.*add_safe_globals"):
+    with pytest.raises(MemOptError, match=r"Decay under `optimizer_states`.*add_safe_globals"):
         fit(noting, zero(0), BATCHES, callbacks=[ResumeFromShards("saved.ckpt")])
     fit(noting, zero(0), BATCHES, callbacks=[ResumeFromShards("saved.ckpt", optimizer=False)])
     with torch.serialization.safe_globals([Decay]):
