@@ -422,18 +422,25 @@ class ZeroEngine:
         with new_attributes(self._root, step=step):
             return self._engine()
 
-    def reduce_gradients(self) -> list[Tensor]:
-        """Ends the accumulation. Returns this rank's share of the mean gradient, to be changed in place."""
-        shares = self._reduced_gradients()
+    def reduce_gradients(self, *, of_all: bool = False) -> list[Tensor]:
+        """Ends the accumulation. Returns this rank's share of the mean gradient, to be changed in place.
+
+        With `of_all` that covers the partitions end to end, also at stage 3, which skips the weights without one.
+        """
+        shares = self._reduced_gradients(of_all)
         if self.is_offloaded:  # the last copies to the host are still on their way
             deepspeed.get_accelerator().synchronize()
         return shares
 
-    def _reduced_gradients(self) -> list[Tensor]:
+    def _reduced_gradients(self, of_all: bool) -> list[Tensor]:
         zero = self._zero
         if self.stage == 3:
             shares = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-            return [shares[key] for key in sorted(zero._offload_boundary_param_ids)]
+            used, keys = zero._offload_boundary_param_ids, [each.ds_id for group in zero.fp16_groups for each in group]
+            for key in set(keys) - used if of_all else ():
+                shares[key].zero_()
+                used.add(key)
+            return [shares[key] for key in keys if key in used]
         if self.stage == 2:
             zero.finalize_gradient_accumulation_boundary()
         else:

@@ -6,12 +6,15 @@ strategy and the callbacks import neither: they are mixins, and find the rest wi
 
 import copy
 import inspect
+import math
 import sys
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from enum import StrEnum
+from functools import cache, partial
+from itertools import dropwhile
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -49,6 +52,7 @@ SIGNALS = Feature(
         "pl.trainer.connectors.data_connector._auto_add_worker_init_fn",
         "trainer._checkpoint_connector.hpc_save_path",
         "trainer.fit_loop.epoch_loop._is_training_done",
+        *_below("trainer.fit_loop.epoch_loop.val_loop", "_evaluation_step", "_store_dataloader_outputs"),
     ),
 )
 DATA_POSITION = Feature(
@@ -56,8 +60,10 @@ DATA_POSITION = Feature(
     (
         *_below("trainer.fit_loop", "_combined_loader", "_data_fetcher", "epoch_progress", "_restarting", "setup_data"),
         *_below("trainer.fit_loop.epoch_loop", "_batches_that_stepped", "batch_progress.is_last_batch", "reset"),
-        *_below("trainer.fit_loop.epoch_loop", "on_run_start", "_should_check_val_fx"),
-        "pl.loops._Loop",
+        *_below("trainer.fit_loop", "_load_combined_loader_states", "_combined_loader_states_to_load"),
+        *_below("trainer.fit_loop.epoch_loop", "on_run_start", "_should_check_val_fx", "_results"),
+        *_below("pl.trainer.call", "_call_callback_hooks", "_call_lightning_module_hook"),
+        "trainer._logger_connector._callback_metrics",
         "trainer._checkpoint_connector._loaded_checkpoint",
     ),
 )
@@ -277,6 +283,51 @@ def between_batches(trainer: Trainer, action: Callable[[bool], None]) -> Iterato
         yield
 
 
+@contextmanager
+def within_validation(
+    trainer: Trainer,
+    around: Callable[[Callable[[], Any]], Any],
+    before_batch: Callable[[], None],
+    after_loader: Callable[[], None],
+    after_all: Callable[[], None],
+) -> Iterator[None]:
+    """Hooks into the validation of `fit`, ahead of each of Lightning's own collectives."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+
+    def preceded(action: Callable[[], None], method: Callable[..., Any], *args: Any) -> Any:
+        action()
+        return method(*args)
+
+    with (
+        _around(loop, "run", around),
+        _around(loop, "_evaluation_step", partial(preceded, before_batch)),
+        _around(loop, "_store_dataloader_outputs", partial(preceded, after_loader)),
+        _around(loop, "on_run_end", partial(preceded, after_all)),
+    ):
+        yield
+
+
+def validation_end_hooks(trainer: Trainer) -> Iterator[Callable[[], None]]:
+    """Yields a call of the hooks that end a validation, for each callback or module that has one for its start."""
+    module, starts = trainer.lightning_module, ("on_validation_start", "on_validation_epoch_start")
+    ends = ("on_validation_epoch_end", "on_validation_end")
+
+    def call(owner: Any, names: Sequence[str], *args: Any) -> None:
+        for name in names:
+            with attributes(module, _current_fx_name=name), torch.no_grad():
+                getattr(owner, name)(*args)
+
+    for callback in callbacks_of(trainer):
+        if averaged_model(callback) is not None or any(is_users_hook(callback, name) for name in starts):
+            yield partial(call, callback, ends, trainer, module)
+    if any(is_users_hook(module, name) for name in starts):
+        yield partial(call, module, ends)
+
+
+def leave_evaluation_mode(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.val_loop._on_evaluation_model_train()
+
+
 def stop_as_signalled(trainer: Trainer) -> NoReturn:
     trainer._signal_connector.received_sigterm = True
     raise package_of(trainer).utilities.exceptions.SIGTERMException
@@ -302,11 +353,14 @@ def checkpoint_folder(callback: Any, trainer: Trainer) -> str:
     return callback.dirpath or callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
 
 
+def has_saved(callback: Any, trainer: Trainer) -> bool:
+    return getattr(callback, "_last_global_step_saved", None) == trainer.global_step
+
+
 def has_saved_step(trainer: Trainer, path: str) -> bool:
     """Tells whether the first ModelCheckpoint has written the current step to `path`."""
     callback: Any = trainer.checkpoint_callback
-    is_current = getattr(callback, "_last_global_step_saved", None) == trainer.global_step
-    return is_current and callback.best_model_path == path and not callback.save_weights_only
+    return has_saved(callback, trainer) and callback.best_model_path == path and not callback.save_weights_only
 
 
 def count_step_as_saved(trainer: Trainer) -> None:
@@ -421,27 +475,70 @@ def without_own_checkpoint(trainer: Trainer, load: Callable[[], Callable[[], Non
     return attributes(connector, resume_start=resume_start, restore_training_state=restore_training_state)
 
 
-def before_training_loop(trainer: Trainer, action: Callable[[], None]) -> AbstractContextManager[None]:
-    """Calls `action` once the loop has its data, and before it looks at the restored counters."""
-    setup_data, pending = trainer.fit_loop.setup_data, [action]
+def wrapped_sampler(sampler: Any) -> Any:
+    """Returns the user's sampler, if this is the wrapper by which Lightning deals its indices out to the ranks."""
+    return sampler.dataset._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else None
 
-    def then_act() -> None:
-        setup_data()  # again in each epoch, and from `estimated_stepping_batches` before anything is restored
-        has_data = trainer.fit_loop._combined_loader is not None  # that of a stream has no truth value
-        if pending and has_data and not trainer._checkpoint_connector._loaded_checkpoint:
-            pending.pop()()
 
-    return attributes(trainer.fit_loop, setup_data=then_act)
+def _around(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Calls of the method go to `wrapper`, which gets the method as its first argument."""
+    return attributes(owner, **{name: partial(wrapper, getattr(owner, name))})
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class Follower(Protocol):
+    """Is told when the fit loop iterates its loaders, and has a stand-in for each."""
+
+    loaders: list[Any]
+
+    def before_pass(self) -> None: ...
+
+    def before_fetch(self) -> None: ...
+
+
+@cache
+def _followed(kind: Any) -> type:
+    """`iter` and `next` look at a CombinedLoader's class, and Lightning calls them as soon as it has made one."""
+
+    def iterate(self: Any) -> Any:
+        self._follower.before_pass()
+        with attributes(self, _flattened=self._follower.loaders):
+            return kind.__iter__(self)
+
+    def fetch(self: Any) -> Any:
+        self._follower.before_fetch()
+        return kind.__next__(self)
+
+    return type(kind.__name__, (kind,), {"__iter__": iterate, "__next__": fetch, "__module__": kind.__module__})
+
+
+class Stage(StrEnum):
+    """Says what the loop had left to do for its latest batch, when it saved."""
+
+    BATCH_END = "batch_end"
+    VALIDATION = "validation"
+    VALIDATION_END = "on_validation_end"
+    EPOCH_END = "on_train_epoch_end"
+    NOTHING = "nothing"
 
 
 class TrainingLoop:
-    """Reads and sets the counters of the fit loop. Lightning counts batches, whose number depends on the world size."""
+    """Reads and sets the state of the fit loop.
+
+    A restarted loop of Lightning's infers from its counters what it must skip, differently in each release. This one
+    is never told of a restart: it stands as the unbroken loop stood, and is led through what that had left to do.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
+        self._trainer: Any = trainer
         self._fit: Any = trainer.fit_loop
         self._epoch: Any = trainer.fit_loop.epoch_loop
-        # Before 2.5 a restarted loop does not ask where it was saved, and takes a batch that ended for unfinished.
-        self._knows_restart_stage = hasattr(self._fit, "on_iteration_done")
+        self._pl = package_of(trainer)
+        self._followed: Any = None
+        self._detours = ExitStack()
 
     @property
     def epoch(self) -> int:
@@ -449,92 +546,351 @@ class TrainingLoop:
         return self._fit.epoch_progress.current.started - 1
 
     @property
-    def ended_epochs(self) -> int:
-        return self._fit.epoch_progress.current.processed
-
-    @property
     def batches(self) -> int:
         return self._epoch.batch_progress.current.processed
+
+    @property
+    def total_batches(self) -> int:
+        return self._epoch.batch_progress.total.processed
 
     @property
     def has_finished_epoch(self) -> bool:
         return self._epoch.batch_progress.is_last_batch
 
     @property
-    def _is_in_closing_hooks(self) -> bool:
-        """Tells whether the latest batch has been processed, and is not yet counted as completed."""
-        total = self._epoch.batch_progress.total
-        return total.completed < total.processed
+    def is_over(self) -> bool:
+        trainer, epochs = self._trainer, self._fit.epoch_progress.current.processed
+        return 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs
 
-    def continue_epoch(self, loader: Any, batches_done: int) -> None:
-        """Goes on in the same epoch with `loader`, which skips `batches_done`."""
-        fit, is_before_validation = self._fit, self._is_in_closing_hooks
-        for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
-            tracker.processed = tracker.completed = tracker.started - 1
-        fit.restarting = True
-        if not self._knows_restart_stage:
-            self._complete_batch()
-        self._set_batches(min(batches_done, fit.max_batches))
-        fit._combined_loader.flattened = [loader]
-        iter(fit._data_fetcher)
+    @property
+    def accumulation(self) -> int:
+        return self._trainer.accumulate_grad_batches
 
-        def reset_quietly(reset: Callable[[], None]) -> None:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
-                reset()
+    @property
+    def is_loading(self) -> bool:
+        return "loops" in self._trainer._checkpoint_connector._loaded_checkpoint
 
-        def start_as_unbroken(start: Callable[[Any], None], fetcher: Any) -> None:
-            start(fetcher)
-            # Or the epoch's end would leave out plateau schedulers, and before 2.5 step the others twice.
-            fit._restarting = False
-            if not self._knows_restart_stage:  # it would repeat a validation, and count the batch of one that is due
-                is_due = is_before_validation and self._epoch._should_check_val_fx(fetcher)
-                self._epoch.restarting, self._epoch.val_loop.restarting = is_due, False
-                self._epoch._batches_that_stepped -= is_due
+    # The data
 
-        _around_next_call(self._epoch, "reset", reset_quietly)
-        _around_next_call(self._epoch, "on_run_start", start_as_unbroken)
+    @contextmanager
+    def following(
+        self,
+        follower: Follower,
+        on_loaders: Callable[[list[Any]], None],
+        around_loading: Callable[[str], AbstractContextManager[Any]],
+        around_validation: Callable[[], AbstractContextManager[Any]],
+        before_run: Callable[[], None],
+    ) -> Iterator[None]:
+        """`around_loading` surrounds each call for new loaders, which are "training" or "validation" ones."""
+        fit, validation = self._fit, self._epoch.val_loop
 
-    def continue_after_epoch(self) -> None:
-        fit = self._fit
-        if not self._is_in_closing_hooks and self.ended_epochs == self.epoch:
-            # Saved after the epoch's validation. Its closing hooks are still to run, whatever its length is now.
-            if fit.max_batches != float("inf"):
-                self._set_batches(int(fit.max_batches))
-            if not self._knows_restart_stage:  # it would validate again, and step the schedulers again
-                self._epoch.val_loop._has_run = True
-                self._epoch._batches_that_stepped += 1
-                _around_next_call(self._epoch, "update_lr_schedulers", lambda *_, **__: None)
-            return
-        # As an unbroken run stands between two epochs, so that it builds its iterator in the same way.
-        for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
-            tracker.ready = tracker.processed = tracker.completed = tracker.started
-        self._complete_batch()
-        if self._knows_restart_stage:
-            fit.on_iteration_done()
-        package_of(fit).loops._Loop.restarting.fset(fit, False)
+        def follow(_: Any) -> None:  # in place of loading the first rank's states
+            self._stop_following()
+            combined = self._followed = fit._combined_loader
+            on_loaders(combined.flattened)
+            combined.__class__, combined._follower = _followed(combined.__class__), follower
 
-    def _complete_batch(self) -> None:
-        """Counts a batch in whose closing hooks the checkpoint was saved."""
-        progress = self._epoch.batch_progress
-        self._epoch._batches_that_stepped += self._is_in_closing_hooks
+        def set_up(kind: str, loop: Any, is_due: str, method: Callable[[], None]) -> None:
+            with around_loading(kind) if loop._combined_loader is None or getattr(loop, is_due) else nullcontext():
+                method()
+
+        def validate(method: Callable[[], Any]) -> Any:
+            with around_validation():
+                return method()
+
+        def run(method: Callable[[], None]) -> None:
+            with self._detours:
+                before_run()
+                method()
+
+        with (
+            _around(fit, "_load_combined_loader_states", follow),
+            _around(fit, "setup_data", partial(set_up, "training", fit, "_should_reload_train_dl")),
+            _around(validation, "setup_data", partial(set_up, "validation", validation, "_should_reload_val_dl")),
+            _around(validation, "run", validate),
+            _around(fit, "run", run),
+        ):
+            try:
+                yield
+            finally:
+                self._stop_following()
+
+    def _stop_following(self) -> None:
+        if (combined := self._followed) is not None:
+            combined.__class__, self._followed = type(combined).__base__, None
+            del combined._follower
+
+    def load_data(self, kind: str, epoch: int) -> None:
+        """Asks for the loaders as in that epoch. `estimated_stepping_batches` may have done so in the first."""
+        loop = self._fit if kind == "training" else self._epoch.val_loop
+        if epoch and self._trainer.reload_dataloaders_every_n_epochs:
+            loop._combined_loader = None
+        stage = self._pl.trainer.states.RunningStage["TRAINING" if kind == "training" else "VALIDATING"]
+        with (
+            attributes(self._fit.epoch_progress.current, completed=epoch),
+            attributes(self._trainer.state, stage=stage),
+        ):
+            loop.setup_data()
+
+    def load_first_ranks_states(self) -> None:
+        """What Lightning does with the states that it has saved of the loaders."""
+        self._fit._combined_loader._load_state_dicts(self._fit._combined_loader_states_to_load)
+
+    @property
+    def validation_loaders(self) -> list[Any]:
+        combined = self._epoch.val_loop._combined_loader
+        return [] if combined is None else combined.flattened
+
+    @property
+    def has_data(self) -> bool:
+        return self._fit._data_fetcher is not None and self._fit._combined_loader is not None
+
+    @property
+    def passes_iterator(self) -> bool:
+        """Tells whether `training_step` takes `dataloader_iter`, and fetches as it likes."""
+        return not hasattr(self._fit._data_fetcher, "batches")
+
+    @property
+    def prefetches(self) -> bool:
+        return not self.passes_iterator and self._fit._data_fetcher.length is None
+
+    def sets_length(self, loader: Any) -> bool:
+        return self._pl.utilities.data.sized_len(loader) == self._fit.max_batches
+
+    def combined_state(self) -> dict[str, Any]:
+        iterator = self._fit._combined_loader._iterator
+        return {"fetched": getattr(iterator, "_idx", 0), "cycled": list(getattr(iterator, "_consumed", ()))}
+
+    def fetch_on(self, combined: Mapping[str, Any] | None) -> None:
+        fetcher = self._fit._data_fetcher
+
+        def reset(method: Callable[[], None]) -> None:  # between making the iterator and the prefetch
+            method()
+            iterator = fetcher.iterator._iterator
+            fetcher.fetched = iterator._idx = combined["fetched"] if combined else self.batches
+            if combined and hasattr(iterator, "_consumed"):
+                iterator._consumed = list(combined["cycled"])
+
+        with _around(fetcher, "reset", reset):
+            iter(fetcher)
+
+    def set_batches(self, count: int) -> None:
+        """Lightning counts batches, whose number depends on their size and on the world size."""
+        tracker = self._epoch.batch_progress.current
+        tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), min(count, self._fit.max_batches)))
+
+    # Saving
+
+    def place(self) -> dict[str, Any]:
+        """Describes where in the loop the caller is, in what the counters do not say."""
+        trainer, batches, epochs = self._trainer, self._epoch.batch_progress.total, self._fit.epoch_progress.total
+        hook, owner = _running_hook(self._pl)
+        if batches.completed < batches.processed:
+            stage = Stage.BATCH_END
+        elif trainer.validating:
+            stage = Stage.VALIDATION_END if hook == Stage.VALIDATION_END else Stage.VALIDATION
+        else:
+            stage = Stage.EPOCH_END if epochs.completed < epochs.processed else Stage.NOTHING
+        owners = self._owners(stage) if hook == stage else []
+        later = list(dropwhile(lambda each: each is not owner, owners))[1:]
+        savers = [
+            each for each in callbacks_of(trainer, "ModelCheckpoint") if each is owner or has_saved(each, trainer)
+        ]
+        fetcher = self._fit._data_fetcher
+        has_run_dry = fetcher is not None and fetcher.done and stage == Stage.EPOCH_END  # if `len` was too high
+        return {
+            "stage": stage.value,
+            "hooks_left": list(map(_name_of, later)),
+            "saved_by": list(map(_name_of, savers)),
+            "is_last_batch": self.has_finished_epoch or has_run_dry,
+        }
+
+    def _owners(self, hook: str) -> list[Any]:
+        """Returns whose hook of that name Lightning calls, in order."""
+        callbacks, module = callbacks_of(self._trainer), self._trainer.lightning_module
+        last = [each for each in callbacks if hook == Stage.EPOCH_END and self._is_monitoring(each)]
+        return [*(each for each in callbacks if each not in last), module, *last]
+
+    def _is_monitoring(self, callback: Any) -> bool:
+        return isinstance(callback, self._pl.callbacks.EarlyStopping | self._pl.callbacks.Checkpoint)
+
+    def has_stopped_early(self) -> bool:
+        return self._trainer.should_stop and any(
+            each.stopped_epoch
+            or each.wait_count >= max(each.patience, 1)
+            or getattr(each, "stopping_reason_message", 0)
+            for each in callbacks_of(self._trainer, "EarlyStopping")
+        )
+
+    # Restoring
+
+    def inferred_place(self) -> dict[str, Any]:
+        """For a checkpoint that has only the counters, and so none of the metrics that an epoch's end may need."""
+        batches = self._epoch.batch_progress.total
+        is_closing, is_last = batches.completed < batches.processed, self.has_finished_epoch
+        if is_closing and is_last:
+            epochs = self._fit.epoch_progress
+            epochs.current.processed, epochs.total.processed = epochs.current.started, epochs.total.started
+            self._epoch._batches_that_stepped += 1
+        stage = Stage.BATCH_END if is_closing and not is_last else Stage.NOTHING
+        return {"stage": stage, "hooks_left": [], "saved_by": [], "is_last_batch": is_last, "lacks_metrics": True}
+
+    def settle(self, place: Mapping[str, Any], back: int) -> None:
+        """Leaves counters that count nothing as half done, `back` batches before the saved ones."""
+        progress, epochs = self._epoch.batch_progress, self._fit.epoch_progress
+        progress.is_last_batch = place["is_last_batch"]
         for tracker in (progress.current, progress.total):
-            tracker.completed = tracker.processed
+            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), tracker.processed - back))
+        for tracker in (epochs.current, epochs.total):
+            is_cut_short = tracker.started and not progress.is_last_batch
+            tracker.ready = tracker.started
+            tracker.processed = tracker.completed = tracker.started - 1 if is_cut_short else tracker.processed
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            getattr(loop, "on_iteration_done", _nothing)()
+            loop._restarting = False
+        for callback in callbacks_of(self._trainer, "ModelCheckpoint"):
+            if _name_of(callback) in place["saved_by"]:
+                callback._last_global_step_saved = self._trainer.global_step
 
-    def _set_batches(self, count: int) -> None:
-        tracker, change = self._epoch.batch_progress.current, count - self.batches
-        tracker.load_state_dict({name: value + change for name, value in tracker.state_dict().items()})
+    def accumulating_as_scheduled(self) -> AbstractContextManager[None]:
+        """The callback sets that only once the epoch goes on, and refuses to find it set."""
+        schedulers = callbacks_of(self._trainer, "GradientAccumulationScheduler")
+        count = schedulers[0].get_accumulate_grad_batches(self.epoch) if schedulers else self.accumulation
+        return attributes(self._trainer, accumulate_grad_batches=count)
+
+    def carry_on(
+        self, place: Mapping[str, Any], begin: Callable[[], None], before_epoch_end: Callable[[], None]
+    ) -> None:
+        """`begin` is called after the hooks that start a run, as the last thing before the loop goes on."""
+        fit, epoch = self._fit, self._epoch
+
+        def end_epoch(method: Callable[[], None]) -> None:
+            before_epoch_end()
+            with self._lenient() if place.get("lacks_metrics") else nullcontext():
+                method()
+
+        def start_run(method: Callable[[], None]) -> None:
+            method()
+            begin()
+            if place["stage"] == Stage.EPOCH_END:
+                for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
+                    tracker.processed = tracker.completed = tracker.started - 1
+                with self._calling_only(Stage.EPOCH_END, place["hooks_left"]):
+                    end_epoch(fit.on_advance_end)
+
+        def start_epoch(method: Callable[[], None]) -> None:
+            for tracker in (fit.epoch_progress.current, fit.epoch_progress.total):
+                tracker.ready = tracker.started = tracker.processed
+            kinds = ("ProgressBar", "GradientAccumulationScheduler", "StochasticWeightAveraging")
+            again = [_name_of(each) for kind in kinds for each in callbacks_of(self._trainer, kind)]
+            repeats_all = not hasattr(fit, "restarted_mid_epoch")  # as Lightning does before 2.5
+            with nullcontext() if repeats_all else self._calling_only("on_train_epoch_start", again):
+                method()
+
+        def start_batches(method: Callable[[Any], None], fetcher: Any) -> None:
+            with attributes(epoch, _restarting=True), attributes(fetcher, fetched=fetcher.fetched):  # keeps its place
+                method(fetcher)
+            begin()
+            with self._lenient() if place.get("lacks_metrics") else nullcontext():
+                self._finish_batch(place, fetcher)
+
+        self._once(fit, "setup_data", _nothing)  # a reload that is due comes with its epoch
+        if fit.epoch_progress.current.processed == fit.epoch_progress.current.started:
+            self._once(fit, "on_run_start", start_run)
+            return
+        if self.has_finished_epoch and fit.max_batches != math.inf:
+            self.set_batches(fit.max_batches)
+        self._once(fit, "on_advance_start", start_epoch)
+        self._once(epoch, "reset", _nothing)
+        self._once(epoch, "on_run_start", start_batches)
+        self._once(fit, "on_advance_end", end_epoch)
+
+    def _finish_batch(self, place: Mapping[str, Any], fetcher: Any) -> None:
+        trainer, epoch, stage = self._trainer, self._epoch, place["stage"]
+        calls = self._pl.trainer.call
+
+        def end_validation() -> None:
+            with self._calling_only(stage, place["hooks_left"]), torch.no_grad():
+                calls._call_callback_hooks(trainer, stage)
+                calls._call_lightning_module_hook(trainer, stage)
+
+        with ExitStack() as stack:
+            if stage in (Stage.VALIDATION, Stage.VALIDATION_END):
+                stack.enter_context(attributes(epoch, _should_check_val_fx=lambda _: True))
+            if stage == Stage.VALIDATION_END:
+                stack.enter_context(attributes(epoch.val_loop, run=end_validation))
+            if stage in (Stage.BATCH_END, Stage.VALIDATION, Stage.VALIDATION_END):
+                epoch.on_advance_end(fetcher)
+
+    @contextmanager
+    def _calling_only(self, hook: str, names: Sequence[str]) -> Iterator[None]:
+        """Of Lightning's own callbacks, those that only display would lack what their earlier hooks had set up."""
+        with ExitStack() as stack:
+            for owner in self._owners(hook):
+                is_safe = hook != Stage.VALIDATION_END or is_users_hook(owner, hook) or self._is_monitoring(owner)
+                if _name_of(owner) not in names or not is_safe:
+                    stack.enter_context(attributes(owner, **{str(hook): _nothing}))
+            yield
+
+    @contextmanager
+    def _lenient(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for config in self._trainer.lr_scheduler_configs:
+                stack.enter_context(attributes(config, strict=False))
+            yield
+
+    def _once(self, owner: object, name: str, wrapper: Callable[..., None]) -> None:
+        patch = self._detours.enter_context(ExitStack())
+
+        def run(method: Callable[..., None], *args: Any) -> None:
+            patch.close()
+            wrapper(method, *args)
+
+        patch.enter_context(_around(owner, name, run))
 
 
-def _around_next_call(owner: object, name: str, wrapper: Callable[..., None]) -> None:
-    """The next call of the method goes to `wrapper`, which gets the method as its first argument."""
-    method, patch = getattr(owner, name), ExitStack()
+def _name_of(owner: Any) -> str:
+    return getattr(owner, "state_key", "LightningModule")
 
-    def run(*args: Any, **kwargs: Any) -> None:
-        patch.close()
-        wrapper(method, *args, **kwargs)
 
-    patch.enter_context(attributes(owner, **{name: run}))
+def _running_hook(pl: Any) -> tuple[str | None, Any]:
+    """Returns the hook that the caller is within, and its callback or module. Lightning notes only the former."""
+    calls = pl.trainer.call
+    owners = {calls._call_callback_hooks.__code__: "callback", calls._call_lightning_module_hook.__code__: "pl_module"}
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code in owners:
+            return frame.f_locals["hook_name"], frame.f_locals[owners[frame.f_code]]
+    return None, None
+
+
+# Metrics
+
+
+def monitored_metrics(trainer: Trainer) -> dict[str, Any]:
+    """Returns the dict behind `callback_metrics`, which would compute them first, over all ranks."""
+    return trainer._logger_connector._callback_metrics
+
+
+def epoch_sums(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    """Returns what `self.log(on_epoch=True)` has gathered so far in this training epoch."""
+    return {
+        key: {
+            "names": [each.meta.name, each.meta.forked_name(on_step=False)],
+            "reduction": each.meta.reduce_fx.__name__,
+            "is_synced": each.meta.sync.should,
+            "value": each.value.item(),
+            "count": float(getattr(each, "cumulated_batch_size", 0)),
+        }
+        for key, each in trainer.fit_loop.epoch_loop._results.items()
+        if each.is_tensor and each.meta.on_epoch and not each.has_reset
+    }
+
+
+def set_epoch_sum(trainer: Trainer, key: str, value: float, count: float) -> None:
+    metric = trainer.fit_loop.epoch_loop._results[key]
+    metric.value, metric._computed = metric.value.new_tensor(value), None
+    if metric.meta.is_mean_reduction:
+        metric.cumulated_batch_size = metric.cumulated_batch_size.new_tensor(round(count))
 
 
 # Planning

@@ -284,6 +284,11 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return is_strided and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
+def has_live_workers(loader: object) -> bool:
+    """Tells whether a DataLoader has started its persistent workers."""
+    return bool(getattr(loader, "persistent_workers", False)) and getattr(loader, "_iterator", None) is not None
+
+
 def norms_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 1)
 

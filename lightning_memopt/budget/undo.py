@@ -36,11 +36,11 @@ class Writes:
         self.changed()
         self.updated, self._batch = set(), [(each, version_of(each)) for each in batch_tensors(batch)]
         self._watched = [*filter(has_plain_memory, weights)]
-        self._before = _checksums(self._watched)
+        self._before = checksums_of(self._watched)
 
     def look(self) -> None:
         """Takes the checksums again. Only to compare them waits for a GPU, which is left to the next step."""
-        self._pairs = [*zip(self._watched, self._before, _checksums(self._watched), strict=True)]
+        self._pairs = [*zip(self._watched, self._before, checksums_of(self._watched), strict=True)]
         self.to_batch |= any(version_of(each) != version for each, version in self._batch)
 
     def changed(self) -> set[nn.Parameter]:
@@ -54,7 +54,7 @@ class Writes:
 
 
 @torch.no_grad()
-def _checksums(weights: Sequence[nn.Parameter]) -> Sequence[Tensor]:
+def checksums_of(weights: Sequence[nn.Parameter]) -> Sequence[Tensor]:
     if weights and all(weight.is_floating_point() and not weight.is_cpu for weight in weights):
         return norms_of(weights)  # in a few kernels
     return [_checksum(weight) for weight in weights]

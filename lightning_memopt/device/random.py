@@ -33,6 +33,11 @@ class RandomState:
         if self._numpy is not None:
             np.random.set_state(self._numpy)
 
+    def as_saved(self, device: torch.device) -> dict[str, Any]:
+        with keeping_random_state():
+            self.restore()
+            return random_state(device)
+
     def by_name(self) -> dict[str, Any]:
         streams = self._torch | {"Python's": self._python, "NumPy's": self._numpy}
         return {f"{owner} random stream": state for owner, state in streams.items()}

@@ -195,6 +195,9 @@ def as_lazy_checkpoint(state: LogicalState) -> dict[str, Any]:
     checkpoint = lightning_format.as_checkpoint(state, LazyTensor)
     if "loops" not in checkpoint:  # not Lightning's, which would have left these out on purpose
         checkpoint = {"optimizer_states": [], "lr_schedulers": [], "global_step": 0} | checkpoint
+    section = lightning_format.own_section(checkpoint)
+    if gradients := section.get("gradients"):
+        lightning_format.note(checkpoint, gradients={name: LazyTensor(each) for name, each in gradients.items()})
     return loaded(checkpoint)
 
 

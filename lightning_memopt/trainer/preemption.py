@@ -1,4 +1,4 @@
-"""Stops a `fit` that is signalled to: on all ranks together, between two optimizer steps, and with a checkpoint."""
+"""Stops a `fit` that is signalled to: on all ranks together, between two steps, and with a checkpoint."""
 
 import os
 import signal
@@ -6,19 +6,21 @@ import subprocess
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._compat.torch import version_of
-from lightning_memopt.errors import Notices
+from lightning_memopt._compat.torch import has_plain_memory, version_of
 from lightning_memopt.optim.parameters import weights_of
-from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.sharded_parameter import shard_of
+from lightning_memopt.parallel.zero.interface import Activity
+from lightning_memopt.session import Session
 from lightning_memopt.waiting import announcing
 
 _LONGEST_WINDOW = 256  # batches that manual optimization is taken to accumulate, at most
@@ -69,11 +71,16 @@ class _ManualUpdates:
         return 0 < self._batches < _LONGEST_WINDOW
 
 
+class _Interrupted(BaseException):
+    """Leaves a validation without its end, at which the metrics of a part of it would be acted on."""
+
+
 class Preemption:
     """Notes a signal, and acts on it between steps. Lightning's handlers save in mid-step, which can deadlock."""
 
-    def __init__(self, trainer: Trainer, ranks: Ranks, notices: Notices) -> None:
-        self._trainer, self._ranks, self._notices = trainer, ranks, notices
+    def __init__(self, trainer: Trainer, session: Session) -> None:
+        self._trainer, self._session = trainer, session
+        self._ranks, self._notices = session.job.ranks, session.job.notices
         self._terminate = self._requeue = False
         self._manual = None if trainer.lightning_module.automatic_optimization else _ManualUpdates(trainer)
 
@@ -94,6 +101,50 @@ class Preemption:
             self._manual.watching() if self._manual else nullcontext(),
         ):
             yield
+
+    def watching_validation(self) -> AbstractContextManager[None]:
+        if lightning.obstacle_to(lightning.SIGNALS, self._trainer):
+            return nullcontext()
+        votes = (partial(self._vote_in_validation, activity) for activity in sorted(Activity, reverse=True))
+        return lightning.within_validation(self._trainer, self._validate, *votes)
+
+    def _validate(self, validation: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        if trainer.sanity_checking:
+            return validation()
+        ends = list(lightning.validation_end_hooks(trainer))
+        before = self._checksums() if ends else []
+        try:
+            return validation()
+        except _Interrupted:
+            pass
+        self._session.backend.serve_all_gathers(Activity.FINISHED)
+        for end in ends:  # a hook may have put an average in the weights' place, for the time of the validation
+            if not self._ranks.world.highest([not all(map(torch.equal, before, self._checksums()))])[0]:
+                break
+            end()
+        lightning.leave_evaluation_mode(trainer)
+        self._stop(requeue=self._requeue)
+
+    def _checksums(self) -> Sequence[torch.Tensor]:
+        from lightning_memopt.budget.undo import checksums_of
+
+        weights = self._session.job.model.parameters()
+        own: list[Any] = [shard.local if (shard := shard_of(each)) else each for each in weights]
+        return checksums_of([each for each in own if has_plain_memory(each) and each.numel()])
+
+    def _vote_in_validation(self, activity: Activity) -> None:
+        """Ranks may have unequal numbers of batches. One that has run out votes on, until the others have too."""
+        session = self._session
+        while not self._trainer.sanity_checking:
+            terminate, requeue, busiest = self._ranks.world.highest([self._terminate, self._requeue, activity])
+            if busiest == Activity.WORKING and (terminate or requeue):
+                self._requeue = bool(requeue)
+                raise _Interrupted
+            if busiest == activity:
+                return
+            if busiest == Activity.WORKING and session.settings.shards_weights:  # the others need its shards
+                session.backend.forward(lambda: None, "evaluation", accumulating=False)
 
     def _note_terminate(self, *_: Any) -> None:
         self._terminate = True
@@ -117,7 +168,7 @@ class Preemption:
             for points in self._restart_points:
                 points.save(trainer, stopping=False)
 
-    def _stop(self, *, requeue: bool) -> None:
+    def _stop(self, *, requeue: bool) -> NoReturn:
         trainer = self._trainer
         for points in self._restart_points:
             points.save(trainer, stopping=True)

@@ -28,11 +28,11 @@ from lightning_memopt.parallel.zero.interface import StepKind
 from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.report import Report
 from lightning_memopt.session import Session
-from lightning_memopt.trainer import callbacks, preemption, sampling
+from lightning_memopt.trainer import callbacks, preemption
 from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.checkpoint_broadcast import same_checkpoint
-from lightning_memopt.trainer.data_position import Progress
 from lightning_memopt.trainer.loop import batches_left, training_of
+from lightning_memopt.trainer.progress import Progress
 from lightning_memopt.trainer.tensor_parallel import TensorParallelLoop
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ class Run:
             model, options, training_of(trainer), self.ranks, device, notices, scratch, process_group_backend
         )
         self.is_fitting = self.session.job.training.is_fitting
-        self.progress = Progress(trainer, self.ranks, notices) if self.is_fitting else None
+        self.progress = Progress(trainer, self.session, self._note_gradients) if self.is_fitting else None
+        self._preemption: preemption.Preemption | None = None
         self.budgeting: Budgeting | None = None
         self.enforcement: Enforcement | None = None
         self.resumed_sharding: Mapping[str, Any] = {}  # what a checkpoint says of the budget's choice
@@ -84,6 +85,8 @@ class Run:
         self._resources.enter_context(self.ranks.watching())
         self._resources.enter_context(same_checkpoint(trainer, self.ranks, scratch, notices))
         self._resources.enter_context(callbacks.building_averages(trainer, self.session))
+        if self.progress:
+            self._resources.enter_context(self.progress.following())
 
     # Setting up and tearing down
 
@@ -134,10 +137,11 @@ class Run:
         with ExitStack() as setting_up:
             context = trainer.precision_plugin.forward_context
             session.prepare(self.plan, build_optimizers, context, callbacks.averages(trainer))
-        self._adapt()
         if self.progress:
-            self._resources.enter_context(self.progress.following())
-            self._resources.enter_context(preemption.Preemption(trainer, self.ranks, self.notices).watching())
+            self._preemption = preemption.Preemption(trainer, session)
+            self._resources.enter_context(self._preemption.watching())
+            self._resources.enter_context(self.progress.window.watching())
+        self._adapt()
 
     def hold(self, context: AbstractContextManager[None]) -> None:
         """Keeps the context open until the run ends."""
@@ -158,6 +162,8 @@ class Run:
             step = DeepSpeedStep(trainer, session.deepspeed.optimizer, session.job)
             enter(step.installed())
             enter(attributes(self, grad_norm=step.grad_norm))
+        if self._preemption:  # last, so that the ranks vote before they wait for each other's all-gathers
+            enter(self._preemption.watching_validation())
 
     def _unwrap_unless_replicated(self, settings: ZeroSettings) -> None:
         strategy = self.trainer.strategy
@@ -177,14 +183,13 @@ class Run:
             self._unwrap_unless_replicated(settings)
             self.session.reshard(settings, trainer.precision_plugin.forward_context, callbacks.averages(trainer))
             self._adapt()
-            self._stream_callbacks()
+            self.stream_callbacks()
 
-    def start_training(self) -> None:
-        assert self.progress
-        self.progress.restore_random_streams()
-        self._stream_callbacks()
+    def _note_gradients(self) -> None:
+        if self.enforcement:
+            self.enforcement.are_gradients_spent = False
 
-    def _stream_callbacks(self) -> None:
+    def stream_callbacks(self) -> None:
         if self.session.mapped:
             self.session.mapped.stream(callbacks.tensors_of_callbacks(self.trainer))
 
@@ -227,11 +232,11 @@ class Run:
 
     def close(self) -> None:
         self.is_open = False
-        if self.progress:
-            self.progress.end()
         with self._resources, self._watching:
             self._adaptations.close()
             self.session.close(in_step=self._are_ranks_in_step)
+            if self.progress:
+                self.progress.end()
 
     def report(self) -> Report | None:
         report = self.session.report() if self.session.is_prepared else None
@@ -240,14 +245,10 @@ class Run:
     # Data
 
     def prepare_loader(self, loader: object) -> None:
-        trainer, enter = self.trainer, self._resources.enter_context
         if self._tensor:
             self._tensor.prepare_loader(loader)
-        if self.is_fitting and isinstance(loader, DataLoader):
-            if loader.num_workers:
-                enter(preemption.shielding_workers(trainer, loader))
-            if trainer.training and self.ranks.size == 1:
-                enter(sampling.recording_order(loader, lambda: trainer.training))
+        if self.is_fitting and isinstance(loader, DataLoader) and loader.num_workers:
+            self._resources.enter_context(preemption.shielding_workers(self.trainer, loader))
 
     def batch_to_use(self, batch: Any) -> Any:
         return self._tensor.same_batch(batch) if self._tensor else batch
@@ -260,8 +261,22 @@ class Run:
         self.session.follow(self.trainer.optimizers)
         self.session.begin_training_step(batches_left(self.trainer, index))
 
+    def before_backward(self) -> None:
+        if self.progress:
+            self.progress.window.note_backward()
+        if self.enforcement:
+            self.enforcement.before_backward()
+
     def update(self, optimizer: Optimizer, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]) -> Any:
         """`step` makes the optimizer's step with a closure."""
+        result = self._update(optimizer, closure, step)
+        if self.progress:
+            self.progress.window.note_step(optimizer)
+        return result
+
+    def _update(
+        self, optimizer: Optimizer, closure: Callable[[], Any], step: Callable[[Callable[[], Any]], Any]
+    ) -> Any:
         if not (self.budgeting and self.enforcement):
             return step(closure)
         is_first, self._has_updated = not self._has_updated, True

@@ -130,9 +130,7 @@ class Saver:
         ranks.barrier(_SAVING)
         if "optimizer_states" in checkpoint:
             names = [parameter_names(job.model, optimizer) for optimizer in trainer.optimizers]
-            streams = ranks.gather(random_state(job.device))[:: ranks.tensor.size]
-            position = self._fit and self._fit.progress and self._fit.progress.position()
-            lightning_format.note(checkpoint, parameter_names=names, random_states=streams, position=position)
+            lightning_format.note(checkpoint, parameter_names=names, **self._progress())
             if (session := self._trained or self.run.session).options.memory_budget:
                 sharding = {name: getattr(session.settings, name) for name in ("stage", "offload", "resident")}
                 lightning_format.note(checkpoint, sharding=sharding | {"budget": session.budget})
@@ -151,6 +149,15 @@ class Saver:
                 self._written.add(identity(as_path(path)))
             elif ranks.rank == 0:
                 trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+    def _progress(self) -> dict[str, Any]:
+        run, job = self.run, self.run.session.job
+        if not (self._fit and self._fit.progress):
+            return {"random_states": run.ranks.gather(random_state(job.device))[:: run.ranks.tensor.size]}
+        is_spread = run.session.is_sharded or run.ranks.tensor.size > 1  # then the gradients go with the run
+        has_gradients = run is self._fit and (run.is_open or not is_spread)
+        with gathering(job) as gatherer:
+            return self._fit.progress.as_saved(gatherer.keep, has_gradients=has_gradients)
 
     def remove(self, url: Any) -> None:
         trainer, is_first = self.run.trainer, self.run.ranks.rank == 0
@@ -209,7 +216,7 @@ class Gatherer:
         for name, value in state_dict.items():
             if isinstance(value, nn.Parameter):
                 if value not in kept:
-                    kept[value] = self._keep(value, value_of(value))
+                    kept[value] = self.keep(value, value_of(value))
                 state_dict[name] = kept[value]
             elif isinstance(value, Tensor):
                 state_dict[name] = value.detach()
@@ -218,10 +225,10 @@ class Gatherer:
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         def full(weight: Tensor, value: Any) -> Any:
             if is_sharded(value):
-                return self._keep(weight, value.shard.flat_layout.on_first_rank(value.shard.local))
+                return self.keep(weight, value.shard.flat_layout.on_first_rank(value.shard.local))
             value = value.full_tensor() if isinstance(value, ShardedTensor) else value
             is_split = isinstance(value, Tensor) and value.ndim and self._placements.of(weight)
-            return self._keep(weight, value) if is_split else value
+            return self.keep(weight, value) if is_split else value
 
         state_dict, weights = optimizer.state_dict(), weights_of(optimizer)
         state = {
@@ -237,12 +244,12 @@ class Gatherer:
 
         def gather(tensor: ShardedTensor) -> Tensor:
             if (key := (tensor.shard, tensor.view_of_full)) not in kept:
-                kept[key] = self._keep(None, tensor.full_tensor())
+                kept[key] = self.keep(None, tensor.full_tensor())
             return kept[key]
 
         return with_full_tensors(value, gather)
 
-    def _keep(self, weight: Tensor | None, part: Tensor) -> Tensor:
+    def keep(self, weight: Tensor | None, part: Tensor) -> Tensor:
         tensor = self._placements.joined(weight, part)
         if self._rank == 0 and is_on_file(tensor):
             return tensor

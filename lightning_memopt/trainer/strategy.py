@@ -240,7 +240,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     # Steps
 
     def on_train_start(self) -> None:
-        self._run.start_training()
+        self._run.stream_callbacks()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._run.begin_batch(batch_idx)
@@ -264,8 +264,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)
-        if self._run.enforcement:
-            self._run.enforcement.before_backward()
+        self._run.before_backward()
 
     def post_backward(self, closure_loss: Tensor) -> None:
         super().post_backward(closure_loss)

@@ -1,6 +1,6 @@
 """The interface of a backend for data parallelism, as one device and DistributedDataParallel implement it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_memopt._compat.ddp import Ignored, ignored_by_ddp
 from lightning_memopt._compat.torch import broadcast_together
 from lightning_memopt.blocks.policy import Gathering
+from lightning_memopt.checkpoint.lazy import as_stored
 from lightning_memopt.checkpoint.rank_files import RankFiles
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.device.heap import Heap
@@ -23,6 +25,7 @@ from lightning_memopt.optim.parameters import load_states, weight_names
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shard import DerivedShards, is_placeholder
 from lightning_memopt.parallel.sharded_parameter import shard_of
+from lightning_memopt.parallel.sharded_tensor import is_sharded
 from lightning_memopt.parallel.tensor.placements import Placements
 from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
 
@@ -153,6 +156,34 @@ class Backend:
     def load_optimizers(self, states: Mapping[Optimizer, OptimizerState], weights: Mapping[str, Any]) -> None:
         """`weights` are the checkpoint's, which may have digits that the model's dtype could not hold."""
         load_states(states)
+
+    def accumulated_gradients(self, weights: Sequence[nn.Parameter]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Yields the mean over the ranks of each gradient that any has, between two batches of an optimizer step.
+
+        Only the first data-parallel rank need get the values.
+        """
+        data, device = self.job.ranks.data, self.job.device
+        are_there = self.job.ranks.world.highest([weight.grad is not None for weight in weights])
+        for weight in (weight for weight, is_there in zip(weights, are_there, strict=True) if is_there):
+            gradient = weight.grad
+            if gradient is None or is_sharded(gradient):  # which is reduced already
+                own = torch.zeros(weight.shape, dtype=weight.dtype, device=device)
+                if gradient is not None:
+                    gradient.shard.layout.cut(own).copy_(gradient.shard.local)
+            else:
+                own = gradient.detach().to_dense()
+                own = own if data.size == 1 else own.to(device).contiguous() / data.size
+            if data.size > 1:
+                dist.all_reduce(own, group=data.process_group)
+            yield weight, own
+
+    def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
+        """Gives each rank the mean, to which its next batches add."""
+        modules = (module for module in self.job.model.modules() if getattr(module, "sparse", None) is True)
+        sparse = {weight for module in modules for weight in module.parameters(recurse=False)}
+        for weight, saved in gradients.items():
+            gradient = torch.empty_like(weight).copy_(as_stored(saved).read())
+            weight.grad = gradient.to_sparse(1) if weight in sparse else gradient
 
     def _sync_buffers(self, kind: StepKind, *, accumulating: bool) -> None:
         """Broadcasts them when DDP would: before a forward that follows a synchronized training step."""

@@ -222,6 +222,14 @@ class DeepSpeedBackend(Backend):
         full = self._weights.full_value(weight)
         return self._shards.precise(weight, full) if self._shards else full
 
+    def accumulated_gradients(self, weights: Sequence[nn.Parameter]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        assert self.optimizer
+        return self.optimizer.accumulated_gradients()
+
+    def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
+        assert self.optimizer
+        self.optimizer.load_gradients(gradients)
+
     def load_optimizers(self, states: Mapping[Optimizer, OptimizerState], weights: Mapping[str, Any]) -> None:
         """The original takes the hyper-parameters, and the inner optimizer the state."""
         assert self.optimizer

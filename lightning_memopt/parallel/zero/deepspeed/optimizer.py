@@ -1,6 +1,6 @@
 """Keeps the user's optimizer and the inner one that DeepSpeed steps in line with each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from lightning_memopt.device import device_of, heap
 from lightning_memopt.errors import ConfigurationError, listed
 from lightning_memopt.optim.parameters import weight_names
 from lightning_memopt.optim.probe import with_groups
-from lightning_memopt.parallel.zero.deepspeed.reduction import GradientUse, ShardedGradient, without
+from lightning_memopt.parallel.zero.deepspeed.reduction import GradientUse, ShardedGradient, by_weight
 from lightning_memopt.parallel.zero.deepspeed.shards import Shards, refined
 from lightning_memopt.parallel.zero.deepspeed.support import trainable
 from lightning_memopt.parallel.zero.deepspeed.weights import PartitionedWeights
@@ -51,6 +51,7 @@ class ZeroOptimizer:
         self.use = GradientUse({weight: self.names[weight] for weight in self._trained}, job.ranks.world)
         self.shards = Shards(self.engine, self.names, job)
         self._shown: list[Any] = []
+        self._earlier: dict[nn.Parameter, Tensor] = {}  # this rank's share of gradients that DeepSpeed does not have
         self._copies = set(filter(job.placements.is_copy, job.model.parameters()))
 
     def require_unchanged(self, optimizers: Sequence[Optimizer]) -> None:
@@ -67,22 +68,49 @@ class ZeroOptimizer:
 
     def reduce(self, loss_scale: float) -> ShardedGradient:
         self.has_gradient = False
-        if self.engine.stage == 1:  # ranks may have used different weights
-            for weight in self._trained:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
         if unused := self.use.end_step(self.engine.stage):
             self._job.notices.say(
                 "unused",
                 f"{listed(unused)} got no gradient in a step. DeepSpeed takes it as zero, so weight decay and momentum "
                 'still move these weights, which they would not under `ddp`. Freeze them, or set zero_backend="torch".',
             )
-        shards = self.engine.reduce_gradients()
-        # Another rank of the tensor-parallel group counts the copies in the norm.
-        counted = without(self._copies, shards, self.engine.partitions) if self._copies else shards
-        gradient = ShardedGradient(shards, counted, self._job, loss_scale)
+        counted = shards = self._reduced(of_all=bool(self._copies or self._earlier))
+        if self._copies:  # another rank of the tensor-parallel group counts those in the norm
+            counted = [
+                own for each, own in by_weight(shards, self.engine.partitions).items() if each not in self._copies
+            ]
+        return ShardedGradient(shards, counted, self._job, loss_scale)
+
+    def _reduced(self, *, of_all: bool) -> list[Tensor]:
+        if self.engine.stage == 1:  # ranks may have used different weights
+            for weight in self._trained:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        shards = self.engine.reduce_gradients(of_all=of_all)
+        for weight, own in by_weight(shards, self.engine.partitions).items() if self._earlier else ():
+            if weight in self._earlier:
+                own.add_(self._earlier.pop(weight).to(own))
         for weight in self._trained:
             weight.grad = None  # a slice of a gradient would only mislead a hook
-        return gradient
+        return shards
+
+    def accumulated_gradients(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """DeepSpeed shows them only by ending the accumulation. So they are kept aside until the real end."""
+        if self.has_gradient:
+            self.has_gradient, keep = False, self._job.host_room()
+            views = by_weight(self._reduced(of_all=True), self.engine.partitions)
+            self._earlier = {weight: keep(own) for weight, own in views.items()}
+            with self._weights.collectively():
+                self.engine.step(apply=False)
+        for weight in self._trained:
+            own = self._earlier.get(weight, torch.zeros(0)).float()
+            layout = self.shards.layouts[weight]
+            yield weight, layout.on_first_rank(own if own.numel() else torch.zeros(layout.span[1] - layout.span[0]))
+
+    def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
+        keep, layouts = self._job.host_room(), self.shards.layouts
+        shares = {weight: layouts[weight].cut(gradients[weight]) for weight in self._trained if weight in gradients}
+        self._earlier = {weight: keep(own) for weight, own in shares.items() if own.numel()}
+        self.use.note_earlier(shares)
 
     def step(self, *, apply: bool) -> None:
         self.adopt_changes()

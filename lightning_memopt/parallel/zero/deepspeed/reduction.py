@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -50,17 +50,15 @@ class ShardedGradient:
         return norm_over_ranks(self._counted, self._job.ranks, self._job.device)
 
 
-def without(weights: Container[nn.Parameter], shards: list[Tensor], partitions: Sequence[Partition]) -> list[Tensor]:
-    """Returns views of all but the gradients of `weights`. `shards` are the partitions, cut only between slices."""
+def by_weight(shards: list[Tensor], partitions: Sequence[Partition]) -> dict[nn.Parameter, Tensor]:
+    """Returns this rank's share of each weight's gradient. `shards` are the partitions, cut only between those."""
     starts = list(accumulate((shard.numel() for shard in shards), initial=0))
-    views, first = [], 0
+    views, first = {}, 0
     for partition in partitions:
         for each in partition.slices:
-            if each.stop > each.start and each.parameter not in weights:
-                index = bisect_right(starts, first + each.offset) - 1
-                views.append(
-                    shards[index].view(-1).narrow(0, first + each.offset - starts[index], each.stop - each.start)
-                )
+            if each.stop > each.start:
+                index = bisect_right(starts, start := first + each.offset) - 1
+                views[each.parameter] = shards[index].view(-1).narrow(0, start - starts[index], each.stop - each.start)
         first += partition.size
     return views
 
@@ -88,6 +86,10 @@ class GradientUse:
         counts = self._ranks_that_have(set(reached))
         if some := [name for name, count in zip(self._names, counts, strict=True) if 0 < count < self._world.size]:
             raise _ranks_differ(stage, f"only some ranks used {listed(some)}")
+
+    def note_earlier(self, weights: Iterable[nn.Parameter]) -> None:
+        """They got a gradient before the run was resumed."""
+        self._arrivals += [self._indices[weight] for weight in weights]
 
     def end_step(self, stage: int) -> list[str]:
         """Returns the weights that no rank had a gradient for."""

@@ -51,7 +51,7 @@ class Shards:
             each.parameter: (index, each) for index, one in enumerate(self.partitions) for each in one.slices
         }
         spans = job.ranks.data.gather([(each.start, each.stop) for _, each in self._places.values()])
-        self._layouts = {
+        self.layouts = {
             weight: FlatLayout(weight.shape, own, job.ranks.data, job.device)
             for weight, own in zip(self._places, zip(*spans, strict=True), strict=True)
         }
@@ -84,7 +84,7 @@ class Shards:
         if not self._is_more_precise or weight not in self._places:
             return full
         index, own = self._places[weight]
-        return refined(full, self._layouts[weight].on_first_rank(own.within(self._read(index)[0])))
+        return refined(full, self.layouts[weight].on_first_rank(own.within(self._read(index)[0])))
 
     def flat_partitions(self) -> list[FlatPartition]:
         """Returns them as a sharded checkpoint stores them. After `fit` the model's weights are what counts."""
@@ -141,7 +141,7 @@ class Shards:
     def _flat(self, entries: Mapping[Slice, Mapping[str, Any]], key: str, size: int) -> Tensor:
         flat = torch.zeros(size, dtype=torch.float32, device="cpu")
         for each, entry in entries.items():
-            if is_sharded(value := entry.get(key)) and value.shard.layout == self._layouts[each.parameter]:
+            if is_sharded(value := entry.get(key)) and value.shard.layout == self.layouts[each.parameter]:
                 each.within(flat).copy_(value.shard.local)
             elif value is not None:
                 full = value.full_tensor() if isinstance(value, ShardedTensor) else value
@@ -155,7 +155,7 @@ class Shards:
         if (weight, key) not in self._tensors:
             index, own = self._places[weight]
             like, name = flat.new_empty(0, device=self._job.device), f"the optimizer's state for {self._names[weight]}"
-            shard = _StateShard(like, self._layouts[weight], name, self._job.ranks)
+            shard = _StateShard(like, self.layouts[weight], name, self._job.ranks)
             shard.find = lambda: own.within(self._read(index)[1][key])
             shard.is_on_disk = lambda: not isinstance(self._source, list) and self._source.is_swapped(index)
             self._tensors[weight, key] = ShardedTensor(shard, like)

@@ -296,6 +296,11 @@ class TorchBackend(Backend):
         for optimizer, saved in states.items():
             sharded.load(saved) if (sharded := self._optimizers.get(optimizer)) else load_state(optimizer, saved)
 
+    def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
+        super().load_gradients({weight: saved for weight, saved in gradients.items() if weight not in self._sharded})
+        for weight in filter(self._sharded.__contains__, gradients):
+            self._reducer.publish(weight, self._sharded[weight].as_gradient(weight, gradients[weight]))
+
 
 def _by_block(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:
     """The model stands for the weights outside the blocks, and for those that a block shares with anything else."""

@@ -240,8 +240,17 @@ class ShardedBucket:
         """Follows `Fsdp.finish_reductions`."""
         results: Tensors = {}
         for weight in self._reducing:
-            sharded, name = self._sharded[weight], f"the gradient of {self._names[weight]}"
-            local, sharded.grad = sharded.grad.to_local().flatten(), None
-            results[weight] = ShardedTensor(Shard(local, self.layouts[weight], name, self._fsdp.job.ranks), weight)
+            sharded = self._sharded[weight]
+            results[weight], sharded.grad = self._gradient(weight, sharded.grad.to_local().flatten()), None
         self._reducing = []
         return results
+
+    def as_gradient(self, weight: nn.Parameter, full: Tensor) -> Tensor:
+        """Returns this rank's rows of a gradient that is reduced already, where a reduction would leave them."""
+        files, like = self._fsdp.placement.files_for(weight), self._sharded[weight].to_local()
+        local = self.layouts[weight].cut(full).to(like.device, like.dtype, copy=True)
+        return self._gradient(weight, files.copy_of(local) if files and can_stream(local) else local)
+
+    def _gradient(self, weight: nn.Parameter, local: Tensor) -> Tensor:
+        name = f"the gradient of {self._names[weight]}"
+        return ShardedTensor(Shard(local, self.layouts[weight], name, self._fsdp.job.ranks), weight)

@@ -55,9 +55,12 @@ class Reducer:
         rest = self._agree_on({weight for weight in weights if weight.grad is not None}, buckets)
         self._collect([self._start(*each, results) for each in rest], results)
         for weight, gradient in results.items():
-            weight.grad = gradient
-            if isinstance(gradient, ShardedTensor) and weight.requires_grad:
-                self._watch(weight)
+            self.publish(weight, gradient)
+
+    def publish(self, weight: nn.Parameter, gradient: Tensor) -> None:
+        weight.grad = gradient
+        if isinstance(gradient, ShardedTensor) and weight.requires_grad:
+            self._watch(weight)
 
     def close(self) -> None:
         for _, hook in self._watched.values():

@@ -1,0 +1,1 @@
+"""Saves and restores the position in the training data."""

@@ -1,0 +1,339 @@
+"""Follows one training loader, and brings it back to a saved position.
+
+A position is an anchor that the loader can jump to, and a number of batches that it then loads and drops. A map-style
+loader jumps by passing over indices, and one with a `state_dict` by that. Any other starts the epoch again.
+"""
+
+import copy
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, count, islice
+from types import FunctionType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.errors import CheckpointError
+from lightning_memopt.trainer.data.sampling import (
+    Order,
+    RestOfEpoch,
+    Sampling,
+    has_usual_batches,
+    is_map_style,
+    sampler_of,
+)
+from lightning_memopt.trainer.data.state import DrawLog, LoaderState, States, as_text
+from lightning_memopt.trainer.data.workers import WorkerStreams
+
+_FREE_SECONDS, _MOST_OF_THE_TIME = 1e-3, 0.02  # that a loader's `state_dict` may take between two saves
+_END = object()
+
+
+@dataclass(frozen=True)
+class Anchor:
+    batches: int = 0
+    state: Any = None  # the loader's own
+    workers: tuple[str, ...] | None = None  # their random streams
+    turn: int = 0
+    indices: Any = None  # of the batch before; in a checkpoint, their checksum
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A position as it is noted before each batch, which must be cheap."""
+
+    batches: int
+    is_exhausted: bool
+    anchor: Anchor
+    generators: States
+    log: DrawLog
+    rest: RestOfEpoch | None
+
+
+class _Indices:
+    """Stands for the sampler that a DataLoader takes its tasks from. Persistent workers keep it for later epochs."""
+
+    def __init__(self, sampler: Any, *, is_logged: bool) -> None:
+        self._sampler, self._is_logged = sampler, is_logged
+        self.log: DrawLog | None = None  # only while the Trainer starts a pass: others may use the loader too
+        self.workers: WorkerStreams | None = None
+        self.dealt: list[Any] | None = None
+        self.skipped = 0
+        self.skipping: Iterator[Any] | None = None
+        self.recent: deque[tuple[int, Any]] = deque()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.log:
+            return iter(self._sampler)
+        if self.dealt is not None:
+            return iter(self.dealt)
+        self.log.start("sampler")
+        items = self._noted(iter(self._sampler), self.log)
+        # A loader with workers calls this twice, draws their seed in between, and uses the second iterator.
+        if self.log.is_replaying or "seed" not in self.log.starts:
+            self.log.start("seed")
+        self.skipping = filter(lambda _: False, islice(items, self.skipped))
+        return chain(self.skipping, items)
+
+    def _noted(self, items: Iterator[Any], log: DrawLog) -> Iterator[Any]:
+        if self.workers:  # they are idle now, and only now
+            self.workers.begin_epoch()
+        log.start("first index")
+        take = partial(next, items, _END)
+        for number in count():
+            if (item := log.draw(f"index {number}", take) if self._is_logged else take()) is _END:
+                return
+            self.recent.append((number, item))
+            yield item
+
+
+class TrackedLoader:
+    """Stands for a loader within Lightning's `CombinedLoader`, and is its own iterator."""
+
+    def __init__(self, loader: Any, ranks: int, rank: int, first_seen: States) -> None:
+        self.loader, self._ranks, self._first_seen = loader, ranks, first_seen
+        self.sampling = Sampling.of(loader, ranks, rank)
+        self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self.is_paused = False  # it yields nothing, and leaves the loader alone
+        self._worker_count = loader.num_workers if isinstance(loader, DataLoader) else 0
+        self._is_persistent = bool(self._worker_count and loader.persistent_workers)
+        # A generator goes on from one epoch to the next.
+        self._is_one_pass = isinstance(loader, Iterator) and not isinstance(type(loader).__iter__, FunctionType)
+        self._state = LoaderState(loader, first_seen=first_seen)
+        self._log, self._anchor = DrawLog(self._state), Anchor()
+        self._iterator: Iterator[Any] = iter(())
+        self._indices: _Indices | None = None
+        self._workers: WorkerStreams | None = None
+        self._rest: RestOfEpoch | None = None
+        self._batches, self._next_snapshot = 0, 0.0
+        self._is_exhausted = self._is_fresh = self._jumps = self._is_ready = False
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> "TrackedLoader":
+        is_ready, self._is_ready = self._is_ready, False
+        if not (is_ready or self.is_paused or (self._is_one_pass and self._batches)):
+            self._begin()
+        return self
+
+    def __next__(self) -> Any:
+        is_fresh, self._is_fresh = self._is_fresh, False
+        try:
+            with self._standing_in() if is_fresh else nullcontext():  # `__iter__` may be a generator
+                if self._jumps or self._worker_count:
+                    batch = next(self._iterator)
+                else:
+                    if not self._batches:
+                        self._log.start("first batch")
+                    batch = self._log.draw(f"batch {self._batches}", self._iterator.__next__)
+        except StopIteration:
+            self._is_exhausted = True
+            raise
+        self._batches += 1
+        if self._workers:
+            self._workers.note_batch()
+        return batch
+
+    # Saving
+
+    def mark(self, *, may_be_saved: bool = True, is_saved: bool = False) -> Mark:
+        """Workers take turns from the first, so an anchor lies at the end of a round."""
+        batches, is_round = self._batches, self._batches % (self._worker_count or 1) == 0
+        is_new = batches > self._anchor.batches or (self.is_stateful and self._anchor.state is None)
+        if is_round and is_new and not (self._is_exhausted or self._rest):
+            is_wanted = (may_be_saved or self._worker_count > 1) and time.monotonic() >= self._next_snapshot
+            if self.is_stateful and (is_wanted or is_saved or not batches):
+                self._anchor = replace(self._anchor_here(), state=self._snapshot())
+            elif self._jumps:
+                self._anchor = replace(self._anchor_here(), indices=self._indices_of(batches - 1))
+        return Mark(batches, self._is_exhausted, self._anchor, self._state.own_streams(), self._log, self._rest)
+
+    def as_saved(self, mark: Mark) -> dict[str, Any]:
+        saved = {"layout": self.layout(), "length": self.length, "batches": mark.batches, "position": None}
+        saved |= {"generators": mark.generators, "attributes": self._state.attributes()}
+        if sampling := self.sampling:
+            order, samples = sampling.order(mark.log.starts, self._state), mark.batches * sampling.global_batch_size
+            if mark.rest:
+                order = mark.rest.order
+                samples = mark.rest.offsets[mark.batches - mark.rest.skipped]
+            saved["position"] = vars(order) | {"samples": samples}
+        if not mark.rest:
+            anchor, log = replace(mark.anchor, indices=_checksum(mark.anchor.indices)), mark.log.as_saved()
+            if self.is_stateful:
+                replayed = {f"batch {number}" for number in range(anchor.batches, mark.batches)}
+                log |= {"draws": {event: log["draws"][event] for event in replayed & log["draws"].keys()}}
+            saved |= {"anchor": vars(anchor), "log": log, "is_exhausted": mark.is_exhausted}
+        return saved
+
+    @property
+    def length(self) -> int | None:
+        is_sized = is_map_style(self.loader) and hasattr(self.loader.dataset, "__len__")
+        return len(self.loader.dataset) if is_sized else None
+
+    def layout(self) -> dict[str, Any]:
+        """Returns what a position in batches holds for."""
+        loader, is_indexed = self.loader, is_map_style(self.loader)
+        batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", getattr(loader, "batch_size", None))
+        return {
+            "ranks": self._ranks,
+            "batch size": batch_size if type(batch_size) is int else None,
+            "state": self.is_stateful,
+            "sampler": type(sampler_of(loader)).__name__ if is_indexed else None,
+            "workers": None if is_indexed and not self.is_stateful else self._worker_count,
+        }
+
+    def _anchor_here(self) -> Anchor:
+        workers = self._workers
+        return Anchor(self._batches, None, workers.latest, workers.turn) if workers else Anchor(self._batches)
+
+    def _snapshot(self) -> Any:
+        started = time.monotonic()
+        state = copy.deepcopy(self.loader.state_dict())
+        seconds = time.monotonic() - started
+        self._next_snapshot = started + (seconds > _FREE_SECONDS) * seconds / _MOST_OF_THE_TIME
+        return state
+
+    def _indices_of(self, number: int) -> Any:
+        assert self._indices is not None
+        return next((item for known, item in self._indices.recent if known == number), None)
+
+    # Restoring. After each of these, Lightning's next `iter` leaves the loader where it is.
+
+    def adopt(self, saved: Mapping[str, Any]) -> None:
+        """Prepares the epochs to come."""
+        if self.sampling and saved["position"]:
+            self.sampling.adopt(Order.of(saved["position"]))
+        self._state.restore(saved["generators"] | saved["attributes"])
+        self._is_ready = True
+
+    @property
+    def outlives_epochs(self) -> bool:
+        return self.is_stateful or self._is_persistent or self._is_one_pass
+
+    def replay(self, saved: Mapping[str, Any]) -> None:
+        """`saved` has this run's layout."""
+        anchor = Anchor(**saved["anchor"])
+        if self.sampling and saved["position"]:
+            self.sampling.adopt(Order.of(saved["position"]))
+        if anchor.state is not None:
+            self.loader.load_state_dict(copy.deepcopy(anchor.state))
+        self._begin(DrawLog(self._state, saved["log"]), anchor)
+        if anchor.indices is not None and anchor.indices != _checksum(self._anchor.indices):
+            raise CheckpointError(
+                "its sampler does not give the saved order again. Seed it, or give it a `generator` or a `set_epoch`"
+            )
+        while self._batches < saved["batches"]:
+            if next(self, _END) is _END:
+                raise CheckpointError(
+                    f"it ends after {self._batches} batches, and the saved run had {saved['batches']}"
+                )
+        if saved["is_exhausted"]:
+            next(self, None)
+        self._state.restore(saved["generators"])
+        self._log.is_replaying, self._is_ready = False, True
+
+    def rebatched(self, saved: Mapping[str, Any], batches: int) -> dict[str, Any] | None:
+        """Returns a position after `batches` of the saved ones in this run's batch size, if there is one."""
+        layout = self.layout()
+        old, new, workers = saved["layout"]["batch size"], layout["batch size"], layout["workers"] or 1
+        is_alike = saved["layout"] | {"batch size": new} == layout and has_usual_batches(self.loader)
+        if not (is_alike and old and new and "log" in saved) or self.is_stateful or len(saved["log"]["draws"]) > 1:
+            return None
+        if batches % workers or batches * old % (new * workers):
+            return None
+        batches = batches * old // new
+        anchor = Anchor(batches if saved["anchor"]["batches"] else 0)
+        return {**saved, "batches": batches, "anchor": vars(anchor), "log": saved["log"] | {"draws": {}}}
+
+    def deal(self, order: Order, epoch: int, offset: int, *, padded: bool = False) -> RestOfEpoch:
+        """Goes on with this rank's share of the samples from `offset` on."""
+        assert self.sampling
+        generators = self._state.own_streams()
+        indices = self.sampling.indices(order, epoch, self._state)
+        self._state.restore(generators)
+        self._begin(rest=(rest := RestOfEpoch(self.sampling, order, indices, offset, padded=padded)))
+        self._is_ready = True
+        return rest
+
+    # Starting a pass
+
+    def _begin(self, log: DrawLog | None = None, anchor: Anchor | None = None, rest: RestOfEpoch | None = None) -> None:
+        loader, anchor = self.loader, anchor or Anchor()
+        if not log:
+            self._state = LoaderState(loader, first_seen=self._first_seen)
+        self._log, self._rest = log or DrawLog(self._state), rest
+        self._batches = rest.skipped if rest else anchor.batches
+        self._is_exhausted, self._is_fresh = False, True
+        self._prepare_workers(anchor)
+        indices = self._prepare_indices(anchor)
+        self._log.start("loader")
+        with self._standing_in():
+            self._iterator = iter(loader)
+        self._jumps = False
+        if indices is not None and indices.skipping is not None and not self.is_stateful:
+            next(indices.skipping, None)
+            self._jumps = is_map_style(loader) and type(loader).__len__ is DataLoader.__len__
+        before = self._indices_of(anchor.batches - 1) if self._jumps else None
+        self._anchor = replace(self._anchor_here(), state=anchor.state, indices=before)
+
+    def _prepare_workers(self, anchor: Anchor) -> None:
+        loader = self.loader
+        if self._workers and self._is_persistent:
+            return self._workers.begin_epoch()
+        if not self._worker_count:
+            return None
+        # The workers of other streams go through their batches again, and so get there by themselves.
+        jumps = is_map_style(loader) or (self.is_stateful and hasattr(loader.dataset, "state_dict"))
+        if jumps or self._is_persistent:
+            is_usable = len(anchor.workers or ()) == self._worker_count and (jumps or not anchor.batches)
+            restored, turn = (anchor.workers, anchor.turn) if is_usable else (None, 0)
+            self._workers = WorkerStreams(loader, len(self._state.generators), restored, turn)
+        return None
+
+    def _prepare_indices(self, anchor: Anchor) -> _Indices | None:
+        loader = self.loader
+        if not isinstance(loader, DataLoader) or (self.is_stateful and not self._rest):
+            self._indices = None
+            return None
+        if self._indices is None or not self._is_persistent:
+            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            # PyTorch's samplers draw from shared streams only for their first index.
+            is_known = has_usual_batches(loader) and type(sampler_of(loader)).__module__.startswith("torch.")
+            self._indices = _Indices(sampler, is_logged=not is_known)
+        indices = self._indices
+        indices.workers, indices.dealt = self._workers, self._rest.batches if self._rest else None
+        indices.skipped, indices.skipping = anchor.batches, None
+        indices.recent = deque(maxlen=64 + self._worker_count * (loader.prefetch_factor or 0))
+        return indices
+
+    def _standing_in(self) -> AbstractContextManager[Any]:
+        """The loader's iterator takes what it needs when it is made, so the user's loader is changed only for that."""
+        loader, indices, workers = self.loader, self._indices, self._workers
+        changes: dict[str, Any] = {}
+        if indices is not None:
+            changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+        if workers:
+            changes |= {"worker_init_fn": workers.initialize, "collate_fn": workers.collate}
+        stack = ExitStack()
+        if changes:
+            stack.enter_context(attributes(loader, **changes))
+        if indices is not None:
+            stack.enter_context(attributes(indices, log=self._log))
+        return stack
+
+
+def _checksum(indices: Any) -> int | None:
+    return None if indices is None else zlib.crc32(as_text(indices).encode())

@@ -1,0 +1,218 @@
+"""What decides a loader's next batches besides the data: random streams, and what its samplers keep between epochs."""
+
+import json
+import math
+import random
+import struct
+import sys
+from base64 import b64decode, b64encode
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Sampler
+
+States = dict[str, str]  # by the name of a generator or an attribute; as text, which is quick to compare and to load
+
+_GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": np.random}
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
+_PYTHON_STATE = struct.Struct("<625Id")
+_MOST_OBJECTS, _MOST_ITEMS = 2000, 64  # enough for nested transforms and datasets, and too few for their data
+_LONGEST_LIST = 1 << 22
+_MOST_DRAWS = 1024
+
+
+class LoaderState:
+    """Covers the host's global streams, and the generators, epoch counters and shuffled lists within `roots`.
+
+    An attribute counts once it differs from `first_seen`, so a setting that is changed between two runs stays changed.
+    """
+
+    def __init__(self, *roots: Any, first_seen: States, with_lists: bool = True) -> None:
+        self.generators: dict[str, Any] = {}
+        self._attributes: dict[str, tuple[Any, str]] = {}
+        self._first_seen = first_seen
+        names: Counter[str] = Counter()
+        for owner, is_sampler, name, value in _walk(roots):
+            is_generator = isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+            if is_generator or _is_bookkeeping(owner, is_sampler, name, value, with_lists):
+                names[label := f"{type(owner).__name__}.{name}"] += 1
+                label += f" {names[label]}" * (names[label] > 1)
+                if is_generator:
+                    self.generators[label] = value
+                else:
+                    self._attributes[label] = owner, name
+        for label in self._attributes.keys() - first_seen.keys():
+            first_seen[label] = self._text(label)
+
+    def streams(self) -> States:
+        return {name: _state_of(generator) for name, generator in _GLOBAL.items()} | self.own_streams()
+
+    def own_streams(self) -> States:
+        return {name: _state_of(generator) for name, generator in self.generators.items()}
+
+    def attributes(self) -> States:
+        return {label: text for label in self._attributes if (text := self._text(label)) != self._first_seen[label]}
+
+    def name_of(self, generator: torch.Generator | None) -> str:
+        return next((name for name, own in self.generators.items() if own is generator), "torch")
+
+    def restore(self, states: Mapping[str, str], *, is_complete: bool = False) -> None:
+        """If `states` is complete, the attributes that it lacks were as first seen."""
+        for name, generator in (_GLOBAL | self.generators).items():
+            if name in states:
+                _set_state(generator, states[name])
+        for label, (owner, name) in self._attributes.items():
+            text = states.get(label, self._first_seen[label] if is_complete else None)
+            if text is not None and text != self._text(label):
+                _assign(owner, name, json.loads(text))
+
+    def _text(self, label: str) -> str:
+        return as_text(getattr(*self._attributes[label], None))
+
+
+class DrawLog:
+    """Notes the random streams wherever a pass over a loader depends on them, so that it can be run again.
+
+    The model draws from the same streams between two batches, and is not there when the pass is replayed.
+    """
+
+    def __init__(self, state: LoaderState, saved: Mapping[str, Any] | None = None) -> None:
+        self._state, self.is_replaying = state, saved is not None
+        self.starts: dict[str, States] = dict(saved["starts"]) if saved else {}
+        self.draws: dict[str, States] = dict(saved["draws"]) if saved else {}
+        self.has_gaps: bool = saved["has_gaps"] if saved else False
+        self._left: States = {}  # each stream as the loader's latest draw left it
+
+    def as_saved(self) -> dict[str, Any]:
+        return {"starts": dict(self.starts), "draws": dict(self.draws), "has_gaps": self.has_gaps}
+
+    def start(self, event: str) -> None:
+        if self.is_replaying and event in self.starts:
+            self._state.restore(self.starts[event], is_complete=True)
+        else:
+            states = self._state.streams() | self._state.attributes()
+            self.starts[event] = {name: sys.intern(text) for name, text in states.items()}  # most are equal
+
+    def draw(self, event: str, call: Callable[[], Any]) -> Any:
+        if self.is_replaying:
+            self._state.restore(self.draws.get(event, {}))
+        before = self._state.streams()
+        result = call()
+        drawn = {name: text for name, text in self._state.streams().items() if text != before[name]}
+        self.draws.pop(event, None)
+        if moved := {name: before[name] for name in drawn if before[name] != self._left.get(name)}:
+            self.draws[event] = moved
+        if len(self.draws) > _MOST_DRAWS:
+            del self.draws[next(iter(self.draws))]
+            self.has_gaps = True
+        self._left |= drawn
+        return result
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else None)
+
+
+def torch_state(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(b64decode(text)), dtype=torch.uint8)
+
+
+def _walk(roots: tuple[Any, ...]) -> Iterator[tuple[Any, bool, str, Any]]:
+    """Yields each member with its owner, whether that is a sampler, and its name. The nearest come first."""
+    queue, seen = deque((root, False) for root in roots), set(map(id, roots))
+    has_state = hasattr(roots[0], "state_dict")
+    while queue:
+        owner, is_sampler = queue.popleft()
+        for name, value in _members(owner):
+            if type(value) is int or id(value) not in seen:
+                yield owner, is_sampler, name, value
+            is_saved = has_state and isinstance(value, Dataset) and hasattr(value, "state_dict")  # by its loader
+            if id(value) not in seen and len(seen) < _MOST_OBJECTS and not is_saved and _may_hold_state(value):
+                seen.add(id(value))
+                queue.append((value, isinstance(value, Sampler) or name.endswith("sampler")))
+
+
+def _may_hold_state(value: Any) -> bool:
+    if value is None or isinstance(value, int | float | str | bytes | type | ModuleType | FunctionType):
+        return False
+    return not {"Trainer", "LightningModule", "_BaseDataLoaderIter"} & {base.__name__ for base in type(value).__mro__}
+
+
+def _members(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, np.random.Generator):
+        return [("bit_generator", value.bit_generator)]
+    if isinstance(value, MethodType | partial):
+        value = [value.__self__] if isinstance(value, MethodType) else [value.func, *value.args, value.keywords]
+    if isinstance(value, dict | list | tuple):
+        items = () if len(value) > _MOST_ITEMS else value.values() if isinstance(value, dict) else value
+        return [("item", item) for item in items]
+    return list(getattr(value, "__dict__", {}).items())
+
+
+def _is_bookkeeping(owner: Any, is_sampler: bool, name: str, value: Any, with_lists: bool) -> bool:
+    """A dataset's other attributes are left alone: they may say what it has opened or cached."""
+    if name == "item" or not (is_sampler or isinstance(owner, Dataset)):
+        return False
+    is_library = type(owner).__module__.startswith(("torch.", "lightning.", "pytorch_lightning."))
+    is_sampler &= not is_library
+    is_array = isinstance(value, Tensor | np.ndarray) and "int" in str(value.dtype)
+    if type(value) is int or (is_array and not value.ndim):
+        return is_sampler or "epoch" in name
+    if is_array:
+        return with_lists and is_sampler and math.prod(value.shape) <= _LONGEST_LIST
+    is_flat = isinstance(owner, IterableDataset)  # as a list of files is. Its nested lists are data
+    return with_lists and (is_sampler or is_flat) and _is_list_of_keys(value, depth=1 if is_flat else 2)
+
+
+def _is_list_of_keys(value: Any, depth: int) -> bool:
+    if type(value) is not list or len(value) > _LONGEST_LIST:
+        return False
+    is_nested = depth > 1 and all(_is_list_of_keys(item, depth - 1) for item in value)
+    return is_nested or set(map(type, value)) <= {int, str}
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    """In place, since other objects or processes may share it."""
+    old = getattr(owner, name, None)
+    if isinstance(old, Tensor | np.ndarray):
+        new: Any = old.new_tensor(value) if isinstance(old, Tensor) else np.array(value, old.dtype)
+        if new.shape == old.shape:
+            old[...] = new
+        else:
+            setattr(owner, name, new)
+    elif isinstance(old, list) and isinstance(value, list):
+        old[:] = value
+    else:
+        setattr(owner, name, value)
+
+
+def _state_of(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return b64encode(generator.get_state().numpy().data).decode()
+    if hasattr(generator, "getstate"):
+        _, words, gaussian = generator.getstate()
+        return b64encode(_PYTHON_STATE.pack(*words, math.nan if gaussian is None else gaussian)).decode()
+    state = generator.state if isinstance(generator, np.random.BitGenerator) else generator.get_state(legacy=False)
+    return json.dumps(state, default=lambda array: {"dtype": array.dtype.str, "data": b64encode(array).decode()})
+
+
+def _set_state(generator: Any, text: str) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch_state(text))
+    elif hasattr(generator, "setstate"):
+        *words, gaussian = _PYTHON_STATE.unpack(b64decode(text))
+        generator.setstate((random.Random.VERSION, tuple(words), None if math.isnan(gaussian) else gaussian))
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = json.loads(text, object_hook=_as_array)
+    else:
+        generator.set_state(json.loads(text, object_hook=_as_array))
+
+
+def _as_array(entries: dict[str, Any]) -> Any:
+    return np.frombuffer(b64decode(entries["data"]), entries["dtype"]) if "data" in entries else entries

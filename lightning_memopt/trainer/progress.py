@@ -1,0 +1,207 @@
+"""Saves and restores what Lightning does not, so that a resumed run goes on as the unbroken one does."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_memopt._compat import lightning
+from lightning_memopt._compat.lightning import Stage, Trainer, TrainingLoop
+from lightning_memopt.device.random import RandomState, keeping_random_state, random_state, set_random_state
+from lightning_memopt.session import Session
+from lightning_memopt.trainer.accumulation import Window
+from lightning_memopt.trainer.data.position import DataPosition
+from lightning_memopt.trainer.metrics import Metrics
+from lightning_memopt.waiting import waiting
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What one rank has to save."""
+
+    progress: dict[str, Any]
+    data: dict[str, Any] | None
+    metrics: dict[str, Any]
+    random: RandomState | None  # None for the streams as they are
+    lost: int  # batches that are neither in the gradients nor to be run again
+
+
+class Progress:
+    """Follows one `fit`. A tensor-parallel group shares its data and its random streams."""
+
+    def __init__(self, trainer: Trainer, session: Session, on_gradients: Callable[[], None]) -> None:
+        job = session.job
+        self._trainer, self._ranks, self._notices, self._device = trainer, job.ranks, job.notices, job.device
+        self._obstacle = lightning.obstacle_to(lightning.DATA_POSITION, trainer)
+        self._loop = TrainingLoop(trainer)
+        self._data = DataPosition(self._loop, job.ranks.data, job.notices)
+        self._metrics = Metrics(trainer, job.ranks.data)
+        self.window, self._on_gradients = Window(trainer, self._loop, session), on_gradients
+        self._loaded_in: dict[str, tuple[int, dict[str, Any]]] = {}  # the epoch of each kind of loader, and the streams
+        self._before_validation: tuple[RandomState, dict[str, Any], list[Any]] | None = None
+        self._saved: dict[str, Any] | None = None  # until the loop goes on from it
+        self._has_begun = False
+        self._at_the_end: dict[bool, _Record] = {}
+
+    def following(self) -> AbstractContextManager[None]:
+        if self._obstacle:
+            return nullcontext()
+        return self._loop.following(self._data, self._track, self._loading, self._validating, self._before_run)
+
+    def _track(self, loaders: list[Any]) -> None:
+        self._data.track(loaders, is_paused=not self._has_begun and (self._loop.is_loading or bool(self._saved)))
+
+    @contextmanager
+    def _loading(self, kind: str) -> Iterator[None]:
+        self._loaded_in[kind] = self._trainer.current_epoch, random_state(self._device)
+        yield
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
+        self._before_validation = RandomState(), self._metrics.states(), self._data.of_validation()
+        yield
+        self._before_validation = None  # and not after an exception, which may be followed by a save
+
+    def end(self) -> None:
+        """Notes the position before Lightning lets go of its loaders, for a checkpoint that follows `fit`."""
+        if not self._obstacle:
+            cases = {False, self.window.has_gradients and not self.window.is_torn}
+            self._at_the_end = {has_gradients: self._record(has_gradients) for has_gradients in cases}
+            self._data.close()
+
+    # Saving
+
+    def as_saved(self, keep: Callable[[nn.Parameter, Tensor], Tensor], *, has_gradients: bool) -> dict[str, Any]:
+        """Returns the entries for a checkpoint. Every rank must call it, and only the first gets the gradients."""
+        ranks = self._ranks
+        if self._obstacle:
+            return {"random_states": ranks.gather(random_state(self._device))[:: ranks.tensor.size]}
+        is_waiting, is_torn = ranks.world.highest([self.window.has_gradients, self.window.is_torn])
+        has_gradients = bool(has_gradients and is_waiting and not is_torn)
+        with ranks.failing_together():
+            ended = self._at_the_end
+            record = ended.get(has_gradients, ended[False]) if ended else self._record(has_gradients)
+        if record.lost:
+            self._notices.say("window", f"This checkpoint lacks the gradients of the last {record.lost} batches.")
+        streams = record.random.as_saved(self._device) if record.random else random_state(self._device)
+        random_states, data, metrics = zip(*ranks.gather((streams, record.data, record.metrics)), strict=True)
+        by_rank = {"random_states": random_states, "metrics": metrics} | ({"data": data} if all(data) else {})
+        entries = {name: list(values[:: ranks.tensor.size]) for name, values in by_rank.items()}
+        gradients = self.window.gradients(keep) if has_gradients else {}
+        return entries | {"progress": record.progress, "gradients": gradients if ranks.rank == 0 else {}}
+
+    def _record(self, has_gradients: bool) -> _Record:
+        """A batch that has only begun is saved as not begun. So is an accumulation window without its gradients."""
+        loop, trainer, saved = self._loop, self._trainer, self._saved
+        progress = loop.place()
+        earlier_state = self._before_validation if progress["stage"] == Stage.VALIDATION else None
+        random, states, validation = earlier_state or (None, self._metrics.states(), self._data.of_validation())
+        if saved and "progress" in saved:  # this run has done nothing yet
+            progress |= {key: saved["progress"][key] for key in ("stage", "hooks_left")}
+            with keeping_random_state():
+                self._restore_random_streams()
+                random = RandomState()
+        accumulated, back, data = self.window.batches, 0, None
+        if loop.has_data and not self._data.is_paused:
+            is_in_batch = self._data.is_in_batch and progress["stage"] == Stage.NOTHING
+            if accumulated and not has_gradients and accumulated + is_in_batch <= self._data.reach():
+                back = accumulated
+            data, earlier = self._data.as_saved(min(back + is_in_batch, self._data.reach()))
+            data |= {"loaded_in": dict(self._loaded_in), "validation": validation}
+            if earlier:
+                random = earlier
+                progress |= {"stage": Stage.NOTHING.value, "hooks_left": [], "is_last_batch": False}
+        elif saved and len(saved.get("data", ())) == self._ranks.data.size:
+            data = saved["data"][self._ranks.data.rank]
+        progress |= {"back": back, "accumulated": accumulated * has_gradients, "accumulate": loop.accumulation}
+        progress["stopped_before"] = [trainer.max_epochs, trainer.max_steps] if loop.has_stopped_early() else None
+        return _Record(
+            progress, data, self._metrics.as_saved(states), random, 0 if has_gradients or back else accumulated
+        )
+
+    # Restoring
+
+    def resume_from(self, section: Mapping[str, Any]) -> None:
+        """Keeps `section` until training begins. It is the checkpoint's `memopt` entry, with `world_size` if known."""
+        if self._obstacle:
+            self._notices.say("data", f"{self._obstacle}. As in plain Lightning the loader starts over.")
+        if not self._has_begun:  # else a tuner is undoing its trial
+            self._saved = dict(section)
+
+    def _before_run(self) -> None:
+        loop, data, saved = self._loop, self._data, self._saved
+        self._has_begun = self._has_begun or not saved
+        if not saved:
+            if data.is_paused:
+                data.pause(False)
+                data.go_on(None)
+            return
+        place = saved.get("progress") or loop.inferred_place()
+        loop.settle(place, place.get("back", 0))
+        gradients = saved.pop("gradients", {})
+        is_in_epoch = loop.epoch == self._trainer.current_epoch or place["stage"] == Stage.EPOCH_END
+        if "metrics" in saved:
+            self._metrics.restore(saved["metrics"], is_in_epoch=is_in_epoch)
+        if loop.is_over:
+            return
+        purpose = None if self._ranks.rank else "the training loader to reach its saved position"
+        with waiting(purpose), loop.accumulating_as_scheduled():
+            keeps_gradients = self._restore_data(saved, place)
+        self._has_begun = True
+        if keeps_gradients and gradients:
+            self.window.restore(gradients, place["accumulated"])
+            self._on_gradients()
+        # Raising a limit says that the user wants more.
+        has_stopped = place.get("stopped_before") == [self._trainer.max_epochs, self._trainer.max_steps]
+
+        def begin() -> None:
+            self._restore_random_streams()
+            self._saved = None
+            self._trainer.should_stop |= has_stopped and bool(self._trainer.early_stopping_callbacks)
+
+        loop.carry_on(place, begin, self._metrics.before_epoch_end)
+
+    def _restore_data(self, saved: Mapping[str, Any], place: Mapping[str, Any]) -> bool:
+        """Returns whether the saved gradients are those of the batches before the new position."""
+        loop, data, group = self._loop, self._data, self._ranks.data
+        by_rank, own, back = saved.get("data"), None, 0
+        loaded_in = by_rank[group.rank % len(by_rank)]["loaded_in"] if by_rank else {}
+        if "training" not in loaded_in:
+            loop.load_data("training", self._trainer.current_epoch)
+        for kind, (epoch, streams) in sorted(loaded_in.items()):
+            set_random_state(streams, self._device)
+            loop.load_data(kind, epoch)
+        if by_rank:
+            data.restore_validation(by_rank[group.rank % len(by_rank)]["validation"])
+        if not loop.has_data:
+            return False
+        data.pause(False)
+        with self._ranks.failing_together():
+            if not by_rank:
+                if "progress" not in saved:
+                    loop.load_first_ranks_states()
+                then = data.restore_by_samples(saved)
+            elif data.fits(by_rank):
+                then, now = data.scale_of(by_rank)
+                is_aligned = then * place["accumulate"] == now * loop.accumulation
+                is_aligned &= place["accumulated"] * then % now == 0
+                back = 0 if is_aligned else place["accumulated"]
+                own, then = data.restore(by_rank, back), data.knows_batch_size(by_rank) * then * place["accumulate"]
+            else:
+                then = None
+                data.start_over("this run has other data")
+        if then and then != (now := data.samples_per_batch * loop.accumulation):
+            self._notices.say(
+                "global batch",
+                f"The global batch changes from {then} samples a step to {now}. To keep it, change the batch size "
+                "or `accumulate_grad_batches`.",
+            )
+        data.go_on(own)
+        return own is not None or not back
+
+    def _restore_random_streams(self) -> None:
+        streams, data = (self._saved or {}).get("random_states", []), self._ranks.data
+        if len(streams) == data.size:
+            set_random_state(streams[data.rank], self._device)
