@@ -679,6 +679,11 @@ class TrainingLoop:
         tracker = self._epoch.batch_progress.current
         tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), min(count, self._fit.max_batches)))
 
+    def scale_total_batches(self, back: int, then: int, now: int) -> None:
+        """For a `val_check_interval` that runs across epochs."""
+        tracker = self._epoch.batch_progress.total
+        tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), (tracker.processed - back) * then // now))
+
     # Saving
 
     def place(self) -> dict[str, Any]:

@@ -60,10 +60,11 @@ class Window:
         found = self._session.backend.accumulated_gradients([each for each in dict.fromkeys(waiting) if each in names])
         return {names[weight]: keep(weight, gradient) for weight, gradient in found}
 
-    def restore(self, saved: Mapping[str, Tensor], batches: int) -> None:
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
         job = self._session.job
         with job.placements.full_views.local(state=True):
             own = {**saved, **job.placements.cut_weights(job.model, saved)}
             gradients = {each: own[name] for name, each in job.model.named_parameters() if name in own}
             self._session.backend.load_gradients({each: gradients[each] for each in gradients if each.requires_grad})
-        self._waiting = dict.fromkeys(self._trainer.optimizers, self._loop.total_batches - batches)
+        first = self._loop.total_batches - self._loop.batches % self._loop.accumulation
+        self._waiting = dict.fromkeys(self._trainer.optimizers, first)

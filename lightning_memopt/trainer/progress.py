@@ -148,11 +148,12 @@ class Progress:
             return
         purpose = None if self._ranks.rank else "the training loader to reach its saved position"
         with waiting(purpose), loop.accumulating_as_scheduled():
-            keeps_gradients = self._restore_data(saved, place)
+            if self._restore_data(saved, place):
+                place = place | {"stage": Stage.NOTHING}
+            elif gradients:
+                self.window.restore(gradients)
+                self._on_gradients()
         self._has_begun = True
-        if keeps_gradients and gradients:
-            self.window.restore(gradients, place["accumulated"])
-            self._on_gradients()
         # Raising a limit says that the user wants more.
         has_stopped = place.get("stopped_before") == [self._trainer.max_epochs, self._trainer.max_steps]
 
@@ -164,7 +165,7 @@ class Progress:
         loop.carry_on(place, begin, self._metrics.before_epoch_end)
 
     def _restore_data(self, saved: Mapping[str, Any], place: Mapping[str, Any]) -> bool:
-        """Returns whether the saved gradients are those of the batches before the new position."""
+        """Returns whether it has gone back to the start of an accumulation window, which the new batches do not fit."""
         loop, data, group = self._loop, self._data, self._ranks.data
         by_rank, own, back = saved.get("data"), None, 0
         loaded_in = by_rank[group.rank % len(by_rank)]["loaded_in"] if by_rank else {}
@@ -199,7 +200,7 @@ class Progress:
                 "or `accumulate_grad_batches`.",
             )
         data.go_on(own)
-        return own is not None or not back
+        return own is None and back > 0
 
     def _restore_random_streams(self) -> None:
         streams, data = (self._saved or {}).get("random_states", []), self._ranks.data

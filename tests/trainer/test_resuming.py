@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader
 
 from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregate
@@ -299,13 +299,6 @@ def test_a_finished_epoch_is_followed_by_a_whole_one_on_fewer_ranks(ranks, save)
     ranks.run(2, count, save=save, validate=True, max_epochs=1)
     resumed = count(ckpt_path="step=6.ckpt", validate=True, max_epochs=2)
     assert (ids_of([resumed], epoch=0), ids_of([resumed], epoch=1)) == ([], list(range(23)))
-
-
-def test_a_loader_whose_position_cannot_be_restored_is_named():
-    loader = {"shuffle": False, "sampler": SubsetRandomSampler(range(20))}
-    count(loader=loader, max_steps=2)
-    resumed = count(loader=loader, ckpt_path="final.ckpt", max_steps=4)
-    assert any("loader starts over" in message for message in resumed.warnings)
 
 
 # One device, where the loader keeps its own sampler

@@ -23,13 +23,12 @@ HOOKS = [
 ]
 SCHEDULES = {
     "cosine": lambda optimizer: {"scheduler": lr_scheduler.CosineAnnealingLR(optimizer, 9), "interval": "step"},
-    "milestones": lambda optimizer: {"scheduler": lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)},
+    "milestones": lambda optimizer: {"scheduler": lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5), "frequency": 2},
     "sequence": lambda optimizer: {
         "scheduler": lr_scheduler.SequentialLR(
             optimizer, [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.ExponentialLR(optimizer, 0.8)], [2]
         ),
         "interval": "step",
-        "frequency": 2,
     },
     "plateau": lambda optimizer: plateau(optimizer, "val_loss"),
     "plateau by steps": lambda optimizer: plateau(optimizer, "val_loss") | {"interval": "step"},
@@ -93,7 +92,8 @@ class Model(L.LightningModule):
         return LOADERS[job.loader](numbers, job.batch_size, persistent_workers=job.is_persistent, **workers)
 
     def val_dataloader(self):
-        workers = {"num_workers": 1, "persistent_workers": True} if self.job.is_persistent else {}
+        workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+        workers = workers if self.job.is_persistent else {}
         numbers = Numbers(self.job.is_noisy and not workers, 20 * self.current_epoch, 4)
         return DataLoader(numbers, 2 // world()[1], **workers)
 
@@ -127,9 +127,9 @@ class Model(L.LightningModule):
 class SavingEverywhere(L.Callback):
     """Notes how many events came before each checkpoint."""
 
-    def __init__(self, is_on):
+    def __init__(self, hooks):
         self.saved = {}
-        for hook in HOOKS if is_on else ():
+        for hook in hooks:
             setattr(self, hook, lambda trainer, module, *_, hook=hook: self.save(trainer, hook))
 
     def save(self, trainer, hook):
@@ -143,7 +143,7 @@ class Noting(ModelCheckpoint):
         self.saved[path] = len(trainer.lightning_module.events)
 
 
-def run(job, *, is_plain=False, saves=False, ckpt_path=None):
+def run(job, *, is_plain=False, saves=(), ckpt_path=None, epochs=3):
     L.seed_everything(5 if ckpt_path else 0, workers=True, verbose=False)
     os.environ["PL_GLOBAL_SEED"] = "0"  # workers are seeded by it
     model, saving = Model(job), SavingEverywhere(saves)
@@ -156,8 +156,8 @@ def run(job, *, is_plain=False, saves=False, ckpt_path=None):
     trainer = make_trainer(
         plain() if is_plain else zero(job.stage, zero_backend=job.backend, sharded_checkpoints=job.is_sharded),
         callbacks=callbacks,
-        enable_checkpointing=saves,
-        max_epochs=3,
+        enable_checkpointing=bool(saves),
+        max_epochs=epochs,
         accumulate_grad_batches=1 if job.accumulate == "scheduled" else job.accumulate,
         reload_dataloaders_every_n_epochs=job.reload_every,
         use_distributed_sampler=job.loader != "buckets",
@@ -176,7 +176,7 @@ def assert_same_events(events, expected, context):
 
 def resumes_from_everywhere(job):
     expected, weights, _ = run(job, is_plain=True)
-    events, saved_weights, saved = run(job, saves=True)
+    events, saved_weights, saved = run(job, saves=HOOKS)
     assert_same_events(events, expected, str(job))
     torch.testing.assert_close(saved_weights, weights)
     for path, count in saved.items():
@@ -208,10 +208,10 @@ def test_on_another_number_of_ranks_or_with_another_batch_size(ranks, seed):
     job, other = (replace(job, batch_size=each[0], accumulate=each[1]) for each in (before, after))
 
     def unbroken():
-        return run(job, saves=True)
+        return run(job, saves=["on_train_batch_end", "on_validation_start"], epochs=2)
 
-    def resumed(paths):
-        return [run(other, ckpt_path=path)[0] for path in paths]
+    def resumed(epochs):
+        return [run(other, ckpt_path=path, epochs=epoch + 1)[0] for path, epoch in epochs.items()]
 
     def steps(by_rank, epoch):
         """Returns each step's rate and samples, and the validation loss, which shows the weights."""
@@ -223,11 +223,10 @@ def test_on_another_number_of_ranks_or_with_another_batch_size(ranks, seed):
 
     results = ranks.run(size, unbroken)
     by_rank, saved = [events for events, *_ in results], results[0][2]
-    saved = {path: count for path, count in saved.items() if "epoch" not in path and 0 < count < len(by_rank[0])}
-    for (path, count), *again in zip(saved.items(), *ranks.run(other_size, resumed, list(saved)), strict=True):
+    saved = {path: count for path, count in saved.items() if "step" not in path}  # those end an epoch
+    epochs = {path: by_rank[0][count][1] for path, count in saved.items()}
+    for (path, count), *again in zip(saved.items(), *ranks.run(other_size, resumed, epochs), strict=True):
         epoch, step = by_rank[0][count][1:3]
-        if by_rank[0][count - 1][1] != epoch:
-            continue
         whole, rest, got = (steps(each, epoch) for each in (by_rank, [own[count:] for own in by_rank], again))
         first = "batch", step
         if got.get(first) == whole.get(first):  # a window that does not divide into the new batches is run again

@@ -237,9 +237,7 @@ class TrackedLoader:
             )
         while self._batches < saved["batches"]:
             if next(self, _END) is _END:
-                raise CheckpointError(
-                    f"it ends after {self._batches} batches, and the saved run had {saved['batches']}"
-                )
+                raise CheckpointError(f"it ends after {self._batches} of the {saved['batches']} batches that were used")
         if saved["is_exhausted"]:
             next(self, None)
         self._state.restore(saved["generators"])

@@ -156,8 +156,10 @@ class DataPosition:
                 raise CheckpointError(f"The position of {which} cannot be restored: {error}. {_WAY_OUT}") from error
         if all(count is None for count in skipped.values()):
             return own
+        then, now = self.scale_of(saved)
+        if self.knows_batch_size(saved):
+            loop.scale_total_batches(back, then, now)
         if not loop.has_finished_epoch:
-            then, now = self.scale_of(saved)
             batches = (loop.batches - back) * then // now
             # The loader that sets the epoch's length knows best, as its last batch may have been joined or padded.
             leading = [count for each, count in skipped.items() if count is not None and loop.sets_length(each.loader)]

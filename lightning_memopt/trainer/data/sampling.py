@@ -100,7 +100,7 @@ class Sampling:
             generator.set_state(order.sampler_state.clone())
             return list(RandomSampler(samples, generator=None if order.generator_state is None else generator))
         if order.custom:
-            state.restore(order.start or {})
+            state.restore(order.start or {}, is_complete=True)
             samples = list(self.custom or ())
         return list(map(samples.__getitem__, DistributedSampler(samples, 1, 0, order.shuffle, order.seed + epoch)))
 
