@@ -946,5 +946,43 @@ def ddp_arguments(strategy: object) -> dict[str, Any]:
     return getattr(strategy, "_ddp_kwargs", {})
 
 
+# Saving
+
+
+def base_io(trainer: Trainer) -> Any:
+    """Returns the CheckpointIO within Lightning's AsyncCheckpointIO, or within a subclass that saves as that does."""
+    plugin, wrapper = trainer.strategy.checkpoint_io, package_of(trainer).plugins.AsyncCheckpointIO
+    verbs = ("save_checkpoint", "load_checkpoint", "remove_checkpoint")
+    while isinstance(plugin, wrapper) and all(getattr(type(plugin), verb) is getattr(wrapper, verb) for verb in verbs):
+        plugin = plugin.checkpoint_io
+    return plugin
+
+
+def has_async_io(trainer: Trainer) -> bool:
+    return base_io(trainer) is not trainer.strategy.checkpoint_io
+
+
 def has_default_io(trainer: Trainer) -> bool:
-    return type(trainer.strategy.checkpoint_io) is package_of(trainer).plugins.TorchCheckpointIO
+    return type(base_io(trainer)) is package_of(trainer).plugins.TorchCheckpointIO
+
+
+def without_async_io(trainer: Trainer) -> AbstractContextManager[None]:
+    return attributes(trainer.strategy, _checkpoint_io=base_io(trainer))
+
+
+def around_files_of(
+    callback: Any, save: Callable[..., None], remove: Callable[..., None], link: Callable[..., None]
+) -> AbstractContextManager[None]:
+    """`save` gets the callback and its own method first, and `remove` its own method. `link` takes the place of one."""
+    return attributes(
+        callback,
+        _save_checkpoint=partial(save, callback, callback._save_checkpoint),
+        _remove_checkpoint=partial(remove, callback._remove_checkpoint),
+        _link_checkpoint=link,
+    )
+
+
+def repeats_step_as_last(callback: Any, trainer: Trainer, path: str) -> bool:
+    """Tells whether a ModelCheckpoint that has just saved this step under another name is now saving it as `last`."""
+    is_last = path == callback.last_model_path != callback._last_checkpoint_saved
+    return is_last and callback._last_global_step_saved == trainer.global_step

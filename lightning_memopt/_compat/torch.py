@@ -313,6 +313,12 @@ def saved_storage(storage: Any) -> tuple[torch.UntypedStorage, type, int]:
     return storage._untyped_storage, getattr(torch, storage._pickle_storage_type()), storage._size()
 
 
+def loaded_storage(storage: torch.UntypedStorage, kind: Any) -> Any:
+    """Is the reverse of `saved_storage`."""
+    dtype = torch.uint8 if kind is torch.UntypedStorage else kind._dtype
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 def dcp_place(file: str, offset: int, length: int) -> Any:
     """Returns DCP's note of where a chunk lies."""
     return private("torch.distributed.checkpoint.filesystem:_StorageInfo")(file, offset, length)

@@ -1,7 +1,7 @@
 """A ModelCheckpoint that saves shards and merges them while training goes on."""
 
 import os
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 from weakref import proxy
 
@@ -15,11 +15,12 @@ from lightning_memopt.checkpoint.paths import as_path, is_local
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.trainer import probing
 from lightning_memopt.trainer.callbacks import folders_of
+from lightning_memopt.trainer.save import Saver
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 
 class AggregateCheckpointMixin(ModelCheckpointBase):
-    """Each rank writes its shard, and rank 0 merges the shards into one ordinary `.ckpt` in the background.
+    """In the background each rank writes a copy of its shard, and rank 0 merges those into one ordinary `.ckpt`.
 
     Old checkpoints go, and a linked `last` moves, only after the merge. Until then the shards resume as they are.
     All ranks must see `dirpath`, which may be a URL.
@@ -88,6 +89,8 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
+        if saver := _saver(trainer):
+            saver.background.expect_no_rank()
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -104,30 +107,43 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
     # ModelCheckpoint's private hooks
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        strategy, destination = trainer.strategy, as_path(filepath)
+        if not (saver := _saver(trainer)):
+            with lightning.without_async_io(trainer):  # which would not say when the file is there
+                self._save_shards(trainer, filepath)
+            return
+        with saver.saving_for(self, filepath), saver.as_shards(self._trainable_only):
+            self._save_shards(trainer, filepath)
+
+    def _save_shards(self, trainer: Trainer, filepath: str) -> None:
+        destination, saver = as_path(filepath), _saver(trainer)
         shards = folders.shards_for(destination, trainer.global_step)
         if self._merger:
+            if is_local(destination):
+                destination.parent.mkdir(parents=True, exist_ok=True)
             self._merger.wait_until_pending(0 if folders.is_taken(shards) else self._max_pending - 1)
         self._raise_failure(trainer)
         is_held = self._merger and self._merger.is_terminated and folders.is_taken(shards)  # so this step is saved
-        # On a disk other strategies write in place, so a kill would leave half.
-        staged = partial_path(destination) if is_local(destination) else shards
-        if not (name := strategy.broadcast("" if is_held else staged.name)):
+        # Other strategies and plugins write in place, so on a disk a kill would leave half.
+        is_atomic = not is_local(shards) or (saver and lightning.has_default_io(trainer))
+        if not (
+            name := trainer.strategy.broadcast(
+                "" if is_held else (shards if is_atomic else partial_path(destination)).name
+            )
+        ):
             return
         staged = destination.with_name(name)
-        is_ours = isinstance(strategy, StrategyMixin)
         try:
-            with strategy._checkpoints.as_shards(self._trainable_only) if is_ours else nullcontext():  # type: ignore[attr-defined]
-                trainer.save_checkpoint(str(staged), self.save_weights_only)
-            self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
-            if self._merger:
-                if staged != shards:
-                    folders.move(staged, shards)
-                has_link = self.save_last == "link" and self.last_model_path
-                self._merger.merge(shards, destination, as_path(self.last_model_path) if has_link else None)
-        finally:
-            if self._merger and staged != shards:
+            trainer.save_checkpoint(str(staged), self.save_weights_only)
+        except BaseException:
+            if self._merger and not is_atomic:
                 folders.discard(staged)
+            raise
+        self._last_global_step_saved, self._last_checkpoint_saved = trainer.global_step, filepath
+        if self._merger:
+            name_them = partial(folders.move, staged, shards)
+            self._merger.await_write(saver.background.then(name_them)) if saver else name_them()
+            has_link = self.save_last == "link" and self.last_model_path
+            self._merger.merge(shards, destination, as_path(self.last_model_path) if has_link else None)
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         if self._merger:
@@ -155,6 +171,8 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
         self.last_model_path = trainer.strategy.broadcast(self.last_model_path or last or "")
 
     def _finish(self, trainer: Trainer) -> None:
+        if saver := _saver(trainer):
+            saver.wait()
         if self._merger:
             self._merger.finish()
         self._raise_failure(trainer)
@@ -176,3 +194,8 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
             self._reported = self._merger.merged
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(proxy(self))
+
+
+def _saver(trainer: Trainer) -> Saver | None:
+    strategy = trainer.strategy
+    return strategy._checkpoints if isinstance(strategy, StrategyMixin) and strategy._checkpoints.has_run else None

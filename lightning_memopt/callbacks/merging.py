@@ -1,14 +1,14 @@
 """Merges shards in the background, and does what must wait for a merge after it."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_memopt.checkpoint import aggregation, detection, folders
-from lightning_memopt.checkpoint.atomic import atomic_copy, duplicate, partial_path
+from lightning_memopt.checkpoint.atomic import atomic_copy, duplicate
 from lightning_memopt.checkpoint.formats import safetensors
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.paths import is_local
@@ -48,6 +48,10 @@ class Merger:
         self._pending.append(destination)
         what = f"{shards} could not be merged into {destination.name}. The shards are kept, and resume as they are"
         self._jobs.put((what, lambda: self._merge(shards, destination, last, as_link)))
+
+    def await_write(self, written: Future[None]) -> None:
+        """What is asked for from now on waits for a save in the background, and is left undone if that fails."""
+        self._jobs.put(("A save failed", written.result))
 
     def remove(self, path: Path) -> None:
         self._jobs.put((f"{path} could not be removed", lambda: self._remove_unless_linked(path)))
@@ -89,7 +93,7 @@ class Merger:
                 raise
         if last and last != destination:
             for file, last_file in zip(self._files(destination), self._files(last), strict=True):
-                (_point if as_link else atomic_copy)(file, last_file)
+                (folders.link if as_link else atomic_copy)(file, last_file)
         folders.remove(shards)
         self._pending.remove(destination)
         self.merged += 1
@@ -116,8 +120,7 @@ class Merger:
 
     def _link(self, target: Path, link: Path) -> None:
         for target_file, link_file in zip(self._files(target), self._files(link), strict=True):
-            if target_file != link_file:
-                _point(target_file, link_file)
+            folders.link(target_file, link_file)
         linked, self._linked = self._linked, []
         for path in linked:
             self._remove_unless_linked(path)
@@ -136,10 +139,3 @@ class Merger:
         with self._changed:
             self._has_ended = True
             self._changed.notify_all()
-
-
-def _point(target: Path, link: Path) -> None:
-    link.parent.mkdir(parents=True, exist_ok=True)
-    staged = partial_path(link)
-    staged.symlink_to(os.path.relpath(target, link.parent))
-    staged.replace(link)

@@ -131,15 +131,24 @@ def _write_pretrained(
 
 
 def write(state: LogicalState, destination: Path, progress: Callable[[int], Any] = lambda _: None) -> None:
-    with folders.naming_failures(destination), lightning.replacing(destination) as file, state._checksums.deferred():
-        if destination.suffix == safetensors.SUFFIX:
+    with folders.naming_failures(destination):
+        if destination.suffix != safetensors.SUFFIX:
+            write_as_checkpoint(state, destination, progress)
+            return
+        with lightning.replacing(destination) as file, state._checksums.deferred():
             safetensors.write(state.weights, file, progress)
-        else:
-            checkpoint = lightning.as_checkpoint(state, lambda tensor: tensor)
-            if not state._classes_in_configs:  # then a config stays one, and no other object comes with it
-                checkpoint |= state._configs
-            with checksums.verifying_meanwhile(_unused_checksums(state)):
-                torch_writer.save_as_read(checkpoint, file, progress)
+
+
+def write_as_checkpoint(state: LogicalState, destination: Path, progress: Callable[[int], Any] = bool) -> None:
+    checkpoint = lightning.as_checkpoint(state, lambda tensor: tensor)
+    if not state._classes_in_configs:  # then a config stays one, and no other object comes with it
+        checkpoint |= state._configs
+    with (
+        lightning.replacing(destination) as file,
+        state._checksums.deferred(),
+        checksums.verifying_meanwhile(_unused_checksums(state)),
+    ):
+        torch_writer.save_as_read(checkpoint, file, progress)
 
 
 def _unused_checksums(state: LogicalState) -> list[checksums.Checksum]:

@@ -5,6 +5,7 @@ beside the outer folder says who is at work. On a disk the inner folder is fille
 A bucket cannot rename, so there the inner folder is filled in place, and the partial name is an empty object.
 """
 
+import os
 import re
 import shutil
 import uuid
@@ -41,12 +42,13 @@ class Draft:
     inner: str  # the folder to fill
 
 
-def begin(destination: Path) -> Draft:
-    """Whatever follows, `finish` must."""
+def begin(destination: Path, *, is_hidden: bool = False) -> Draft:
+    """Whatever follows, `finish` must. A folder that `is_hidden` is not for publishing."""
     remove_abandoned(destination.parent)
     partial = partial_path(destination)
     if is_local(destination):
         partial.mkdir(parents=True)
+    if is_local(destination) or is_hidden:
         return Draft(str(partial), str(partial / TAG))
     found = _require_ours(destination)
     _write(partial, "")
@@ -185,7 +187,24 @@ def remove(path: Path) -> None:
         buckets.remove_tree(path)
 
 
+def link(target: Path, name: Path) -> None:
+    """Where a file system has no links, a file is copied, as ModelCheckpoint does."""
+    if target == name:
+        return
+    name.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        (staged := partial_path(name)).symlink_to(os.path.relpath(target, name.parent))
+    except OSError:
+        atomic_copy(target, name)
+        return
+    if name.is_dir() and not name.is_symlink():
+        remove(name)
+    staged.replace(name)
+
+
 def move(source: Path, destination: Path) -> None:
+    if source == destination:
+        return
     remove(destination)
     if is_local(source):
         source.rename(destination)

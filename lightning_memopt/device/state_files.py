@@ -121,7 +121,7 @@ class StateFiles:
         """Fills a dense tensor on a file."""
         if not target.numel():
             return
-        file, start = _place_of(target)
+        file, start = place_of(target)
         with unobserved(), self._explaining():
             is_alike = values.stride() == target.stride() and values.is_cpu and values.dtype == target.dtype
             source = values if is_alike else torch.empty_like(target).copy_(values)
@@ -136,7 +136,7 @@ class StateFiles:
     def read_ahead(self, tensors: Iterable[Tensor]) -> None:
         """Has another thread bring the dense tensors among these from the disk into the kernel's cache."""
         for tensor in (each for each in tensors if each.numel() and is_on_file(each)):
-            file, start = _place_of(tensor)
+            file, start = place_of(tensor)
             if not file.seems_cached(start, tensor.nbytes):
                 self._reader.submit(file.read, start, tensor.nbytes)
 
@@ -223,7 +223,7 @@ def _file_at(address: int) -> _File | None:
     return next((file for file in _files if 0 <= address - file.address < len(file.mapping)), None)
 
 
-def _place_of(tensor: Tensor) -> tuple[_File, int]:
+def place_of(tensor: Tensor) -> tuple[_File, int]:
     file = _file_at(tensor.data_ptr())
     assert file
     return file, tensor.data_ptr() - file.address

@@ -28,6 +28,7 @@ from lightning_memopt._compat.torch import (
 )
 from lightning_memopt.errors import CheckpointError, MemOptWarning, RankError, routing_notices
 from lightning_memopt.parallel.barrier import Barrier
+from lightning_memopt.parallel.exchange import Exchange
 from lightning_memopt.parallel.mesh import Group, mesh_of
 from lightning_memopt.parallel.store import SilentStoreError, Store
 from lightning_memopt.waiting import Terminated, announcing, wait_until, waiting
@@ -43,7 +44,7 @@ class Ranks:
     """Build it on every rank, once the process group exists. One device has none."""
 
     def __init__(self, rank: int, size: int, timeout: timedelta, tensor_size: int = 1) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._timeout = rank, size, timeout
         self.world, self.data, self.tensor, self.fallback = mesh_of(rank, size, tensor_size, timeout)
         self._watchdog: threading.Thread | None = None
         self._loss_of_store: dist.DistError | None = None
@@ -72,6 +73,10 @@ class Ranks:
         """Waits for every rank, or for the tensor-parallel group. Raises once one has gone on to something else."""
         if (group := among or self.world).size > 1:
             self._barriers[group.members].wait(purpose, advice)
+
+    def exchange(self) -> Exchange:
+        """Is for one thread besides training's. Call it once."""
+        return Exchange(self._store if self.size > 1 else None, self.rank, self.size, self._timeout.total_seconds())
 
     def _has_failed(self) -> bool:
         return self._store.check(["failure"])

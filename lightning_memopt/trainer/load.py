@@ -45,7 +45,7 @@ def checkpoint(run: Run, url: Any, weights_only: bool | None, is_trusted: Callab
     if is_web_address(url) or not has_default_io(run.trainer):
         with verifying.naming_a_whole_one(url, run.trainer, run.ranks):
             verifying.for_plugin(url, run.ranks)
-        return configs.as_data(lightning.load_with_plugin, run.trainer.strategy.checkpoint_io, url, weights_only)
+        return configs.as_data(lightning.load_with_plugin, lightning.base_io(run.trainer), url, weights_only)
     with verifying.naming_a_whole_one(url, run.trainer, run.ranks):
         saved, unknown = _read(run, url, weights_only, is_trusted)
     objects.require_none_lost(saved, as_path(url), saved)

@@ -178,6 +178,7 @@ class Preemption:
                     lightning.save_last(trainer, callback)
             if requeue:  # not on SIGTERM: after `scancel`, the next job in this folder would resume from it
                 trainer.save_checkpoint(trainer.strategy.broadcast(lightning.hpc_path(trainer)))
+        trainer.strategy._checkpoints.finish()  # type: ignore[attr-defined]
         if requeue and trainer.is_global_zero and (failure := _requeue_job()):
             self._notices.say("requeue", f"The job is saved, but SLURM did not requeue it: {failure}")
         trainer.strategy.barrier()  # a launcher ends all ranks once one has exited

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_memopt._compat.lightning import Trainer, callbacks_of, checkpoint_folder, has_default_io, package_of
+from lightning_memopt._compat.lightning import (
+    base_io,
+    callbacks_of,
+    checkpoint_folder,
+    has_async_io,
+    has_default_io,
+    repeats_step_as_last,
+    users_hooks,
+)
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.checkpoint import folders, frozen
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
@@ -26,7 +34,11 @@ from lightning_memopt.parallel.tensor.placements import Placements
 from lightning_memopt.parallel.zero.interface import Activity, Job, ShardedSave
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import probing
+from lightning_memopt.trainer.background import Background
+from lightning_memopt.trainer.model_checkpoints import ModelCheckpoints
 from lightning_memopt.trainer.run import Run
+from lightning_memopt.trainer.staging import note_as_copy
+from lightning_memopt.trainer.writing import Writing
 
 _SAVING = "Saving a checkpoint"
 _IN_MEMORY = 1 << 22  # bytes; the rest of a checkpoint waits in mapped files
@@ -39,7 +51,9 @@ class Saver:
 
     def __init__(self, *, sharded: bool) -> None:
         self._is_sharded = sharded
-        self._trainable_only = False
+        self._trainable_only = self._is_later = self._is_twin = self._merges = False  # of the save under way
+        self._is_training = False
+        self._is_shared: dict[str, bool] = {}  # by folder
         self._fingerprints: dict[str, str] = {}
         self._written: set[Hashable] = set()
         self._fit: Run | None = None  # the latest, which has the optimizers' state
@@ -48,33 +62,37 @@ class Saver:
         return partial(Saver, sharded=self._is_sharded), ()
 
     def follow(self, run: Run) -> None:
-        self.run, self._fingerprints = run, {}
+        self.run, self._fingerprints, self._is_shared = run, {}, {}
+        self._writing = Writing(run, self._written)
         self._fit = run if run.is_fitting else self._fit
         if self._is_sharded and not has_default_io(run.trainer):
             raise ConfigurationError(
-                "sharded_checkpoints=True cannot use a CheckpointIO plugin. Remove one of the two."
+                "sharded_checkpoints=True cannot use a CheckpointIO plugin other than AsyncCheckpointIO. Remove one of "
+                "the two."
             )
 
     @contextmanager
     def fitting(self) -> Iterator[None]:
-        """Surrounds a `fit` that is set up."""
-        trainer, ranks = self.run.trainer, self.run.ranks
+        """Surrounds a `fit`, from before its set-up. Saves go to the background only between `start` and `finish`."""
+        trainer, background = self.run.trainer, self.background
+        adapter = ModelCheckpoints(background, self.saving_for)
         with ExitStack() as stack:
-            for callback in callbacks_of(trainer, "ModelCheckpoint") if has_default_io(trainer) else ():
-                if (callback.save_top_k or callback.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                    wants_shards = self._is_sharded or getattr(callback, "saves_shards", False)
-                    by_all = wants_shards and self.run.session.is_sharded
-                    probing.require_writable(
-                        checkpoint_folder(callback, trainer), ranks.rank, ranks.gather, by_all=by_all
-                    )
-                if type(callback).file_exists is package_of(trainer).callbacks.ModelCheckpoint.file_exists:
-                    stack.enter_context(attributes(callback, file_exists=self._is_taken))
+            stack.callback(background.close)
+            stack.callback(setattr, self, "_is_training", False)
+            for callback in callbacks_of(trainer, "ModelCheckpoint"):
+                if not getattr(callback, "saves_shards", False):
+                    stack.enter_context(adapter.adapting(trainer, callback))
+            if has_async_io(trainer):
+                save = partial(self._save_later, trainer.save_checkpoint)
+                stack.enter_context(attributes(trainer, save_checkpoint=save))
             yield
 
-    def _is_taken(self, url: Any, trainer: Trainer) -> bool:
-        """ModelCheckpoint would take what a killed save has left in a bucket for a checkpoint, and avoid its name."""
-        is_taken = trainer.is_global_zero and folders.is_taken(as_path(url))
-        return trainer.strategy.reduce_boolean_decision(is_taken, all=False)
+    def require_writable_folders(self) -> None:
+        trainer, ranks = self.run.trainer, self.run.ranks
+        for callback in callbacks_of(trainer, "ModelCheckpoint") if has_default_io(trainer) else ():
+            if (callback.save_top_k or callback.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                by_all = (self._is_sharded or getattr(callback, "saves_shards", False)) and self.run.session.is_sharded
+                probing.require_writable(checkpoint_folder(callback, trainer), ranks.rank, ranks.gather, by_all=by_all)
 
     @property
     def has_run(self) -> bool:
@@ -84,7 +102,7 @@ class Saver:
         return identity(file) in self._written
 
     def as_shards(self, trainable_only: bool) -> AbstractContextManager[None]:
-        return attributes(self, _is_sharded=True, _trainable_only=trainable_only)
+        return attributes(self, _is_sharded=True, _trainable_only=trainable_only, _is_later=self._is_training)
 
     @property
     def _trained(self) -> Session | None:
@@ -96,6 +114,64 @@ class Saver:
         # A later run that shards the weights anew has not the layout of the optimizer's state.
         is_resharded = self.run is not self._fit and self.run.is_open and self.run.session.backend.has_sharded_weights
         return bool(self._is_sharded and self._trained and self._trained.is_sharded and not is_resharded)
+
+    # The background
+
+    @property
+    def background(self) -> Background:
+        return self._writing.background
+
+    def start(self) -> None:
+        self._is_training = True
+
+    def check(self) -> None:
+        """Raises if a write has failed. Like `wait` and `finish` it needs every rank while one is pending."""
+        if self.background.pending:
+            self.run.session.backend.serve_all_gathers(Activity.PAUSED)
+            self.background.check()
+
+    def wait(self) -> None:
+        if self.background.pending:
+            self.run.session.backend.serve_all_gathers(Activity.PAUSED)
+            self.run.ranks.barrier(_SAVING)
+            self.background.wait()
+
+    def finish(self) -> None:
+        self._is_training = False
+        self.wait()
+
+    def saving_for(self, callback: Any, url: str) -> AbstractContextManager[None]:
+        """ModelCheckpoint's `last` does not wait for the write of the same step, or each save would stall for one."""
+        is_twin = len(self.background.pending) == 1 and repeats_step_as_last(callback, self.run.trainer, url)
+        if not is_twin:
+            self.wait()
+        return attributes(self, _is_twin=is_twin)
+
+    def _save_later(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Surrounds `Trainer.save_checkpoint`, which gathers the state before the strategy hears of the path."""
+        if not self._is_twin:
+            self.wait()
+        has_options = kwargs.get("storage_options", args[1] if len(args) > 1 else None) is not None
+        merges = self._is_training and not (self._is_sharded or has_options) and self._can_merge_into(filepath)
+        with attributes(self, _is_later=self._is_training, _is_sharded=self._is_sharded or merges, _merges=merges):
+            save(filepath, *args, **kwargs)
+
+    def _can_merge_into(self, url: Any) -> bool:
+        """Gathering would stall training, so an ordinary file is merged from shards where nobody can tell."""
+        trainer, ranks, session = self.run.trainer, self.run.ranks, self.run.session
+        if not (session.is_sharded and ranks.size > 1 and has_default_io(trainer)):
+            return False
+        hooks = users_hooks(trainer, ["on_save_checkpoint"]) or callbacks_of(trainer, "WeightAveraging")
+        if hooks or any(buffer.is_quantized or buffer.is_sparse for buffer in session.job.model.buffers()):
+            return False
+        session.backend.serve_all_gathers(Activity.PAUSED)
+        ranks.barrier(_SAVING)
+        if (folder := ranks.gather(str(as_path(url).absolute().parent))[0]) not in self._is_shared:
+            self._is_shared[folder] = False
+            with suppress(CheckpointError):
+                probing.require_writable(folder, ranks.rank, ranks.gather, by_all=True)
+                self._is_shared[folder] = True
+        return self._is_shared[folder]
 
     # Lightning's dict
 
@@ -128,6 +204,8 @@ class Saver:
     def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
         trainer, ranks, job = self.run.trainer, self.run.ranks, self.run.session.job
         ranks.barrier(_SAVING)
+        if not self._is_twin:
+            self.wait()
         if "optimizer_states" in checkpoint:
             names = [parameter_names(job.model, optimizer) for optimizer in trainer.optimizers]
             lightning_format.note(checkpoint, parameter_names=names, **self._progress())
@@ -143,12 +221,7 @@ class Saver:
         if self.run.session.is_sharded or ranks.tensor.size > 1:
             with gathering(job) as gatherer:
                 checkpoint = gatherer.with_full_tensors(checkpoint)  # what hooks and callbacks have added
-        with ranks.writing(path):
-            if ranks.rank == 0 and has_default_io(trainer) and storage_options is None:
-                lightning_format.write(checkpoint, path)
-                self._written.add(identity(as_path(path)))
-            elif ranks.rank == 0:
-                trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        self._writing.file(checkpoint, path, storage_options, later=self._is_later)
 
     def _progress(self) -> dict[str, Any]:
         run, job = self.run, self.run.session.job
@@ -162,32 +235,17 @@ class Saver:
     def remove(self, url: Any) -> None:
         trainer, is_first = self.run.trainer, self.run.ranks.rank == 0
         if is_first and has_default_io(trainer):
-            folders.remove(as_path(url))
+            self.background.then(partial(folders.remove, as_path(url)))
         elif is_first:
-            trainer.strategy.checkpoint_io.remove_checkpoint(url)
+            self.background.then(partial(base_io(trainer).remove_checkpoint, url))
 
     def _write_shards(self, checkpoint: dict[str, Any], url: Any) -> None:
-        """The folder appears, or replaces the one of that name, only once every rank's files are on the disk."""
-        ranks, session, destination = self.run.ranks, self._trained, as_path(url)
+        session, token = self._trained, self.run.ranks.gather(uuid.uuid4().hex)[0]
         assert session
-        token = ranks.gather(uuid.uuid4().hex)[0]
         with session.job.placements.full_views.local(state=True), self.run.session.job.placements.as_parts():
             self._require_no_partial_weights(checkpoint["state_dict"])
             files = session.backend.rank_files(ShardedSave(checkpoint, self.run.trainer.optimizers, token))
-        with ranks.writing(destination):
-            draft = folders.begin(destination) if ranks.rank == 0 else None
-        inner = as_path(ranks.gather(draft)[0].inner)
-        try:
-            with ranks.writing(destination):
-                lengths = files.write(inner)
-            of_each_rank = ranks.gather(lengths)
-            with ranks.writing(destination):
-                if draft:
-                    files.finish(inner, of_each_rank)
-                    folders.publish(inner, destination)
-        finally:
-            if draft:
-                folders.finish(as_path(draft.partial), inner)
+        self._writing.shards(files, url, later=self._is_later, merging=self._merges)
 
     def _require_no_partial_weights(self, state_dict: Mapping[str, Any]) -> None:
         job = self.run.session.job
@@ -255,7 +313,7 @@ class Gatherer:
             return tensor
         if self._rank == 0 and not self.failure:
             try:
-                return self._spill.keep(tensor)
+                return note_as_copy(self._spill.keep(tensor))
             except CheckpointError as error:
                 self.failure = error
         return tensor.to("meta")

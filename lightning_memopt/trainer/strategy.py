@@ -189,9 +189,11 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         return self._current.session.building() if self._current else nullcontext()
 
     def setup(self, trainer: Trainer) -> None:
-        self._run.set_up(partial(super().setup, trainer))
         if self._run.is_fitting:
             self._run.hold(self._checkpoints.fitting())
+        self._run.set_up(partial(super().setup, trainer))
+        if self._run.is_fitting:
+            self._checkpoints.require_writable_folders()
 
     def model_to_device(self) -> None:
         if self._current and self._current.session.settings.shards_weights:
@@ -241,8 +243,13 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def on_train_start(self) -> None:
         self._run.stream_callbacks()
+        self._checkpoints.start()
+
+    def on_train_end(self) -> None:
+        self._checkpoints.finish()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._checkpoints.check()
         self._run.begin_batch(batch_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -304,6 +311,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         if not self._checkpoints.has_run:  # someone restores by hand
             return lightning.load_with_plugin(self.checkpoint_io, checkpoint_path, weights_only)
+        self._checkpoints.wait()
         return load.checkpoint(self._checkpoints.run, checkpoint_path, weights_only, self._checkpoints.has_written)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -20,6 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregation, open_checkpoint
+from lightning_memopt.waiting import wait_until
 from tests.fixtures.write import Fixture
 from tests.support.device import DEVICE
 from tests.support.models import Stack, Task
@@ -125,6 +126,7 @@ def test_training_goes_on_while_old_files_and_loggers_wait_for_the_merge():
             while trainer.global_step == 1 and listing("saved") != ["last.ckpt", "step=1.ckpt"]:
                 time.sleep(0.01)
             if trainer.global_step == 3:
+                assert wait_until(Path("saved/step=3.ckpt.3.shards").exists, 60)
                 seen.update(files=listing("saved"), last=os.readlink("saved/last.ckpt"))  # noqa: PTH115
                 threading.Timer(0.5, gate.set).start()
             if trainer.global_step == 4:

@@ -40,7 +40,7 @@ def run_until_killed(step, save_last, stage=2):
         if not shards.name.endswith(f".{step}.shards"):
             merge(self, shards, destination, *args, **kwargs)
         elif destination.name == "last.ckpt":
-            folders.remove(shards)
+            self.remove(shards)
 
     def link_earlier(self, target, last):
         if target.name != f"step={step}.ckpt":

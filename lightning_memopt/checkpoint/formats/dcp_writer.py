@@ -10,6 +10,7 @@ it has begun to write.
 import math
 import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,7 @@ def rank_files(
     topology: Mapping[str, int],
     rank: int,
     gather: Callable[[Any], list[Any]],
+    failing_together: Callable[[], AbstractContextManager[None]],
 ) -> RankFiles:
     """Every rank must call it. Tensors of one `identity` are written once."""
     tensors: dict[str, Chunks] = {}
@@ -85,7 +87,8 @@ def rank_files(
     # DCP reads by offsets, and never gets to the token.
     files: dict[str, list[Pickled | bytes]] = {_file_of(rank): [*parts, MARK + token.encode()]} if parts else {}
     lightning.note(rest, token=token, topology=dict(topology), metadata_crc32=(blank := int(token, 16)))
-    pickled_rest = torch_writer.pickled_as_by_torch(rest if rank == 0 else None)
+    with failing_together():
+        pickled_rest = torch_writer.pickled_as_by_torch(rest if rank == 0 else None)
     return RankFiles(files, partial(_write_index, shares, pickled_rest, blank), [pickled_rest])
 
 

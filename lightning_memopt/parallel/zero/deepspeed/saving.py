@@ -48,4 +48,5 @@ def rank_files(save: ShardedSave, shards: Shards, weights: PartitionedWeights, s
         tensor_size=ranks.tensor.size,
         splits={name: split for weight, name in names.items() if (split := job.placements.of(weight))},
     )
-    return deepspeed_writer.rank_files(checkpoint, shard)
+    with ranks.failing_together():
+        return deepspeed_writer.rank_files(checkpoint, shard)

@@ -44,7 +44,9 @@ def rank_files(save: ShardedSave, job: Job, stage: int) -> RankFiles:
 
     topology = {"world_size": ranks.size, "zero_stage": stage}
     topology |= {"tensor_parallel": ranks.tensor.size} if ranks.tensor.size > 1 else {}
-    return dcp_writer.rank_files(checkpoint, chunks_of, identity, save.token, topology, ranks.rank, ranks.gather)
+    return dcp_writer.rank_files(
+        checkpoint, chunks_of, identity, save.token, topology, ranks.rank, ranks.gather, ranks.failing_together
+    )
 
 
 def _own_rows(tensor: Any) -> Chunks:
