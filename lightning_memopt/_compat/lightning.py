@@ -5,6 +5,7 @@ strategy and the callbacks import neither: they are mixins, and find the rest wi
 """
 
 import copy
+import importlib
 import inspect
 import math
 import sys
@@ -425,7 +426,7 @@ def with_hpc_version(trainer: Trainer, version: int | None) -> AbstractContextMa
 
 
 def is_under_slurm(trainer: Trainer) -> bool:
-    return package_of(trainer).plugins.environments.SLURMEnvironment.detect()
+    return importlib.import_module(f"{package_of(trainer).__name__}.plugins.environments").SLURMEnvironment.detect()
 
 
 @contextmanager
