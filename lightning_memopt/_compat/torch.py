@@ -289,6 +289,11 @@ def has_live_workers(loader: object) -> bool:
     return bool(getattr(loader, "persistent_workers", False)) and getattr(loader, "_iterator", None) is not None
 
 
+def drop_workers(loader: Any) -> None:
+    """The next pass over a DataLoader starts new ones."""
+    loader._iterator = None
+
+
 def norms_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 1)
 

@@ -40,7 +40,7 @@ class Progress:
         self._metrics = Metrics(trainer, job.ranks.data)
         self.window, self._on_gradients = Window(trainer, self._loop, session), on_gradients
         self._loaded_in: dict[str, tuple[int, dict[str, Any]]] = {}  # the epoch of each kind of loader, and the streams
-        self._before_validation: tuple[RandomState, dict[str, Any], list[Any]] | None = None
+        self._before_validation: tuple[RandomState, dict[str, Any], dict[str, Any]] | None = None
         self._saved: dict[str, Any] | None = None  # until the loop goes on from it
         self._has_begun = False
         self._at_the_end: dict[bool, _Record] = {}
@@ -60,9 +60,12 @@ class Progress:
 
     @contextmanager
     def _validating(self) -> Iterator[None]:
-        self._before_validation = RandomState(), self._metrics.states(), self._data.of_validation()
+        self._before_validation = RandomState(), self._metrics.states(), self._other_data()
         yield
         self._before_validation = None  # and not after an exception, which may be followed by a save
+
+    def _other_data(self) -> dict[str, Any]:
+        return {"loaded_in": dict(self._loaded_in), "validation": self._data.of_validation()}
 
     def end(self) -> None:
         """Notes the position before Lightning lets go of its loaders, for a checkpoint that follows `fit`."""
@@ -97,7 +100,7 @@ class Progress:
         loop, trainer, saved = self._loop, self._trainer, self._saved
         progress = loop.place()
         earlier_state = self._before_validation if progress["stage"] == Stage.VALIDATION else None
-        random, states, validation = earlier_state or (None, self._metrics.states(), self._data.of_validation())
+        random, states, other_data = earlier_state or (None, self._metrics.states(), self._other_data())
         if saved and "progress" in saved:  # this run has done nothing yet
             progress |= {key: saved["progress"][key] for key in ("stage", "hooks_left")}
             with keeping_random_state():
@@ -109,7 +112,7 @@ class Progress:
             if accumulated and not has_gradients and accumulated + is_in_batch <= self._data.reach():
                 back = accumulated
             data, earlier = self._data.as_saved(min(back + is_in_batch, self._data.reach()))
-            data |= {"loaded_in": dict(self._loaded_in), "validation": validation}
+            data |= other_data
             if earlier:
                 random = earlier
                 progress |= {"stage": Stage.NOTHING.value, "hooks_left": [], "is_last_batch": False}

@@ -16,6 +16,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.utils.data import DataLoader
+from torchmetrics import MaxMetric
 
 from lightning_memopt import AggregateCheckpoint, waiting
 from lightning_memopt.checkpoint import aggregation
@@ -24,7 +25,7 @@ from lightning_memopt.trainer import checkpoint_broadcast, preemption
 from lightning_memopt.waiting import wait_until
 from tests.support.device import accelerator
 from tests.support.models import Stack, Task, tokens
-from tests.support.training import make_trainer, plain, world, zero
+from tests.support.training import WeightAveraging, make_trainer, needs_weight_averaging, plain, world, zero
 
 SETTINGS = {"max_epochs": 2, "accumulate_grad_batches": 2, "use_distributed_sampler": True, "val_check_interval": 4}
 
@@ -111,6 +112,68 @@ def test_sigterm_saves_last_at_the_next_step_wherever_it_comes(save_last):
 @pytest.mark.parametrize(("stage", "kind"), [(2, AggregateCheckpoint), (3, ModelCheckpoint)])
 def test_sigterm_to_one_rank_stops_all_at_the_same_step(ranks, stage, kind):
     ranks.run(2, stop_and_carry_on, stage, kind, True, [(3, 2), (7, 4)])
+
+
+class SignalledInValidation(Signalled):
+    """Rank 0 has one validation batch, and the last rank 20. A plateau and a running maximum depend on them."""
+
+    def __init__(self, signal_at=None, **settings):
+        super().__init__(**settings)
+        self.signal_at, self.validated, self.losses, self.worst = signal_at, 0, [], MaxMetric()
+
+    def val_dataloader(self):
+        return DataLoader(torch.ones(20 if world()[0] == world()[1] - 1 else 1, 4), 1)
+
+    def validation_step(self, rows, index):
+        self.validated += 1
+        if self.validated == self.signal_at:
+            signal.raise_signal(signal.SIGTERM)
+        self.worst.update(loss := self.net(rows + torch.randn_like(rows)).square().mean())
+        self.log("val_loss", loss + self.global_step, sync_dist=True)
+
+    def on_validation_epoch_end(self):
+        self.losses.append([self.trainer.callback_metrics["val_loss"].item(), self.worst.compute().item()])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return [optimizer], [{"scheduler": plateau, "monitor": "val_loss", "interval": "step", "strict": False}]
+
+
+class Averaging(L.Callback):
+    """Validates with halved weights, which it puts in place behind autograd's back."""
+
+    def on_validation_start(self, trainer, module):
+        for weight in module.parameters():
+            weight.data.mul_(0.5)
+
+    def on_validation_end(self, trainer, module):
+        for weight in module.parameters():
+            weight.data.mul_(2)
+
+
+def stops_in_validation(stage, build_callbacks=list):
+    def trainer(strategy):
+        callbacks = [*build_callbacks(), ModelCheckpoint(".", save_last=True, save_top_k=0, every_n_epochs=0)]
+        return make_trainer(strategy, callbacks=callbacks, enable_checkpointing=True, **settings)
+
+    settings = SETTINGS | {"val_check_interval": 3, "use_distributed_sampler": False}
+    make_trainer(plain(), callbacks=build_callbacks(), **settings).fit(expected := SignalledInValidation())
+    assert stopped_step(trainer(zero(stage)), first := SignalledInValidation(24)) == 3
+    assert first.validated == (24 if world()[0] == world()[1] - 1 else 2) and len(first.losses) == 1
+    trainer(zero(stage)).fit(resumed := SignalledInValidation(seed=1), ckpt_path="last")
+    torch.testing.assert_close(resumed.losses, expected.losses[1:])
+    torch.testing.assert_close(resumed.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("averaging", [None, Averaging, pytest.param(WeightAveraging, marks=needs_weight_averaging)])
+def test_a_signal_in_a_validation_saves_at_once_and_the_resumed_run_validates(averaging):
+    stops_in_validation(0, lambda: [averaging()] if averaging else [])
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_signal_in_a_validation_that_one_rank_has_finished(ranks, backends, stage):
+    ranks.run(2, stops_in_validation, stage)
 
 
 def test_manual_optimization_stops_after_its_own_step():

@@ -143,7 +143,7 @@ class Noting(ModelCheckpoint):
         self.saved[path] = len(trainer.lightning_module.events)
 
 
-def run(job, *, is_plain=False, saves=(), ckpt_path=None, epochs=3):
+def run(job, *, is_plain=False, saves=(), ckpt_path=None, epochs=None):
     L.seed_everything(5 if ckpt_path else 0, workers=True, verbose=False)
     os.environ["PL_GLOBAL_SEED"] = "0"  # workers are seeded by it
     model, saving = Model(job), SavingEverywhere(saves)
@@ -157,7 +157,7 @@ def run(job, *, is_plain=False, saves=(), ckpt_path=None, epochs=3):
         plain() if is_plain else zero(job.stage, zero_backend=job.backend, sharded_checkpoints=job.is_sharded),
         callbacks=callbacks,
         enable_checkpointing=bool(saves),
-        max_epochs=epochs,
+        max_epochs=epochs or max(job.reload_every + 1, 2),
         accumulate_grad_batches=1 if job.accumulate == "scheduled" else job.accumulate,
         reload_dataloaders_every_n_epochs=job.reload_every,
         use_distributed_sampler=job.loader != "buckets",
@@ -196,7 +196,7 @@ def test_on_one_device(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_on_two_ranks(ranks, seed):
-    ranks.run(2, resumes_from_everywhere, replace(Job.generated(100 + seed, LOADERS), batch_size=1 + seed % 2))
+    ranks.run(2, resumes_from_everywhere, Job.generated(100 + seed, LOADERS))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -13,12 +13,14 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count, islice
-from types import FunctionType
+from types import FunctionType, GeneratorType
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.torch import drop_workers
+from lightning_memopt.device.random import keeping_random_state
 from lightning_memopt.errors import CheckpointError
 from lightning_memopt.trainer.data.sampling import (
     Order,
@@ -28,7 +30,7 @@ from lightning_memopt.trainer.data.sampling import (
     is_map_style,
     sampler_of,
 )
-from lightning_memopt.trainer.data.state import DrawLog, LoaderState, States, as_text
+from lightning_memopt.trainer.data.state import DrawLog, LoaderState, States, as_text, forget_loaded_state
 from lightning_memopt.trainer.data.workers import WorkerStreams
 
 _FREE_SECONDS, _MOST_OF_THE_TIME = 1e-3, 0.02  # that a loader's `state_dict` may take between two saves
@@ -112,20 +114,30 @@ class TrackedLoader:
         # A generator goes on from one epoch to the next.
         self._is_one_pass = isinstance(loader, Iterator) and not isinstance(type(loader).__iter__, FunctionType)
         self._state = LoaderState(loader, first_seen=first_seen)
-        self._log, self._anchor = DrawLog(self._state), Anchor()
+        self._log = DrawLog(self._state)
+        self._anchor = self._earlier_anchor = Anchor()
         self._iterator: Iterator[Any] = iter(())
         self._indices: _Indices | None = None
         self._workers: WorkerStreams | None = None
         self._rest: RestOfEpoch | None = None
         self._batches, self._next_snapshot = 0, 0.0
-        self._is_exhausted = self._is_fresh = self._jumps = self._is_ready = False
+        self._is_exhausted = self._is_fresh = self._jumps = self._is_ready = self._has_loaded_state = False
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> "TrackedLoader":
         is_ready, self._is_ready = self._is_ready, False
-        if not (is_ready or self.is_paused or (self._is_one_pass and self._batches)):
+        if is_ready or self.is_paused or (self._is_one_pass and self._batches):
+            return self
+        has_loaded_state, self._has_loaded_state = self._has_loaded_state, False
+        if has_loaded_state and forget_loaded_state(self.loader) and self._workers and self._is_persistent:
+            self._workers.begin_epoch()
+            anchor, self._workers = Anchor(workers=self._workers.latest), None
+            drop_workers(self.loader)
+            with keeping_random_state():  # the unbroken run draws no seed for new workers
+                self._begin(anchor=anchor)
+        else:
             self._begin()
         return self
 
@@ -133,11 +145,11 @@ class TrackedLoader:
         is_fresh, self._is_fresh = self._is_fresh, False
         try:
             with self._standing_in() if is_fresh else nullcontext():  # `__iter__` may be a generator
+                if not (self._batches or self._jumps):
+                    self._log.start("first batch")
                 if self._jumps or self._worker_count:
                     batch = next(self._iterator)
                 else:
-                    if not self._batches:
-                        self._log.start("first batch")
                     batch = self._log.draw(f"batch {self._batches}", self._iterator.__next__)
         except StopIteration:
             self._is_exhausted = True
@@ -153,13 +165,19 @@ class TrackedLoader:
         """Workers take turns from the first, so an anchor lies at the end of a round."""
         batches, is_round = self._batches, self._batches % (self._worker_count or 1) == 0
         is_new = batches > self._anchor.batches or (self.is_stateful and self._anchor.state is None)
+        # Such a loader draws its seed only with its first batch, so a replay has to include one.
+        starts_late = isinstance(self.loader, DataLoader) and isinstance(self._iterator, GeneratorType)
         if is_round and is_new and not (self._is_exhausted or self._rest):
-            is_wanted = (may_be_saved or self._worker_count > 1) and time.monotonic() >= self._next_snapshot
+            self._earlier_anchor = self._anchor
+            is_wanted = may_be_saved or self._worker_count > 1 or starts_late
+            is_wanted &= time.monotonic() >= self._next_snapshot
             if self.is_stateful and (is_wanted or is_saved or not batches):
                 self._anchor = replace(self._anchor_here(), state=self._snapshot())
             elif self._jumps:
                 self._anchor = replace(self._anchor_here(), indices=self._indices_of(batches - 1))
-        return Mark(batches, self._is_exhausted, self._anchor, self._state.own_streams(), self._log, self._rest)
+        is_too_late = starts_late and self.is_stateful and 0 < batches == self._anchor.batches
+        anchor = self._earlier_anchor if is_too_late else self._anchor
+        return Mark(batches, self._is_exhausted, anchor, self._state.own_streams(), self._log, self._rest)
 
     def as_saved(self, mark: Mark) -> dict[str, Any]:
         saved = {"layout": self.layout(), "length": self.length, "batches": mark.batches, "position": None}
@@ -230,6 +248,7 @@ class TrackedLoader:
             self.sampling.adopt(Order.of(saved["position"]))
         if anchor.state is not None:
             self.loader.load_state_dict(copy.deepcopy(anchor.state))
+            self._has_loaded_state = True
         self._begin(DrawLog(self._state, saved["log"]), anchor)
         if anchor.indices is not None and anchor.indices != _checksum(self._anchor.indices):
             raise CheckpointError(

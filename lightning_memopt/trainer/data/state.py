@@ -115,6 +115,22 @@ class DrawLog:
         return result
 
 
+def forget_loaded_state(loader: Any) -> bool:
+    """Two libraries would start later epochs from it too. Returns whether persistent workers have a copy of it."""
+    if _is_from(loader, "litdata"):
+        loader.restore = False  # it waits to be asked for a batch past the last, which Lightning never does
+    dataset = getattr(loader, "dataset", None)
+    members = (dataset, *getattr(dataset, "__dict__", {}).values())
+    streams: list[Any] = [each for each in members if isinstance(each, IterableDataset) and _is_from(each, "datasets")]
+    for stream in streams:  # unless its `set_epoch` is called
+        stream.load_state_dict({})
+    return bool(streams)
+
+
+def _is_from(value: Any, package: str) -> bool:
+    return any(base.__module__.startswith(f"{package}.") for base in type(value).__mro__)
+
+
 def as_text(value: Any) -> str:
     return json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else None)
 
@@ -126,14 +142,16 @@ def torch_state(text: str) -> Tensor:
 def _walk(roots: tuple[Any, ...]) -> Iterator[tuple[Any, bool, str, Any]]:
     """Yields each member with its owner, whether that is a sampler, and its name. The nearest come first."""
     queue, seen = deque((root, False) for root in roots), set(map(id, roots))
-    has_state = hasattr(roots[0], "state_dict")
     while queue:
         owner, is_sampler = queue.popleft()
+        # Its loader saves that, but not the epoch that a hook has set.
+        is_saved = isinstance(owner, Dataset) and hasattr(owner, "state_dict") and hasattr(roots[0], "state_dict")
         for name, value in _members(owner):
+            if is_saved and "epoch" not in name:
+                continue
             if type(value) is int or id(value) not in seen:
                 yield owner, is_sampler, name, value
-            is_saved = has_state and isinstance(value, Dataset) and hasattr(value, "state_dict")  # by its loader
-            if id(value) not in seen and len(seen) < _MOST_OBJECTS and not is_saved and _may_hold_state(value):
+            if id(value) not in seen and len(seen) < _MOST_OBJECTS and _may_hold_state(value):
                 seen.add(id(value))
                 queue.append((value, isinstance(value, Sampler) or name.endswith("sampler")))
 
