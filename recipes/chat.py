@@ -21,6 +21,8 @@ class ChatLM(LoraCausalLM):
     _step = -1  # the optimizer step that the following belong to
     _counts: tuple[float, ...] = (1.0,)  # up to each batch that is still to come in it, as a mean over the ranks
     _sum: Tensor | float = 0.0
+    _earlier = 0.0  # the count of the step's batches before a resume, over all ranks
+    _so_far = 0.0  # the same, with the batches since
     _has_checked_packing = False
 
     def forward(self, batch: Batch) -> Tensor:
@@ -45,13 +47,24 @@ class ChatLM(LoraCausalLM):
         own = accumulate(batch["counts"][: int(min(left, trainer.num_training_batches - batch_idx))])
         counts = trainer.strategy.reduce(torch.tensor(list(own), dtype=torch.float32, device=self.device))
         self._step, self._counts, self._sum = self.global_step, tuple(counts.tolist()), 0.0
+        self._earlier *= left < trainer.accumulate_grad_batches
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self(batch)
         self._sum = self._sum + loss.detach()
         self.log("loss", self._sum / self._counts[0], prog_bar=True, sync_dist=True)
+        ranks = (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+        self._so_far = self._earlier + ranks * self._counts[0]
         # Lightning divides by the number of batches, and the gradients are averaged over the ranks.
-        return loss * (self.trainer.accumulate_grad_batches / self._counts[-1])
+        return loss * (self.trainer.accumulate_grad_batches / (self._counts[-1] + self._earlier / ranks))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["accumulated_count"] = self._so_far
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._earlier = self._so_far = checkpoint.get("accumulated_count", 0.0)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.log("val_loss", self(batch) / batch["count"], prog_bar=True, sync_dist=True, batch_size=batch["count"])

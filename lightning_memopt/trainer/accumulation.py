@@ -1,13 +1,14 @@
 """The gradients that have been accumulated and not yet used, which a checkpoint must hold."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat.lightning import Trainer, TrainingLoop
+from lightning_memopt.device.paging import PagingOut
 from lightning_memopt.optim.parameters import weight_names, weights_of
 from lightning_memopt.session import Session
 
@@ -62,7 +63,7 @@ class Window:
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         job = self._session.job
-        with job.placements.full_views.local(state=True):
+        with job.placements.full_views.local(state=True), PagingOut(saved) if self._session.budget else nullcontext():
             own = {**saved, **job.placements.cut_weights(job.model, saved)}
             gradients = {each: own[name] for name, each in job.model.named_parameters() if name in own}
             self._session.backend.load_gradients({each: gradients[each] for each in gradients if each.requires_grad})

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Stage, Trainer, TrainingLoop
 from lightning_memopt.device.random import RandomState, keeping_random_state, random_state, set_random_state
+from lightning_memopt.errors import CheckpointError
 from lightning_memopt.session import Session
 from lightning_memopt.trainer.accumulation import Window
 from lightning_memopt.trainer.data.position import DataPosition
@@ -44,6 +45,7 @@ class Progress:
         self._saved: dict[str, Any] | None = None  # until the loop goes on from it
         self._has_begun = False
         self._at_the_end: dict[bool, _Record] = {}
+        self._failure_at_the_end: str | None = None
 
     def following(self) -> AbstractContextManager[None]:
         if self._obstacle:
@@ -71,7 +73,10 @@ class Progress:
         """Notes the position before Lightning lets go of its loaders, for a checkpoint that follows `fit`."""
         if not self._obstacle:
             cases = {False, self.window.has_gradients and not self.window.is_torn}
-            self._at_the_end = {has_gradients: self._record(has_gradients) for has_gradients in cases}
+            try:
+                self._at_the_end = {has_gradients: self._record(has_gradients) for has_gradients in cases}
+            except Exception as error:  # it must not hide the error that has ended the run
+                self._failure_at_the_end = repr(error)
             self._data.close()
 
     # Saving
@@ -84,6 +89,8 @@ class Progress:
         is_waiting, is_torn = ranks.world.highest([self.window.has_gradients, self.window.is_torn])
         has_gradients = bool(has_gradients and is_waiting and not is_torn)
         with ranks.failing_together():
+            if failure := self._failure_at_the_end:
+                raise CheckpointError(f"The position in the data was lost as `fit` ended: {failure}")
             ended = self._at_the_end
             record = ended.get(has_gradients, ended[False]) if ended else self._record(has_gradients)
         if record.lost:
@@ -120,9 +127,8 @@ class Progress:
             data = saved["data"][self._ranks.data.rank]
         progress |= {"back": back, "accumulated": accumulated * has_gradients, "accumulate": loop.accumulation}
         progress["stopped_before"] = [trainer.max_epochs, trainer.max_steps] if loop.has_stopped_early() else None
-        return _Record(
-            progress, data, self._metrics.as_saved(states), random, 0 if has_gradients or back else accumulated
-        )
+        lost = 0 if has_gradients or back else accumulated
+        return _Record(progress, data, self._metrics.as_saved(states), random, lost)
 
     # Restoring
 
@@ -150,7 +156,7 @@ class Progress:
         if loop.is_over:
             return
         purpose = None if self._ranks.rank else "the training loader to reach its saved position"
-        with waiting(purpose), loop.accumulating_as_scheduled():
+        with waiting(purpose), loop.accumulating_as_scheduled(), keeping_random_state():
             if self._restore_data(saved, place):
                 place = place | {"stage": Stage.NOTHING}
             elif gradients:

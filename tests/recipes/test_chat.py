@@ -138,6 +138,19 @@ def test_a_run_resumed_within_an_epoch_ends_as_the_unbroken_one():
     assert_same((logged("loss"), exported(AutoModelForCausalLM).state_dict()), expected)
 
 
+def test_a_run_resumed_within_a_step_weighs_its_batches_by_all_of_their_tokens():
+    layout = ["data.batch_size=2", "trainer.accumulate_grad_batches=3", "data.validation_path=chat.jsonl"]
+    saving = [
+        "trainer.val_check_interval=4",
+        "callbacks.checkpoint.filename='{step}'",
+        "+callbacks.checkpoint.save_top_k=-1",
+    ]
+    _, expected = anew("chat", *layout, *saving, "trainer.max_epochs=1")
+    Path("run/checkpoints/step=1.ckpt").rename("within.ckpt")
+    _, resumed = anew("chat", *layout, "trainer.max_epochs=1", "ckpt_path=within.ckpt")
+    torch.testing.assert_close(resumed, expected, atol=1e-6, rtol=0)
+
+
 def test_the_tiny_chat_recipe_repeats_what_it_was_taught(capsys):
     Path("facts.csv").write_text("prompt,completion\n" + "a,Yes.\nb,No!\n" * 80)
     run("chat_tiny", "data.path=facts.csv", "model.learning_rate=1e-2", "trainer.max_epochs=3")

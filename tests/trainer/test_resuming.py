@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregate
 from tests.checkpoint.test_files import FIXTURES
-from tests.fixtures.write import SAMPLES, count_samples
+from tests.fixtures.write import SAMPLES, accumulate, count_samples
 from tests.support.device import DEVICE
 from tests.support.foreign import written_by
 from tests.support.models import ConvNet, Residual, Stack, Task, images, sgd
@@ -386,3 +386,14 @@ def test_a_released_checkpoint_goes_on_in_mid_epoch(ranks, saved, size):
     path = FIXTURES / f"{saved}.ckpt"
     seen = ranks.run(size, lambda: count_samples(ckpt_path=path, seed=5).seen)
     assert sorted(sum(seen, torch.load(path)["seen"])) == list(range(SAMPLES))
+
+
+@pytest.mark.cpu  # it has that device's random streams
+@pytest.mark.parametrize("name", ["mid_window", "mid_window_dcp", "mid_window_zero2"])
+def test_a_released_checkpoint_goes_on_within_a_step(ranks, name):
+    def check():
+        expected, resumed = accumulate(plain()), accumulate(zero(0), ckpt_path=FIXTURES / f"v4/{name}.ckpt")
+        assert resumed.seen == expected.seen[3:]
+        assert_same_weights(resumed, expected)
+
+    ranks.run(2, check)

@@ -294,6 +294,8 @@ class TrackedLoader:
         self._log, self._rest = log or DrawLog(self._state), rest
         self._batches = rest.skipped if rest else anchor.batches
         self._is_exhausted, self._is_fresh = False, True
+        if self._is_persistent and (rest or (log and "sampler" in log.starts)):
+            drop_workers(loader)  # any that the user has started take no tasks from us
         self._prepare_workers(anchor)
         indices = self._prepare_indices(anchor)
         self._log.start("loader")

@@ -179,6 +179,8 @@ class DataPosition:
                     "The training loader shares a global random stream with the model. If that decides which samples "
                     "it yields, the rest of this epoch has other ones. Give the dataset its own generator, or workers.",
                 )
+            if not getattr(loader.loader, "in_order", True) and not is_finished:
+                self._notices.say("data", "With `in_order=False` a few samples may be repeated, and as many left out.")
             return None
         changes = ", ".join(
             f"{name} from {value} to {layout[name]}" for name, value in saved["layout"].items() if value != layout[name]

@@ -5,6 +5,7 @@ import math
 import random
 import struct
 import sys
+import zlib
 from base64 import b64decode, b64encode
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +24,7 @@ _GLOBAL = {"torch": torch.default_generator, "python": random, "numpy": np.rando
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _PYTHON_STATE = struct.Struct("<625Id")
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 64  # enough for nested transforms and datasets, and too few for their data
-_LONGEST_LIST = 1 << 22
+_LONGEST_LIST, _MOST_FILES = 1 << 22, 1 << 16
 _MOST_DRAWS = 1024
 
 
@@ -73,7 +74,9 @@ class LoaderState:
                 _assign(owner, name, json.loads(text))
 
     def _text(self, label: str) -> str:
-        return as_text(getattr(*self._attributes[label], None))
+        owner, name = self._attributes[label]
+        value = getattr(owner, name, None)
+        return as_text(_as_permutation(value) if isinstance(owner, Dataset) and isinstance(value, list) else value)
 
 
 class DrawLog:
@@ -184,15 +187,23 @@ def _is_bookkeeping(owner: Any, is_sampler: bool, name: str, value: Any, with_li
         return is_sampler or "epoch" in name
     if is_array:
         return with_lists and is_sampler and math.prod(value.shape) <= _LONGEST_LIST
-    is_flat = isinstance(owner, IterableDataset)  # as a list of files is. Its nested lists are data
-    return with_lists and (is_sampler or is_flat) and _is_list_of_keys(value, depth=1 if is_flat else 2)
-
-
-def _is_list_of_keys(value: Any, depth: int) -> bool:
-    if type(value) is not list or len(value) > _LONGEST_LIST:
+    if not with_lists or type(value) is not list:
         return False
-    is_nested = depth > 1 and all(_is_list_of_keys(item, depth - 1) for item in value)
-    return is_nested or set(map(type, value)) <= {int, str}
+    if is_sampler:
+        return _is_list_of(int, value) or all(_is_list_of(int, item) for item in value)
+    is_short = isinstance(owner, IterableDataset) and len(value) <= _MOST_FILES
+    return is_short and (_is_list_of(str, value) or _is_list_of(int, value))
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return type(value) is list and len(value) <= _LONGEST_LIST and set(map(type, value)) <= {kind}
+
+
+def _as_permutation(items: list[Any]) -> dict[str, Any]:
+    """A dataset's list may be its data, which must stay out of a checkpoint."""
+    ordered = sorted(items, key=str)
+    places = {item: place for place, item in enumerate(map(str, ordered))}
+    return {"order": [places[str(item)] for item in items], "of": zlib.crc32(as_text(ordered).encode())}
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
@@ -204,6 +215,9 @@ def _assign(owner: Any, name: str, value: Any) -> None:
             old[...] = new
         else:
             setattr(owner, name, new)
+    elif isinstance(value, dict):
+        if isinstance(old, list) and value["of"] == _as_permutation(old)["of"]:
+            old[:] = list(map(sorted(old, key=str).__getitem__, value["order"]))
     elif isinstance(old, list) and isinstance(value, list):
         old[:] = value
     else:

@@ -4,6 +4,7 @@ import itertools
 import random
 import time
 import warnings
+from pathlib import Path
 
 import datasets
 import lightning as L
@@ -150,6 +151,19 @@ def test_litdata(ranks, size, workers):
 class Plain(IterableDataset):
     def __iter__(self):
         return iter(range(12))
+
+
+def test_a_list_that_a_stream_shuffles_in_place_keeps_its_order_and_stays_out_of_the_checkpoint():
+    class Lines(IterableDataset):
+        def __init__(self):
+            self.lines = [f"secret {number}" for number in range(4)]
+
+        def __iter__(self):
+            random.shuffle(self.lines)
+            return (int(line[-1]) for line in self.lines)
+
+    assert_resumes(lambda: DataLoader(Lines(), 1), max_epochs=3)
+    assert b"secret" not in Path("step=6.ckpt").read_bytes()
 
 
 def test_a_stream_takes_another_batch_size():
