@@ -643,6 +643,10 @@ class TrainingLoop:
         return [] if combined is None else combined.flattened
 
     @property
+    def has_validated(self) -> bool:
+        return self._epoch.val_loop._data_fetcher is not None
+
+    @property
     def has_data(self) -> bool:
         return self._fit._data_fetcher is not None and self._fit._combined_loader is not None
 

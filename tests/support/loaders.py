@@ -115,15 +115,18 @@ ELASTIC = {
     ),
     "cards": lambda numbers, size, **rest: DataLoader(numbers, size, sampler=Cards(), **rest),
     "cycled": several("max_size_cycle"),
+    "stateful, shuffled": lambda numbers, size, **rest: StatefulDataLoader(
+        numbers, batch_size=size, shuffle=True, **rest
+    ),
+    "stateful, cards": lambda numbers, size, **rest: StatefulDataLoader(
+        numbers, batch_size=size, sampler=Cards(), **rest
+    ),
     "stateful": lambda numbers, size, **rest: StatefulDataLoader(numbers, batch_size=size, **rest),
 }
 LOADERS = ELASTIC | {
     "longest": several("max_size"),
     "buckets": lambda numbers, size, **rest: DataLoader(numbers, batch_sampler=Buckets(size), **rest),
     "stream": lambda numbers, size, **rest: DataLoader(Stream(numbers), size, **rest),
-    "stateful, shuffled": lambda numbers, size, **rest: StatefulDataLoader(
-        numbers, batch_size=size, shuffle=True, **rest
-    ),
     "stateful stream": lambda numbers, size, **rest: StatefulDataLoader(
         StatefulStream(numbers), batch_size=size, **rest
     ),

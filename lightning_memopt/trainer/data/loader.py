@@ -61,8 +61,8 @@ class Mark:
 class _Indices:
     """Stands for the sampler that a DataLoader takes its tasks from. Persistent workers keep it for later epochs."""
 
-    def __init__(self, sampler: Any, *, is_logged: bool) -> None:
-        self._sampler, self._is_logged = sampler, is_logged
+    def __init__(self, sampler: Any, *, is_logged: bool, is_saved_by_loader: bool) -> None:
+        self._sampler, self._is_logged, self._is_saved_by_loader = sampler, is_logged, is_saved_by_loader
         self.log: DrawLog | None = None  # only while the Trainer starts a pass: others may use the loader too
         self.workers: WorkerStreams | None = None
         self.dealt: list[Any] | None = None
@@ -82,10 +82,13 @@ class _Indices:
         if self.dealt is not None:
             return iter(self.dealt)
         self.log.start("sampler")
-        items = self._noted(iter(self._sampler), self.log)
+        items = iter(self._sampler)
         # A loader with workers calls this twice, draws their seed in between, and uses the second iterator.
         if self.log.is_replaying or "seed" not in self.log.starts:
             self.log.start("seed")
+        if hasattr(items, "state_dict") and self._is_saved_by_loader:
+            return items
+        items = self._noted(items, self.log)
         self.skipping = filter(lambda _: False, islice(items, self.skipped))
         return chain(self.skipping, items)
 
@@ -192,7 +195,8 @@ class TrackedLoader:
             anchor, log = replace(mark.anchor, indices=_checksum(mark.anchor.indices)), mark.log.as_saved()
             if self.is_stateful:
                 replayed = {f"batch {number}" for number in range(anchor.batches, mark.batches)}
-                log |= {"draws": {event: log["draws"][event] for event in replayed & log["draws"].keys()}}
+                kept = [event for event in log["draws"] if event in replayed or event.startswith("index")]
+                log |= {"draws": {event: log["draws"][event] for event in kept}}
             saved |= {"anchor": vars(anchor), "log": log, "is_exhausted": mark.is_exhausted}
         return saved
 
@@ -322,35 +326,45 @@ class TrackedLoader:
             self._workers = WorkerStreams(loader, len(self._state.generators), restored, turn)
         return None
 
+    def _sampler_slot(self) -> tuple[Any, str] | None:
+        """Returns where the loader keeps the sampler that is to be followed."""
+        loader = self.loader
+        if not isinstance(loader, DataLoader):
+            return None
+        outer = loader, "sampler" if loader.batch_sampler is None else "batch_sampler"
+        if self._rest or not self.is_stateful:
+            return outer
+        # Its state counts the indices, and takes for granted that a sampler without a state gives the same ones again.
+        slot = (
+            (loader.batch_sampler, "sampler")
+            if loader.batch_sampler is not None and has_usual_batches(loader)
+            else outer
+        )
+        return slot if is_map_style(loader) and not hasattr(getattr(*slot), "state_dict") else None
+
     def _prepare_indices(self, anchor: Anchor) -> _Indices | None:
         loader = self.loader
-        if not isinstance(loader, DataLoader) or (self.is_stateful and not self._rest):
+        if not (slot := self._sampler_slot()):
             self._indices = None
             return None
-        if self._indices is None or not self._is_persistent:
-            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        if self._indices is None or self.is_stateful or not self._is_persistent:
             # PyTorch's samplers draw from shared streams only for their first index.
             is_known = has_usual_batches(loader) and type(sampler_of(loader)).__module__.startswith("torch.")
-            self._indices = _Indices(sampler, is_logged=not is_known)
+            self._indices = _Indices(getattr(*slot), is_logged=not is_known, is_saved_by_loader=self.is_stateful)
         indices = self._indices
         indices.workers, indices.dealt = self._workers, self._rest.batches if self._rest else None
-        indices.skipped, indices.skipping = anchor.batches, None
+        indices.skipped, indices.skipping = 0 if self.is_stateful else anchor.batches, None
         indices.recent = deque(maxlen=64 + self._worker_count * (loader.prefetch_factor or 0))
         return indices
 
     def _standing_in(self) -> AbstractContextManager[Any]:
         """The loader's iterator takes what it needs when it is made, so the user's loader is changed only for that."""
-        loader, indices, workers = self.loader, self._indices, self._workers
-        changes: dict[str, Any] = {}
-        if indices is not None:
-            changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
-        if workers:
-            changes |= {"worker_init_fn": workers.initialize, "collate_fn": workers.collate}
-        stack = ExitStack()
-        if changes:
-            stack.enter_context(attributes(loader, **changes))
-        if indices is not None:
-            stack.enter_context(attributes(indices, log=self._log))
+        stack, slot = ExitStack(), self._sampler_slot()
+        if slot and self._indices is not None:
+            stack.enter_context(attributes(slot[0], **{slot[1]: self._indices}))
+            stack.enter_context(attributes(self._indices, log=self._log))
+        if workers := self._workers:
+            stack.enter_context(attributes(self.loader, worker_init_fn=workers.initialize, collate_fn=workers.collate))
         return stack
 
 

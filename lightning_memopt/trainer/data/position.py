@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_memopt._compat.lightning import TrainingLoop
-from lightning_memopt._compat.torch import has_live_workers
+from lightning_memopt._compat.torch import drop_workers, has_live_workers
 from lightning_memopt.device.random import RandomState, set_random_state
 from lightning_memopt.errors import CheckpointError, Notices
 from lightning_memopt.parallel.mesh import Group
@@ -65,6 +65,9 @@ class DataPosition:
     def close(self) -> None:
         self.loaders = []
         self._points.clear()
+        if not self._loop.has_validated:  # else Lightning ends the workers
+            for loader in filter(has_live_workers, self._loop.validation_loaders):
+                drop_workers(loader)
 
     def before_pass(self) -> None:
         self._points.clear()

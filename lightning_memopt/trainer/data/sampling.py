@@ -1,7 +1,7 @@
 """Reproduces the order of an epoch's samples, and deals the rest of an interrupted epoch to any number of ranks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any
@@ -33,7 +33,7 @@ class Order:
     sampler_state: Tensor | None = None  # of the generator that a RandomSampler drew from, just before it did
     generator_state: Tensor | None = None  # of that generator when saving, unless it is PyTorch's default one
     custom: str | None = None  # the sampler's class
-    start: States | None = None  # what that began the epoch from
+    starts: Sequence[States] = ()  # before its `iter`, and before its first index
 
     @classmethod
     def of(cls, position: Mapping[str, Any]) -> "Order":
@@ -50,7 +50,7 @@ class Sampling:
         is_permutation = type(sampler) is RandomSampler and not sampler.replacement
         self.is_random = is_permutation and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
         is_plain = self.is_random or type(sampler) is SequentialSampler
-        self.custom = wrapped_sampler(sampler) if self.is_distributed else None if is_plain else sampler
+        self.custom: Any = wrapped_sampler(sampler) if self.is_distributed else None if is_plain else sampler
         self.batch_size: int | None = getattr(loader.batch_sampler, "batch_size", None)
         self.global_batch_size = (self.batch_size or 1) * ranks
 
@@ -61,10 +61,9 @@ class Sampling:
         sampling = cls(loader, ranks, rank)
         if (sampling.sampler.num_replicas if sampling.is_distributed else 1) != ranks:
             return None
-        if hasattr(loader, "state_dict"):  # it must hold no more than a count of batches
-            is_counting = sampling.custom is None and not sampling.is_random
-            return sampling if is_counting and not hasattr(loader.dataset, "state_dict") else None
-        return sampling
+        # The state of such a loader must hold no more than its order, and a count.
+        has_more = any(hasattr(each, "state_dict") for each in (loader.dataset, sampling.sampler, sampling.custom))
+        return None if hasattr(loader, "state_dict") and has_more else sampling
 
     @property
     def seed(self) -> int:
@@ -74,8 +73,11 @@ class Sampling:
     def order(self, starts: Mapping[str, States], state: LoaderState) -> Order:
         seed, shuffle = self.seed, self.sampler.shuffle if self.is_distributed else self.is_random
         if self.custom is not None:
-            start = starts.get("first index" if self.batch_size else "sampler", {})
-            return Order(seed, shuffle, custom=type(self.custom).__name__, start=start)
+            events = ["sampler"] if self.is_distributed else ["sampler", "first index"]
+            if type(self.loader.batch_sampler) is BatchSampler and not hasattr(self.loader, "state_dict"):
+                events = ["first index"]  # only then does it turn to its sampler
+            begun = [starts[event] for event in events if event in starts]
+            return Order(seed, shuffle, custom=type(self.custom).__name__, starts=begun)
         if self.is_random and "first index" in starts:
             own = self.sampler.generator
             began_from = torch_state(starts["first index"][state.name_of(own)])
@@ -100,8 +102,12 @@ class Sampling:
             generator.set_state(order.sampler_state.clone())
             return list(RandomSampler(samples, generator=None if order.generator_state is None else generator))
         if order.custom:
-            state.restore(order.start or {}, is_complete=True)
-            samples = list(self.custom or ())
+            for start in order.starts[:1]:
+                state.restore(start, is_complete=True)
+            listing = iter(self.custom)
+            for start in order.starts[1:]:
+                state.restore(start, is_complete=True)
+            samples = list(listing)
         return list(map(samples.__getitem__, DistributedSampler(samples, 1, 0, order.shuffle, order.seed + epoch)))
 
 
