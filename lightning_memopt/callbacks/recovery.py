@@ -17,7 +17,7 @@ from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.verification import checksums_of_file
-from lightning_memopt.errors import CheckpointError, MemOptWarning, StorageError
+from lightning_memopt.errors import CheckpointError, MemOptWarning, MissingCheckpointError, StorageError
 
 
 def recover(callback: ModelCheckpointBase, merger: Merger, places: Sequence[Path], ckpt_path: Any) -> str | None:
@@ -74,7 +74,7 @@ def _last_for(callback: ModelCheckpointBase, shards: Path, destination: Path) ->
     """Returns the `last` of the run that wrote `shards`, which need not be the only one in the folder."""
     if destination.name.startswith(callback.CHECKPOINT_NAME_LAST):
         return destination
-    with suppress(CheckpointError, KeyError):
+    with suppress(MissingCheckpointError, KeyError):
         saved = _read(shards).trainer["callbacks"][callback.state_key]["last_model_path"]
         if (name := Path(str(saved)).name).endswith(callback.FILE_EXTENSION):
             return as_path(callback.dirpath or "") / name

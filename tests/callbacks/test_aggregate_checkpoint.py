@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.checkpoint import aggregation, open_checkpoint
@@ -240,7 +241,7 @@ def test_a_rank_that_dies_in_a_save_ends_the_others(ranks, backends):
 _FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.symlink")
 
 
-def _killed_at(point, make_callback, sharded):
+def _killed_at(point, make_callback, sharded, plugins):
     """Trains for two steps in a child, which gets SIGKILL at file operation number `point` of the second save."""
     gc.freeze()
     if pid := os.fork():
@@ -263,7 +264,7 @@ def _killed_at(point, make_callback, sharded):
                 sys.addaudithook(count)
 
     try:
-        train(zero(3, sharded_checkpoints=sharded), Arming(), make_callback(), build=Fixture, steps=2)
+        train(zero(3, sharded_checkpoints=sharded), Arming(), make_callback(), build=Fixture, steps=2, plugins=plugins)
         os._exit(0)
     finally:
         os._exit(1)
@@ -271,15 +272,17 @@ def _killed_at(point, make_callback, sharded):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "sharded", "save_last", "stride"),
+    ("kind", "sharded", "save_last", "stride", "plugins"),
     [
-        (AggregateCheckpoint, False, "link", 2),
-        pytest.param(ModelCheckpoint, True, True, 2, marks=pytest.mark.exhaustive),
-        (ModelCheckpoint, False, True, 1),
+        (AggregateCheckpoint, False, "link", 2, []),
+        pytest.param(ModelCheckpoint, True, True, 2, [], marks=pytest.mark.exhaustive),
+        (ModelCheckpoint, False, True, 1, []),
+        pytest.param(ModelCheckpoint, True, "link", 1, [AsyncCheckpointIO()], marks=pytest.mark.exhaustive),
+        pytest.param(ModelCheckpoint, False, True, 1, [AsyncCheckpointIO()], marks=pytest.mark.exhaustive),
     ],
 )
 @pytest.mark.cpu
-def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(ranks, kind, sharded, save_last, stride):
+def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(ranks, kind, sharded, save_last, stride, plugins):
     def saving():
         return kind("saved", "{step}", every_n_train_steps=1, save_last=save_last, enable_version_counter=False)
 
@@ -287,7 +290,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(ranks, kind, sh
         torch.distributed.destroy_process_group()  # each child makes its own
         expected = train(zero(3), build=Fixture, steps=3, default_root_dir="reference").model
         resumed_at = []
-        while _killed_at(stride * len(resumed_at), saving, sharded):
+        while _killed_at(stride * len(resumed_at), saving, sharded, plugins):
             for name in listing("saved"):
                 if not name.startswith("."):
                     read_all(open_checkpoint(Path("saved", name)))

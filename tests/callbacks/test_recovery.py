@@ -1,7 +1,9 @@
 """What a run does with the folder of one that was killed."""
 
+import errno
 import shutil
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -9,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_memopt import AggregateCheckpoint
+from lightning_memopt import AggregateCheckpoint, MemOptError
 from lightning_memopt.callbacks.merging import Merger
-from lightning_memopt.checkpoint import atomic, folders, open_checkpoint
+from lightning_memopt.checkpoint import atomic, detection, folders, open_checkpoint
 from lightning_memopt.checkpoint.atomic import atomic_write, partial_path
+from lightning_memopt.checkpoint.files import reading
 from tests.callbacks.test_aggregate_checkpoint import listing, train
 from tests.checkpoint.test_files import FIXTURES
 from tests.checkpoint.test_objects import Stats
@@ -81,6 +84,33 @@ def test_damaged_shards_do_not_stop_a_run_that_resumes_from_before_them():
     [notice] = run(2, True, 0, ckpt_path="saved/step=1.ckpt").notices
     assert "net.weight" in notice and "step=2.ckpt.2.shards.damaged" in listing("saved")
     assert open_checkpoint("saved/step=2.ckpt").step == 2
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.EACCES, errno.ENOENT, None])
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_read_that_fails_is_no_damage(code, failures):
+    run_until_killed(2, True)
+    read, left = detection.read, [failures]
+
+    def flaky(path, *args, **kwargs):
+        if path.name.endswith(".shards") and left[0]:
+            left[0] -= 1
+            with reading(path):
+                raise OSError(code, "for a moment", str(path / "latest")) if code else OSError("for a moment")
+        return read(path, *args, **kwargs)
+
+    ending = pytest.raises(MemOptError, match="for a moment") if failures > 1 else nullcontext()
+    with mock.patch.object(detection, "read", flaky), ending:
+        run(1, True, ckpt_path="saved/step=1.ckpt")
+    assert left == [0] and not run(2, True, ckpt_path="last").model.losses
+    assert listing("saved") == ["last.ckpt", "step=1.ckpt", "step=2.ckpt"]
+
+
+def test_shards_that_lack_a_file_are_set_aside():
+    run_until_killed(2, True)
+    next(Path("saved/step=2.ckpt.2.shards").rglob("*.distcp")).unlink()
+    [notice] = run(1, True, ckpt_path="saved/step=1.ckpt").notices
+    assert "distcp" in notice and "step=2.ckpt.2.shards.damaged" in listing("saved")
 
 
 def test_leftovers_go_unless_someone_is_writing():

@@ -1,19 +1,37 @@
 """Shards and merges at a URL, and folders that cannot be written."""
 
+import gc
+import itertools
 import os
+import re
+import signal
+import threading
 from pathlib import Path
 
+import fsspec
 import lightning as L
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_memopt import AggregateCheckpoint, MemOptError
-from lightning_memopt.checkpoint import aggregate
+from lightning_memopt.checkpoint import aggregate, open_checkpoint
 from lightning_memopt.selfcheck.processes import free_port
+from lightning_memopt.waiting import wait_until
 from tests.callbacks.test_aggregate_checkpoint import listing, train
+from tests.fixtures.write import Fixture
 from tests.parallel.zero.test_checkpoints import assert_same_contents
 from tests.support.s3 import download, keys
-from tests.support.training import plain, world, zero
+from tests.support.training import assert_same_weights, plain, world, zero
+from tests.support.writers import read_all
+
+
+class Small(Fixture):
+    """Few tensors, as each costs the server a few requests."""
+
+    def training_step(self, *args):
+        self.log("score", -float(self.global_step))
+        return super().training_step(*args)
 
 
 def test_shards_replace_and_remove_each_other_as_on_a_disk(ranks, backends, bucket):
@@ -27,6 +45,88 @@ def test_shards_replace_and_remove_each_other_as_on_a_disk(ranks, backends, buck
     for name in listing(copy):
         aggregate(copy / name, "merged.ckpt", force=True)
         assert_same_contents("merged.ckpt", Path("plain", name))
+
+
+@pytest.mark.parametrize("stage", [None, 2])
+@pytest.mark.exhaustive_but("2")
+def test_aggregate_checkpoint_leaves_the_files_that_it_leaves_on_a_disk(ranks, bucket, stage):
+    def run(folder):
+        settings = {"every_n_train_steps": 1, "save_last": True, "monitor": "score", "safetensors": True}
+        saving = AggregateCheckpoint(folder, "{step}", **settings)
+        train(plain() if stage is None else zero(stage), saving, build=Small, steps=2)
+
+    ranks.run(2, lambda: (run(bucket), run("disk")))
+    assert keys(bucket) == keys("disk") == ["last.ckpt", "last.safetensors", "step=2.ckpt", "step=2.safetensors"]
+    copy = download(bucket)
+    assert_same_contents(copy / "last.ckpt", "disk/last.ckpt")
+    assert (copy / "last.safetensors").read_bytes() == Path("disk/last.safetensors").read_bytes()
+
+
+_WRITES = ("put_object", "copy_object", "complete_multipart_upload", "delete_object", "delete_objects")
+
+
+def _killed_at(point, saving, sharded, folder):
+    """Trains for two steps in a child, which gets SIGKILL before write number `point` of the second save."""
+    gc.freeze()
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1] == signal.SIGKILL
+    store, count = fsspec.get_filesystem_class("s3"), itertools.count()
+    call, is_armed = store._call_s3, threading.Event()
+
+    async def counted(self, method, *args, **kwargs):
+        if is_armed.is_set() and method in _WRITES and next(count) == point:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return await call(self, method, *args, **kwargs)
+
+    class Arming(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 1:
+                assert wait_until(lambda: tops(folder) == {"last.ckpt", "step=1.ckpt"}, 60)
+                is_armed.set()
+
+    try:
+        store._call_s3 = counted
+        train(zero(3, sharded_checkpoints=sharded), Arming(), saving, build=Small, steps=2)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def tops(folder):
+    return {key.partition("/")[0] for key in keys(folder)}
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("kind", "points"),
+    [(ModelCheckpoint, [4]), (ModelCheckpoint, range(99)), (AggregateCheckpoint, range(99))],
+    ids=["before latest", "shards", "merged"],
+)
+@pytest.mark.exhaustive_but("before latest")
+def test_a_kill_at_any_write_leaves_a_whole_checkpoint_and_blocks_no_name(ranks, bucket, kind, points):
+    def check():
+        torch.distributed.destroy_process_group()  # each child makes its own
+        expected, resumed_at = train("auto", build=Small, steps=3).model, []
+        for point in points:
+            folder, sharded = f"{bucket}/{point}", kind is ModelCheckpoint
+            first, second = (kind(folder, "{step}", every_n_train_steps=1, save_last=True) for _ in range(2))
+            if not _killed_at(point, first, sharded, folder):
+                break
+            run = train(zero(1, sharded_checkpoints=sharded), second, build=Small, steps=3, ckpt_path="last")
+            assert_same_weights(run.model, expected)
+            resumed_at.append(3 - len(run.model.losses))
+            # ModelCheckpoint numbers a name that is taken by a whole checkpoint, and forgets that one.
+            assert {"last.ckpt", "step=3.ckpt"} <= tops(folder), (point, keys(folder))
+            for name in tops(folder):
+                assert re.fullmatch(r"(last|step=\d(-v1)?)\.ckpt", name), (point, keys(folder))
+                read_all(open_checkpoint(f"{folder}/{name}"))
+                assert len(tops(f"{folder}/{name}")) == 2 or not sharded
+            assert open_checkpoint(f"{folder}/last.ckpt").step == 3
+        return resumed_at
+
+    [resumed_at] = ranks.run(1, check, timeout=900)
+    assert resumed_at == [1] if len(points) == 1 else set(resumed_at) == {1, 2} and len(resumed_at) > 12
 
 
 class NeverTraining(L.Callback):
@@ -55,8 +155,6 @@ def test_a_rank_that_cannot_reach_the_store_ends_all_before_training(ranks, buck
     closed = f"http://127.0.0.1:{free_port()}"
 
     def check():
-        import fsspec
-
         store = fsspec.get_filesystem_class("s3")
         if world()[0]:
             os.environ |= {"AWS_ENDPOINT_URL": closed, "AWS_MAX_ATTEMPTS": "1"}
