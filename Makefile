@@ -19,7 +19,7 @@ AS_T4 := $(EMULATED) CUDA_EMULATOR_CAPABILITY=75 $(PYTEST) -k "(16-mixed and not
 LINES := $(abspath build/lines)
 # The tests of what differs between Lightning's releases, or uses its private APIs.
 BY_LIGHTNING := _compat/test_features.py trainer/test_one_device.py budget/test_out_of_memory.py trainer/test_preemption.py \
-	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py
+	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py trainer/test_background_saves.py
 BY_RUNTIME := test_kernels.py test_rules.py test_runtime.py
 
 .PHONY: install demo test test-all test-quick emulator test-cuda test-cuda-core cuda-coverage test-gpu test-versions \

@@ -58,6 +58,7 @@ def rows(budget: str) -> list[Row]:
         Row("  with `dcp.async_save`", None, "dcp", plain, ranks=2),
         Row(ours := "Stage 3, one file", stage_3, ranks=2),
         Row("  with `AsyncCheckpointIO`", stage_3, "plugin", ours, ranks=2),
+        Row("  and a hook, for which it is gathered", stage_3, "hook", ours, ranks=2),
         Row("  with `AggregateCheckpoint`", stage_3, "aggregate", ours, ranks=2),
         Row(ours := "Stage 3, shards", shards, ranks=2),
         Row("  with `AsyncCheckpointIO`", shards, "plugin", ours, ranks=2),
@@ -80,6 +81,11 @@ class Layers(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters())
+
+
+class Hook(L.Callback):
+    def on_save_checkpoint(self, *_: Any) -> None:
+        pass
 
 
 class Saving(L.Callback):
@@ -130,8 +136,8 @@ def train(row: Row, rank: int, port: int, folder: str, layers: int, saves: int) 
         devices=row.ranks,
         strategy=plain if row.options is None else MemOptStrategy(engine="torch", **row.options),
         max_steps=steps,
-        plugins=[AsyncCheckpointIO()] * (row.how == "plugin"),
-        callbacks=[saving, *saving.merging],
+        plugins=[AsyncCheckpointIO()] * (row.how in ("plugin", "hook")),
+        callbacks=[saving, *saving.merging, *[Hook()] * (row.how == "hook")],
         enable_checkpointing=bool(saving.merging),
         use_distributed_sampler=False,
     )

@@ -31,7 +31,7 @@ TINY = {
     "logits": "--width 16 --tokens 512 --steps 1 --uses cross-entropy",
     "offload": "--families ResNet --steps 1",
     "report_cost": "--turns 1",
-    "saving": "--layers 1 --saves 1 --budget 2GiB --rows 2 3 4 12",
+    "saving": "--layers 1 --saves 1 --budget 2GiB --rows 2 3 4 13",
     "step": "--families Small --rows default --steps 1",
     "streaming": "2000 deepspeed --layers 2 --width 128 --tokens 16 --steps 1 --plot plot.svg",
     "zero": "bare-2 deepspeed-2 torch-2 --layers 1 --width 64 --tokens 8 --steps 1",

@@ -54,6 +54,7 @@ class Budgeting:
         self.budget = self.watch.budget = min(job.ranks.gather(self.watch.budget))
         self.asked = options.memory_budget.described(asked if self.hardware.is_on_host else self.budget)
         self.host_room = min(job.ranks.gather(_HOST_SHARE * HOST.share(HOST.free(), processes)))
+        self._beside_steps = loop.beside_steps() if device.is_host and job.training.is_fitting else 0
         self.baseline = Baseline(session)
         self.sharding = zero.as_set(options) if job.training.is_fitting or options.zero.shards_weights else UNSHARDED
         self.next_sharding: Sharding | None = None  # that the run must move to
@@ -260,7 +261,7 @@ class Budgeting:
         return self.baseline.held(planned)
 
     def _held(self) -> int:
-        return self.held() + self.watch.overhead
+        return self.held() + self.watch.overhead + self._beside_steps
 
     def gather(self, step: str) -> Callable[[Any], list[Any]]:
         return self._ranks.gather if step == TRAINING else lambda value: [value]

@@ -10,6 +10,9 @@ from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer, callbacks_of, users_hooks
 from lightning_memopt._compat.torch import has_users_step_hooks
 from lightning_memopt.budget.plan import DROPPING, IN_PARTS, UPDATES, WHOLE, Hardware
+from lightning_memopt.checkpoint.buckets import UPLOAD_BYTES
+from lightning_memopt.checkpoint.paths import as_path, is_local
+from lightning_memopt.device.paging import WINDOW_WITH_LATENCY
 from lightning_memopt.errors import PlanningError
 from lightning_memopt.options import Options
 
@@ -38,6 +41,15 @@ class Loop:
 
     def hardware(self, options: Options) -> Hardware:
         return hardware_for(self._trainer, options)
+
+    def beside_steps(self) -> int:
+        """Returns the host memory that a write in the background takes while a step runs. Ours to a disk takes none."""
+        trainer, savers = self._trainer, callbacks_of(self._trainer, "ModelCheckpoint")
+        if not lightning.has_async_io(trainer):
+            savers = [each for each in savers if getattr(each, "saves_shards", False)]
+        if savers and not lightning.has_default_io(trainer):  # a plugin reads the copy through a mapping
+            return WINDOW_WITH_LATENCY
+        return UPLOAD_BYTES * any(not is_local(as_path(each.dirpath or trainer.default_root_dir)) for each in savers)
 
     def exact_updates(self, optimizers: Sequence[Optimizer]) -> tuple[str, ...]:
         """Returns those of `UPDATES` that no hook and no setting could tell from an update as a whole.

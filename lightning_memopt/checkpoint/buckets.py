@@ -11,6 +11,7 @@ from fsspec import AbstractFileSystem
 
 _MIB = 1 << 20
 _PART = 8 * _MIB
+UPLOAD_BYTES = 3 * _PART  # in fsspec's buffer, in the request and in the socket's
 # A part is at least this share of what came before it. S3's limit of 10,000 parts is then beyond its largest object.
 _GROWTH = 1 / 1250
 _SECONDS_UNTIL_STALE = 24 * 3600

@@ -235,7 +235,7 @@ class Saver:
     def remove(self, url: Any) -> None:
         trainer, is_first = self.run.trainer, self.run.ranks.rank == 0
         if is_first and has_default_io(trainer):
-            self.background.then(partial(folders.remove, as_path(url)))
+            self.background.then(partial(folders.remove, as_path(url).absolute()))
         elif is_first:
             self.background.then(partial(base_io(trainer).remove_checkpoint, url))
 

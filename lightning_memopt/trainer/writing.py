@@ -44,8 +44,8 @@ class Writing:
             return pickles
 
         if later and (snapshot := self._snapshot(pickled)):
-            job = partial(self._write_snapshot, snapshot, pickles, url, plugin, storage_options)
-            self.background.write(url, job)
+            place = url if plugin else as_path(url).absolute()  # the process may change its folder meanwhile
+            self.background.write(url, partial(self._write_snapshot, snapshot, pickles, place, plugin, storage_options))
             return
         with ranks.writing(url):
             if ranks.rank == 0 and plugin:
@@ -70,7 +70,7 @@ class Writing:
 
     def shards(self, files: RankFiles, url: Any, *, later: bool, merging: bool) -> None:
         """The folder takes its name once every rank's files are whole. With `merging` it becomes one file instead."""
-        destination, exchange = as_path(url), self.background.exchange
+        destination, exchange = as_path(url).absolute(), self.background.exchange
         if not (later and (snapshot := self._snapshot(files.pickles))):
             self._write_folder(files, destination, partial(self._together, destination), merging)
             return
@@ -128,7 +128,7 @@ class Writing:
             try:
                 snapshot = self._latest = Snapshot(pickles(), session, self._room - held)
             except OSError as error:
-                obstacle = f"{error.strerror or error}. Set offload_path to a folder on a local disk with room"
+                obstacle = f"{error.strerror or error}. Put offload_path, or else default_root_dir, on a disk with room"
             except (pickle.PicklingError, TypeError, AttributeError) as error:  # a CheckpointIO may not need to
                 obstacle = f"it cannot be pickled ({error})"
         if not (obstacle := next(filter(None, self._run.ranks.gather(obstacle)), None)):

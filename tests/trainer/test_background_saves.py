@@ -26,7 +26,8 @@ from tests.callbacks.test_aggregate_checkpoint import Scored, listing, train
 from tests.parallel.zero.test_checkpoints import assert_same_contents
 from tests.support.models import Stack, attending
 from tests.support.s3 import download
-from tests.support.training import plain, planned, world, zero
+from tests.support.training import assert_same_weights, fit, plain, planned, world, zero
+from tests.support.writers import BATCHES, Assorted
 
 
 def in_background(strategy, *callbacks, io=None, **settings):
@@ -146,6 +147,24 @@ def test_so_does_each_kind_of_save_on_two_ranks(ranks, backends, where, request)
 def test_and_under_tensor_parallelism(ranks, backends, stage, sharded):
     ranks.run(2, lambda: saved_at_step_3("saved", planned(stage, sharded_checkpoints=sharded), build=attending))
     assert_is_step_3("saved/a.ckpt", expected_at_step_3(attending))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.exhaustive
+def test_a_save_within_an_accumulation_window_has_its_gradients(ranks, backends, sharded):
+    class Saving(L.Callback):
+        def on_train_batch_end(self, trainer, model, outputs, batch, index):
+            if index == 0:
+                trainer.save_checkpoint("a.ckpt")
+
+    def check():
+        settings = {"accumulate_grad_batches": 3, "plugins": [AsyncCheckpointIO()]}
+        unbroken = fit(Assorted, zero(3, sharded_checkpoints=sharded), BATCHES, callbacks=[Saving()], **settings)
+        resumed = fit(Assorted, zero(2), BATCHES, ckpt_path="a.ckpt", accumulate_grad_batches=3, seed=1)
+        assert len(resumed.model.losses) == 2
+        assert_same_weights(resumed.model, unbroken.model)
+
+    ranks.run(2, check)
 
 
 def test_ranks_that_share_no_folder_still_save_one_file(ranks):
@@ -303,7 +322,15 @@ def test_aggregate_checkpoint_under_ddp_takes_the_plugin(ranks):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("options", [{}, {"offload_path": "scratch", "offload": "optimizer"}], ids=["memory", "disk"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sharded_checkpoints": True},
+        {"sharded_checkpoints": True, "offload_path": "scratch", "offload": "optimizer"},
+    ],
+    ids=["file", "shards", "disk"],
+)
 def test_a_snapshot_takes_nothing_of_the_device(options):
     class Saving(L.Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -313,6 +340,6 @@ def test_a_snapshot_takes_nothing_of_the_device(options):
             trainer.save_checkpoint("a.ckpt")
             self.rise = device.peak() - before
 
-    strategy = zero(1 if options else 0, sharded_checkpoints=True, **options)
+    strategy = zero(3 if options else 0, **options)
     in_background(strategy, saving := Saving(), ModelCheckpoint(save_top_k=0), build=lambda: Stack(width=64), steps=2)
     assert saving.rise == 0 and open_checkpoint("a.ckpt").step == 2
