@@ -18,7 +18,6 @@ from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import detach_reducer, has_users_step_hooks
 from lightning_memopt.blocks.guard import MemoryGuard
-from lightning_memopt.checkpoint import folders
 from lightning_memopt.errors import ConfigurationError, Notices
 from lightning_memopt.optim.parameters import weights_of
 from lightning_memopt.options import Options
@@ -29,7 +28,6 @@ from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.report import Report
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import callbacks, preemption
-from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.checkpoint_broadcast import same_checkpoint
 from lightning_memopt.trainer.loop import batches_left, training_of
 from lightning_memopt.trainer.progress import Progress
@@ -121,9 +119,6 @@ class Run:
         trainer, session = self.trainer, self.session
         session.job.training = training_of(trainer)  # `setup` hooks may have changed it
         _require_replayable(trainer, session.options)
-        if self.is_fitting and self.ranks.rank == 0:
-            for folder in folders_of(trainer, *trainer.checkpoint_callbacks):
-                folders.remove_leftovers(folder)
         if self.ranks.tensor.size > 1:
             self._tensor = TensorParallelLoop(trainer, session, self.notices)
 

@@ -35,6 +35,7 @@ from lightning_memopt.parallel.zero.interface import Activity, Job, ShardedSave
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import probing
 from lightning_memopt.trainer.background import Background
+from lightning_memopt.trainer.callbacks import folders_of
 from lightning_memopt.trainer.model_checkpoints import ModelCheckpoints
 from lightning_memopt.trainer.run import Run
 from lightning_memopt.trainer.staging import note_as_copy
@@ -87,12 +88,17 @@ class Saver:
                 stack.enter_context(attributes(trainer, save_checkpoint=save))
             yield
 
-    def require_writable_folders(self) -> None:
+    def prepare_folders(self) -> None:
+        """Raises unless the callbacks can save, and removes what killed runs have left."""
         trainer, ranks = self.run.trainer, self.run.ranks
         for callback in callbacks_of(trainer, "ModelCheckpoint") if has_default_io(trainer) else ():
             if (callback.save_top_k or callback.save_last) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 by_all = (self._is_sharded or getattr(callback, "saves_shards", False)) and self.run.session.is_sharded
                 probing.require_writable(checkpoint_folder(callback, trainer), ranks.rank, ranks.gather, by_all=by_all)
+        if ranks.rank == 0:
+            with suppress(OSError):  # a plugin may have its own way to its store
+                for folder in folders_of(trainer, *trainer.checkpoint_callbacks):
+                    folders.remove_leftovers(folder)
 
     @property
     def has_run(self) -> bool:

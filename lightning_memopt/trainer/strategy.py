@@ -193,7 +193,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
             self._run.hold(self._checkpoints.fitting())
         self._run.set_up(partial(super().setup, trainer))
         if self._run.is_fitting:
-            self._checkpoints.require_writable_folders()
+            self._checkpoints.prepare_folders()
 
     def model_to_device(self) -> None:
         if self._current and self._current.session.settings.shards_weights:

@@ -144,9 +144,9 @@ def test_a_folder_that_cannot_be_written_is_refused_before_training(ranks, bucke
             for strategy in strategies:
                 with pytest.raises(MemOptError, match=f"Checkpoints cannot be written to .*saved: .*{cause}"):
                     train(strategy(), NeverTraining(), kind(folder))
-        with pytest.raises(MemOptError, match=r"Rank 1 cannot write shards to memory://own.*does not see"):
-            train(zero(2, sharded_checkpoints=True), NeverTraining(), kind("memory://own"))
-        assert keys("memory://own") == []
+        with pytest.raises(MemOptError, match=r"Rank 1 cannot write shards to memory://unshared.*does not see"):
+            train(zero(2, sharded_checkpoints=True), NeverTraining(), kind("memory://unshared"))
+        assert keys("memory://unshared") == []
 
     ranks.run(2, check)
 
