@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -40,6 +41,8 @@ _MALFORMED: tuple[type[Exception], ...] = (
     struct.error,
 )
 
+_fetched: ContextVar[tuple[Path, int, memoryview] | None] = ContextVar("fetched", default=None)
+
 
 class _Named(CheckpointError):
     """Already says which file it is about."""
@@ -63,7 +66,7 @@ def reading(path: Path) -> Iterator[None]:
 
 def inside(folder: Path, relative: str) -> Path:
     """A file or folder that the checkpoint names. Neither `..` nor a link may lead out of `folder`."""
-    is_url = "://" in relative or "::" in relative or (isinstance(folder, Url) and relative.startswith("/"))
+    is_url = isinstance(folder, Url) and ("://" in relative or relative.startswith("/"))
     if is_url or not (path := folder / relative).resolve().is_relative_to(folder.resolve()):
         raise CheckpointError(f"{relative!r} leads outside the checkpoint.")
     return path.resolve() if isinstance(folder, Url) else path  # a store takes `..` for a name
@@ -110,13 +113,18 @@ def require_ranks(present: Sequence[int], count: Any, what: str) -> None:
 
 def read_into(path: Path, offset: int, buffer: memoryview) -> None:
     """Fills `buffer` from byte `offset` on. A store is asked for these bytes and no others."""
+    if (held := _fetched.get()) and held[0] == path and 0 <= (at := offset - held[1]) <= len(held[2]) - len(buffer):
+        buffer[:] = held[2][at : at + len(buffer)]
+        return
     with reading(path):
         if isinstance(path, Url):
             for done in range(0, len(buffer), REQUEST_BYTES):
                 part = buffer[done : done + REQUEST_BYTES]
                 with path.asking() as filesystem:
                     data = filesystem.cat_file(path.path, start=offset + done, end=offset + done + len(part))
-                if len(data) != len(part):
+                if len(data) > len(part):
+                    raise StorageError(f"{path} cannot be read in parts: its server sends it whole. Download it.")
+                if len(data) < len(part):
                     raise DamagedCheckpointError(f"{path} is truncated.")
                 part[:] = data
             return
@@ -126,6 +134,17 @@ def read_into(path: Path, offset: int, buffer: memoryview) -> None:
                 if not (count := file.readinto(buffer)):
                     raise DamagedCheckpointError(f"{path} is truncated.")
                 buffer = buffer[count:]
+
+
+@contextmanager
+def fetched(path: Path, offset: int, length: int) -> Iterator[None]:
+    """One request serves all reads of this range within the context."""
+    read_into(path, offset, data := memoryview(bytearray(length)))
+    token = _fetched.set((path, offset, data))
+    try:
+        yield
+    finally:
+        _fetched.reset(token)
 
 
 class FileRange(io.RawIOBase):

@@ -13,7 +13,7 @@ import torch
 from lightning_memopt.checkpoint import arrays, configs, pickling, torch_writer
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.plain import Simplifier, classes_in, replaced
-from lightning_memopt.checkpoint.state import LogicalState
+from lightning_memopt.checkpoint.state import LOST_OBJECTS, OWN_KEY, LogicalState
 from lightning_memopt.checkpoint.unpickling import Global, StandIn
 from lightning_memopt.errors import CheckpointError, MemOptError, UntrustedCheckpointError, listed
 
@@ -37,10 +37,8 @@ def restore_state(
     state.extra_state = entries.pop("state_dict")
     for optimizer, (groups, moments) in zip(state.optimizers, entries.pop("optimizer_states"), strict=True):
         optimizer.groups, optimizer.state = groups, moments
-    state.trainer |= entries
-    state._lost_objects = {}
-    used = [*chosen, "state_dict", *["optimizer_states"] * bool(state.optimizers)]
-    require_none_lost(state.trainer, path, used)
+    state.trainer |= {OWN_KEY: Simplifier()(trainer.get(OWN_KEY, {}))} | entries  # without the note of what it lost
+    require_none_lost(state.trainer, path, [*chosen, "state_dict", *["optimizer_states"] * bool(state.optimizers)])
 
 
 def restored(
@@ -64,7 +62,7 @@ def restored(
 
 
 def require_none_lost(checkpoint: Mapping[str, Any], path: Path, keys: Container[str]) -> None:
-    for key, classes in lightning.own_section(checkpoint).get("lost_objects", {}).items():
+    for key, classes in lightning.own_section(checkpoint).get(LOST_OBJECTS, {}).items():
         if key in keys:
             raise CheckpointError(
                 f"{path} cannot be resumed: `memopt aggregate` made it, and left out the objects of {listed(classes)} "

@@ -30,7 +30,7 @@ class Url(ProxyUPath):
 
     def _anew(self) -> UPath:
         """A `UPath` keeps its file system, which may not be used after a fork."""
-        return UPath(self.path, protocol=self.protocol, **self.storage_options)
+        return self.__wrapped__.joinpath()
 
     @contextmanager
     def asking(self) -> Iterator[Any]:

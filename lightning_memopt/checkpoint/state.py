@@ -12,6 +12,8 @@ from lightning_memopt.checkpoint.checksums import Checksums
 from lightning_memopt.checkpoint.plain import Simplifier, classes_in, loaded
 from lightning_memopt.checkpoint.tensors import StoredTensor
 
+OWN_KEY, LOST_OBJECTS = "memopt", "lost_objects"
+
 # The keys of a group that say how an optimizer computes, which is for each run to choose.
 IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
@@ -61,7 +63,6 @@ class LogicalState:
     unknown_objects: dict[str, list[str]] = field(default_factory=dict)
     unread_optimizer: str | None = None
     _as_read: Any = field(default=None, repr=False, compare=False)  # `trainer`, `extra_state` and the optimizers
-    _lost_objects: dict[str, list[str]] = field(default_factory=dict, repr=False, compare=False)  # that a run needs
     _configs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # entries of `trainer`, as read
     _classes_in_configs: list[str] = field(default_factory=list, repr=False, compare=False)  # besides OmegaConf's
     _checksums: Checksums = field(default_factory=Checksums, repr=False, compare=False)
@@ -90,9 +91,11 @@ class LogicalState:
             self.trainer[key] = (simplify := Simplifier())(value)
             if simplify.unknown:
                 self.unknown_objects[key] = list(simplify.unknown)
-        for key, value in (trainer | {"state_dict": extra_state, "optimizer_states": optimizers}).items():
-            if configs.is_needed(key, trainer) and (classes := classes_in(value)):
-                self._lost_objects[key] = classes
+        entries = trainer | {"state_dict": extra_state, "optimizer_states": optimizers}
+        needed = {key: classes_in(value) for key, value in entries.items() if configs.is_needed(key, trainer)}
+        if lost := {key: classes for key, classes in needed.items() if classes}:  # so no run resumes what is merged
+            section = self.trainer.get(OWN_KEY, {})
+            self.trainer[OWN_KEY] = section | {LOST_OBJECTS: section.get(LOST_OBJECTS, {}) | lost}
 
     @property
     def ties(self) -> dict[str, str]:

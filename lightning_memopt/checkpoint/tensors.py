@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ class StoredTensor(ABC):
             block = self.read_flat(start, min(start + at_once, self.numel))
             yield from block.split(elements) if len(block) > elements else [block]
 
-    @property
+    @cached_property
     def block_bytes(self) -> int:
         """How much to read at a time: more from a store, where each request waits for its answer."""
         return max((source.block_bytes for source, _, _ in self.runs(0, self.numel)), default=CHUNK_BYTES)
@@ -92,7 +93,7 @@ class InFile(StoredTensor):
         self.path, self.offset, self.shape, self.dtype = path, offset, torch.Size(shape), dtype
         self._checksums = checksums
 
-    @property
+    @cached_property
     def block_bytes(self) -> int:
         return CHUNK_BYTES if is_local(self.path) else REQUEST_BYTES
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from lightning_memopt import MemOptError
 from lightning_memopt.checkpoint import detection, open_checkpoint, verification
@@ -80,6 +81,16 @@ def test_a_tensor_takes_one_request_and_no_more_bytes_than_it_has(bucket):
         assert main(["aggregate", url, "merged.safetensors"]) == 0
     assert len(requests) < len(saved) + 25
     assert Path("saved.ckpt").stat().st_size - 10_000 < sum(requests) < Path("saved.ckpt").stat().st_size + 20_000
+
+
+def test_a_chunk_of_dcp_takes_one_request(bucket):
+    saved = {f"weight{index}": torch.rand(4096) for index in range(100)}
+    with pytest.warns(UserWarning, match="torch.distributed is"):
+        dcp.save({"model": saved}, checkpoint_id="saved")
+    url = upload("saved", f"{bucket}/saved")
+    with s3.counting() as requests:
+        torch.testing.assert_close({name: each.read() for name, each in open_checkpoint(url).weights.items()}, saved)
+    assert len(requests) < len(saved) + 50
 
 
 @pytest.mark.parametrize(

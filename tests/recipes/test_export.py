@@ -4,15 +4,21 @@ import copy
 import json
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from lightning_memopt import MemOptError
+from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.device import HOST, heap
 from lightning_memopt.device.footprint import MIB
 from lightning_memopt.recipes import pretrained
+from lightning_memopt.recipes.export import ExportPretrained
 from lightning_memopt.recipes.lora import LoraCausalLM
+from tests.support.s3 import download, keys
+from tests.support.training import make_trainer
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = SMALL | {"model_type": "llama"}
@@ -98,3 +104,17 @@ def test_an_export_needs_less_memory_than_one_weight(dtype):
     before = HOST.in_use()
     module.save_pretrained(Path("ours"))
     assert HOST.peak() - before < 48 * MIB < Path("ours/model.safetensors").stat().st_size / 5
+
+
+def test_an_export_to_a_bucket_replaces_the_one_before_and_is_tried_before_training(bucket):
+    (module := L.LightningModule()).net = AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA))
+    trainer, export = make_trainer("auto"), ExportPretrained(f"{bucket}/out")
+    with pytest.raises(MemOptError, match=r"cannot be written.*does not exist"):
+        ExportPretrained(f"{bucket}-typo/out").on_fit_start(trainer, module)
+    as_path(f"{bucket}/out/model.safetensors.index.json").write_text("of an earlier export")
+    export.on_fit_start(trainer, module)
+    assert keys(bucket) == ["out/model.safetensors.index.json"]
+    export.on_fit_end(trainer, module)
+    assert "out/model.safetensors.index.json" not in keys(bucket)
+    loaded = AutoModelForCausalLM.from_pretrained(download(f"{bucket}/out"))
+    torch.testing.assert_close(loaded.state_dict(), module.net.state_dict())

@@ -18,7 +18,7 @@ from tests.fixtures.write import Fixture
 from tests.support import s3
 from tests.support.damage import flip_value, left_by_a_killed_job
 from tests.support.models import tokens
-from tests.support.training import assert_same_weights, fit, make_trainer, zero
+from tests.support.training import assert_same_weights, fit, make_trainer, world, zero
 from tests.support.writers import BATCHES
 from tests.trainer.test_saving_to_a_bucket import NeverTraining
 
@@ -76,6 +76,21 @@ def test_damage_in_a_piece_that_one_rank_reads_stops_all(ranks, bucket, sharded,
             fit(Wide, zero(stage), WIDE, callbacks=[NeverTraining(), ResumeFromShards(url)])
 
     ranks.run(2, check)
+
+
+def test_a_request_that_fails_on_one_rank_in_the_middle_of_a_load_stops_all(ranks, bucket):
+    fit(Wide, zero(0), WIDE).trainer.save_checkpoint(url := f"{bucket}/saved.ckpt")
+
+    def count():
+        with s3.counting() as requests:
+            fit(Wide, zero(1), WIDE, ckpt_path=url)
+        return next(index for index, size in enumerate(requests) if size > 400_000)  # its half of a weight
+
+    def check(failing):
+        with s3.counting(failing if world()[0] else None), pytest.raises(StorageError, match="EndpointConnection"):
+            fit(Wide, zero(1), WIDE, ckpt_path=url, max_epochs=2, callbacks=[NeverTraining()])
+
+    ranks.run(2, check, ranks.run(2, count)[1])
 
 
 def saving_in(folder, kind=ModelCheckpoint, **settings):

@@ -142,7 +142,8 @@ def test_a_merge_that_left_an_object_out_gives_only_its_tensors(state):
     save_with(state, "shards", "./saved.ckpt")
     aggregate("saved.ckpt", "merged.ckpt")
     aggregate("merged.ckpt", "again.ckpt")
-    for path, trusted in (("merged.ckpt", False), ("again.ckpt", True)):
+    aggregate("saved.ckpt", "universal", to="deepspeed")
+    for path, trusted in (("merged.ckpt", False), ("again.ckpt", True), ("universal", False)):
         with pytest.raises(MemOptError, match=f"left out the objects of .*{type(state).__name__} under `callbacks`"):
             state_from(path, trusted=trusted)
     assert fit(Stack, zero(0), BATCHES, callbacks=[ResumeFromShards("merged.ckpt")]).trainer.global_step == 4

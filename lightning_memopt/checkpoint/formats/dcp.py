@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 
 from lightning_memopt.checkpoint import torch_reader, unpickling
 from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32
-from lightning_memopt.checkpoint.files import REQUEST_BYTES, FileRange, checked_shape, inside, reading
+from lightning_memopt.checkpoint.files import REQUEST_BYTES, FileRange, checked_shape, fetched, inside, reading
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.checkpoint.plain import mapped
@@ -28,15 +29,17 @@ TENSOR_SECTIONS = ("state_dict", "optimizer_states", "current_model_state")  # o
 _TOKEN_LENGTH = 32
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?:_(\d+))?")
 
+_Place = tuple[Path, int, int]  # a file, an offset and a length
+
 
 class _Unopened(StoredTensor):
     """A chunk in a store. Each is an archive of its own, which only a rank that reads from it opens."""
 
     block_bytes = REQUEST_BYTES
 
-    def __init__(self, load: Callable[[], Any], shape: Sequence[int], dtype: torch.dtype, key: str) -> None:
+    def __init__(self, load: Callable[[], Any], place: _Place, shape: Any, dtype: torch.dtype, key: str) -> None:
         self.shape, self.dtype = torch.Size(checked_shape(shape)), dtype
-        self._load, self._key, self._owner = load, key, Checksums.current()
+        self._load, self._place, self._key, self._owner = load, place, key, Checksums.current()
         self._stored: StoredTensor | None = None
         self._owner.unopened.append(self._opened)
 
@@ -50,7 +53,9 @@ class _Unopened(StoredTensor):
         return self._stored
 
     def read_flat(self, start: int, stop: int) -> torch.Tensor:
-        return self._opened().read_flat(start, stop)
+        is_one_request = self._stored is None and stop - start == self.numel and self._place[2] <= REQUEST_BYTES
+        with fetched(*self._place) if is_one_request else nullcontext():
+            return self._opened().read_flat(start, stop)
 
     def checksums(self, start: int = 0, stop: int | None = None) -> Iterator[Checksum]:
         return self._opened().checksums(start, stop)
@@ -99,7 +104,7 @@ class Index:
         if place["offset"] + place["length"] > size:
             raise DamagedCheckpointError(f"{path} is truncated.")
         dtype = properties.attributes.get("dtype") or properties.state[0]
-        return corner, _Unopened(load, chunk["sizes"], dtype, key)
+        return corner, _Unopened(load, (path, place["offset"], place["length"]), chunk["sizes"], dtype, key)
 
     def tensor(self, key: str) -> StoredTensor:
         return Tiled(self.tiles(key), self.shape(key), key)

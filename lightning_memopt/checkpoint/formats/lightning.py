@@ -17,11 +17,11 @@ from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.lazy import as_stored
 from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.plain import bounded, loaded
-from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.state import OWN_KEY, LogicalState, OptimizerState
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
 
-KEY = "memopt"
+KEY = OWN_KEY
 # Version 1 has no "shuffle", "sampler_state" or "generator_state" in its position in the data.
 # Version 2 has no DCP folders, and no checksums but those of `torch.save`'s format.
 # Version 3 has no "sharding", and has OmegaConf's containers among the hyper-parameters as resolved dicts and lists.
@@ -130,8 +130,6 @@ def as_checkpoint(state: LogicalState, read: Callable[[StoredTensor], Any]) -> d
         checkpoint.setdefault("lr_schedulers", [])
         names = [optimizer.names if optimizer.has_names else None for optimizer in state.optimizers]
         note(checkpoint, parameter_names=names)
-    if lost := {key: classes for key, classes in state._lost_objects.items() if key in checkpoint}:
-        note(checkpoint, lost_objects=lost)
     return checkpoint
 
 
