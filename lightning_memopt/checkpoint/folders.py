@@ -56,15 +56,18 @@ def begin(destination: Path, *, is_hidden: bool = False) -> Draft:
     return Draft(str(partial), str(destination / (TAG if is_alone else f"{TAG}-{uuid.uuid4().hex[:8]}")))
 
 
-def publish(inner: Path, destination: Path) -> None:
-    """No rename replaces a folder. So an existing checkpoint gains a second inner folder, and then `latest` moves."""
+def publish(inner: Path, destination: Path) -> Path:
+    """Returns where `inner` is now.
+
+    No rename replaces a folder. So an existing checkpoint gains a second inner folder, and then `latest` moves.
+    """
     if is_local(destination) and (destination.is_symlink() or not _require_ours(destination)):
         _write(inner.with_name(LATEST), TAG)
         if destination.is_file() or destination.is_symlink():
             destination.unlink()
         inner.parent.rename(destination)
         sync_folder(destination.parent)
-        return
+        return destination / TAG
     previous = _named(destination)
     if is_local(destination):
         moved = destination / (f"{TAG}-next" if previous == TAG else TAG)
@@ -75,6 +78,7 @@ def publish(inner: Path, destination: Path) -> None:
         buckets.unlink(destination)
     if previous and previous != inner.name and _TAGS.fullmatch(previous):
         remove(destination / previous)
+    return inner
 
 
 def finish(partial: Path, inner: Path) -> None:

@@ -142,10 +142,15 @@ def is_web_address(location: Any) -> bool:
     return str(location).startswith(("http://", "https://"))
 
 
-def identity(file: Path) -> tuple[Any, ...]:
-    """Any write to the file changes this, and its writer cannot set it back. The first entry is this machine's own."""
-    if isinstance(file, Url):
-        with file.asking() as filesystem:
-            return str(file), filesystem.ukey(file.path)
-    status = file.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+def identity(path: Path) -> tuple[Any, ...]:
+    """Any write to the file, or to a file in the folder, changes this, and its writer cannot set it back.
+
+    The first entry is this machine's own.
+    """
+    if isinstance(path, Url):
+        with path.asking() as filesystem:
+            about = filesystem.info(path.path)
+            return str(path), repr(filesystem.ls(path.path, detail=True) if about["type"] == "directory" else about)
+    status = path.stat()
+    inside = tuple(map(identity, filter(Path.is_file, sorted(path.iterdir())))) if path.is_dir() else status.st_ctime_ns
+    return status.st_dev, status.st_ino, status.st_size, inside

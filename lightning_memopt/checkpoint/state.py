@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,10 +67,8 @@ class LogicalState:
     _checksums: Checksums = field(default_factory=Checksums, repr=False, compare=False)
 
     @classmethod
-    def of(
-        cls, format: str, state_dict: Mapping[str, Any], trainer: Mapping[str, Any], source: Path | None, **rest: Any
-    ) -> "LogicalState":
-        """From what was unpickled. `source` is the file that `trainer` came from."""
+    def of(cls, format: str, state_dict: Mapping[str, Any], trainer: Mapping[str, Any], **rest: Any) -> "LogicalState":
+        """From what was unpickled."""
         weights = {name: value for name, value in state_dict.items() if isinstance(value, StoredTensor)}
         extra_state = {name: value for name, value in state_dict.items() if name not in weights}
         state = cls(format, weights, trainer=dict(trainer), extra_state=extra_state, **rest)

@@ -67,7 +67,7 @@ def _read(
             reader, location = detection.locate(path)
         except MissingCheckpointError as error:
             raise MissingCheckpointError(f"Checkpoint file not found: {url}. {error}") from None
-        is_ours = is_trusted(location)  # as for the tuners, and for "best"
+        is_ours = run.ranks.rank == 0 and is_trusted(location)  # as for the tuners, and for "best"
         is_archive = reader is lightning_format.read and starts_with(location, ZIP_MAGIC)
         # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.
         is_mapped = is_archive and is_local(location) and location.stat().st_size < psutil.virtual_memory().total

@@ -12,6 +12,7 @@ from lightning_memopt._compat.lightning import Stage, Trainer, TrainingLoop
 from lightning_memopt.device.random import RandomState, keeping_random_state, random_state, set_random_state
 from lightning_memopt.errors import CheckpointError
 from lightning_memopt.session import Session
+from lightning_memopt.trainer import verifying
 from lightning_memopt.trainer.accumulation import Window
 from lightning_memopt.trainer.data.position import DataPosition
 from lightning_memopt.trainer.metrics import Metrics
@@ -160,7 +161,8 @@ class Progress:
             if self._restore_data(saved, place):
                 place = place | {"stage": Stage.NOTHING}
             elif gradients:
-                self.window.restore(gradients)
+                with verifying.as_read(self._trainer, self._ranks):
+                    self.window.restore(gradients)
                 self._on_gradients()
         self._has_begun = True
         # Raising a limit says that the user wants more.

@@ -25,7 +25,7 @@ Together = Callable[[Callable[[], Any], Callable[[list[Any]], Any]], Any]
 
 
 class Writing:
-    """Build it, and call each method, on every rank. `written` gains the identity of each ordinary file."""
+    """Build it, and call each method, on every rank. `written` gains the identity of each checkpoint."""
 
     def __init__(self, run: Run, written: set[Hashable]) -> None:
         self.background = Background(run.ranks, run.notices)
@@ -101,7 +101,7 @@ class Writing:
                 aggregation.write_as_checkpoint(detection.read(inner, Hints(), keeps_objects=True), destination)
                 self._written.add(identity(destination))
             else:
-                folders.publish(inner, destination)
+                self._written.add(identity(folders.publish(inner, destination)))
 
         try:
             together(partial(files.write, inner), finish)

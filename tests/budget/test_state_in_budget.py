@@ -8,6 +8,7 @@ import torch
 
 from tests.budget.test_budget_holds import MIB, assert_holds, in_new_process, train
 from tests.support.models import Residual, Stack, Task, tokens
+from tests.support.training import fit, zero
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
@@ -36,6 +37,16 @@ def clipped():
 def test_what_does_not_fit_goes_to_the_folder(room, least, most):
     report = assert_holds(BuiltLate, tokens()[:3], room=room * WEIGHTS, offload_path="disk", settings=clipped)
     assert least <= report.offloaded_state / MIB / WEIGHTS <= most
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_resume_from_a_bucket_stays_within_it(bucket, sharded):
+    fit(BuiltLate, zero(1, sharded_checkpoints=sharded), tokens()[:1]).trainer.save_checkpoint(f"{bucket}/saved.ckpt")
+    resuming = partial(dict, ckpt_path=f"{bucket}/saved.ckpt", max_epochs=2)
+    outcome = in_new_process(train, BuiltLate, tokens()[:1], 2 * WEIGHTS, settings=resuming, offload_path="disk")
+    assert outcome["peak"] <= outcome["budget"], outcome["report"]
+    assert outcome["losses"] == pytest.approx(fit(BuiltLate, "auto", tokens()[:1], max_epochs=2).model.losses[1:])
 
 
 @pytest.mark.exhaustive

@@ -13,6 +13,7 @@ import torch
 from lightning_memopt import AggregateCheckpoint, MemOptError, ResumeFromShards
 from lightning_memopt._compat.lightning import trusting_checkpoints
 from lightning_memopt.checkpoint import aggregate
+from lightning_memopt.checkpoint.paths import as_path
 from tests.support.models import Stack, Task, tokens
 from tests.support.training import assert_same_weights, fit, loader, make_trainer, plain, zero
 
@@ -128,12 +129,14 @@ def test_containers_keep_their_classes(memory, layout, is_url):
     assert repr(state_from(path)) == repr(state)
 
 
-def test_a_strategy_trusts_its_own_shards_until_they_change():
-    trainer = save_with(Decay(torch.tensor(0.5)), "shards", "./saved.ckpt")
-    trainer.validate(dataloaders=loader(BATCHES), ckpt_path="saved.ckpt")
-    (file := Path("saved.ckpt/checkpoint/meta.pt")).write_bytes(file.read_bytes())
+@pytest.mark.parametrize("root", [".", "memory", "bucket"])
+def test_a_strategy_trusts_its_own_shards_until_they_change(request, root):
+    path = f"{root if root == '.' else request.getfixturevalue(root)}/saved.ckpt"
+    trainer = save_with(Decay(torch.tensor(0.5)), "shards", path)
+    trainer.validate(dataloaders=loader(BATCHES), ckpt_path=path)
+    (file := as_path(path) / "checkpoint/meta.pt").write_bytes(file.read_bytes().replace(b"archive/", b"archivE/"))
     with pytest.raises(pickle.UnpicklingError):
-        trainer.validate(dataloaders=loader(BATCHES), ckpt_path="saved.ckpt")
+        trainer.validate(dataloaders=loader(BATCHES), ckpt_path=path)
 
 
 @pytest.mark.filterwarnings("ignore:.*only their class names are kept")

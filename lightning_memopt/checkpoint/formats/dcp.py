@@ -125,7 +125,7 @@ def read(folder: Path) -> LogicalState:
     source = inside(folder, REST)
     rest = torch_reader.load(source) if source.exists() else {}
     if "token" in lightning.own_section(rest):
-        return _read_ours(folder, rest, source)
+        return _read_ours(folder, rest)
     index = Index(folder)
     if any(index.tokens().values()):
         raise CheckpointError(f"its {REST} is missing, or is from another save.")
@@ -142,10 +142,10 @@ def read(folder: Path) -> LogicalState:
     trainer |= rest
     ranks = {match[1] for place in index.places.values() if (match := re.match(r"__(\d+)_", place["relative_path"]))}
     topology = {"world_size": len(ranks)}
-    return LogicalState.of("PyTorch DCP", weights, trainer, source, optimizers=optimizers, topology=topology)
+    return LogicalState.of("PyTorch DCP", weights, trainer, optimizers=optimizers, topology=topology)
 
 
-def _read_ours(folder: Path, rest: dict[str, Any], source: Path) -> LogicalState:
+def _read_ours(folder: Path, rest: dict[str, Any]) -> LogicalState:
     section = dict(lightning.own_section(rest))
     token, topology = section.pop("token"), section.pop("topology")
     if crc32(pickled := (metadata := inside(folder, METADATA)).read_bytes()) != section.pop("metadata_crc32"):
@@ -163,9 +163,7 @@ def _read_ours(folder: Path, rest: dict[str, Any], source: Path) -> LogicalState
         return tensors[key]
 
     saved = {key: mapped(value, resolved) if key in TENSOR_SECTIONS else value for key, value in rest.items()}
-    return replace(
-        lightning.state_of(saved | {lightning.KEY: section}, source), format="PyTorch DCP", topology=topology
-    )
+    return replace(lightning.state_of(saved | {lightning.KEY: section}), format="PyTorch DCP", topology=topology)
 
 
 def _insert(tree: dict[Any, Any], path: Any, value: Any) -> None:

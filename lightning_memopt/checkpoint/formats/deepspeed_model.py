@@ -121,7 +121,6 @@ class ModelFiles:
             format,
             state_dict,
             client,
-            self.paths[0],
             optimizers=[optimizer] if optimizer and optimizer.groups else [],
             step=client.get("global_step", self.first.get("global_steps")),
             topology={

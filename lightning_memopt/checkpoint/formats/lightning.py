@@ -62,18 +62,18 @@ def read(path: Path) -> LogicalState:
         if not saved or not all(isinstance(value, StoredTensor) for value in saved.values()):
             raise CheckpointError("it has no `state_dict`, and is not one either.")
         return LogicalState("state dict", dict(saved))
-    return state_of(saved, path)
+    return state_of(saved)
 
 
-def state_of(saved: Mapping[str, Any], path: Path) -> LogicalState:
-    """Interprets Lightning's dict, which was read from `path` as data."""
+def state_of(saved: Mapping[str, Any]) -> LogicalState:
+    """Interprets Lightning's dict, which was read as data."""
     optimizers = [
         stored_optimizer(state_dict, parameter_names(saved, index))
         for index, state_dict in enumerate(saved.get("optimizer_states", []))
     ]
     trainer = {key: value for key, value in saved.items() if key not in ("state_dict", "optimizer_states")}
     topology = {"world_size": len(streams)} if (streams := own_section(saved).get("random_states")) else {}
-    return LogicalState.of("Lightning", saved["state_dict"], trainer, path, optimizers=optimizers, topology=topology)
+    return LogicalState.of("Lightning", saved["state_dict"], trainer, optimizers=optimizers, topology=topology)
 
 
 def stored_optimizer(state_dict: Mapping[str, Any], names: list[list[str]] | None) -> OptimizerState:

@@ -49,7 +49,6 @@ def read(path: Path) -> LogicalState:
         "ORTTrainer flat",
         weights,
         client,
-        paths[0],
         optimizers=optimizers,
         step=steps_taken(optimizers),
         topology=topology,

@@ -89,7 +89,7 @@ def read(path: Path, hints: Hints) -> LogicalState:
         client["user_dict"] = unpickling.load(io.BytesIO(bytes.fromhex(first["user_dict"].decode())))
     topology = {"world_size": first["world_size"], "zero_stage": first["zero_stage"]}
     topology |= {"tensor_parallel": size} if size > 1 else {}
-    state = with_bundles(LogicalState.of("ORTTrainer HDF5", {}, client, None, topology=topology), model)
+    state = with_bundles(LogicalState.of("ORTTrainer HDF5", {}, client, topology=topology), model)
     return replace(state, step=first.get("train_step_info/optimization_step", steps_taken(state.optimizers)))
 
 

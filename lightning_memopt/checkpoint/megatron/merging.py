@@ -55,7 +55,7 @@ def logical_state(
         trainer["grad_scaler"] = scaler
     trainer |= {"args": args.for_topology(1, 1), "checkpoint_version": VERSION}
     step = saved.get("iteration") if type(saved.get("iteration")) is int else None
-    return with_bundles(LogicalState.of(format, {}, trainer, None, step=step, **rest), model)
+    return with_bundles(LogicalState.of(format, {}, trainer, step=step, **rest), model)
 
 
 def _renumbered(model: Model, earlier: Mapping[str, int]) -> Model:
