@@ -1,13 +1,50 @@
 """Reads a tensor that every rank needs, each rank reading only its share from the disk."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_memopt._compat.torch import all_gather_into
 from lightning_memopt.checkpoint.tensors import StoredTensor
+from lightning_memopt.errors import CheckpointError
 
 _SMALL = 1 << 16  # bytes: less than a collective costs
+
+
+class HeldFailure:
+    """`load_state_dict` would turn a failed read into its own error, and go on without that tensor's collective."""
+
+    def __init__(self) -> None:
+        self.is_holding = False
+        self.error: CheckpointError | None = None
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """From a failed read on, each `Held` tensor gives zeros. The caller must raise `error`."""
+        self.is_holding = True
+        try:
+            yield
+        finally:
+            self.is_holding = False
+
+
+class Held(StoredTensor):
+    def __init__(self, source: StoredTensor, failure: HeldFailure) -> None:
+        self.sources, self._failure = [source], failure
+        self.shape, self.dtype = source.shape, source.dtype
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        try:
+            if not (self._failure.is_holding and self._failure.error):
+                return self.sources[0].read_flat(start, stop)
+        except CheckpointError as error:
+            if not self._failure.is_holding:
+                raise
+            self._failure.error = error
+        return torch.zeros(stop - start, dtype=self.dtype, device="cpu")
 
 
 class ReadTogether(StoredTensor):

@@ -32,7 +32,7 @@ from lightning_memopt.errors import (
 )
 from lightning_memopt.optim.parameters import parameter_names
 from lightning_memopt.parallel.sharded_parameter import shard_of
-from lightning_memopt.parallel.shared_reading import ReadTogether
+from lightning_memopt.parallel.shared_reading import Held, HeldFailure, ReadTogether
 from lightning_memopt.trainer import verifying
 from lightning_memopt.trainer.optimizer_state import FullShape, raise_if_any, restore_optimizers
 from lightning_memopt.trainer.run import Run
@@ -136,10 +136,14 @@ def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
     left_out = frozen.left_out(checkpoint)
     run.resumed_sharding = lightning_format.own_section(checkpoint).get("sharding") or {}
     run.session.materialize()
+    failure = HeldFailure()
     with placements.full_views.local():
         frozen.require_same_base(checkpoint, model, run.session.full_value)
         if left_out or any(map(placements.is_part, model.parameters())) or _is_lazy(saved):
-            saved = with_ties(model, saved)
+            saved = {
+                name: LazyTensor(Held(value.stored, failure)) if isinstance(value, LazyTensor) else value
+                for name, value in with_ties(model, saved).items()
+            }
             if strict:
                 require_fitting(model, saved, placements.full_shape, may_lack=left_out)
             sharded = {name for name, weight in model.named_parameters(remove_duplicate=False) if shard_of(weight)}
@@ -154,7 +158,11 @@ def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
                 False,
             )
         with _loading(run, saved):
-            model.load_state_dict(saved, strict=strict)
+            with failure.holding():
+                model.load_state_dict(saved, strict=strict)
+            with run.ranks.failing_together():
+                if failure.error:
+                    raise failure.error
 
 
 def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:

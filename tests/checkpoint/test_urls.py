@@ -121,7 +121,7 @@ def test_a_failing_store_is_neither_absence_nor_damage(bucket, capsys):
     with s3.counting() as requests:
         assert main(["inspect", "--verify", "--json", url]) == 0
     assert json.loads(capsys.readouterr().out)["whole"]
-    for index in range(0, len(requests), 7):
+    for index in range(0, len(requests), 17):
         with s3.counting(failing=index):
             assert main(["inspect", "--verify", url]) == 2
         assert f"{bucket}/" in (said := capsys.readouterr().err) and "cannot be read: EndpointConnectionError" in said

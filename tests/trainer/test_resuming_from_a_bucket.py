@@ -29,7 +29,7 @@ class Wide(nn.Sequential):
     """No number of ranks divides its rows evenly."""
 
     def __init__(self):
-        super().__init__(nn.Embedding(64, 250), nn.Linear(250, 1001), nn.Linear(1001, 250), nn.Linear(250, 64))
+        super().__init__(nn.Embedding(64, 250), nn.Linear(250, 2003), nn.Linear(2003, 250), nn.Linear(250, 64))
 
     def forward(self, input_ids, labels):
         return nn.functional.cross_entropy(super().forward(input_ids).flatten(0, 1), labels.flatten())
@@ -39,7 +39,7 @@ def size_of(path):
     return sum(file.stat().st_size for file in [Path(path), *Path(path).rglob("*")] if file.is_file())
 
 
-@pytest.mark.exhaustive_but("torch-True-3-2", "torch-True-3-3", "torch-False-3-2", "deepspeed-True-3-3")
+@pytest.mark.exhaustive_but("torch-True-3-2", "torch-True-3-3", "torch-False-3-2")
 @pytest.mark.parametrize(("sharded", "stage", "size"), [(True, 3, 2), (True, 3, 3), (False, 3, 2), (True, 1, 3)])
 def test_each_rank_fetches_its_own_share_once(ranks, backends, bucket, sharded, stage, size):
     ranks.run(2, lambda: fit(Wide, zero(3, sharded_checkpoints=sharded), WIDE).trainer.save_checkpoint("saved.ckpt"))
@@ -53,8 +53,8 @@ def test_each_rank_fetches_its_own_share_once(ranks, backends, bucket, sharded, 
         return sum(requests), len(requests)
 
     fetched, requests = zip(*ranks.run(size, resume), strict=True)
-    common = 250_000  # of 6.5 MB: the description, some headers, and the weights that are not worth a collective
-    assert 0.95 * total < sum(fetched) < total + size * common
+    common = 400_000  # of 12.6 MB: the description, some headers, and the weights that are not worth a collective
+    assert 0.97 * total < sum(fetched) < total + size * common
     assert max(fetched) < (total / size + common if stage == 3 else total / 2)  # stage 1 deals out whole tensors
     assert max(requests) < 200
 
@@ -97,7 +97,7 @@ def saving_in(folder, kind=ModelCheckpoint, **settings):
     return {"callbacks": [kind(folder, save_last=True, **settings)], "enable_checkpointing": True}
 
 
-@pytest.mark.exhaustive_but("False-ModelCheckpoint", "True-ModelCheckpoint", "False-AggregateCheckpoint")
+@pytest.mark.exhaustive_but("False-ModelCheckpoint", "True-ModelCheckpoint")
 @pytest.mark.parametrize("kind", [ModelCheckpoint, AggregateCheckpoint])
 @pytest.mark.parametrize("sharded", [False, True])
 def test_last_carries_on_and_is_never_half_a_save(bucket, sharded, kind):
