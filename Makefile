@@ -6,6 +6,8 @@ TRAINING_RUNTIME := .venv/training-runtime
 OLD_LIGHTNING := .venv/lightning-2.4
 # They bring SciPy, which transformers and torchmetrics would then import in every test's process.
 HYDRA_PLUGINS := .venv/hydra-plugins
+# It asks for torchvision, which transformers would then import in every test's process.
+LITDATA := .venv/litdata
 OLDEST_LIGHTNING := lightning==2.4.0 pytorch-lightning==2.4.0
 # The sets of `test-versions`. What a set does not name is the newest release.
 VERSIONS_oldest := torch==2.10.0 $(OLDEST_LIGHTNING)
@@ -19,11 +21,12 @@ AS_T4 := $(EMULATED) CUDA_EMULATOR_CAPABILITY=75 $(PYTEST) -k "(16-mixed and not
 LINES := $(abspath build/lines)
 # The tests of what differs between Lightning's releases, or uses its private APIs.
 BY_LIGHTNING := _compat/test_features.py trainer/test_one_device.py budget/test_out_of_memory.py trainer/test_preemption.py \
-	trainer/test_resuming.py trainer/test_checkpoints.py callbacks/test_recovery.py trainer/test_background_saves.py
+	trainer/test_resuming.py trainer/test_stopping_anywhere.py::test_on_one_device \
+	trainer/test_checkpoints.py callbacks/test_recovery.py trainer/test_background_saves.py
 BY_RUNTIME := test_kernels.py test_rules.py test_runtime.py
 
 .PHONY: install demo test test-all test-quick emulator test-cuda test-cuda-core cuda-coverage test-gpu test-versions \
-	test-old-lightning test-training-runtime test-hydra-plugins operators lint format
+	test-old-lightning test-training-runtime test-hydra-plugins test-litdata operators lint format
 
 install: .venv/installed
 
@@ -46,6 +49,9 @@ $(OLD_LIGHTNING): | install
 
 $(HYDRA_PLUGINS): | install
 	$(PIP) --target $@ hydra-optuna-sweeper hydra-submitit-launcher
+
+$(LITDATA): | install
+	$(PIP) --no-deps --target $@ litdata obstore tifffile
 
 demo: | $(BIN)/pip
 	$(PIP) torch lightning transformers psutil onnx onnxruntime platformdirs
@@ -101,6 +107,10 @@ test-training-runtime: $(TRAINING_RUNTIME)
 
 test-hydra-plugins: $(HYDRA_PLUGINS)
 	PYTHONPATH=$(abspath $<) $(PYTEST) tests/cli/test_sweepers.py
+
+test-litdata: $(LITDATA)
+	PYTHONPATH=$(abspath $<) $(BIN)/python -c "import litdata"
+	PYTHONPATH=$(abspath $<) $(PYTEST) -m "not exhaustive" tests/trainer/data -k litdata
 
 # DeepSpeed would compile these in the middle of a test, and take three times as long.
 operators: | $(BIN)/deepspeed

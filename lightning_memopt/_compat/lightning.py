@@ -561,7 +561,8 @@ class TrainingLoop:
     @property
     def is_over(self) -> bool:
         trainer, epochs = self._trainer, self._fit.epoch_progress.current.processed
-        return 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs
+        is_at_limit = 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs
+        return is_at_limit or (trainer.should_stop and self._fit._can_stop_early)
 
     @property
     def accumulation(self) -> int:
