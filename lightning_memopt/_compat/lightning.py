@@ -404,6 +404,13 @@ def _launch(launcher: Any, wrapper: Any, function: Any, /, *args: Any, trainer: 
     return type(launcher).launch(launcher, partial(wrapper, trainer, function), *args, trainer=trainer, **kwargs)
 
 
+def renew_file_systems(trainer: Trainer) -> None:
+    """A store's client refuses to work after a fork. Its copy is the one that fsspec keeps for this process."""
+    for owner in (*trainer.checkpoint_callbacks, *trainer.loggers):
+        if getattr(filesystem := vars(owner).get("_fs"), "async_impl", False):
+            vars(owner)["_fs"] = copy.copy(filesystem)
+
+
 def parsing_ckpt_path(trainer: Trainer, choose: Callable[..., Any]) -> AbstractContextManager[None]:
     """`choose(given, parse)` turns the likes of "last" into a path or None, as `parse()` would."""
     parse = trainer._checkpoint_connector._parse_ckpt_path
@@ -415,7 +422,7 @@ def parsing_ckpt_path(trainer: Trainer, choose: Callable[..., Any]) -> AbstractC
 
 
 def finding_last(callback: Any, folder: Any, find: Callable[..., set[str]]) -> AbstractContextManager[None]:
-    """`find(own, trainer)` replaces the callback's own search. Its file system may date from before a fork."""
+    """`find(own, trainer)` replaces the callback's own search. Without a `dirpath` its file system is the disk."""
     find_last = partial(find, callback._find_last_checkpoints)
     return attributes(callback, _find_last_checkpoints=find_last, _fs=folder.fs)
 

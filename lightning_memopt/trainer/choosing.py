@@ -18,6 +18,7 @@ _REQUEUED = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
 
 def run_choosing(trainer: Trainer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function`, which is all of a `fit`, `validate`, `test` or `predict`."""
+    lightning.renew_file_systems(trainer)
     is_possible = not lightning.obstacle_to(lightning.CHOOSING, trainer)
     if not is_possible and _saves_to_url(trainer):
         lightning.require(lightning.CHOOSING, trainer)

@@ -153,6 +153,16 @@ def test_a_job_that_has_lost_its_lease_saves_no_more(memory, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.ranks
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_other_ways_to_start_the_ranks(bucket, method):
+    result = shell(f"{TRAIN} run_dir={bucket}/run trainer.devices=2 +strategy.start_method={method}")
+    assert result.returncode == 0, result.stderr
+    assert_ended_as_unbroken(f"{bucket}/run")
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_sweep(bucket):
     for _ in range(2):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from omegaconf import OmegaConf
 from lightning_memopt import MemOptError
 from tests.cli.project import make_project, shell, train_here
 from tests.cli.test_jobs import TRAIN, documented
+from tests.support.s3 import download
 
 needs_plugins = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("optuna", "submitit"))), reason="run by `make test-hydra-plugins`"
@@ -62,6 +64,13 @@ class TestPlugins:
 
     def test_optuna_on_two_ranks(self):
         self.assert_found_the_best(shell(f"{documented('Optuna')} hydra.sweeper.n_trials=2"), 2)
+
+    def test_optuna_in_a_bucket(self, bucket):
+        search = f"{SEARCH} optimized_metric=loss 'model.learning_rate=interval(0.001,0.1)' hydra.sweeper.n_trials=2"
+        result = shell(f"{search} run_dir={bucket}/search")
+        shutil.rmtree("runs")
+        shutil.copytree(download(f"{bucket}/search"), "runs/mine")
+        self.assert_found_the_best(result, 2)
 
     def test_optuna_under_torchrun_needs_a_seed(self):
         search = f"{ON_TWO} {SEARCH} optimized_metric=loss 'model.learning_rate=interval(0.001,0.1)'"
