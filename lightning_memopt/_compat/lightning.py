@@ -629,10 +629,10 @@ class TrainingLoop:
             combined.__class__, self._followed = type(combined).__base__, None
             del combined._follower
 
-    def load_data(self, kind: str, epoch: int) -> None:
-        """Asks for the loaders as in that epoch. `estimated_stepping_batches` may have done so in the first."""
+    def load_data(self, kind: str, epoch: int, *, is_stale: bool = False) -> None:
+        """Asks for the loaders as in that epoch. `estimated_stepping_batches` or a sanity check may have in another."""
         loop = self._fit if kind == "training" else self._epoch.val_loop
-        if epoch and self._trainer.reload_dataloaders_every_n_epochs:
+        if is_stale and self._trainer.reload_dataloaders_every_n_epochs:
             loop._combined_loader = None
         stage = self._pl.trainer.states.RunningStage["TRAINING" if kind == "training" else "VALIDATING"]
         with (
@@ -777,14 +777,30 @@ class TrainingLoop:
         return attributes(self._trainer, accumulate_grad_batches=count)
 
     def carry_on(
-        self, place: Mapping[str, Any], begin: Callable[[], None], before_epoch_end: Callable[[], None]
+        self,
+        place: Mapping[str, Any],
+        begin: Callable[[], None],
+        before_epoch_end: Callable[[], None],
+        without_steps: Callable[..., None],
     ) -> None:
-        """`begin` is called after the hooks that start a run, as the last thing before the loop goes on."""
-        fit, epoch = self._fit, self._epoch
+        """`begin` is called after the hooks that start a run, as the last thing before the loop goes on.
+
+        `without_steps(name, hook, *args)` calls a user's closing hook whose steps have all run in the saved process.
+        """
+        fit, epoch, has_no_steps = self._fit, self._epoch, self.has_finished_epoch
+
+        @contextmanager
+        def guarding(hook: str, is_needed: bool) -> Iterator[None]:
+            with ExitStack() as stack:
+                for owner in self._owners(hook) if is_needed else ():
+                    if is_users_hook(owner, hook):
+                        guard = partial(without_steps, f"{type(owner).__name__}.{hook}")
+                        stack.enter_context(_around(owner, str(hook), guard))
+                yield
 
         def end_epoch(method: Callable[[], None]) -> None:
             before_epoch_end()
-            with self._lenient() if place.get("lacks_metrics") else nullcontext():
+            with guarding(Stage.EPOCH_END, has_no_steps), self._lenient(place):
                 method()
 
         def start_run(method: Callable[[], None]) -> None:
@@ -809,7 +825,7 @@ class TrainingLoop:
             with attributes(epoch, _restarting=True), attributes(fetcher, fetched=fetcher.fetched):  # keeps its place
                 method(fetcher)
             begin()
-            with self._lenient() if place.get("lacks_metrics") else nullcontext():
+            with guarding(Stage.VALIDATION_END, place["stage"] == Stage.VALIDATION_END), self._lenient(place):
                 self._finish_batch(place, fetcher)
 
         self._once(fit, "setup_data", _nothing)  # a reload that is due comes with its epoch
@@ -851,9 +867,9 @@ class TrainingLoop:
             yield
 
     @contextmanager
-    def _lenient(self) -> Iterator[None]:
+    def _lenient(self, place: Mapping[str, Any]) -> Iterator[None]:
         with ExitStack() as stack:
-            for config in self._trainer.lr_scheduler_configs:
+            for config in self._trainer.lr_scheduler_configs if place.get("lacks_metrics") else ():
                 stack.enter_context(attributes(config, strict=False))
             yield
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Stage, Trainer, TrainingLoop
 from lightning_memopt.device.random import RandomState, keeping_random_state, random_state, set_random_state
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, MemOptError
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import verifying
 from lightning_memopt.trainer.accumulation import Window
@@ -173,7 +173,20 @@ class Progress:
             self._saved = None
             self._trainer.should_stop |= has_stopped and bool(self._trainer.early_stopping_callbacks)
 
-        loop.carry_on(place, begin, self._metrics.before_epoch_end)
+        loop.carry_on(place, begin, self._metrics.before_epoch_end, self._call_without_steps)
+
+    def _call_without_steps(self, name: str, hook: Callable[..., None], *args: Any) -> None:
+        """Lightning's own examples reduce a list there, which is empty now. To raise would fail every resume."""
+        try:
+            hook(*args)
+        except MemOptError:
+            raise
+        except Exception as error:
+            self._notices.say(
+                name,
+                f"{name} was due when the checkpoint was saved, and raised {error!r} after the resume. The run goes "
+                "on without the rest of it. If it needs what the steps have gathered, keep that in the checkpoint.",
+            )
 
     def _restore_data(self, saved: Mapping[str, Any], place: Mapping[str, Any]) -> bool:
         """Returns whether it has gone back to the start of an accumulation window, which the new batches do not fit."""
@@ -184,7 +197,7 @@ class Progress:
             loop.load_data("training", self._trainer.current_epoch)
         for kind, (epoch, streams) in sorted(loaded_in.items()):
             set_random_state(streams, self._device)
-            loop.load_data(kind, epoch)
+            loop.load_data(kind, epoch, is_stale=self._loaded_in.get(kind, (epoch,))[0] != epoch)
         if by_rank:
             data.restore_validation(by_rank[group.rank % len(by_rank)]["validation"])
         if not loop.has_data:

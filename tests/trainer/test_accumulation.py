@@ -58,7 +58,7 @@ def test_under_tensor_parallelism(ranks):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"memory_budget": "8GiB"}, {"offload": "all", "offload_path": "scratch"}], ids=["budget", "disk"]
+    "settings", [{"memory_budget": "3GiB"}, {"offload": "all", "offload_path": "scratch"}], ids=["budget", "disk"]
 )
 def test_on_one_device(settings):
     saves_and_resumes(Stack, lambda: zero(None, **settings))
@@ -102,6 +102,7 @@ class ByHand(L.LightningModule):
         return torch.optim.SparseAdam(self.table.parameters(), 0.1), torch.optim.SGD(self.head.parameters(), 0.1)
 
 
+@pytest.mark.cpu  # the emulator cannot coalesce
 def test_manual_optimization():
     expected = fit(ByHand, "auto", BATCHES).model
     fit(ByHand, zero(0), BATCHES, callbacks=[Saving(0, 1, 2)])

@@ -359,6 +359,24 @@ def test_a_plateau_scheduler_steps_at_the_end_of_a_resumed_epoch():
     assert_same_weights(run(zero(0), ckpt_path="saved.ckpt").model, run("auto").model)
 
 
+def test_a_due_hook_that_lacks_what_the_steps_gathered_does_not_end_the_run():
+    class Reducing(Task):
+        def on_train_epoch_end(self):
+            torch.stack([torch.as_tensor(loss) for loss in self.losses])
+
+    def run(strategy, **settings):
+        return fit(lambda: Reducing(Stack()), strategy, max_epochs=2, **settings)
+
+    run(
+        zero(0),
+        callbacks=[ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_top_k=-1)],
+        enable_checkpointing=True,
+    )
+    resumed = run(zero(0), ckpt_path="step=4.ckpt")
+    assert_same_weights(resumed.model, run("auto").model)
+    assert ["Reducing.on_train_epoch_end was due" in notice for notice in resumed.notices] == [True]
+
+
 @pytest.mark.parametrize("kind", ["shuffled", "in order", "own generator"])
 def test_an_epoch_goes_from_one_device_to_several_and_back(ranks, kind):
     first = count(29, 3, stage=0, loader=LOADERS[kind](0), max_steps=2)

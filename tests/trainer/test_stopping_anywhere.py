@@ -55,6 +55,7 @@ class Job:
     stage: int
     backend: str
     is_sharded: bool
+    sanity_steps: int
     batch_size: int = 2
     is_noisy: bool = True
 
@@ -74,6 +75,7 @@ class Job:
             stage=stage,
             backend=draw(["torch", "torch", "deepspeed"]) if stage else "torch",
             is_sharded=bool(stage) and draw([False, True]),
+            sanity_steps=draw([0, 1]),
         )
 
 
@@ -108,7 +110,8 @@ class Model(L.LightningModule):
         self.log("val_loss", self.net(rows.sin()).square().mean() + self.global_step, sync_dist=True)
 
     def on_validation_epoch_end(self):
-        self.events.append(("validation", self.current_epoch, self.global_step, self.metric("val_loss"), []))
+        if not self.trainer.sanity_checking:
+            self.events.append(("validation", self.current_epoch, self.global_step, self.metric("val_loss"), []))
 
     def on_train_epoch_end(self):
         self.events.append(("epoch", self.current_epoch, self.global_step, self.metric("loss"), []))
@@ -133,8 +136,9 @@ class SavingEverywhere(L.Callback):
             setattr(self, hook, lambda trainer, module, *_, hook=hook: self.save(trainer, hook))
 
     def save(self, trainer, hook):
-        trainer.save_checkpoint(path := f"saved/{len(self.saved)}-{hook}.ckpt")
-        self.saved[path] = len(trainer.lightning_module.events)
+        if not trainer.sanity_checking:
+            trainer.save_checkpoint(path := f"saved/{len(self.saved)}-{hook}.ckpt")
+            self.saved[path] = len(trainer.lightning_module.events)
 
 
 class Noting(ModelCheckpoint):
@@ -161,12 +165,15 @@ def run(job, *, is_plain=False, saves=(), ckpt_path=None, epochs=None):
         accumulate_grad_batches=1 if job.accumulate == "scheduled" else job.accumulate,
         reload_dataloaders_every_n_epochs=job.reload_every,
         use_distributed_sampler=job.loader != "buckets",
+        num_sanity_val_steps=job.sanity_steps,
+        enable_progress_bar=bool(job.sanity_steps),
         **job.validation,
     )
     with warnings.catch_warnings():
         warnings.simplefilter("error", MemOptWarning)
         trainer.fit(model, ckpt_path=ckpt_path)
-    return model.events, {name: value.cpu() for name, value in model.state_dict().items()}, saving.saved
+    logged_step = {"logged step": trainer.fit_loop.epoch_loop._batches_that_stepped}
+    return model.events, {name: value.cpu() for name, value in model.state_dict().items()} | logged_step, saving.saved
 
 
 def assert_same_events(events, expected, context):
@@ -186,23 +193,23 @@ def resumes_from_everywhere(job):
         torch.testing.assert_close(resumed_weights, weights, msg=lambda text, path=path: f"{job} {path} {text}")
 
 
-SEEDS = range(int(os.environ.get("MEMOPT_TEST_SEEDS", 20)))
+SEEDS = range(int(os.environ.get("MEMOPT_TEST_SEEDS", 22)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.exhaustive_but("2", "4", "5", "6", "7", "8", "9", "11")
+@pytest.mark.exhaustive_but("2", "4", "5", "8", "10", "11", "18", "20")
 def test_on_one_device(seed):
     resumes_from_everywhere(Job.generated(seed, LOADERS))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.exhaustive_but("3", "5", "9")
+@pytest.mark.exhaustive_but("3", "9", "13", "19")
 def test_on_two_ranks(ranks, seed):
     ranks.run(2, resumes_from_everywhere, Job.generated(100 + seed, LOADERS))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.exhaustive_but("2", "3", "6")
+@pytest.mark.exhaustive_but("1", "6", "9", "14")
 def test_on_another_number_of_ranks_or_with_another_batch_size(ranks, seed):
     """The global batch is 4, and the comparison ends with the interrupted epoch."""
     layouts = [(1, 4, 1), (1, 2, 2), (1, 1, 4), (2, 2, 1), (2, 1, 2)]  # ranks, batch size and accumulation
