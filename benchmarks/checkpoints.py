@@ -1,4 +1,4 @@
-"""Merging a ZeRO checkpoint, beside DeepSpeed's converters and a synced copy; and how long a save stalls training.
+"""Merging a ZeRO checkpoint, beside DeepSpeed's converters and a synced copy.
 
 python -m benchmarks.checkpoints
 """
@@ -7,24 +7,20 @@ import argparse
 import multiprocessing
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import MIB, bare_trainer, free_port, join_ranks, print_table
-from lightning_memopt import AggregateCheckpoint, MemOptStrategy
+from lightning_memopt import MemOptStrategy
 
 RANKS = 4
 LAYER = (2048, 2048)  # the largest tensor is 16 MiB
@@ -56,61 +52,26 @@ class Layers(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def timed(action: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-class Saving(L.Callback):
-    """After the only step, saves with each callback in turn and notes how long training would have stood still."""
-
-    def __init__(self, folder: Path, rounds: int) -> None:
-        self.callbacks = [
-            ModelCheckpoint(folder / "sharded", every_n_epochs=2),
-            AggregateCheckpoint(folder / "merged", every_n_epochs=2),
-        ]
-        self._folder, self._rounds = folder, rounds
-
-    def on_train_epoch_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
-        trainer.save_checkpoint(self._folder / "sharded/last.ckpt")  # the first save of a process is slower
-        stalls: list[list[float]] = [[], []]
-        for callback, seconds in list(zip(self.callbacks, stalls, strict=True)) * self._rounds:
-            os.sync()
-            trainer.strategy.barrier()
-            seconds.append(timed(partial(callback._save_checkpoint, trainer, f"{callback.dirpath}/last.ckpt")))
-            while list(self._folder.glob("merged/*.shards")):  # saves are minutes apart in a real run
-                time.sleep(0.1)
-        if trainer.is_global_zero:
-            torch.save([statistics.median(seconds or [0]) for seconds in stalls], self._folder / "stalls.pt")
-
-
-def save(rank: int, port: int, stage: Any, layers: int, folder: Path, rounds: int) -> None:
+def save(rank: int, port: int, stage: Any, layers: int, folder: Path) -> None:
     join_ranks(rank, RANKS, port)
-    saving = Saving(folder, rounds)
     sharding = {"zero_stage": stage, "zero_backend": "deepspeed", "sharded_checkpoints": True}  # for its converters
     trainer = bare_trainer(
         accelerator="cpu",
         devices=RANKS,
         strategy=MemOptStrategy(engine="torch", recompute="off", **sharding),
         max_epochs=1,
-        callbacks=[saving, *saving.callbacks],
-        enable_checkpointing=True,
     )
     trainer.fit(Layers(layers), DataLoader([torch.ones(1, LAYER[0])], batch_size=None))
+    trainer.save_checkpoint(folder / "sharded/last.ckpt")
 
 
-def save_on_all_ranks(stage: int, layers: int, folder: Path, rounds: int) -> list[float]:
+def save_on_all_ranks(stage: int, layers: int, folder: Path) -> None:
     context, port = multiprocessing.get_context("spawn"), free_port()
-    processes = [
-        context.Process(target=save, args=(rank, port, stage, layers, folder, rounds)) for rank in range(RANKS)
-    ]
+    processes = [context.Process(target=save, args=(rank, port, stage, layers, folder)) for rank in range(RANKS)]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
-    shutil.rmtree(folder / "merged", ignore_errors=True)
-    return torch.load(folder / "stalls.pt")
 
 
 def run(output: Path, *command: Any) -> tuple[float, str]:
@@ -132,7 +93,7 @@ def merge_in_process(source: Path, output: Path) -> tuple[float, float]:
 
 
 def measure(stage: int, layers: int, folder: Path) -> dict[str, str]:
-    plain_stall, our_stall = save_on_all_ranks(stage, layers, folder, rounds=1)
+    save_on_all_ranks(stage, layers, folder)
     source, out = folder / "sharded/last.ckpt", folder / "out"
     inner = source / (source / "latest").read_text()
     memopt, python = Path(sys.executable).with_name("memopt"), (sys.executable, "-m")
@@ -146,13 +107,12 @@ def measure(stage: int, layers: int, folder: Path) -> dict[str, str]:
     merge, grown = merge_in_process(source, whole_file)
 
     (small := folder / "small").mkdir()
-    save_on_all_ranks(stage, max(layers // 10, 1), small, rounds=0)
+    save_on_all_ranks(stage, max(layers // 10, 1), small)
     grown_small = merge_in_process(small / "sharded/last.ckpt", whole_file)[1]
     return {
         "Weights: `memopt aggregate`, `zero_to_fp32`": pair(weights, to_fp32),
         "Everything: `memopt aggregate`, `ds_to_universal`": pair(whole, to_universal),
         "Everything without start-up, a synced copy": pair(merge, copy),
-        "Stall: `AggregateCheckpoint`, a sharded save": pair(our_stall, plain_stall),
         "Private memory added; for a tenth of the parameters": f"{grown:.0f} MiB; {grown_small:.0f} MiB",
     }
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch import nn
 
 from lightning_memopt import MemOptStrategy
@@ -200,6 +201,29 @@ def test_on_two_ranks_that_shard_the_state_and_save_one_file():
 
     for outcome in on_new_ranks(on_new_ranks(MIB)[0]["smallest"]):
         assert outcome["peak"] <= outcome["budget"] and outcome["report"].zero_stage
+
+
+class Streaming(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        torch.save(checkpoint, Path(path).name)
+
+
+@pytest.mark.parametrize("how", ["file", "plugin", "bucket"])
+@pytest.mark.exhaustive
+def test_with_a_save_that_is_written_beside_the_steps(how, request):
+    folder = request.getfixturevalue("bucket") if how == "bucket" else "saved"
+
+    def build():
+        return Stack([Residual(width=1024) for _ in range(5)], width=1024)
+
+    def settings():
+        plugin = AsyncCheckpointIO(Streaming() if how == "plugin" else None)
+        saving = ModelCheckpoint(folder, every_n_train_steps=3)
+        return {"callbacks": [saving], "enable_checkpointing": True, "plugins": [plugin]}
+
+    run = partial(in_new_process, train, build, tokens([(16, 32)] * 5), settings=settings, engine="torch")
+    outcome = run(budget=run(budget=MIB)["smallest"])
+    assert outcome["peak"] <= outcome["budget"] and outcome["notices"] == []
 
 
 def test_later_steps_reuse_their_pages_and_the_run_gives_them_back():
