@@ -78,6 +78,7 @@ class Saver:
         trainer, background = self.run.trainer, self.background
         adapter = ModelCheckpoints(background, self.saving_for)
         with ExitStack() as stack:
+            stack.callback(self._writing.space.close)
             stack.callback(background.close)
             stack.callback(setattr, self, "_is_training", False)
             for callback in callbacks_of(trainer, "ModelCheckpoint"):
@@ -129,6 +130,10 @@ class Saver:
 
     def start(self) -> None:
         self._is_training = True
+        trainer, session = self.run.trainer, self.run.session
+        is_merging = any(getattr(callback, "saves_shards", False) for callback in trainer.checkpoint_callbacks)
+        if (is_merging or has_async_io(trainer)) and (session.is_sharded or self.run.ranks.rank == 0):
+            self._writing.space.warm(session.state_bytes() * 3 // 4)  # without the gradients
 
     def check(self) -> None:
         """Raises if a write has failed. Like `wait` and `finish` it needs every rank while one is pending."""

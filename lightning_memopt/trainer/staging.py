@@ -1,7 +1,7 @@
 """Copies the tensors of a save to where training cannot change them, and where the device's budget does not count them.
 
-That is pinned host memory for a GPU, and otherwise a file without a name. The kernel caches such a file, so filling it
-takes less time than filling as much new memory.
+That is pinned host memory for a GPU, and otherwise a file without a name. Both serve one save after another, since new
+pages take several times as long to fill.
 """
 
 import errno
@@ -12,6 +12,7 @@ import pickle
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -21,11 +22,12 @@ from torch import Tensor
 from lightning_memopt._compat.torch import loaded_storage
 from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor, raw_bytes
 from lightning_memopt.checkpoint.torch_writer import Pickled
-from lightning_memopt.device import device_of
+from lightning_memopt.device import HOST, device_of
 from lightning_memopt.device.footprint import MIB, size
 from lightning_memopt.device.mounts import is_in_memory
 from lightning_memopt.device.paging import PageWindow
 from lightning_memopt.device.pinning import pin_together
+from lightning_memopt.device.polling import Poller
 from lightning_memopt.device.scratch_file import ScratchFile
 from lightning_memopt.device.state_files import is_on_file, place_of
 from lightning_memopt.session import Session
@@ -58,12 +60,73 @@ class _OnFile(StoredTensor):
         return flat
 
 
+class Space:
+    """Is where the snapshots of one run go."""
+
+    def __init__(self, session: Session) -> None:
+        job = session.job
+        self.session = session
+        self.pinned_bytes = 0  # for the writes that are pending
+        self.may_pin = not (device_of(job.device).is_host or session.options.zero.offload_path)
+        self._spares: list[ScratchFile] = []
+        self._warming: Poller | None = None
+        self._is_closed = False
+
+    @cached_property
+    def room(self) -> int:
+        """Is the host memory to pin, or to count on as cache. It is asked once: pinned blocks never look free."""
+        return HOST.share(HOST.free(), self.session.job.training.processes) // 2
+
+    def warm(self, count: int) -> None:
+        """Has a thread fill a file of about the size that the first save will need."""
+        if self.may_pin or self._warming or count > self.room or is_in_memory(self.session.job.scratch):
+            return
+        with suppress(OSError):  # the save will say so
+            self._spares.append(file := self.file_for(count))
+            starts, zeros = iter(range(0, count - MIB, MIB)), bytes(MIB)
+
+            def fill() -> float | None:
+                with suppress(OSError, StopIteration):
+                    os.pwrite(file.descriptor, zeros, next(starts))
+                    return 0
+                return None
+
+            self._warming = Poller("scratch", fill)
+
+    def file_for(self, count: int) -> ScratchFile:
+        job = self.session.job
+        if self._warming:
+            self._warming.close()
+        job.scratch.mkdir(parents=True, exist_ok=True)
+        if is_in_memory(job.scratch) and (count > self.room or (device_of(job.device).is_host and self.session.budget)):
+            raise OSError(errno.ENOMEM, f"{job.scratch} is a tmpfs, whose files are kept in memory")
+        file = self._spares.pop() if self._spares else ScratchFile(job.scratch)
+        # The other ranks have as much, and the checkpoint itself may need this disk.
+        needed = (2 * count - os.fstat(file.descriptor).st_size) * job.training.processes
+        if needed > shutil.disk_usage(job.scratch).free:
+            raise OSError(errno.ENOSPC, f"{job.scratch} has no room for {size(needed)}")
+        return file
+
+    def give_back(self, file: ScratchFile) -> None:
+        """One that the kernel cannot cache is not worth its room."""
+        if self._is_closed or os.fstat(file.descriptor).st_size > self.room or is_in_memory(self.session.job.scratch):
+            os.ftruncate(file.descriptor, 0)  # a loader's worker that was forked meanwhile has it open too
+        else:
+            self._spares.append(file)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._warming:
+            self._warming.close()
+        while self._spares:
+            self.give_back(self._spares.pop())
+
+
 class Snapshot:
     """Puts copies in the place of the tensors of `pickles`. Raises `OSError` if there is no room for them."""
 
-    def __init__(self, pickles: Sequence[Pickled], session: Session, room: int) -> None:
-        """`room` is how much host memory it may take."""
-        job, self._pickles = session.job, pickles
+    def __init__(self, pickles: Sequence[Pickled], space: Space) -> None:
+        self._pickles, self._space = pickles, space
         self._file: ScratchFile | None = None
         self._is_mapped = False
         live = []
@@ -74,22 +137,16 @@ class Snapshot:
                 else:
                     live.append((pickled, key))
         sources = [pickled.tensors[key] for pickled, key in live]
-        device, total = device_of(job.device), sum(each.nbytes for each in sources)
+        device, total = device_of(space.session.job.device), sum(each.nbytes for each in sources)
         device.synchronize()  # offloaded state may still be on its way
         copies = None
-        if not (device.is_host or session.options.zero.offload_path) and total <= room:
+        if space.may_pin and space.pinned_bytes + total <= space.room:
             with suppress(OSError):
                 copies = _pinned(sources)
                 device.synchronize()
-        self.host_bytes = total if copies else 0
+                space.pinned_bytes += total
         if copies is None and total:
-            job.scratch.mkdir(parents=True, exist_ok=True)
-            if is_in_memory(job.scratch) and (total > room or (device.is_host and session.budget)):
-                raise OSError(errno.ENOMEM, f"{job.scratch} is a tmpfs, whose files are kept in memory")
-            # The other ranks have as much, and the checkpoint itself may need this disk.
-            if (needed := 2 * total * job.training.processes) > shutil.disk_usage(job.scratch).free:
-                raise OSError(errno.ENOSPC, f"{job.scratch} has no room for {size(needed)}")
-            self._file = ScratchFile(job.scratch)
+            self._file = space.file_for(total)
             copies = _filed(sources, self._file)
         for (pickled, key), copy in zip(live, copies or (), strict=False):
             pickled.tensors[key] = copy
@@ -120,8 +177,8 @@ class Snapshot:
     def release(self) -> None:
         for pickled in self._pickles:
             pickled.tensors.clear()
-        if self._file and not self._is_mapped:  # a loader's worker that was forked meanwhile has it open too
-            os.ftruncate(self._file.descriptor, 0)
+        if self._file and not self._is_mapped:  # else a plugin may have kept a tensor on it
+            self._space.give_back(self._file)
         self._file = None
 
 

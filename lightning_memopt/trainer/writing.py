@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_memopt._compat.lightning import base_io, has_default_io
 from lightning_memopt.checkpoint import aggregation, detection, folders, torch_writer
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
@@ -19,7 +17,7 @@ from lightning_memopt.checkpoint.torch_writer import Pickled
 from lightning_memopt.errors import CheckpointError
 from lightning_memopt.trainer.background import Background
 from lightning_memopt.trainer.run import Run
-from lightning_memopt.trainer.staging import Snapshot
+from lightning_memopt.trainer.staging import Snapshot, Space
 
 Together = Callable[[Callable[[], Any], Callable[[list[Any]], Any]], Any]
 
@@ -30,8 +28,7 @@ class Writing:
     def __init__(self, run: Run, written: set[Hashable]) -> None:
         self.background = Background(run.ranks, run.notices)
         self._run, self._written = run, written
-        self._room: int | None = None  # asked once, since the pinned memory of one save serves the next
-        self._latest: Snapshot | None = None
+        self.space = Space(run.session)
 
     def file(self, checkpoint: dict[str, Any], url: Any, storage_options: Any, *, later: bool) -> None:
         """Only rank 0 writes."""
@@ -121,12 +118,12 @@ class Writing:
 
     def _snapshot(self, pickles: Callable[[], Sequence[Pickled]]) -> Snapshot | None:
         """Returns None on all ranks if any cannot take one. The caller then writes at once."""
-        session, snapshot, obstacle = self._run.session, None, None
-        self._room = session.job.room(torch.device("cpu")) if self._room is None else self._room
-        held = self._latest.host_bytes if self._latest and self.background.pending else 0
+        snapshot = obstacle = None
+        if not self.background.pending:
+            self.space.pinned_bytes = 0
         with self._run.ranks.failing_together():
             try:
-                snapshot = self._latest = Snapshot(pickles(), session, self._room - held)
+                snapshot = Snapshot(pickles(), self.space)
             except OSError as error:
                 obstacle = f"{error.strerror or error}. Put offload_path, or else default_root_dir, on a disk with room"
             except (pickle.PicklingError, TypeError, AttributeError) as error:  # a CheckpointIO may not need to
