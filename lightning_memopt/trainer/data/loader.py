@@ -9,10 +9,8 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, count, islice
 from types import FunctionType, GeneratorType
 from typing import Any
 
@@ -22,6 +20,7 @@ from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import drop_workers
 from lightning_memopt.device.random import keeping_random_state
 from lightning_memopt.errors import CheckpointError
+from lightning_memopt.trainer.data.indices import Indices
 from lightning_memopt.trainer.data.sampling import (
     Order,
     RestOfEpoch,
@@ -58,52 +57,6 @@ class Mark:
     rest: RestOfEpoch | None
 
 
-class _Indices:
-    """Stands for the sampler that a DataLoader takes its tasks from. Persistent workers keep it for later epochs."""
-
-    def __init__(self, sampler: Any, *, is_logged: bool, is_saved_by_loader: bool) -> None:
-        self._sampler, self._is_logged, self._is_saved_by_loader = sampler, is_logged, is_saved_by_loader
-        self.log: DrawLog | None = None  # only while the Trainer starts a pass: others may use the loader too
-        self.workers: WorkerStreams | None = None
-        self.dealt: list[Any] | None = None
-        self.skipped = 0
-        self.skipping: Iterator[Any] | None = None
-        self.recent: deque[tuple[int, Any]] = deque()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        if not self.log:
-            return iter(self._sampler)
-        if self.dealt is not None:
-            return iter(self.dealt)
-        self.log.start("sampler")
-        items = iter(self._sampler)
-        # A loader with workers calls this twice, draws their seed in between, and uses the second iterator.
-        if self.log.is_replaying or "seed" not in self.log.starts:
-            self.log.start("seed")
-        if hasattr(items, "state_dict") and self._is_saved_by_loader:
-            return items
-        items = self._noted(items, self.log)
-        self.skipping = filter(lambda _: False, islice(items, self.skipped))
-        return chain(self.skipping, items)
-
-    def _noted(self, items: Iterator[Any], log: DrawLog) -> Iterator[Any]:
-        if self.workers:  # they are idle now, and only now
-            self.workers.begin_epoch()
-        log.start("first index")
-        take = partial(next, items, _END)
-        for number in count():
-            if (item := log.draw(f"index {number}", take) if self._is_logged else take()) is _END:
-                return
-            self.recent.append((number, item))
-            yield item
-
-
 class TrackedLoader:
     """Stands for a loader within Lightning's `CombinedLoader`, and is its own iterator."""
 
@@ -120,7 +73,7 @@ class TrackedLoader:
         self._log = DrawLog(self._state)
         self._anchor = self._earlier_anchor = Anchor()
         self._iterator: Iterator[Any] = iter(())
-        self._indices: _Indices | None = None
+        self._indices: Indices | None = None
         self._workers: WorkerStreams | None = None
         self._rest: RestOfEpoch | None = None
         self._batches, self._next_snapshot = 0, 0.0
@@ -164,20 +117,24 @@ class TrackedLoader:
 
     # Saving
 
-    def mark(self, *, may_be_saved: bool = True, is_saved: bool = False) -> Mark:
-        """Workers take turns from the first, so an anchor lies at the end of a round."""
+    def mark(self, *, is_prefetched: bool, is_saved: bool) -> Mark:
+        """Workers take turns from the first, so an anchor lies at the end of a round.
+
+        A loader's own state is taken ahead of a save only where it would be too late at the save.
+        """
         batches, is_round = self._batches, self._batches % (self._worker_count or 1) == 0
         is_new = batches > self._anchor.batches or (self.is_stateful and self._anchor.state is None)
         # Such a loader draws its seed only with its first batch, so a replay has to include one.
         starts_late = isinstance(self.loader, DataLoader) and isinstance(self._iterator, GeneratorType)
         if is_round and is_new and not (self._is_exhausted or self._rest):
             self._earlier_anchor = self._anchor
-            is_wanted = may_be_saved or self._worker_count > 1 or starts_late
+            is_wanted = is_prefetched or self._worker_count > 1 or starts_late
             is_wanted &= time.monotonic() >= self._next_snapshot
             if self.is_stateful and (is_wanted or is_saved or not batches):
-                self._anchor = replace(self._anchor_here(), state=self._snapshot())
+                with nullcontext() if is_saved else suppress(Exception):  # Lightning would not have asked now
+                    self._anchor = replace(self._anchor_here(), state=self._snapshot())
             elif self._jumps:
-                self._anchor = replace(self._anchor_here(), indices=self._indices_of(batches - 1))
+                self._anchor = self._anchor_here()
         is_too_late = starts_late and self.is_stateful and 0 < batches == self._anchor.batches
         anchor = self._earlier_anchor if is_too_late else self._anchor
         return Mark(batches, self._is_exhausted, anchor, self._state.own_streams(), self._log, self._rest)
@@ -218,8 +175,9 @@ class TrackedLoader:
         }
 
     def _anchor_here(self) -> Anchor:
-        workers = self._workers
-        return Anchor(self._batches, None, workers.latest, workers.turn) if workers else Anchor(self._batches)
+        before = self._indices.of_batch(self._batches - 1) if self._jumps and self._indices is not None else None
+        streams, turn = (self._workers.latest, self._workers.turn) if self._workers else (None, 0)
+        return Anchor(self._batches, None, streams, turn, before)
 
     def _snapshot(self) -> Any:
         started = time.monotonic()
@@ -227,10 +185,6 @@ class TrackedLoader:
         seconds = time.monotonic() - started
         self._next_snapshot = started + (seconds > _FREE_SECONDS) * seconds / _MOST_OF_THE_TIME
         return state
-
-    def _indices_of(self, number: int) -> Any:
-        assert self._indices is not None
-        return next((item for known, item in self._indices.recent if known == number), None)
 
     # Restoring. After each of these, Lightning's next `iter` leaves the loader where it is.
 
@@ -248,8 +202,6 @@ class TrackedLoader:
     def replay(self, saved: Mapping[str, Any]) -> None:
         """`saved` has this run's layout."""
         anchor = Anchor(**saved["anchor"])
-        if self.sampling and saved["position"]:
-            self.sampling.adopt(Order.of(saved["position"]))
         if anchor.state is not None:
             self.loader.load_state_dict(copy.deepcopy(anchor.state))
             self._has_loaded_state = True
@@ -309,8 +261,7 @@ class TrackedLoader:
         if indices is not None and indices.skipping is not None and not self.is_stateful:
             next(indices.skipping, None)
             self._jumps = is_map_style(loader) and type(loader).__len__ is DataLoader.__len__
-        before = self._indices_of(anchor.batches - 1) if self._jumps else None
-        self._anchor = replace(self._anchor_here(), state=anchor.state, indices=before)
+        self._anchor = replace(self._anchor_here(), state=anchor.state)
 
     def _prepare_workers(self, anchor: Anchor) -> None:
         loader = self.loader
@@ -335,14 +286,11 @@ class TrackedLoader:
         if self._rest or not self.is_stateful:
             return outer
         # Its state counts the indices, and takes for granted that a sampler without a state gives the same ones again.
-        slot = (
-            (loader.batch_sampler, "sampler")
-            if loader.batch_sampler is not None and has_usual_batches(loader)
-            else outer
-        )
+        has_inner = loader.batch_sampler is not None and has_usual_batches(loader)
+        slot = (loader.batch_sampler, "sampler") if has_inner else outer
         return slot if is_map_style(loader) and not hasattr(getattr(*slot), "state_dict") else None
 
-    def _prepare_indices(self, anchor: Anchor) -> _Indices | None:
+    def _prepare_indices(self, anchor: Anchor) -> Indices | None:
         loader = self.loader
         if not (slot := self._sampler_slot()):
             self._indices = None
@@ -350,7 +298,7 @@ class TrackedLoader:
         if self._indices is None or self.is_stateful or not self._is_persistent:
             # PyTorch's samplers draw from shared streams only for their first index.
             is_known = has_usual_batches(loader) and type(sampler_of(loader)).__module__.startswith("torch.")
-            self._indices = _Indices(getattr(*slot), is_logged=not is_known, is_saved_by_loader=self.is_stateful)
+            self._indices = Indices(getattr(*slot), is_logged=not is_known, is_saved_by_loader=self.is_stateful)
         indices = self._indices
         indices.workers, indices.dealt = self._workers, self._rest.batches if self._rest else None
         indices.skipped, indices.skipping = 0 if self.is_stateful else anchor.batches, None

@@ -87,7 +87,7 @@ class DataPosition:
             self._points.popleft()
 
     def _point(self, *, is_saved: bool = False) -> _Point:
-        marks = [loader.mark(may_be_saved=self._loop.prefetches, is_saved=is_saved) for loader in self.loaders]
+        marks = [loader.mark(is_prefetched=self._loop.prefetches, is_saved=is_saved) for loader in self.loaders]
         return _Point(marks, self._loop.combined_state(), RandomState())
 
     # Saving

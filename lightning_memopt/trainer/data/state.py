@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Sampler
 
 States = dict[str, str]  # by the name of a generator or an attribute; as text, which is quick to compare and to load
 
@@ -49,7 +49,9 @@ class LoaderState:
                 else:
                     self._attributes[label] = owner, name
         for label in self._attributes.keys() - first_seen.keys():
-            first_seen[label] = self._text(label)
+            owner, name = self._attributes[label]
+            is_seed = isinstance(owner, DistributedSampler) and name == "seed"  # Lightning's setting, not the user's
+            first_seen[label] = "" if is_seed else self._text(label)
 
     def streams(self) -> States:
         return {name: _state_of(generator) for name, generator in _GLOBAL.items()} | self.own_streams()
@@ -70,7 +72,7 @@ class LoaderState:
                 _set_state(generator, states[name])
         for label, (owner, name) in self._attributes.items():
             text = states.get(label, self._first_seen[label] if is_complete else None)
-            if text is not None and text != self._text(label):
+            if text and text != self._text(label):
                 _assign(owner, name, json.loads(text))
 
     def _text(self, label: str) -> str:
@@ -184,7 +186,7 @@ def _is_bookkeeping(owner: Any, is_sampler: bool, name: str, value: Any, with_li
     is_sampler &= not is_library
     is_array = isinstance(value, Tensor | np.ndarray) and "int" in str(value.dtype)
     if type(value) is int or (is_array and not value.ndim):
-        return is_sampler or "epoch" in name
+        return is_sampler or "epoch" in name or (name == "seed" and isinstance(owner, DistributedSampler))
     if is_array:
         return with_lists and is_sampler and math.prod(value.shape) <= _LONGEST_LIST
     if not with_lists or type(value) is not list:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_memopt.errors import CheckpointError, MemOptWarning
@@ -39,9 +39,9 @@ class Noting(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def seen(build, step=None, *, strategy=None, module=Noting, warns=False, **settings):
+def seen(build, step=None, *, strategy=None, module=Noting, warns=False, seed=0, **settings):
     """Resumes from `step`, or else saves each."""
-    L.seed_everything(0, workers=True, verbose=False)
+    L.seed_everything(seed, workers=True, verbose=False)
     saving = [] if step or strategy else [ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)]
     settings = {"max_epochs": 2, "callbacks": saving, "enable_checkpointing": bool(saving)} | settings
     with warnings.catch_warnings():
@@ -93,6 +93,38 @@ def test_used_samples_of_a_map_style_dataset_are_not_loaded_again():
     seen(lambda: loader, 4, max_epochs=1)
     assert loaded == [8, 9, 10, 11]
     assert vars(loader) == before | {"worker_init_fn": loader.worker_init_fn}
+
+
+def test_a_state_that_exists_only_once_the_loader_has_begun():
+    class Late:
+        start = 0
+
+        def __iter__(self):
+            first, self.start = self.start, 0
+            for self.row in range(first, 4):
+                yield torch.tensor(self.row)
+
+        def state_dict(self):
+            return {"next": self.row + 1}
+
+        def load_state_dict(self, state):
+            self.start = state["next"]
+
+    assert_resumes(Late, max_epochs=1)
+
+
+def test_a_batch_sampler_keeps_the_seed_that_lightning_gave_its_sampler(ranks):
+    class Batches(BatchSampler):
+        pass
+
+    def build():
+        return DataLoader(rows := torch.arange(12), batch_sampler=Batches(RandomSampler(rows), 2, False))
+
+    def check():
+        assert seen(build, **settings)[2:] == seen(build, 2, seed=1, **settings)
+
+    settings = {"use_distributed_sampler": True}
+    ranks.run(2, check)
 
 
 def test_a_costly_state_is_not_taken_for_each_batch():
