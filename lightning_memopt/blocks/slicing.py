@@ -134,7 +134,12 @@ def _joined(
     columns = [split.get(id(leaf)) or [fresh_stand_in(leaf) for _ in sizes] for leaf in leaves]
     outputs = []
     for index, own in enumerate(zip(*columns, strict=True)):
-        results, rebuild_output = flattened(compute(*rebuild(list(own))))
+        # The block may take a `view` that only a contiguous input allows.
+        dense = [
+            part.contiguous() if id(leaf) in split and leaf.is_contiguous() else part
+            for leaf, part in zip(leaves, own, strict=True)
+        ]
+        results, rebuild_output = flattened(compute(*rebuild(dense)))
         outputs.append(results)
         if not index:
             after_first()

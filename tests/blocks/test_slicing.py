@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from lightning_memopt.blocks.policy import BlockCall, BlockPolicy
 from lightning_memopt.blocks.slicing import Slicing
@@ -42,6 +43,7 @@ BATCH, TOKENS = (17, 3, WIDTH), (1, 33, WIDTH)
 APART = {
     "residual": (Residual, BATCH),
     "tokens of an MLP": (Residual, TOKENS),
+    "tokens of several rows, viewed as one": (partial(Conv1D, 8, WIDTH), (2, 33, WIDTH)),
     "attention": (partial(Doing, attention), BATCH),
     "convolution": (dilated, BATCH),
     "lstm with its state": (partial(nn.LSTM, WIDTH, 8, 2, batch_first=True), BATCH),
