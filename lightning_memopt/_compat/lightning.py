@@ -1011,6 +1011,13 @@ def around_files_of(
     )
 
 
+def keeping_files(callback: Any, is_kept: Callable[[Trainer, str], bool]) -> AbstractContextManager[None]:
+    def should_remove(own: Callable[..., bool], trainer: Trainer, previous: str, current: str) -> bool:
+        return own(trainer, previous, current) and not is_kept(trainer, previous)
+
+    return _around(callback, "_should_remove_checkpoint", should_remove)
+
+
 def repeats_step_as_last(callback: Any, trainer: Trainer, path: str) -> bool:
     """Tells whether a ModelCheckpoint that has just saved this step under another name is now saving it as `last`."""
     is_last = path == callback.last_model_path != callback._last_checkpoint_saved

@@ -190,6 +190,10 @@ SEVERAL_DEVICES = Feature(
         "torch.distributed.distributed_c10d:_world.pg_map",
     ),
 )
+STORAGES = Feature(
+    "Saving in the background",
+    ("torch:TypedStorage._pickle_storage_type", "torch:TypedStorage._size", "torch:FloatStorage._dtype"),
+)
 _USERS_COMPILE = Feature(
     "Recomputing a block under your own `torch.compile`",
     ("torch:_C._dynamo.eval_frame.get_eval_frame_callback", "torch:_C._dynamo.eval_frame.set_eval_frame"),

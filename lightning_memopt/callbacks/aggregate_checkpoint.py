@@ -15,6 +15,7 @@ from lightning_memopt.checkpoint.paths import as_path, is_local
 from lightning_memopt.errors import CheckpointError, ConfigurationError
 from lightning_memopt.trainer import probing
 from lightning_memopt.trainer.callbacks import folders_of
+from lightning_memopt.trainer.model_checkpoints import is_foreign
 from lightning_memopt.trainer.save import Saver
 from lightning_memopt.trainer.strategy import StrategyMixin
 
@@ -105,6 +106,9 @@ class AggregateCheckpointMixin(ModelCheckpointBase):
         return trainer.strategy.reduce_boolean_decision(is_taken, all=False)
 
     # ModelCheckpoint's private hooks
+
+    def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
+        return super()._should_remove_checkpoint(trainer, previous, current) and not is_foreign(self, trainer, previous)
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         if not (saver := _saver(trainer)):

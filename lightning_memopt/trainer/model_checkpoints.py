@@ -11,7 +11,7 @@ from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.checkpoint import folders
-from lightning_memopt.checkpoint.paths import as_path
+from lightning_memopt.checkpoint.paths import as_path, is_local, is_within
 from lightning_memopt.trainer.background import Background
 
 # What a logger reads to find the files that it uploads.
@@ -28,6 +28,7 @@ class ModelCheckpoints:
         own = lightning.package_of(trainer).callbacks.ModelCheckpoint
         is_usual = type(callback).file_exists is own.file_exists and lightning.has_default_io(trainer)
         with ExitStack() as stack:
+            stack.enter_context(lightning.keeping_files(callback, partial(is_foreign, callback)))
             if is_usual:
                 stack.enter_context(attributes(callback, file_exists=_is_taken))
             if lightning.has_async_io(trainer):
@@ -70,6 +71,15 @@ class ModelCheckpoints:
         self._changing.add(str(link))
         if trainer.is_global_zero:
             self._background.then(partial(folders.link, as_path(target), as_path(link)))
+
+
+def is_foreign(callback: Any, trainer: Trainer, url: str) -> bool:
+    """At a URL ModelCheckpoint removes whatever a checkpoint names as its best, also that of another run."""
+    if is_local(path := as_path(url)):
+        return False
+    folder = as_path(callback.dirpath)
+    is_inside = is_within(path.parent, folder) and ".." not in path.parts
+    return not is_inside or str(path) == str(as_path(trainer.ckpt_path or "."))
 
 
 def _is_taken(url: Any, trainer: Trainer) -> bool:

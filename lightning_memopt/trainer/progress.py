@@ -15,6 +15,7 @@ from lightning_memopt.session import Session
 from lightning_memopt.trainer import verifying
 from lightning_memopt.trainer.accumulation import Window
 from lightning_memopt.trainer.data.position import DataPosition
+from lightning_memopt.trainer.data.state import States, global_streams, set_global_streams
 from lightning_memopt.trainer.metrics import Metrics
 from lightning_memopt.waiting import waiting
 
@@ -41,7 +42,8 @@ class Progress:
         self._data = DataPosition(self._loop, job.ranks.data, job.notices)
         self._metrics = Metrics(trainer, job.ranks.data)
         self.window, self._on_gradients = Window(trainer, self._loop, session), on_gradients
-        self._loaded_in: dict[str, tuple[int, dict[str, Any]]] = {}  # the epoch of each kind of loader, and the streams
+        self._loaded_in: dict[str, tuple[int, States]] = {}  # the epoch of each kind of loader, and the streams
+        self._before_loading: States = {}
         self._before_validation: tuple[RandomState, dict[str, Any], dict[str, Any]] | None = None
         self._saved: dict[str, Any] | None = None  # until the loop goes on from it
         self._has_begun = False
@@ -54,12 +56,20 @@ class Progress:
         return self._loop.following(self._data, self._track, self._loading, self._validating, self._before_run)
 
     def _track(self, loaders: list[Any]) -> None:
+        self._note_draws("training")  # before the first pass draws too
         self._data.track(loaders, is_paused=not self._has_begun and (self._loop.is_loading or bool(self._saved)))
 
     @contextmanager
     def _loading(self, kind: str) -> Iterator[None]:
-        self._loaded_in[kind] = self._trainer.current_epoch, random_state(self._device)
+        self._loaded_in[kind] = self._trainer.current_epoch, {}
+        self._before_loading = global_streams()
         yield
+        self._note_draws(kind)
+
+    def _note_draws(self, kind: str) -> None:
+        """Making a loader may draw, as to split a dataset at random."""
+        before, self._before_loading, after = self._before_loading, {}, global_streams()
+        self._loaded_in[kind][1].update({name: text for name, text in before.items() if text != after[name]})
 
     @contextmanager
     def _validating(self) -> Iterator[None]:
@@ -196,8 +206,9 @@ class Progress:
         if "training" not in loaded_in:
             loop.load_data("training", self._trainer.current_epoch)
         for kind, (epoch, streams) in sorted(loaded_in.items()):
-            set_random_state(streams, self._device)
-            loop.load_data(kind, epoch, is_stale=self._loaded_in.get(kind, (epoch,))[0] != epoch)
+            if kind == "training" or self._trainer.enable_validation:
+                set_global_streams(streams)
+                loop.load_data(kind, epoch, is_stale=self._loaded_in.get(kind, (epoch,))[0] != epoch)
         if by_rank:
             data.restore_validation(by_rank[group.rank % len(by_rank)]["validation"])
         if not loop.has_data:

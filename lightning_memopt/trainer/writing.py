@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_memopt._compat.lightning import base_io, has_default_io
+from lightning_memopt._compat.torch import STORAGES
 from lightning_memopt.checkpoint import aggregation, detection, folders, torch_writer
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.hints import Hints
@@ -118,6 +119,7 @@ class Writing:
 
     def _snapshot(self, pickles: Callable[[], Sequence[Pickled]]) -> Snapshot | None:
         """Returns None on all ranks if any cannot take one. The caller then writes at once."""
+        STORAGES.require()
         snapshot = obstacle = None
         if not self.background.pending:
             self.space.pinned_bytes = 0

@@ -31,7 +31,7 @@ def remove(monkeypatch, path):
 
 
 def test_the_installed_releases_have_every_feature():
-    assert [feature.obstacle() for feature in features_of(torch_compat)] == [None] * 9
+    assert [feature.obstacle() for feature in features_of(torch_compat)] == [None] * 10
     trainer = make_trainer("auto")
     assert [lightning.obstacle_to(feature, trainer) for feature in features_of(lightning)] == [None] * 8
 
@@ -44,7 +44,7 @@ def test_each_private_name_of_pytorch_belongs_to_a_feature_or_is_looked_up_with_
     needs = (path for feature in features_of(torch_compat) for path in feature.needs)
     declared = {part for path in needs for part in path.replace(":", ".").split(".")}
     of_instances = {"_boxed_call", "_buffers", "_forward_cls", "_input_metadata", "_sequence_nr"}
-    of_instances |= {"_local_tensor", "_sharded_param_data", "_spec"}
+    of_instances |= {"_local_tensor", "_sharded_param_data", "_spec", "_iterator", "_untyped_storage"}
     of_instances |= {"_host_emptyCache"}  # only where PyTorch lacks the public name
     assert used - declared == of_instances
 

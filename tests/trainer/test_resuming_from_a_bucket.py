@@ -162,3 +162,15 @@ def test_lightnings_background_plugin_loads_as_no_plugin_does(memory):
     run.trainer.save_checkpoint(f"{memory}/saved.ckpt")
     resumed = fit(Fixture, zero(0), BATCHES, seed=1, ckpt_path=f"{memory}/saved.ckpt", plugins=[AsyncCheckpointIO()])
     assert_same_weights(resumed.model, run.model, 0)
+
+
+@pytest.mark.parametrize("kind", [ModelCheckpoint, AggregateCheckpoint])
+def test_a_run_removes_its_own_old_checkpoints_and_not_the_one_that_it_began_from(bucket, kind):
+    def run(folder, **settings):
+        saving = {"callbacks": [kind(f"{bucket}/{folder}", "{epoch}")], "enable_checkpointing": True}
+        fit(Fixture, zero(0), BATCHES, **saving, **settings)
+        return [path.name for path in as_path(f"{bucket}/{folder}").iterdir()]
+
+    assert run("first") == ["epoch=0.ckpt"]
+    assert run("second", ckpt_path=f"{bucket}/first/epoch=0.ckpt", max_epochs=3) == ["epoch=2.ckpt"]
+    assert open_checkpoint(f"{bucket}/first/epoch=0.ckpt").step == len(BATCHES)

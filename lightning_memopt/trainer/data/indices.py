@@ -52,7 +52,9 @@ class Indices:
         log.start("first index")
         take = partial(next, items, _END)
         for number in count():
-            if (item := log.draw(f"index {number}", take) if self._is_logged else take()) is _END:
+            item = log.draw(f"index {number}", take) if self._is_logged else take()
+            log.end()
+            if item is _END:
                 return
             self.recent.append((number, item))
             yield item

@@ -110,6 +110,8 @@ class TrackedLoader:
         except StopIteration:
             self._is_exhausted = True
             raise
+        finally:
+            self._log.end()
         self._batches += 1
         if self._workers:
             self._workers.note_batch()
@@ -141,7 +143,7 @@ class TrackedLoader:
 
     def as_saved(self, mark: Mark) -> dict[str, Any]:
         saved = {"layout": self.layout(), "length": self.length, "batches": mark.batches, "position": None}
-        saved |= {"generators": mark.generators, "attributes": self._state.attributes()}
+        saved |= {"generators": mark.generators, "latest": self._state.own_streams() | self._state.attributes()}
         if sampling := self.sampling:
             order, samples = sampling.order(mark.log.starts, self._state), mark.batches * sampling.global_batch_size
             if mark.rest:
@@ -150,6 +152,8 @@ class TrackedLoader:
             saved["position"] = vars(order) | {"samples": samples}
         if not mark.rest:
             anchor, log = replace(mark.anchor, indices=_checksum(mark.anchor.indices)), mark.log.as_saved()
+            if self._jumps and not self._worker_count:  # so nothing has used it
+                log["starts"].pop("seed", None)
             if self.is_stateful:
                 replayed = {f"batch {number}" for number in range(anchor.batches, mark.batches)}
                 kept = [event for event in log["draws"] if event in replayed or event.startswith("index")]
@@ -192,7 +196,7 @@ class TrackedLoader:
         """Prepares the epochs to come."""
         if self.sampling and saved["position"]:
             self.sampling.adopt(Order.of(saved["position"]))
-        self._state.restore(saved["generators"] | saved["attributes"])
+        self._state.restore(saved["latest"])
         self._is_ready = True
 
     @property
@@ -257,6 +261,7 @@ class TrackedLoader:
         self._log.start("loader")
         with self._standing_in():
             self._iterator = iter(loader)
+        self._log.end()
         self._jumps = False
         if indices is not None and indices.skipping is not None and not self.is_stateful:
             next(indices.skipping, None)

@@ -78,10 +78,9 @@ class Sampling:
                 events = ["first index"]  # only then does it turn to its sampler
             begun = [starts[event] for event in events if event in starts]
             return Order(seed, shuffle, custom=type(self.custom).__name__, starts=begun)
-        if self.is_random and "first index" in starts:
-            own = self.sampler.generator
-            began_from = torch_state(starts["first index"][state.name_of(own)])
-            return Order(seed, True, began_from, own and own.get_state())
+        own = getattr(self.sampler, "generator", None)
+        if self.is_random and (began_from := starts.get("first index", {}).get(state.name_of(own))):
+            return Order(seed, True, torch_state(began_from), own and own.get_state())
         return Order(seed, shuffle)
 
     def adopt(self, order: Order) -> None:

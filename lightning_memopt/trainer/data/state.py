@@ -4,7 +4,6 @@ import json
 import math
 import random
 import struct
-import sys
 import zlib
 from base64 import b64decode, b64encode
 from collections import Counter, deque
@@ -54,7 +53,7 @@ class LoaderState:
             first_seen[label] = "" if is_seed else self._text(label)
 
     def streams(self) -> States:
-        return {name: _state_of(generator) for name, generator in _GLOBAL.items()} | self.own_streams()
+        return global_streams() | self.own_streams()
 
     def own_streams(self) -> States:
         return {name: _state_of(generator) for name, generator in self.generators.items()}
@@ -67,7 +66,8 @@ class LoaderState:
 
     def restore(self, states: Mapping[str, str], *, is_complete: bool = False) -> None:
         """If `states` is complete, the attributes that it lacks were as first seen."""
-        for name, generator in (_GLOBAL | self.generators).items():
+        set_global_streams(states)
+        for name, generator in self.generators.items():
             if name in states:
                 _set_state(generator, states[name])
         for label, (owner, name) in self._attributes.items():
@@ -93,16 +93,23 @@ class DrawLog:
         self.draws: dict[str, States] = dict(saved["draws"]) if saved else {}
         self.has_gaps: bool = saved["has_gaps"] if saved else False
         self._left: States = {}  # each stream as the loader's latest draw left it
+        self._open: tuple[str, States] | None = None
 
     def as_saved(self) -> dict[str, Any]:
         return {"starts": dict(self.starts), "draws": dict(self.draws), "has_gaps": self.has_gaps}
 
     def start(self, event: str) -> None:
+        """Notes the attributes, and those streams that are drawn from until the next `start` or `end`."""
+        self.end()
         if self.is_replaying and event in self.starts:
             self._state.restore(self.starts[event], is_complete=True)
         else:
-            states = self._state.streams() | self._state.attributes()
-            self.starts[event] = {name: sys.intern(text) for name, text in states.items()}  # most are equal
+            self.starts[event], self._open = self._state.attributes(), (event, self._state.streams())
+
+    def end(self) -> None:
+        if self._open:
+            (event, before), after, self._open = self._open, self._state.streams(), None
+            self.starts[event] |= {name: text for name, text in before.items() if text != after[name]}
 
     def draw(self, event: str, call: Callable[[], Any]) -> Any:
         if self.is_replaying:
@@ -118,6 +125,15 @@ class DrawLog:
             self.has_gaps = True
         self._left |= drawn
         return result
+
+
+def global_streams() -> States:
+    return {name: _state_of(generator) for name, generator in _GLOBAL.items()}
+
+
+def set_global_streams(states: Mapping[str, str]) -> None:
+    for name in _GLOBAL.keys() & states.keys():
+        _set_state(_GLOBAL[name], states[name])
 
 
 def forget_loaded_state(loader: Any) -> bool:
