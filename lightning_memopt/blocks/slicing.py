@@ -70,6 +70,8 @@ class Slicing:
             tuple((leaf.ndim, leaf.dtype) if isinstance(leaf, Tensor) else type(leaf) for leaf in leaves),
             tuple(module.training for module in self._block.modules()),
             most_slices,
+            # A slice of one row's tokens is contiguous, and allows a `view` that a slice of several rows' does not.
+            tuple((tensor.shape[:1] == (1,), tensor.is_contiguous()) for tensor in tensors),
         )
         if (known := self._cuts.get(key)) is not None:
             size, *others = {leaves[position].shape[known.dim] for position in known.arguments}
@@ -80,7 +82,8 @@ class Slicing:
         with _collecting_garbage():
             cut = find_cut(self._block, forward, (args, kwargs), fake_tensor_mode(), most_slices)
             if known is None or (known.dim, known.arguments) != (cut.dim, cut.arguments):
-                rows = min(_ROWS_IN_TRIAL, cut.size // slices_of(cut.size, most_slices))
+                # Each half needs two tokens, as a single one allows any `view` too.
+                rows = min(_ROWS_IN_TRIAL, cut.size if cut.dim else cut.size // slices_of(cut.size, most_slices))
                 few = [_first(leaf, cut.dim, rows) if at in cut.arguments else leaf for at, leaf in enumerate(leaves)]
                 self._try(forward, rebuild(few), replace(cut, size=rows))
         self._cuts[key] = cut
@@ -134,12 +137,7 @@ def _joined(
     columns = [split.get(id(leaf)) or [fresh_stand_in(leaf) for _ in sizes] for leaf in leaves]
     outputs = []
     for index, own in enumerate(zip(*columns, strict=True)):
-        # The block may take a `view` that only a contiguous input allows.
-        dense = [
-            part.contiguous() if id(leaf) in split and leaf.is_contiguous() else part
-            for leaf, part in zip(leaves, own, strict=True)
-        ]
-        results, rebuild_output = flattened(compute(*rebuild(dense)))
+        results, rebuild_output = flattened(compute(*rebuild(list(own))))
         outputs.append(results)
         if not index:
             after_first()

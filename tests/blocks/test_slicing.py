@@ -43,7 +43,6 @@ BATCH, TOKENS = (17, 3, WIDTH), (1, 33, WIDTH)
 APART = {
     "residual": (Residual, BATCH),
     "tokens of an MLP": (Residual, TOKENS),
-    "tokens of several rows, viewed as one": (partial(Conv1D, 8, WIDTH), (2, 33, WIDTH)),
     "attention": (partial(Doing, attention), BATCH),
     "convolution": (dilated, BATCH),
     "lstm with its state": (partial(nn.LSTM, WIDTH, 8, 2, batch_first=True), BATCH),
@@ -96,6 +95,16 @@ def test_rows_that_are_related_run_whole(case):
     actual, calls, obstacle = outcome(build, shape, sliced=True)
     assert calls == 1 and reason in obstacle
     torch.testing.assert_close(actual, outcome(build, shape, sliced=False)[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("earlier_rows", [None, 1])
+def test_a_block_that_views_its_input_gets_no_slice_with_gaps(earlier_rows):
+    slicing = Slicing(block := Conv1D(8, WIDTH))
+    for rows in filter(None, (earlier_rows, 2)):
+        x = torch.randn(rows, 32, WIDTH)
+        output = slicing(lambda call, _: call.run(), BlockCall(block.forward, (x,), {}), BlockPolicy(slices=16))
+        torch.testing.assert_close(output, block(x))
+    assert "view" in slicing.obstacle
 
 
 def test_a_block_that_begins_to_draw_later_is_caught():
