@@ -340,7 +340,9 @@ def hpc_path(trainer: Trainer) -> str:
 
 
 def save_last(trainer: Trainer, callback: ModelCheckpointBase) -> None:
-    with attributes(callback, save_last=True):  # "link" would only point to an earlier save
+    """The step does not count as saved for it, as a validation that is due may still find it the best."""
+    saved = callback._last_global_step_saved
+    with attributes(callback, save_last=True, _last_global_step_saved=saved):  # "link" would point to an earlier save
         callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
 
 
@@ -362,13 +364,6 @@ def has_saved_step(trainer: Trainer, path: str) -> bool:
     """Tells whether the first ModelCheckpoint has written the current step to `path`."""
     callback: Any = trainer.checkpoint_callback
     return has_saved(callback, trainer) and callback.best_model_path == path and not callback.save_weights_only
-
-
-def count_step_as_saved(trainer: Trainer) -> None:
-    """Or else `every_n_train_steps` saves the resumed step again, in the middle of the next accumulation window."""
-    for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, package_of(trainer).callbacks.ModelCheckpoint):
-            callback._last_global_step_saved = trainer.global_step
 
 
 def seed_workers(trainer: Trainer, loader: object, rank: int) -> None:
@@ -547,6 +542,7 @@ class TrainingLoop:
         self._pl = package_of(trainer)
         self._followed: Any = None
         self._detours = ExitStack()
+        self._has_no_step_left = False
 
     @property
     def epoch(self) -> int:
@@ -565,10 +561,11 @@ class TrainingLoop:
     def has_finished_epoch(self) -> bool:
         return self._epoch.batch_progress.is_last_batch
 
-    @property
-    def is_over(self) -> bool:
+    def is_over(self, stage: str) -> bool:
+        """A run that has taken its last step may still owe the validation after it."""
         trainer, epochs = self._trainer, self._fit.epoch_progress.current.processed
-        is_at_limit = 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epochs
+        may_owe = trainer.enable_validation and stage in (Stage.BATCH_END, Stage.VALIDATION)
+        is_at_limit = 0 <= trainer.max_steps <= trainer.global_step - may_owe or 0 <= trainer.max_epochs <= epochs
         return is_at_limit or (trainer.should_stop and self._fit._can_stop_early)
 
     @property
@@ -610,7 +607,11 @@ class TrainingLoop:
         def run(method: Callable[[], None]) -> None:
             with self._detours:
                 before_run()
-                method()
+                if self._has_no_step_left:  # Lightning would skip the run
+                    for part in ("on_run_start", "on_advance_start", "advance", "on_advance_end", "on_run_end"):
+                        getattr(fit, part)()
+                else:
+                    method()
 
         with (
             _around(fit, "_load_combined_loader_states", follow),
@@ -834,6 +835,7 @@ class TrainingLoop:
             return
         if self.has_finished_epoch and fit.max_batches != math.inf:
             self.set_batches(fit.max_batches)
+        self._has_no_step_left = self._trainer.global_step == self._trainer.max_steps
         self._once(fit, "on_advance_start", start_epoch)
         self._once(epoch, "reset", _nothing)
         self._once(epoch, "on_run_start", start_batches)

@@ -110,7 +110,6 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._has_trained, self._saved_at, self._first_step = True, time.monotonic(), trainer.global_step
-        lightning.count_step_as_saved(trainer)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             with folders.naming_failures(self._root):
                 self._set_aside(self._root)

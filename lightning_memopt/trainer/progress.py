@@ -164,7 +164,7 @@ class Progress:
         is_in_epoch = loop.epoch == self._trainer.current_epoch or place["stage"] == Stage.EPOCH_END
         if "metrics" in saved:
             self._metrics.restore(saved["metrics"], is_in_epoch=is_in_epoch)
-        if loop.is_over:
+        if loop.is_over(place["stage"] if "progress" in saved else Stage.NOTHING):
             return
         purpose = None if self._ranks.rank else "the training loader to reach its saved position"
         with waiting(purpose), loop.accumulating_as_scheduled(), keeping_random_state():

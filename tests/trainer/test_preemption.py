@@ -171,6 +171,18 @@ def test_a_signal_in_a_validation_saves_at_once_and_the_resumed_run_validates(av
     stops_in_validation(0, lambda: [averaging()] if averaging else [])
 
 
+def test_a_signal_in_the_validation_after_the_last_step():
+    def trainer(strategy):
+        saving = ModelCheckpoint(".", save_last=True, save_top_k=0, every_n_epochs=0)
+        return make_trainer(strategy, callbacks=[saving], enable_checkpointing=True, **SETTINGS, max_steps=2)
+
+    make_trainer(plain(), **SETTINGS, max_steps=2).fit(expected := SignalledInValidation())
+    assert stopped_step(trainer(zero(0)), SignalledInValidation(4)) == 2
+    trainer(zero(0)).fit(resumed := SignalledInValidation(seed=1), ckpt_path="last")
+    assert (resumed.batches, len(resumed.losses)) == (0, 1)
+    torch.testing.assert_close(resumed.losses, expected.losses)
+
+
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_signal_in_a_validation_that_one_rank_has_finished(ranks, backends, stage):
     ranks.run(2, stops_in_validation, stage)
