@@ -237,7 +237,8 @@ def test_a_failed_write_raises_on_all_ranks_at_the_next_step_and_nothing_is_remo
                 if self.step == 4:
                     assert wait_until(trainer.strategy._checkpoints.background._latest.done, 60)
 
-        saving = kind("saved", "{step}", every_n_train_steps=2, save_last=True)
+        # Lightning 2.4 would save `last` at the epoch's end too.
+        saving = kind("saved", "{step}", every_n_train_steps=2, save_last=True, save_on_train_epoch_end=False)
         with (
             before_each_write((callback := Failing()).write),
             pytest.raises(MemOptError, match=rf"step=4\.ckpt.* could not be written by rank {failing}.*No space"),
