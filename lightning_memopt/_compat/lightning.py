@@ -216,16 +216,16 @@ def after_last_evaluation_batch(trainer: Trainer, action: Callable[[], None]) ->
     hooks = [*((loop, "_store_dataloader_outputs") for loop in loops), (trainer.predict_loop, "on_run_end")]
     with ExitStack() as stack:
         for loop, name in hooks:
-            stack.enter_context(attributes(loop, **{name: _preceded(getattr(loop, name), action)}))
+            stack.enter_context(_before(loop, name, action))
         yield
 
 
-def _preceded(method: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:
-    def run() -> Any:
+def _before(owner: object, name: str, action: Callable[[], None]) -> AbstractContextManager[None]:
+    def run(method: Callable[..., Any], *args: Any) -> Any:
         action()
-        return method()
+        return method(*args)
 
-    return run
+    return _around(owner, name, run)
 
 
 def running_summary(callback: Any, run_example: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[None]:
@@ -295,15 +295,11 @@ def within_validation(
     """Hooks into the validation of `fit`, ahead of each of Lightning's own collectives."""
     loop = trainer.fit_loop.epoch_loop.val_loop
 
-    def preceded(action: Callable[[], None], method: Callable[..., Any], *args: Any) -> Any:
-        action()
-        return method(*args)
-
     with (
         _around(loop, "run", around),
-        _around(loop, "_evaluation_step", partial(preceded, before_batch)),
-        _around(loop, "_store_dataloader_outputs", partial(preceded, after_loader)),
-        _around(loop, "on_run_end", partial(preceded, after_all)),
+        _before(loop, "_evaluation_step", before_batch),
+        _before(loop, "_store_dataloader_outputs", after_loader),
+        _before(loop, "on_run_end", after_all),
     ):
         yield
 
@@ -408,12 +404,11 @@ def renew_file_systems(trainer: Trainer) -> None:
 
 def parsing_ckpt_path(trainer: Trainer, choose: Callable[..., Any]) -> AbstractContextManager[None]:
     """`choose(given, parse)` turns the likes of "last" into a path or None, as `parse()` would."""
-    parse = trainer._checkpoint_connector._parse_ckpt_path
 
-    def parse_chosen(state_fn: Any, ckpt_path: Any, **kwargs: Any) -> Any:
+    def parse_chosen(parse: Callable[..., Any], state_fn: Any, ckpt_path: Any, **kwargs: Any) -> Any:
         return choose(ckpt_path, partial(parse, state_fn, ckpt_path, **kwargs))
 
-    return attributes(trainer._checkpoint_connector, _parse_ckpt_path=parse_chosen)
+    return _around(trainer._checkpoint_connector, "_parse_ckpt_path", parse_chosen)
 
 
 def finding_last(callback: Any, folder: Any, find: Callable[..., set[str]]) -> AbstractContextManager[None]:
@@ -690,13 +685,11 @@ class TrainingLoop:
 
     def set_batches(self, count: int) -> None:
         """Lightning counts batches, whose number depends on their size and on the world size."""
-        tracker = self._epoch.batch_progress.current
-        tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), min(count, self._fit.max_batches)))
+        _set_counts(self._epoch.batch_progress.current, min(count, self._fit.max_batches))
 
     def scale_total_batches(self, back: int, then: int, now: int) -> None:
         """For a `val_check_interval` that runs across epochs."""
-        tracker = self._epoch.batch_progress.total
-        tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), (tracker.processed - back) * then // now))
+        _set_counts(self._epoch.batch_progress.total, (self.total_batches - back) * then // now)
 
     # Saving
 
@@ -759,7 +752,7 @@ class TrainingLoop:
         progress, epochs = self._epoch.batch_progress, self._fit.epoch_progress
         progress.is_last_batch = place["is_last_batch"]
         for tracker in (progress.current, progress.total):
-            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), tracker.processed - back))
+            _set_counts(tracker, tracker.processed - back)
         for tracker in (epochs.current, epochs.total):
             is_cut_short = tracker.started and not progress.is_last_batch
             tracker.ready = tracker.started
@@ -883,6 +876,11 @@ class TrainingLoop:
             wrapper(method, *args)
 
         patch.enter_context(_around(owner, name, run))
+
+
+def _set_counts(tracker: Any, count: int) -> None:
+    """Makes that many ready, started, processed and completed."""
+    tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), count))
 
 
 def _name_of(owner: Any) -> str:
@@ -1023,4 +1021,4 @@ def keeping_files(callback: Any, is_kept: Callable[[Trainer, str], bool]) -> Abs
 def repeats_step_as_last(callback: Any, trainer: Trainer, path: str) -> bool:
     """Tells whether a ModelCheckpoint that has just saved this step under another name is now saving it as `last`."""
     is_last = path == callback.last_model_path != callback._last_checkpoint_saved
-    return is_last and callback._last_global_step_saved == trainer.global_step
+    return is_last and has_saved(callback, trainer)

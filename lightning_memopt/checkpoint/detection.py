@@ -109,8 +109,6 @@ def locate(path: Path, *, merged: bool = False) -> tuple[Reader, Path]:
         raise MissingCheckpointError(
             f"{path} cannot be read: it has no `{folders.LATEST}`, so its save did not finish."
         )
-    if path.is_dir() and folders.is_unfinished(path):
-        raise MissingCheckpointError(f"{path} cannot be read: the save that began it did not finish.")
     path = path.absolute()
     for outer in path.parents[:3]:
         if path.is_relative_to(outer / "zero") and (outer / deepspeed_universal.SETTINGS_FILE).is_file():

@@ -1,12 +1,12 @@
 """Reads a tensor that every rank needs, each rank reading only its share from the disk."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import all_gather_into
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import CheckpointError
@@ -21,14 +21,9 @@ class HeldFailure:
         self.is_holding = False
         self.error: CheckpointError | None = None
 
-    @contextmanager
-    def holding(self) -> Iterator[None]:
+    def holding(self) -> AbstractContextManager[None]:
         """From a failed read on, each `Held` tensor gives zeros. The caller must raise `error`."""
-        self.is_holding = True
-        try:
-            yield
-        finally:
-            self.is_holding = False
+        return attributes(self, is_holding=True)
 
 
 class Held(StoredTensor):

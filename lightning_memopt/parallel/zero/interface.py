@@ -61,6 +61,11 @@ class Job:
         """Returns the weights and buffers that stay each rank's own."""
         return ignored_by_ddp(self.model) if self.ranks.size > 1 else Ignored()
 
+    def sparse_weights(self) -> set[nn.Parameter]:
+        """Returns those whose gradients are sparse."""
+        modules = (module for module in self.model.modules() if getattr(module, "sparse", None) is True)
+        return {weight for module in modules for weight in module.parameters(recurse=False)}
+
     def host_room(self, *, in_memory: bool = True) -> Callable[[Tensor], Tensor]:
         """Returns a function that copies a full tensor to the host, or to a mapped file if memory is short."""
         spill = Spill(self.scratch, in_memory * self.room(torch.device("cpu")))
@@ -179,8 +184,7 @@ class Backend:
 
     def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
         """Gives each rank the mean, to which its next batches add."""
-        modules = (module for module in self.job.model.modules() if getattr(module, "sparse", None) is True)
-        sparse = {weight for module in modules for weight in module.parameters(recurse=False)}
+        sparse = self.job.sparse_weights()
         for weight, saved in gradients.items():
             gradient = torch.empty_like(weight).copy_(as_stored(saved).read())
             weight.grad = gradient.to_sparse(1) if weight in sparse else gradient

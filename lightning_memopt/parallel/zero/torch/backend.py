@@ -71,8 +71,7 @@ class TorchBackend(Backend):
     ) -> None:
         job, settings = self.job, self.settings
         job.shares_update = job.ranks.data.size > 1
-        sparse = (module for module in job.model.modules() if getattr(module, "sparse", None) is True)
-        self._reducer.sparse = {weight for module in sparse for weight in module.parameters(recurse=False)}
+        self._reducer.sparse = job.sparse_weights()
         if self._is_needed and (settings.stage > 1 or settings.offload):
             self._shard_with_fsdp(blocks)
         # Finding a frozen weight's 16-bit copy compares values, for which the host would wait for a GPU.
