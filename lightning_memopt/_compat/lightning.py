@@ -21,7 +21,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_memopt._compat import Feature
-from lightning_memopt._compat.scoped import attributes, environment, new_attributes
+from lightning_memopt._compat.scoped import attributes, environment, methods, new_attributes
 from lightning_memopt.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -165,7 +165,7 @@ def trusting_checkpoints(trainer: Trainer, is_trusted: bool) -> Iterator[dict[st
     elif "weights_only" in inspect.signature(trainer.fit).parameters:
         yield {"weights_only": False}
     else:
-        with attributes(trainer.strategy, load_checkpoint=partial(load, weights_only=False)):
+        with methods(trainer.strategy, load_checkpoint=partial(load, weights_only=False)):
             yield {}
 
 
@@ -236,7 +236,7 @@ def running_summary(callback: Any, run_example: Callable[[Callable[[], Any]], An
         has_example = model.example_input_array is not None
         return run_example(lambda: build(trainer, model)) if has_example else build(trainer, model)
 
-    return attributes(callback, _summary=summary)
+    return methods(callback, _summary=summary)
 
 
 def averaged_model(callback: Any) -> torch.nn.Module | None:
@@ -251,7 +251,7 @@ def signal_handlers(
     trainer: Trainer, *, terminate: Callable[..., None], requeue: Callable[..., None]
 ) -> AbstractContextManager[None]:
     """In place of Lightning's two. It still installs them, beside the user's, and removes them."""
-    return attributes(trainer._signal_connector, _sigterm_notifier_fn=terminate, _slurm_sigusr_handler_fn=requeue)
+    return methods(trainer._signal_connector, _sigterm_notifier_fn=terminate, _slurm_sigusr_handler_fn=requeue)
 
 
 @contextmanager
@@ -278,8 +278,8 @@ def between_batches(trainer: Trainer, action: Callable[[bool], None]) -> Iterato
     # From 2.5 Lightning has a collective of its own before each batch, which hears only of the signals of rank 0.
     muted = {name: lambda: None for name in ["_broadcast_sigterm_tensor"] if hasattr(epoch, name)}
     with (
-        attributes(epoch, advance=run_batch, on_advance_end=after_batch, **muted),
-        attributes(fit, on_advance_end=after_epoch),
+        methods(epoch, advance=run_batch, on_advance_end=after_batch, **muted),
+        methods(fit, on_advance_end=after_epoch),
     ):
         yield
 
@@ -411,15 +411,16 @@ def parsing_ckpt_path(trainer: Trainer, choose: Callable[..., Any]) -> AbstractC
     return _around(trainer._checkpoint_connector, "_parse_ckpt_path", parse_chosen)
 
 
-def finding_last(callback: Any, folder: Any, find: Callable[..., set[str]]) -> AbstractContextManager[None]:
+@contextmanager
+def finding_last(callback: Any, folder: Any, find: Callable[..., set[str]]) -> Iterator[None]:
     """`find(own, trainer)` replaces the callback's own search. Without a `dirpath` its file system is the disk."""
-    find_last = partial(find, callback._find_last_checkpoints)
-    return attributes(callback, _find_last_checkpoints=find_last, _fs=folder.fs)
+    with _around(callback, "_find_last_checkpoints", find), attributes(callback, _fs=folder.fs):
+        yield
 
 
 def with_hpc_version(trainer: Trainer, version: int | None) -> AbstractContextManager[None]:
     name = "_CheckpointConnector__max_ckpt_version_in_folder"
-    return attributes(trainer._checkpoint_connector, **{name: lambda *_: version})
+    return methods(trainer._checkpoint_connector, **{name: lambda *_: version})
 
 
 def is_under_slurm(trainer: Trainer) -> bool:
@@ -440,7 +441,7 @@ def choosing_checkpoint(trainer: Trainer, choose: Callable[[Any], AbstractContex
             end()  # which waits for all ranks
             chosen.close()
 
-        with attributes(connector, _restore_modules_and_callbacks=restore_chosen, resume_end=resume_end):
+        with methods(connector, _restore_modules_and_callbacks=restore_chosen, resume_end=resume_end):
             yield
 
 
@@ -470,7 +471,7 @@ def without_own_checkpoint(trainer: Trainer, load: Callable[[], Callable[[], Non
             pending.pop()()
         restore()
 
-    return attributes(connector, resume_start=resume_start, restore_training_state=restore_training_state)
+    return methods(connector, resume_start=resume_start, restore_training_state=restore_training_state)
 
 
 def wrapped_sampler(sampler: Any) -> Any:
@@ -480,7 +481,7 @@ def wrapped_sampler(sampler: Any) -> Any:
 
 def _around(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Calls of the method go to `wrapper`, which gets the method as its first argument."""
-    return attributes(owner, **{name: partial(wrapper, getattr(owner, name))})
+    return methods(owner, **{name: partial(wrapper, getattr(owner, name))})
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -510,7 +511,11 @@ def _followed(kind: Any) -> type:
         self._follower.before_fetch()
         return kind.__next__(self)
 
-    return type(kind.__name__, (kind,), {"__iter__": iterate, "__next__": fetch, "__module__": kind.__module__})
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return object.__new__, (kind,), {name: value for name, value in vars(self).items() if name != "_follower"}
+
+    members = {"__iter__": iterate, "__next__": fetch, "__reduce__": reduce, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
 
 
 class Stage(StrEnum):
@@ -845,9 +850,9 @@ class TrainingLoop:
 
         with ExitStack() as stack:
             if stage in (Stage.VALIDATION, Stage.VALIDATION_END):
-                stack.enter_context(attributes(epoch, _should_check_val_fx=lambda _: True))
+                stack.enter_context(methods(epoch, _should_check_val_fx=lambda _: True))
             if stage == Stage.VALIDATION_END:
-                stack.enter_context(attributes(epoch.val_loop, run=end_validation))
+                stack.enter_context(methods(epoch.val_loop, run=end_validation))
             if stage in (Stage.BATCH_END, Stage.VALIDATION, Stage.VALIDATION_END):
                 epoch.on_advance_end(fetcher)
 
@@ -958,7 +963,7 @@ def around_closures(trainer: Trainer, run: Callable[..., Any]) -> AbstractContex
         closure.closure = partial(run, copy.copy(closure).closure)  # its own method would make a cycle with the batch
         return closure
 
-    return attributes(loop, _make_closure=make_closure)
+    return methods(loop, _make_closure=make_closure)
 
 
 def state_of_step(trainer: Trainer) -> list[Any]:
@@ -1003,7 +1008,7 @@ def around_files_of(
     callback: Any, save: Callable[..., None], remove: Callable[..., None], link: Callable[..., None]
 ) -> AbstractContextManager[None]:
     """`save` gets the callback and its own method first, and `remove` its own method. `link` takes the place of one."""
-    return attributes(
+    return methods(
         callback,
         _save_checkpoint=partial(save, callback, callback._save_checkpoint),
         _remove_checkpoint=partial(remove, callback._remove_checkpoint),

@@ -1,10 +1,12 @@
 """Changes that undo themselves."""
 
+import operator
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from lightning_memopt._compat import lacks
 from lightning_memopt.errors import DependencyError
@@ -17,6 +19,25 @@ def attributes(target: object, **values: Any) -> AbstractContextManager[None]:
             owner = getattr(target, "__name__", type(target).__name__)
             raise DependencyError(lacks("lightning-memopt", f"{owner}.{name}", target))
     return new_attributes(target, **values)
+
+
+def methods(target: object, **functions: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Shadows methods of one object. A copy or a pickle of it has those of its class."""
+    return attributes(target, **{name: _Method(each).of(target, name) for name, each in functions.items()})
+
+
+class _Method(partial[Any]):
+    def of(self, target: object, name: str) -> Self:
+        self._place = target, name
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, self._place
+
+
+def pickled_as(value: Any) -> tuple[Any, ...]:
+    """Returns a `__reduce__` for an object that stands in for `value`."""
+    return operator.itemgetter(0), ([value],)
 
 
 @contextmanager

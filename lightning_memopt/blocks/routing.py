@@ -1,6 +1,5 @@
 """Routes a module's forward through a function of ours, leaving the module tree, its names and its hooks alone."""
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_memopt._compat.scoped import pickled_as
 from lightning_memopt._compat.torch import with_graph_break, without_function_mode
 
 Args = tuple[Any, ...]
@@ -77,5 +77,5 @@ class _RoutedMethod:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the module gets its own plain method, and no reference to this package."""
         if self.shadows_attribute:
-            return operator.itemgetter(0), ([self.__wrapped__],)
+            return pickled_as(self.__wrapped__)
         return getattr, (self._module, self._name)

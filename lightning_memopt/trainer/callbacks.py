@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer, callbacks_of, checkpoint_folder, package_of, users_hooks
-from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.scoped import methods
 from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.plain import mapped
@@ -102,7 +102,7 @@ def _surrounding(
 
         return run
 
-    return attributes(owner, **{name: surrounded(getattr(owner, name)) for name in names})
+    return methods(owner, **{name: surrounded(getattr(owner, name)) for name in names})
 
 
 def folders_of(trainer: Trainer, *callbacks: Any) -> list[Path]:

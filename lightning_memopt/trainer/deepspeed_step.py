@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import LightningModule, Trainer, users_hooks
-from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.scoped import methods
 from lightning_memopt.parallel.zero.deepspeed.optimizer import ZeroOptimizer
 from lightning_memopt.parallel.zero.deepspeed.reduction import ShardedGradient
 from lightning_memopt.parallel.zero.interface import Job
@@ -30,7 +30,7 @@ class DeepSpeedStep:
         self._norm_was_read = self._was_clipped = False
 
     def installed(self) -> AbstractContextManager[None]:
-        return attributes(
+        return methods(
             self._trainer.precision_plugin,
             optimizer_step=self._optimizer_step,
             clip_grad_by_norm=partial(self._clip, ShardedGradient.clip_by_norm),

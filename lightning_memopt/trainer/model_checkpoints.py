@@ -9,7 +9,7 @@ from weakref import proxy
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.scoped import attributes, methods
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.checkpoint.paths import as_path, is_local, is_within
 from lightning_memopt.trainer.background import Background
@@ -30,9 +30,9 @@ class ModelCheckpoints:
         with ExitStack() as stack:
             stack.enter_context(lightning.keeping_files(callback, partial(is_foreign, callback)))
             if is_usual:
-                stack.enter_context(attributes(callback, file_exists=_is_taken))
+                stack.enter_context(methods(callback, file_exists=_is_taken))
             if lightning.has_async_io(trainer):
-                stack.enter_context(attributes(callback, file_exists=partial(self._exists, callback.file_exists)))
+                stack.enter_context(methods(callback, file_exists=partial(self._exists, callback.file_exists)))
                 stack.enter_context(lightning.around_files_of(callback, self._save, self._remove, self._link))
             yield
 
@@ -47,7 +47,7 @@ class ModelCheckpoints:
             self._changing = self._changing if self._background.pending else set()
             for logger in trainer.loggers:
                 tell = partial(self._tell, logger.after_save_checkpoint, callback)
-                stack.enter_context(attributes(logger, after_save_checkpoint=tell))
+                stack.enter_context(methods(logger, after_save_checkpoint=tell))
             save(trainer, url)
         if callback.save_last == "link" and callback.last_model_path and trainer.is_global_zero:
             # ModelCheckpoint removes the old file first, and a kill in between would leave no `last`.

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer
-from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.scoped import attributes, methods
 from lightning_memopt._compat.torch import detach_reducer, has_users_step_hooks
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.errors import ConfigurationError, Notices
@@ -200,7 +200,7 @@ class Run:
         def clip(optimizer: Optimizer, limit: float) -> None:
             clipping.clip_by_norm(weights_of(optimizer), limit, job)
 
-        return attributes(precision, backward=backward, clip_grad_by_norm=clip)
+        return methods(precision, backward=backward, clip_grad_by_norm=clip)
 
     def _not_broadcasting_shards(self) -> AbstractContextManager[None]:
         """Outside `fit` Lightning gives rank 0's weights to all. A backend that shards them does that itself."""

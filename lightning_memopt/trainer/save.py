@@ -19,7 +19,7 @@ from lightning_memopt._compat.lightning import (
     repeats_step_as_last,
     users_hooks,
 )
-from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.scoped import attributes, methods
 from lightning_memopt.checkpoint import folders, frozen
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.paths import as_path, identity
@@ -86,7 +86,7 @@ class Saver:
                     stack.enter_context(adapter.adapting(trainer, callback))
             if has_async_io(trainer):
                 save = partial(self._save_later, trainer.save_checkpoint)
-                stack.enter_context(attributes(trainer, save_checkpoint=save))
+                stack.enter_context(methods(trainer, save_checkpoint=save))
             yield
 
     def prepare_folders(self) -> None:

@@ -14,7 +14,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Trainer, callbacks_of
-from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.scoped import attributes, methods
 from lightning_memopt.device.random import random_state, set_random_state
 from lightning_memopt.errors import ConfigurationError, Notices
 from lightning_memopt.optim.parameters import weights_of
@@ -53,7 +53,7 @@ class TensorParallelLoop:
 
     def setting_up(self) -> AbstractContextManager[None]:
         """Surrounds Lightning's own set-up, which would convert the model again."""
-        return attributes(self._trainer.precision_plugin, convert_module=lambda converted: converted)
+        return methods(self._trainer.precision_plugin, convert_module=lambda converted: converted)
 
     @contextmanager
     def adapting(self) -> Iterator[None]:
@@ -64,7 +64,7 @@ class TensorParallelLoop:
                     stack.enter_context(attributes(module, dist_sync_fn=_GatherOver(self._ranks.data)))
             if getattr(precision := self._trainer.precision_plugin, "scaler", None):
                 step = partial(self._overflowing_together, precision.optimizer_step)
-                stack.enter_context(attributes(precision, optimizer_step=step))
+                stack.enter_context(methods(precision, optimizer_step=step))
             yield
 
     # Data

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain, count, islice
 from typing import Any
 
+from lightning_memopt._compat.scoped import pickled_as
 from lightning_memopt.trainer.data.state import DrawLog
 from lightning_memopt.trainer.data.workers import WorkerStreams
 
@@ -29,6 +30,9 @@ class Indices:
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled_as(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
         if not self.log:

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_memopt._compat.scoped import attributes
+from lightning_memopt._compat.scoped import attributes, pickled_as
 from lightning_memopt._compat.torch import drop_workers
 from lightning_memopt.device.random import keeping_random_state
 from lightning_memopt.errors import CheckpointError
@@ -81,6 +81,9 @@ class TrackedLoader:
 
     def __len__(self) -> int:
         return len(self.loader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled_as(self.loader)
 
     def __iter__(self) -> "TrackedLoader":
         is_ready, self._is_ready = self._is_ready, False
