@@ -53,6 +53,7 @@ def started(command, **environment):
 
 def finished(process):
     out, err = process.communicate(timeout=400)
+    err = err.replace("Waiting for the other ranks to exit.\n", "")  # said only if the machine is slow
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
