@@ -1,5 +1,6 @@
 """A worker that is spawned gets a DataModule's method by pickle, and with it the running Trainer."""
 
+import pickle
 from multiprocessing.reduction import ForkingPickler
 
 import lightning as L
@@ -10,13 +11,15 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch.utils.data import DataLoader
 
 from lightning_memopt import AggregateCheckpoint, MemOptStrategy, MemoryReport
+from tests.support.device import DEVICE
 from tests.support.models import VOCABULARY, Stack, Task, tokens
 from tests.support.training import assert_same_weights, make_trainer, plain, zero
 
 
 def as_in_a_worker(value):
-    """This also moves the tensors on the host to shared memory."""
-    return ForkingPickler.loads(ForkingPickler.dumps(value))
+    """On a CPU this also moves the tensors to shared memory. The emulator cannot share a GPU's."""
+    pickler = ForkingPickler if DEVICE == "cpu" else pickle
+    return pickler.loads(pickler.dumps(value))
 
 
 class Masking(L.LightningDataModule):
@@ -80,6 +83,7 @@ def test_also_on_two_ranks(ranks, backends):
     ranks.run(2, run)
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_spawned_workers_give_the_batches_of_plain_lightning_also_after_a_resume():
