@@ -247,6 +247,7 @@ class Session:
             forward_context=forward_context,
             heap=job.heap,
             notices=job.notices,
+            heads=heads_of(job.model) if options.chunked_loss else (),
         )
 
     def _wrap(self) -> None:
@@ -254,8 +255,7 @@ class Session:
         enter(self.blocks.installed())
         is_sharded = self.tensor or (self.settings.shards_weights and self.backend.has_sharded_weights)
         if options.replaces_checkpointing and self.job.training.is_fitting and not is_sharded:
-            heads = heads_of(self.job.model) if options.chunked_loss else ()
-            self.blocks.follow_activations(heads, may_add_blocks=not (options.layers or options.memory_budget))
+            self.blocks.follow_activations(may_add_blocks=not (options.layers or options.memory_budget))
         if fallback := self.options.chunked_loss_fallback:
             self.job.notices.say(fallback, f"The loss is not chunked, as {fallback}.")
         if self.options.chunked_loss:

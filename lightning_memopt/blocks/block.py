@@ -1,6 +1,6 @@
 """Runs one block's forward inside its wrappers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -46,6 +46,7 @@ class BlockSetup:
     forward_context: Callable[[], AbstractContextManager[Any]]  # the precision's
     heap: Heap
     notices: Notices
+    heads: Collection[nn.Module]  # of the chunked loss
     gathering: Gathering | None = None
 
 
@@ -63,7 +64,9 @@ class Block:
 
         self.slicing = Slicing(module)
         self.on_engine = (
-            OnEngine(name, module, setup.engine, setup.autotuner, setup.has_budget) if setup.engine else None
+            OnEngine(name, module, setup.engine, setup.autotuner, setup.has_budget, is_head=module in setup.heads)
+            if setup.engine
+            else None
         )
         self.recompute = Recompute(
             name,

@@ -1,7 +1,7 @@
 """Puts the engine and recompute on a model's blocks, and gives each its policy."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -36,7 +36,7 @@ class Blocks:
         self._in_use = list(self._every.values())
         self._added_routes = ExitStack()
         self._substitutes: dict[Block, Substitutes] = {}
-        self._heads: Collection[nn.Module] | None = None  # is set if substitutes are wanted
+        self._wants_substitutes = False
         self._tuner: BlockTuner | None = None
         self._next: Mapping[str, nn.Module] | None = None
         self._usage: dict[str, Usage] = {}
@@ -69,13 +69,13 @@ class Blocks:
 
     # Which modules are the blocks
 
-    def follow_activations(self, heads: Collection[nn.Module], *, may_add_blocks: bool) -> None:
+    def follow_activations(self, *, may_add_blocks: bool) -> None:
         """Serves blocks that a step does not call. With `may_add_blocks`, the first steps also choose further ones."""
-        self._heads, self._may_add_blocks, setup = heads, may_add_blocks, self._setup
+        self._wants_substitutes, self._may_add_blocks, setup = True, may_add_blocks, self._setup
         if may_add_blocks:
             may_split = not (setup.engine and setup.engine.is_chosen)
             self._tuner = BlockTuner(self.usual, is_layer=setup.recompute == "layer", may_split=may_split)
-        self._use(with_those_beside(self._model, self.usual, heads) if may_add_blocks else self.usual)
+        self._use(with_those_beside(self._model, self.usual, setup.heads) if may_add_blocks else self.usual)
 
     def use_plan(
         self, blocks: Mapping[str, nn.Module], modes: Mapping[str, str], *, on_engine: bool, has_room: bool
@@ -112,9 +112,9 @@ class Blocks:
         for block in (block for block in self._in_use if block.is_added):
             when_compiled = "bypass" if block.module in inner else block.when_compiled
             self._added_routes.enter_context(routed(block.module, block, when_compiled=when_compiled))
-        if self._heads is not None:
+        if self._wants_substitutes:
             owners = Counter(module for block in outermost.values() for module in block.modules())
-            taken = {*self._heads, *(module for module, count in owners.items() if count > 1)}
+            taken = {*self._setup.heads, *(module for module, count in owners.items() if count > 1)}
             served = [self._every[module] for module in outermost.values()]
             served += [self._every[each] for block in served for each in block.segments if each in self._every]
             for block in set(served) - self._substitutes.keys():

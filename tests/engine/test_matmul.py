@@ -13,7 +13,7 @@ from lightning_memopt.blocks import autotune
 from lightning_memopt.engine import matmul as products
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.runtime import Runtime
-from tests.support.models import Encoder, Residual, Stack, gpt2, llama, tokens
+from tests.support.models import Encoder, Residual, Stack, Task, gpt2, llama, tokens
 from tests.support.training import fit, fit_like_plain, world
 
 pytestmark = pytest.mark.cpu
@@ -116,6 +116,23 @@ def test_the_chunked_loss_projects_on_the_runtime():
     with machine_where(speedup=2) as shapes:
         run = fit_like_plain(lambda: gpt2(vocab_size=9000), auto(), tokens([(4, 40)] * 2), tolerance=1e-4)
     assert run.report.chunked_loss and (64, 9000) in shapes
+
+
+class Bigram(Task):
+    """Has no repeated layers, so each of its two is a block."""
+
+    def __init__(self):
+        super().__init__(torch.nn.Embedding(9000, 16))
+        self.head = torch.nn.Linear(16, 9000)
+
+    def loss(self, batch):
+        return F.cross_entropy(self.head(self.net(batch["input_ids"])).flatten(0, 1), batch["labels"].flatten())
+
+
+def test_a_head_that_is_a_block_is_still_chunked():
+    with machine_where(speedup=2) as shapes:
+        run = fit_like_plain(Bigram, auto(), tokens([(4, 40)] * 2), tolerance=1e-4)
+    assert run.report.chunked_loss and (64, 9000) in shapes and (160, 9000) not in shapes
 
 
 @pytest.mark.parametrize(("speedup", "options"), [(0.9, {}), (2, {"engine": "torch"}), (2, {"recompute": "selective"})])
