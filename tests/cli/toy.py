@@ -13,6 +13,13 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 
+def trouble():
+    try:
+        return Path("trouble").read_text().split()
+    except FileNotFoundError:  # the rank that it names may remove it at any moment
+        return -1, -1, ""
+
+
 def wait_for_a_signal():
     heard, told = os.pipe()
     os.set_blocking(told, False)
@@ -58,7 +65,7 @@ class Toy(L.LightningModule):
             file.write(seen)
 
     def training_step(self, rows, index):
-        rank, batch, name = Path("trouble").read_text().split() if Path("trouble").exists() else (-1, -1, "")
+        rank, batch, name = trouble()
         if (int(rank), int(batch)) == (self.global_rank, 6 * self.current_epoch + index):
             Path("trouble").unlink()
             self.is_doomed = name == "upload"
