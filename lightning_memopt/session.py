@@ -22,6 +22,7 @@ from lightning_memopt.device import device_of
 from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import to_memory
 from lightning_memopt.device.state_files import copy_on_file, drop_pages
+from lightning_memopt.device.watch import MemoryWatch
 from lightning_memopt.engine.cache import GraphCache
 from lightning_memopt.engine.capture import Engine
 from lightning_memopt.engine.selection import backend_for
@@ -347,13 +348,14 @@ class Session:
         modes: Mapping[str, str],
         loss_rows: int | None,
         resident: int,
+        watch: MemoryWatch,
         *,
         has_room: bool,
     ) -> None:
         on_engine = self.options.engine_is_chosen and self.options.engine != "torch"
         self.blocks.use_plan(blocks, modes, on_engine=on_engine, has_room=has_room)
         if self._loss:
-            self._loss.limit_pieces(loss_rows)
+            self._loss.limit_pieces(loss_rows, watch.make_room)
         if self.mapped:
             self.mapped.keep_resident(resident)
 

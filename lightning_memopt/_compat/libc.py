@@ -5,7 +5,7 @@ import errno
 import functools
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,10 +36,14 @@ def single_threaded() -> Iterator[None]:
         limit(threads)
 
 
-def on_huge_pages(tensor: Tensor) -> Tensor:
-    """For a large host tensor that is not written yet. One page fault then does the work of 512."""
+def on_huge_pages(tensor: Tensor, make_room: Callable[[int], object]) -> Tensor:
+    """For a large host tensor that is not written yet. One page fault then does the work of 512.
+
+    It fills faster than a budget's thread can return freed memory, so `make_room` gets its bytes beforehand.
+    """
     is_large = type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= ALWAYS_MAPPED
     if is_large and (advise := c_function("madvise")):
+        make_room(tensor.nbytes)
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         advise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped), _MADV_HUGEPAGE)
     return tensor

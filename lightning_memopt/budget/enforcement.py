@@ -200,7 +200,8 @@ class Enforcement:
         has_room = spare > _ROOM_FOR_SPEED and not self._retries and solution.spares_nothing
         unknown = session.options.recompute or ("layer" if self._budgeting.hardware.is_training else "off")
         blocks, modes = self._block_tree().blocks_for(solution.modes, unknown)
-        session.use_plan(blocks, modes, solution.plan.loss_rows, self._budgeting.resident(solution), has_room=has_room)
+        resident = self._budgeting.resident(solution)
+        session.use_plan(blocks, modes, solution.plan.loss_rows, resident, self.watch, has_room=has_room)
         session.blocks.trim()  # the engine's free chunks have the sizes of other batches
 
     @property

@@ -74,7 +74,7 @@ class Measuring:
         self._cost = cost_of(self._sharding, budgeting.state, budgeting.hardware)
         recompute = (options.recompute or ("layer" if budgeting.is_in_lockstep else None)) if is_training else "off"
         modes = dict.fromkeys(tree.modules, recompute or "layer")
-        session.use_plan(tree.modules, modes, SMALLEST_ROWS, resident, has_room=False)
+        session.use_plan(tree.modules, modes, SMALLEST_ROWS, resident, budgeting.watch, has_room=False)
         self._gradients, optimizer = budgeting.baseline.gradients(), budgeting.baseline.optimizer_state()
         self.missing_state = max(self._cost.resting().optimizer - optimizer, 0)
         block_of = session.blocks.block_of

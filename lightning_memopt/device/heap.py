@@ -49,6 +49,14 @@ def map_each_tensor() -> None:
     _configure({_M_MMAP_THRESHOLD: MIB})
 
 
+def gives_huge_pages() -> bool:
+    """Tells whether tensors get them unasked, as a setting of the kernel's, of glibc's or of PyTorch's may have it."""
+    trim()
+    probe, before = torch.empty(ALWAYS_MAPPED, dtype=torch.uint8, device="cpu"), HOST.in_use()
+    probe.numpy()[:: ALWAYS_MAPPED // 4] = 1  # four pages
+    return HOST.in_use() - before > 3 * MIB
+
+
 def _configure(settings: dict[int, int]) -> None:
     for parameter, value in settings.items() if c_function("mallopt") else ():
         c_function("mallopt")(parameter, value)

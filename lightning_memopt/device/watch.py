@@ -23,6 +23,7 @@ _TRAINERS = {"lightning", "lightning_fabric", "lightning_memopt", "lightning_uti
 _NOT_THE_USERS = _TRAINERS | sys.stdlib_module_names | {"deepspeed", "hydra", "omegaconf", "torch"}
 
 _FILL_RATE = 3000 * MIB  # a second, which one thread's page faults do not reach
+_HUGE_PAGE_FILL_RATE = 20_000 * MIB
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.001, 0.1
 _LATENCY = 0.008  # until the thread has a core and the interpreter's lock
 _MOST_THREADS = 8  # more do not fault pages in any faster
@@ -49,7 +50,8 @@ class MemoryWatch:
         self._peak = 0
         self.phase = "during set-up"
         self._release_caches = release_caches
-        self._rate = _FILL_RATE * min(torch.get_num_threads(), _MOST_THREADS)
+        is_fast = device.type == "cpu" and heap.gives_huge_pages()
+        self._rate = (_HUGE_PAGE_FILL_RATE if is_fast else _FILL_RATE) * min(torch.get_num_threads(), _MOST_THREADS)
         self._ceiling = budget - int(_LATENCY * self._rate)
         self._mark = self._high_water_mark()  # when last read. An earlier peak is not this run's
         self._seen = self._recent = 0  # the highest levels in this phase, and since `take_peak`
@@ -77,6 +79,11 @@ class MemoryWatch:
 
     def has_room(self, needed: int) -> bool:
         return self.level() + needed <= self.budget or self.settled() + needed <= self.budget
+
+    def make_room(self, needed: int) -> None:
+        """Does now what the thread would do on the way to so many more bytes."""
+        if self.level() + needed > self._ceiling:
+            self.settled()
 
     def enter(self, phase: str) -> Excess | None:
         """Begins a phase of the run. Returns how the one that ends has passed the budget, if it has."""

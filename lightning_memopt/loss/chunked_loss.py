@@ -119,10 +119,10 @@ class ChunkedLoss:
                 if tensor.is_gradient == gradients:
                     tensor.compute(reason)
 
-    def limit_pieces(self, rows: int | None) -> None:
+    def limit_pieces(self, rows: int | None, make_room: Callable[[int], object] = bool) -> None:
         """Follows a budget's plan: a piece has at most `rows`, and logits with more rows than a piece are chunked."""
         for head in self._heads:
-            head.most_rows, head.is_planned = rows, True
+            head.most_rows, head.is_planned, head.make_room = rows, True, make_room
 
     def multiply_with(self, matmul: "Matmul | None") -> None:
         for head in self._heads:

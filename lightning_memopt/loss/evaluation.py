@@ -84,7 +84,7 @@ class Projection(Node):
             products = [F.linear(each, self.weight, self.bias) for each in hidden.split(self._unit)]
             return products[0] if len(products) == 1 else torch.cat(products)
         if buffer is None or len(buffer) < len(padded):
-            buffer = on_huge_pages(self.hidden.new_empty(len(padded), self.classes))
+            buffer = on_huge_pages(self.hidden.new_empty(len(padded), self.classes), self.head.make_room)
         logits = buffer[: len(padded)]
         if self._matmul:
             self._matmul.multiply(hidden, self.weight.T, self.bias, out=logits)

@@ -73,6 +73,7 @@ class Head:
         self.why_full: str | None = None
         self.most_rows: int | None = None
         self.is_planned = False  # by a budget, which counts on chunks wherever they can save memory
+        self.make_room: Callable[[int], object] = bool  # for so many bytes, within that budget
         self.matmul: Matmul | None = None
         self.chunks = 0  # that have been projected
         self.deferred: HeadSize | None = None  # in the latest step

@@ -148,7 +148,7 @@ def _gradients_of(projection: Projection, weight: Tensor, gradient: Rows, needed
     hidden, dtype = projection.hidden, torch.promote_types(weight.dtype, torch.float32)
     with plainly(hidden.device):
         gradients = [
-            on_huge_pages(torch.empty_like(tensor, dtype=dtype)).zero_() if wanted else None
+            on_huge_pages(torch.empty_like(tensor, dtype=dtype), projection.head.make_room).zero_() if wanted else None
             for tensor, wanted in zip((hidden, weight, weight[:, 0]), needed, strict=True)
         ]
         hidden_grad, weight_grad, bias_grad = gradients

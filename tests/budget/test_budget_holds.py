@@ -146,6 +146,26 @@ def test_a_validation_that_logs_accuracy():
     assert_holds(build, tokens()[:1], room=250, settings=lambda: {"validation": tokens([(8, 256)])})
 
 
+class Littering(Task):
+    """Leaves 150 MiB of freed memory on the heap, just before a head of 192 MiB."""
+
+    def __init__(self):
+        super().__init__(nn.Embedding(64, 512))
+        self.head = nn.Linear(512, 96 * 1024, bias=False)
+
+    def loss(self, batch):
+        self.pins = [torch.ones(25 * 1024) for _ in range(1536)][63::64]
+        return F.cross_entropy(self.head(self.net(batch["input_ids"])).flatten(0, 1), batch["labels"].flatten())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_freed_memory_is_returned_before_huge_pages_fill():
+    outcome = in_new_process(train, Littering, tokens([(2, 100)] * 2), room=680, engine="torch")
+    assert outcome["peak"] <= outcome["budget"] and outcome["report"].chunked_loss, outcome["report"]
+
+
 def test_resuming_does_not_hold_the_weights_twice():
     def build():
         net = Stack()

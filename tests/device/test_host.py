@@ -1,5 +1,10 @@
 """The host's memory."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from lightning_memopt.device.host import cgroup_limits, cgroup_usage
@@ -28,3 +33,15 @@ def test_a_groups_usage_leaves_out_the_cache_of_files(tmp_path, counts):
     assert cgroup_usage(tmp_path) is None
     (tmp_path / "memory.stat").write_text(counts)
     assert cgroup_usage(tmp_path) == 730
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("asked", [False, True])
+def test_huge_pages_are_noticed(asked):
+    if not (setting := Path("/sys/kernel/mm/transparent_hugepage/enabled")).exists():
+        pytest.skip("this kernel has no huge pages")
+    code = "from lightning_memopt.device import heap; print(heap.gives_huge_pages())"
+    environment = os.environ | {"THP_MEM_ALLOC_ENABLE": str(int(asked))}  # PyTorch's own switch
+    expected = "[always]" in setting.read_text() or (asked and "[madvise]" in setting.read_text())
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == [str(expected)]
