@@ -863,7 +863,7 @@ class TrainingLoop:
             for owner in self._owners(hook):
                 is_safe = hook != Stage.VALIDATION_END or is_users_hook(owner, hook) or self._is_monitoring(owner)
                 if _name_of(owner) not in names or not is_safe:
-                    stack.enter_context(attributes(owner, **{str(hook): _nothing}))
+                    stack.enter_context(methods(owner, **{str(hook): _nothing}))
             yield
 
     @contextmanager

@@ -22,17 +22,22 @@ def attributes(target: object, **values: Any) -> AbstractContextManager[None]:
 
 
 def methods(target: object, **functions: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Shadows methods of one object. A copy or a pickle of it has those of its class."""
+    """Shadows methods of one object. A copy or a pickle of it has those from before."""
     return attributes(target, **{name: _Method(each).of(target, name) for name, each in functions.items()})
 
 
 class _Method(partial[Any]):
     def of(self, target: object, name: str) -> Self:
-        self._place = target, name
+        self._pickled = pickled_method(target, name)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, self._place
+        return self._pickled
+
+
+def pickled_method(target: object, name: str) -> tuple[Any, ...]:
+    """Returns a `__reduce__` for what is about to shadow a method: the object's own function, or else its class's."""
+    return pickled_as(vars(target)[name]) if name in vars(target) else (getattr, (target, name))
 
 
 def pickled_as(value: Any) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_memopt._compat.scoped import pickled_as
+from lightning_memopt._compat.scoped import pickled_method
 from lightning_memopt._compat.torch import with_graph_break, without_function_mode
 
 Args = tuple[Any, ...]
@@ -61,7 +61,7 @@ def _unwatched(route: Route, forward: Forward, args: Args, kwargs: Kwargs) -> An
 class _RoutedMethod:
     def __init__(self, module: nn.Module, name: str, route: Route, when_compiled: WhenCompiled) -> None:
         self.is_open, self.shadows_attribute = True, name in vars(module)
-        self._module, self._name, self._route, self._when_compiled = module, name, route, when_compiled
+        self._pickled, self._route, self._when_compiled = pickled_method(module, name), route, when_compiled
         self.__wrapped__ = getattr(module, name)  # `inspect.signature` follows this
         if when_compiled == "resume":
             self._resume = with_graph_break(route, self.__wrapped__)
@@ -76,6 +76,4 @@ class _RoutedMethod:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the module gets its own plain method, and no reference to this package."""
-        if self.shadows_attribute:
-            return pickled_as(self.__wrapped__)
-        return getattr, (self._module, self._name)
+        return self._pickled

@@ -1,6 +1,7 @@
 """A worker that is spawned gets a DataModule's method by pickle, and with it the running Trainer."""
 
 import pickle
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
 import lightning as L
@@ -11,6 +12,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch.utils.data import DataLoader
 
 from lightning_memopt import AggregateCheckpoint, MemOptStrategy, MemoryReport
+from lightning_memopt._compat.scoped import methods
 from tests.support.device import DEVICE
 from tests.support.models import VOCABULARY, Stack, Task, tokens
 from tests.support.training import assert_same_weights, make_trainer, plain, zero
@@ -71,6 +73,13 @@ def test_a_running_trainer_can_be_pickled(options):
     )
     resuming = saving(AggregateCheckpoint) | {"ckpt_path": "saved/step=2.ckpt"}
     assert_same_weights(fit(MemOptStrategy(**options), Validating(), **resuming), expected)
+
+
+def test_a_copy_has_the_method_from_before_ours():
+    usual, own = L.Callback(), L.Callback()
+    own.state_dict = partial(dict, kept=1)
+    with methods(usual, state_dict=list), methods(own, state_dict=list):
+        assert [as_in_a_worker(each).state_dict() for each in (usual, own)] == [{}, {"kept": 1}]
 
 
 @pytest.mark.exhaustive_but("torch")
