@@ -63,9 +63,10 @@ class Block:
         self.on_entry: Callable[[], object] = bool
 
         self.slicing = Slicing(module)
+        self.is_head = isinstance(module, nn.Linear) and module in setup.heads  # the chunked loss computes it
         self.on_engine = (
-            OnEngine(name, module, setup.engine, setup.autotuner, setup.has_budget, is_head=module in setup.heads)
-            if setup.engine
+            OnEngine(name, module, setup.engine, setup.autotuner, setup.has_budget)
+            if setup.engine and not self.is_head
             else None
         )
         self.recompute = Recompute(
@@ -76,6 +77,8 @@ class Block:
             context=self._replaying,
             before_run=bool if setup.has_budget else setup.heap.limit,  # a budget has a thread for that
         )
+        if self.is_head:
+            self.recompute.obstacle = "it is a head, which saves only its input"
         self._checks = FirstStepChecks(name, module, self.recompute, setup.notices)
         wrappers: list[BlockWrapper | None] = [  # from the outside in
             self._gather_weights if setup.gathering else None,
@@ -199,13 +202,15 @@ class Block:
             yield
 
     def _fallbacks(self) -> Iterator[str]:
-        if self.recompute.obstacle:
+        if self.recompute.obstacle and (self._setup.recompute not in (None, "off") or not self.is_head):
             yield f"not recomputed, as {self.recompute.obstacle}"
         if self.slicing.obstacle:
             yield f"not sliced, as {self.slicing.obstacle}"
         why_eager = "it is a block only for its memory" if self.is_added else WALKED if self.is_walked else None
         if self.on_engine and (why_eager or self.on_engine.is_used(self.policy) or not self._is_under_compile):
             yield from self.on_engine.fallbacks(self.policy, why_eager)
+        elif self.is_head and self._setup.engine:
+            yield "all of it, as heads are left to the chunked loss"
         elif self._is_under_compile:
             if self.policy.recompute == "selective":
                 yield 'all of it, as your `torch.compile` does not compile under recompute="selective"'

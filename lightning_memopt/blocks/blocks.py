@@ -30,7 +30,7 @@ class Blocks:
     """Holds the blocks of one model, for one run."""
 
     def __init__(self, model: nn.Module, usual: Mapping[str, nn.Module], setup: BlockSetup) -> None:
-        self.usual, self._model, self._setup = dict(usual), model, setup
+        self.usual, self.heads, self._model, self._setup = dict(usual), setup.heads, model, setup
         self.has_room = not setup.has_budget  # for memory that no plan has counted
         self._every = {module: Block(name, module, setup) for name, module in usual.items()}
         self._in_use = list(self._every.values())

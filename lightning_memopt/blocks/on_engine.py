@@ -16,18 +16,10 @@ from lightning_memopt.engine.coverage import Coverage
 
 class OnEngine:
     def __init__(
-        self,
-        name: str,
-        block: nn.Module,
-        engine: Engine,
-        autotuner: Autotuner | None,
-        has_budget: bool,
-        *,
-        is_head: bool,
+        self, name: str, block: nn.Module, engine: Engine, autotuner: Autotuner | None, has_budget: bool
     ) -> None:
         self._name, self._block, self._autotuner, self._has_budget = name, block, autotuner, has_budget
         self.captured = CapturedBlock(name, block, engine)
-        self._is_head = is_head  # its product is the chunked loss's to compute
         self._has_used_matmul = False
 
     def is_used(self, policy: BlockPolicy) -> bool:
@@ -87,7 +79,7 @@ class OnEngine:
     def _with_matmul(self, call: BlockCall, policy: BlockPolicy) -> BlockCall:
         """Selective recompute has to see the products. Watching for them slows a small block, and ends a fast path."""
         matmul = self._autotuner and self._autotuner.matmul
-        if not matmul or self._is_head or policy.recompute == "selective" or not policy.in_step:
+        if not matmul or policy.recompute == "selective" or not policy.in_step:
             return call
         first = next((each for each in (*call.args, *call.kwargs.values()) if type(each) is torch.Tensor), None)
         if first is None or first.is_nested or not matmul.is_worth(first.shape[:-1].numel(), self._largest_matrix):

@@ -14,7 +14,6 @@ from lightning_memopt.budget.cost.choice import cost_of
 from lightning_memopt.budget.measured import MeasuredStep
 from lightning_memopt.budget.meter import Call, Meter, Rules
 from lightning_memopt.budget.planner import Candidate
-from lightning_memopt.loss.discovery import heads_of
 from lightning_memopt.loss.head import SMALLEST_ROWS
 from lightning_memopt.optim.hooks import takes_hooks
 from lightning_memopt.session import Session
@@ -24,9 +23,8 @@ class BlockTree:
     """Holds all modules that a budget may make blocks of: the usual ones, those beside them, and the parts of each."""
 
     def __init__(self, session: Session, *, is_fixed: bool) -> None:
-        model, options = session.job.model, session.options
+        model, heads = session.job.model, session.blocks.heads
         self.usual = session.blocks.usual
-        heads = heads_of(model) if options.chunked_loss else ()
         self.modules = dict(self.usual) if is_fixed else with_those_beside(model, self.usual, heads)
         self.parts: dict[str, list[str]] = {}
         self._parents: dict[str, str] = {}

@@ -136,7 +136,8 @@ class Verdict:
         search = replace(smallest.search, choices=replace(smallest.search.choices, modes=whole, measured={}))
         activations, rest = search.footprint(search.smallest()).activations, needed - peak.activations
         notes = [budgeting.left_out]
-        if kept := [each.name for each in session.blocks.every if each.recompute.obstacle and not each.is_added]:
+        usual = (each for each in session.blocks.every if not (each.is_added or each.is_head))
+        if kept := [each.name for each in usual if each.recompute.obstacle]:
             notes.append(f"{listed(kept)} cannot be recomputed; `strategy.report()` says why.")
         if len(budgeting.shardings) > 1 and not budgeting.may_reshard:
             notes.append("The ZeRO stage cannot change during this run. Try a higher `zero_stage`.")

@@ -54,6 +54,26 @@ def assert_applied(run):
     assert "Chunked loss: applied." in str(run.report)
 
 
+class Recurrent(Task):
+    """Has no repeated layers, so each of its three is a block."""
+
+    def __init__(self):
+        super().__init__(nn.Embedding(VOCABULARY, WIDTH))
+        self.cell, self.head = nn.GRU(WIDTH, WIDTH, batch_first=True), nn.Linear(WIDTH, VOCABULARY)
+
+    def loss(self, batch):
+        logits = self.head(self.cell(self.net(batch["input_ids"]))[0])
+        return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+
+@pytest.mark.parametrize("options", [{"recompute": "layer"}, {"recompute": "selective"}, {"memory_budget": "90%"}])
+def test_a_head_that_is_a_block_is_not_recomputed(options):
+    run = fit_like_plain(Recurrent, zero(0, **options), BATCHES)
+    assert_applied(run)
+    assert {layer.name: layer.recompute for layer in run.report.layers}["head"] == "off"
+    assert ("it is a head" in str(run.report)) == ("recompute" in options)
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "granite", "bart", "bert"])
 def test_hugging_face_models_need_no_change(kind):
     assert_applied(fit_like_plain(lambda: hugging_face(kind), zero(0), BATCHES, validation=BATCHES[:1]))
