@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -198,7 +198,15 @@ _USERS_COMPILE = Feature(
     "Recomputing a block under your own `torch.compile`",
     ("torch:_C._dynamo.eval_frame.get_eval_frame_callback", "torch:_C._dynamo.eval_frame.set_eval_frame"),
 )
+_INLINING = Feature(
+    "Tracing our function modes under your own `torch.compile`",
+    tuple(
+        f"torch:_C._dynamo.eval_frame.{name}"
+        for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+    ),
+)
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 Boxed = Callable[[list[Any]], Any]  # empties its argument list, so that a saved activation is freed at its last use
 
 _UNUSED_TAG = 1 << 30
@@ -681,6 +689,19 @@ def with_graph_break(route: Callable[..., Any], function: Callable[..., Any]) ->
         return run(None if obstacle else torch._C._dynamo.eval_frame.get_eval_frame_callback(), args, kwargs)
 
     return torch.compiler.disable(enter, recursive=False)
+
+
+def only_inlined(handler: _Function) -> _Function:
+    """For a `__torch_function__`. Dynamo may trace it within a graph, but leaves it alone when eager code calls it.
+
+    As a frame of its own it would be compiled for one attribute, such as `ndim`, and give that for `dtype` too.
+    """
+    if _INLINING.obstacle():
+        return torch.compiler.disable(handler)
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(handler.__code__, frames._FrameExecStrategy(skip, skip))
+    return handler
 
 
 def size_hint(size: Any) -> int:

@@ -12,7 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_memopt._compat.torch import has_plain_memory, is_within_forward_ad, is_within_function_transform
+from lightning_memopt._compat.torch import (
+    has_plain_memory,
+    is_within_forward_ad,
+    is_within_function_transform,
+    only_inlined,
+)
 from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
 from lightning_memopt.engine.execution import bound_as
 from lightning_memopt.engine.onnx_graph import OnnxGraph
@@ -103,6 +108,7 @@ class _LinearLayers(TorchFunctionMode):
         super().__init__()
         self._products, self._on_use = products, on_use
 
+    @only_inlined
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         is_product = (function is F.linear or function is torch.addmm) and not kwargs
         if is_product and not torch.compiler.is_compiling() and _are_plain(*args) and _is_training():

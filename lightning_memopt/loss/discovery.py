@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_memopt._compat.torch import only_inlined
 from lightning_memopt.blocks.routing import OutsideBlocks
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -60,6 +61,7 @@ class InLayer(TorchFunctionMode):
         super().__init__()
         self._linear = linear
 
+    @only_inlined
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return (self._linear if function is F.linear else function)(*args, **kwargs or {})
 
@@ -72,6 +74,7 @@ class InStep(OutsideBlocks):
         self._linears = linears
         self.has_found = False
 
+    @only_inlined
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         found = None if torch.compiler.is_compiling() else _as_linear(function, args, kwargs)

@@ -23,6 +23,7 @@ from lightning_memopt._compat.torch import (
     is_mutating,
     is_within_function_transform,
     next_autograd_node,
+    only_inlined,
     tensors_in,
     written_arguments,
 )
@@ -78,6 +79,7 @@ class Logits(Deferred):
                 return operator(*args, **kwargs)
 
     @classmethod
+    @only_inlined
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with cls.without_torch_function():
             if (name := getattr(function, "__name__", "")) == "__get__":

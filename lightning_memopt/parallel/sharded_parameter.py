@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import TensorWithoutData
+from lightning_memopt._compat.torch import TensorWithoutData, only_inlined
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.parallel.layout import Layout
 from lightning_memopt.parallel.ranks import Ranks
@@ -106,6 +106,7 @@ class _WrapperSubclass(nn.Parameter):
     """Is mixed into the class of a wrapped Parameter."""
 
     @classmethod
+    @only_inlined
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(function, args, kwargs or {})
 

@@ -31,7 +31,7 @@ def remove(monkeypatch, path):
 
 
 def test_the_installed_releases_have_every_feature():
-    assert [feature.obstacle() for feature in features_of(torch_compat)] == [None] * 10
+    assert [feature.obstacle() for feature in features_of(torch_compat)] == [None] * 11
     trainer = make_trainer("auto")
     assert [lightning.obstacle_to(feature, trainer) for feature in features_of(lightning)] == [None] * 8
 

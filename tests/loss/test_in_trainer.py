@@ -201,6 +201,16 @@ def test_in_a_module_that_the_user_compiled():
     assert "torch.compile" in fit_like_plain(build, zero(0), BATCHES[:2]).report.chunked_loss_fallback
 
 
+def test_in_a_compiled_function_that_falls_back_to_eager_code():
+    def build():
+        model = Recurrent()
+        model.loss = torch.compile(model.loss, backend="eager")  # Dynamo does not trace a GRU
+        return model
+
+    torch.compiler.reset()
+    fit_like_plain(build, zero(0), BATCHES[:2])
+
+
 def test_with_a_loss_function_that_the_user_compiled():
     def build():
         net = hugging_face("llama")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memopt._compat.torch import TensorWithoutData, tensors_in
+from lightning_memopt._compat.torch import TensorWithoutData, only_inlined, tensors_in
 
 _DESCRIBING = {"device", "dtype", "grad_fn", "is_cpu", "is_sparse", "layout", "requires_grad", "shape", "_version"}
 _MEASURING = {"dim", "is_contiguous", "numel", "size"}
@@ -38,6 +38,7 @@ class UntouchedGradient(Tensor):
             return self.detach()
 
     @classmethod
+    @only_inlined
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if not (name in _MEASURING or (name == "__get__" and function.__self__.__name__ in _DESCRIBING)):
