@@ -62,21 +62,23 @@ def test_aggregate_checkpoint_leaves_the_files_that_it_leaves_on_a_disk(ranks, b
     assert (copy / "last.safetensors").read_bytes() == Path("disk/last.safetensors").read_bytes()
 
 
-_WRITES = ("put_object", "copy_object", "complete_multipart_upload", "delete_object", "delete_objects")
+_WRITES = ("PutObject", "CopyObject", "CompleteMultipartUpload", "DeleteObject", "DeleteObjects")
 
 
 def _killed_at(point, saving, sharded, folder):
-    """Trains for two steps in a child, which gets SIGKILL before write number `point` of the second save."""
+    """Trains for two steps in a child, which gets SIGKILL before the second save's write of that number or name."""
     gc.freeze()
     if pid := os.fork():
         return os.waitpid(pid, 0)[1] == signal.SIGKILL
-    store, count = fsspec.get_filesystem_class("s3"), itertools.count()
-    call, is_armed = store._call_s3, threading.Event()
+    from aiobotocore.client import AioBaseClient
 
-    async def counted(self, method, *args, **kwargs):
-        if is_armed.is_set() and method in _WRITES and next(count) == point:
+    call, count, is_armed = AioBaseClient._make_api_call, itertools.count(), threading.Event()
+
+    async def counted(client, operation, arguments):
+        is_write = is_armed.is_set() and operation in _WRITES
+        if is_write and point in (next(count), arguments.get("Key", "").rpartition("/")[2]):
             os.kill(os.getpid(), signal.SIGKILL)
-        return await call(self, method, *args, **kwargs)
+        return await call(client, operation, arguments)
 
     class Arming(L.Callback):
         def on_train_batch_start(self, trainer, *_):
@@ -85,7 +87,7 @@ def _killed_at(point, saving, sharded, folder):
                 is_armed.set()
 
     try:
-        store._call_s3 = counted
+        AioBaseClient._make_api_call = counted
         train(zero(3, sharded_checkpoints=sharded), Arming(), saving, build=Small, steps=2)
         os._exit(0)
     finally:
@@ -100,7 +102,7 @@ def tops(folder):
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("kind", "points"),
-    [(ModelCheckpoint, [4]), (ModelCheckpoint, range(99)), (AggregateCheckpoint, range(99))],
+    [(ModelCheckpoint, ["latest"]), (ModelCheckpoint, range(99)), (AggregateCheckpoint, range(99))],
     ids=["before latest", "shards", "merged"],
 )
 @pytest.mark.exhaustive_but("before latest")
