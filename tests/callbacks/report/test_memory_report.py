@@ -468,10 +468,12 @@ def test_the_smallest_budget_that_it_names_trains_in_less(build, shape, needs_di
     fit(build, "auto", tokens([shape] * 2), callbacks=[before := Kept()])
     budget, folder = re.findall(r'memory_budget="(\w+)"(?:, offload_path="(\w+)")?', before.findings.advice)[-1]
     assert bool(folder) == needs_disk
+    plain_peak = before.findings.peak
+    del before  # Lightning has bound its `log` to the model
     gc.collect()
     strategy = MemOptStrategy(memory_budget=budget, offload_path=folder or None)
     fit(build, strategy, tokens([shape] * 2), callbacks=[after := Kept()])
-    assert after.findings.peak < min(Budget.parse(budget).amount, before.findings.peak)
+    assert after.findings.peak < min(Budget.parse(budget).amount, plain_peak)
 
 
 class Hoarding(Stack):
