@@ -50,7 +50,7 @@ class MemoryWatch:
         self._peak = 0
         self.phase = "during set-up"
         self._release_caches = release_caches
-        is_fast = device.type == "cpu" and heap.gives_huge_pages()
+        is_fast = self._memory.is_host and heap.gives_huge_pages()
         self._rate = (_HUGE_PAGE_FILL_RATE if is_fast else _FILL_RATE) * min(torch.get_num_threads(), _MOST_THREADS)
         self._ceiling = budget - int(_LATENCY * self._rate)
         self._mark = self._high_water_mark()  # when last read. An earlier peak is not this run's

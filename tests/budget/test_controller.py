@@ -56,7 +56,7 @@ def tensors_only():
     for module, name in ((meter, "_NEGLIGIBLE"), (meter, "MAY_KEEP"), (verdict, "MAY_KEEP")):
         patch.setattr(module, name, 0)
     patch.setattr(measured, "_UNSEEN", 0)
-    patch.setattr(watch, "device_of", lambda device: SimpleNamespace(in_use=int, peak=int))
+    patch.setattr(watch, "device_of", lambda device: SimpleNamespace(in_use=int, peak=int, is_host=False))
     patch.setattr(controller, "GpuWatch", watch.MemoryWatch)
     return patch
 

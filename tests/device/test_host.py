@@ -1,13 +1,11 @@
 """The host's memory."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from lightning_memopt.device.host import cgroup_limits, cgroup_usage
+from tests.trainer.test_strategy import run_script
 
 
 @pytest.mark.parametrize(
@@ -42,6 +40,6 @@ def test_huge_pages_are_noticed(asked):
     if not (setting := Path("/sys/kernel/mm/transparent_hugepage/enabled")).exists():
         pytest.skip("this kernel has no huge pages")
     code = "from lightning_memopt.device import heap; print(heap.gives_huge_pages())"
-    environment = os.environ | {"THP_MEM_ALLOC_ENABLE": str(int(asked))}  # PyTorch's own switch
+    result = run_script(code, THP_MEM_ALLOC_ENABLE=str(int(asked)))  # PyTorch's own switch
     expected = "[always]" in setting.read_text() or (asked and "[madvise]" in setting.read_text())
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == [str(expected)]
+    assert (result.returncode, result.stdout.split()) == (0, [str(expected)]), result.stderr
