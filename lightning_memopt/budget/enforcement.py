@@ -107,6 +107,8 @@ class Enforcement:
         if last and last.plan.sharding.earliness != 1 and not self.watch.has_room(last.needs[0]):
             history.review()  # something has come to stay, and it is not gradients that are about to be freed
         solution = None if self._is_strict else budgeting.plan(kind, self._shapes)
+        if device_of(self.watch.device).is_host and HOST.may_lack_addresses(self.watch.budget):
+            heap.map_each_tensor()  # or a failed attempt leaves them to the heap, in gaps that suit no other
         self._attempt.enter_context(HOST.reserve_addresses())
         self.excesses.enter(f"in `{kind}`{' or its backward pass' * (kind == TRAINING)}, at step {self._loop.step}")
         if kind != TRAINING and (training := budgeting.training_choice):

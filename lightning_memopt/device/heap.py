@@ -46,7 +46,7 @@ def trimming() -> Iterator[None]:
 
 def map_each_tensor() -> None:
     """From now on glibc maps each tensor of 1 MiB or more by itself, so that a limit on addresses sees it freed."""
-    _configure({_M_MMAP_THRESHOLD: MIB})
+    _configure(_RETURNING | {_M_MMAP_THRESHOLD: MIB})
 
 
 def gives_huge_pages() -> bool:

@@ -72,8 +72,13 @@ class Host(Device):
         limits = [_process(os.getpid()).rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
         return min((limit for limit in limits if limit != psutil.RLIM_INFINITY), default=math.inf)
 
+    def may_lack_addresses(self, size: int) -> bool:
+        """Tells whether such a limit could refuse `size` more bytes."""
+        limit = self.address_limit()
+        return limit < math.inf and limit < _process(os.getpid()).memory_info().vms + size
+
     def reserve_addresses(self) -> AbstractContextManager[object]:
-        """Under such a limit a failed step leaves all addresses to glibc's heap, and Python needs some to recover."""
+        """Under such a limit a failed step holds all addresses, and Python needs some to recover."""
         if self.address_limit() < math.inf:
             with suppress(OSError), mmap.mmap(-1, _RESERVE, mmap.MAP_PRIVATE):  # as many must be left for the step
                 return mmap.mmap(-1, _RESERVE, mmap.MAP_PRIVATE)
