@@ -2,15 +2,17 @@
 
 import difflib
 import math
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import lightning as L
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from lightning_memopt import MemOptError
-from lightning_memopt.recipes.files import fetching
+from lightning_memopt.inputs import model_files
+from lightning_memopt.recipes import hub
 from lightning_memopt.recipes.lossy import bitsandbytes
 
 Schedule = Literal["constant", "linear", "cosine"]
@@ -26,6 +28,7 @@ class HuggingFaceModule(L.LightningModule):
 
     auto_class: ClassVar[Any]
     net: Any
+    _was_scheduled = False  # the checkpoint's rate is then not the one to go on with
 
     def __init__(
         self,
@@ -50,26 +53,24 @@ class HuggingFaceModule(L.LightningModule):
                 raise MemOptError(f"model.{name}={self.hparams[name]} must not be negative.")
         self.net = self.build()
 
+    @classmethod
+    def input_files(cls, settings: Mapping[str, Any]) -> dict[str, list[Path]]:
+        """Returns the files that these arguments would have it read, by argument."""
+        return {"pretrained": model_files.local_files(settings.get("pretrained"), model_files.MODEL)}
+
     def build(self, **changes: Any) -> Any:
         """The model, with `changes` to its configuration. Weights whose shape they change start afresh."""
-        pretrained = self.hparams["pretrained"]
-        try:
-            if pretrained is None:
+        if (pretrained := self.hparams["pretrained"]) is None:
+            try:
                 return self.auto_class.from_config(_configuration({**self.hparams["config"], **changes}))
+            except hub.FAILURES as error:
+                raise MemOptError(f"`model.config` is not valid: {hub.cause_of(error)}") from error
+        with hub.loading("model.pretrained", pretrained) as source:
             if torch.get_default_device().type == "meta":
-                config = AutoConfig.from_pretrained(pretrained, **changes)
-                return self.auto_class.from_config(config, dtype=torch.float32)
-            with fetching(pretrained):
-                net = self.auto_class.from_pretrained(
-                    pretrained, dtype=self.loaded_dtype, ignore_mismatched_sizes=bool(changes), **changes
-                )
-        except (OSError, ValueError, StrictDataclassError) as error:
-            cause = str(error).partition("\nModel type should be")[0]  # which a list of all of them follows
-            if pretrained is None:
-                raise MemOptError(f"`model.config` is not valid: {cause}") from error
-            raise MemOptError(
-                f"model.pretrained={pretrained} could not be loaded (the tiny recipes need no download): {cause}"
-            ) from error
+                return self.auto_class.from_config(AutoConfig.from_pretrained(source, **changes), dtype=torch.float32)
+            net = self.auto_class.from_pretrained(
+                source, dtype=self.loaded_dtype, ignore_mismatched_sizes=bool(changes), **changes
+            )
         return net.train()  # `from_pretrained` turns dropout off
 
     @property
@@ -92,9 +93,12 @@ class HuggingFaceModule(L.LightningModule):
         if positions and tokens.shape[1] > positions > 0:
             raise MemOptError(f"The model takes at most {positions} tokens. Lower `data.{length_key}`.")
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._was_scheduled = _is_scheduled(checkpoint.get("hyper_parameters", {}))
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.check(batch)
-        if self.hparams["warmup_steps"] or self.hparams["schedule"] != "constant":
+        if self._was_scheduled or _is_scheduled(self.hparams):
             rate = self.hparams["learning_rate"] * self._share_of_learning_rate(batch_idx)
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] = rate
@@ -128,7 +132,7 @@ class HuggingFaceModule(L.LightningModule):
         """As the schedules of `transformers`. Those fix the run's length, which changes with the number of devices."""
         step, warmup, schedule = self.global_step, self.hparams["warmup_steps"], self.hparams["schedule"]
         if schedule == "constant":
-            return min(1, step / warmup)
+            return step / warmup if step < warmup else 1
         last = self._last_step(batch_idx)
         if step < warmup:
             return step / warmup
@@ -145,6 +149,10 @@ class HuggingFaceModule(L.LightningModule):
         if not limits:
             raise MemOptError(f"model.schedule={self.hparams['schedule']} needs `trainer.max_steps` or `max_epochs`.")
         return min(limits)
+
+
+def _is_scheduled(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("warmup_steps")) or settings.get("schedule", "constant") != "constant"
 
 
 def _configuration(settings: dict[str, Any]) -> Any:

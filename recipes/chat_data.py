@@ -18,7 +18,7 @@ from lightning_memopt.recipes.batches import Batch, Example, LookingAhead, Packs
 from lightning_memopt.recipes.chat_template import Note, Tokenized, set_template, tokenize
 from lightning_memopt.recipes.conversations import Record
 from lightning_memopt.recipes.data import PreparedData, require_positive
-from lightning_memopt.recipes.files import find_files
+from lightning_memopt.recipes.files import located
 from lightning_memopt.recipes.pairs import IGNORED, sample_pairs
 from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
 
@@ -67,7 +67,7 @@ class ChatData(PreparedData):
     # From files to examples
 
     def load(self, path: str | None) -> datasets.Dataset:
-        files = [] if path is None else find_files(path, tables.FORMATS)
+        files = self.files(path)
         sample = [] if files else self._sample()
 
         def examples() -> Iterator[Example]:
@@ -79,7 +79,7 @@ class ChatData(PreparedData):
                 first_places.setdefault(event, place)
 
             for place, record in self._records(files) if files else (("the sample", record) for record in sample):
-                with conversations.located(place):
+                with located(place):
                     try:
                         yield from self._examples(record, partial(note, place))
                         is_empty = False
@@ -109,17 +109,19 @@ class ChatData(PreparedData):
 
     def _examples(self, record: Record, note: Note) -> list[Example]:
         conversation = conversations.conversation_of(record)
-        sequences = tokenize(self.tokenizer, conversation, note)
+        sequences = tokenize(self.tokenizer, conversation, self.sequence_length, note)
         kept = [each for each in sequences if any(each.is_learned[: self.sequence_length])] or sequences[:1]
         examples = [self._cut(each) | {"question": conversation.question} for each in kept]
         self._note_cut(sequences, note)
         return examples
 
     def _cut(self, sequence: Tokenized) -> Example:
-        if (start := sequence.is_learned.index(True)) >= self.sequence_length:
+        if True not in sequence.is_learned[: self.sequence_length]:
+            start = sequence.is_learned.index(True) if any(sequence.is_learned) else f"over {len(sequence.tokens)}"
             raise _AnswerCutAway(
                 f"the answer begins after {start} tokens, so data.sequence_length={self.sequence_length} cuts it away. "
-                f"Raise that to {len(sequence.tokens)}, or leave such rows out with data.skip_too_long=true."
+                f"Raise that{f' to {len(sequence.tokens)}' * sequence.is_whole}, or leave such rows out with "
+                "data.skip_too_long=true."
             )
         tokens = sequence.tokens[: self.sequence_length]
         labels = [token if flag else IGNORED for token, flag in zip(tokens, sequence.is_learned, strict=False)]
@@ -177,7 +179,9 @@ class PreferenceData(ChatData):
 
     def _examples(self, record: Record, note: Note) -> list[Example]:
         pair = conversations.preference_of(record)
-        sequences = [sequence for side in pair for sequence in tokenize(self.tokenizer, side, note)]
+        sequences = [
+            sequence for side in pair for sequence in tokenize(self.tokenizer, side, self.sequence_length, note)
+        ]
         if len(sequences) > 2:
             raise MemOptError(
                 "`chosen` and `rejected` go on for several turns after they differ, and the chat template writes a "

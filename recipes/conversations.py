@@ -2,12 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes.json_rows import parsed
 from lightning_memopt.recipes.tables import as_text, plain_name
 
 Message = dict[str, Any]
@@ -34,18 +33,9 @@ class Conversation:
 
     @property
     def question(self) -> str:
-        """Is what the user said last before the first answer."""
+        """Is the start of what the user said last before the first answer."""
         earlier = reversed(self.messages[: self.answers[0]])
-        return next((message["content"] for message in earlier if message["role"] == "user"), "")
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Puts the file and the line before the message of an error."""
-    try:
-        yield
-    except MemOptError as error:
-        raise MemOptError(f"{place}: {error}") from error
+        return next((message["content"] for message in earlier if message["role"] == "user"), "")[:1000]
 
 
 def conversation_of(record: Record) -> Conversation:
@@ -114,7 +104,7 @@ def _turns(record: Record, name: str, role: str) -> list[Message]:
 
 def _list(value: Any, name: str) -> list[Any]:
     try:
-        value = json.loads(value, strict=False) if isinstance(value, str) else value
+        value = parsed(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
         raise MemOptError(
             f"`{name}` must be a list, or one written as JSON with double quotes ({error.msg}: character {error.pos})."
@@ -132,7 +122,7 @@ def _messages(value: Any, name: str) -> list[Message]:
 
 def _message(item: Any, what: str) -> Message:
     fields = {plain_name(key): value for key, value in item.items()} if isinstance(item, dict) else {}
-    fields = {key: value for key, value in fields.items() if value is not None}  # Parquet gives all the same keys
+    fields = {key: value for key, value in fields.items() if value is not None}  # a table gives all the same keys
     if (written := fields.pop("role", None) or fields.pop("from", None)) is None:
         raise MemOptError(f'{what} has no role. It must be like {{"role": "user", "content": "..."}}.')
     if (role := _ROLES.get(plain_name(str(written)))) is None:

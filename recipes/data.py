@@ -1,23 +1,25 @@
 """What the DataModules share: examples are prepared once, cached as Arrow files and memory-mapped."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import datasets
 import lightning as L
-import platformdirs
 from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptError
-from lightning_memopt.recipes.files import identity
+from lightning_memopt.inputs import model_files
+from lightning_memopt.inputs.fingerprints import cache_in, fingerprints
+from lightning_memopt.inputs.listing import file_id, files_at
+from lightning_memopt.recipes import cache, tables
+from lightning_memopt.recipes.files import find_files
 from lightning_memopt.recipes.ranks import together
 from lightning_memopt.waiting import waiting
 
-_CACHE_VERSION = 1  # raise it when the same files and settings come to give other examples
+_CACHE_VERSION = 2  # raise it when the same files and settings come to give other examples
 
 
 def require_positive(**settings: int) -> None:
@@ -29,6 +31,7 @@ def require_positive(**settings: int) -> None:
 class PreparedData(L.LightningDataModule):
     """A subclass says how files become examples, and examples a batch. Its constructor reads nothing."""
 
+    suffixes: ClassVar[Container[str]] = tables.FORMATS  # of the files to read in a folder
     num_workers = 0
 
     def __init__(
@@ -45,8 +48,31 @@ class PreparedData(L.LightningDataModule):
             raise MemOptError(f"data.validation_share={validation_share} must be at least 0, and below 1.")
         self.path, self.validation_path, self.validation_share = path, validation_path, validation_share
         self.batch_size = batch_size
-        self.cache_dir = Path(cache_dir or platformdirs.user_cache_path("lightning-memopt") / "data").expanduser()
+        self._cache = cache_in(cache_dir)
+        self._contents = hashlib.sha256().hexdigest()  # of all that has been read
         self._failure: MemOptError | None = None
+
+    @classmethod
+    def input_files(cls, settings: Mapping[str, Any]) -> dict[str, list[Path]]:
+        """Returns the files that these arguments would have it read, by argument."""
+        template = settings.get("chat_template")
+        return {
+            "path": cls._files(settings.get("path"), settings.get("validation_path")),
+            "validation_path": cls._files(settings.get("validation_path"), None),
+            "tokenizer": model_files.local_files(settings.get("tokenizer"), model_files.TOKENIZER),
+            "processor": model_files.local_files(settings.get("processor"), model_files.PROCESSOR),
+            "chat_template": [] if template in (None, "plain") else [Path(template).expanduser()],
+        }
+
+    @classmethod
+    def _files(cls, path: str | None, held_out: str | None) -> list[Path]:
+        files = [] if path is None else find_files(path, cls.suffixes)
+        others = set(map(file_id, files_at(held_out))) if held_out else set()
+        return [file for file in files if not others or file_id(file) not in others] or files
+
+    def files(self, path: str | None) -> list[Path]:
+        """Validation files among the training files are not trained on, unless nothing else is there."""
+        return self._files(path, self.validation_path if path != self.validation_path else None)
 
     def load(self, path: str | None) -> datasets.Dataset:
         """The examples at `path`, by way of `cached`. `None` stands for a built-in sample."""
@@ -60,26 +86,24 @@ class PreparedData(L.LightningDataModule):
         raise NotImplementedError
 
     def cached(
-        self, examples: Callable[[], Iterator[dict[str, Any]]], features: dict[str, Any], files: list[Path], *key: Any
+        self, examples: cache.Examples, features: dict[str, Any], files: list[Path], *key: Any
     ) -> datasets.Dataset:
-        """Runs `examples`, unless that was done for the same files and `key`. Other processes wait for a file lock."""
-        digest = hashlib.sha256(repr((_CACHE_VERSION, type(self).__name__, key)).encode())
-        for file in files:
-            digest.update(repr(identity(file)).encode())
-        with ExitStack() as stack:
-            stack.enter_context(waiting(f"this job or another to prepare the examples in {self.cache_dir}"))
-            if datasets.is_progress_bar_enabled():
-                datasets.disable_progress_bars()
-                stack.callback(datasets.enable_progress_bars)
-            try:
-                return datasets.Dataset.from_generator(
-                    examples, datasets.Features(features), str(self.cache_dir), fingerprint=digest.hexdigest()[:32]
-                )
-            except (datasets.exceptions.DatasetGenerationError, OSError) as error:
-                cause = error if isinstance(error, OSError) else error.__cause__
-                if isinstance(cause, OSError):
-                    raise MemOptError(f"data.cache_dir={self.cache_dir} cannot be written: {cause}") from error
-                raise cause or error from None
+        """Runs `examples`, unless that was done for the same contents and `key`. Other processes wait for a lock."""
+        contents = fingerprints(files, self._cache)
+        self._contents = _digest(self._contents, contents)
+
+        def unless_edited() -> Iterator[dict[str, Any]]:
+            yield from examples()
+            for file, before, after in zip(files, contents, fingerprints(files, self._cache), strict=True):
+                if before != after:
+                    raise MemOptError(f"{file} changed while it was read. Start again once it is complete.")
+
+        name = _digest(_CACHE_VERSION, type(self).__name__, key, contents, [file.suffixes[-2:] for file in files])
+        try:
+            with waiting(f"this job or another to prepare the examples in {self._cache}"):
+                return cache.cached(unless_edited, features, self._cache, name)
+        except OSError as error:
+            raise MemOptError(f"data.cache_dir={self._cache.parent} cannot be written: {error}") from error
 
     @cached_property
     def _splits(self) -> tuple[datasets.Dataset, datasets.Dataset]:
@@ -112,12 +136,14 @@ class PreparedData(L.LightningDataModule):
 
     def setup(self, stage: str) -> None:
         together(lambda: self._failure and self._sizes())  # before any other rank reads its way to the same fault
-        sizes = together(self._sizes)
-        if others := [rank for rank, size in enumerate(sizes) if size != sizes[0]]:
-            raise MemOptError(
-                f"{self.path} is not the same on every node: rank 0 has {sum(sizes[0])} examples, and rank "
-                f"{others[0]} has {sum(sizes[others[0]])}. Each node needs a copy of all the data."
-            )
+        sizes, contents = zip(*together(lambda: (self._sizes(), self._contents)), strict=True)
+        for rank in range(len(sizes)):
+            if (sizes[rank], contents[rank]) != (sizes[0], contents[0]):
+                has = sum(sizes[rank]) if sizes[rank] != sizes[0] else "others"
+                raise MemOptError(
+                    f"{self.path} is not the same on every node: rank 0 has {sum(sizes[0])} examples, and rank "
+                    f"{rank} has {has}. Each node needs a copy of all the data."
+                )
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader(self._splits[0], shuffle=True)
@@ -129,3 +155,7 @@ class PreparedData(L.LightningDataModule):
         return DataLoader(
             examples, self.batch_size, shuffle=shuffle, num_workers=self.num_workers, collate_fn=self.collator()
         )
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]

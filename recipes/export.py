@@ -1,8 +1,11 @@
 """The trained model as a folder that `from_pretrained` opens."""
 
+import json
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,13 @@ from lightning_memopt import MemOptError
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.checkpoint.atomic import atomic_write, partial_path
 from lightning_memopt.checkpoint.paths import as_path, is_local
+from lightning_memopt.inputs import model_files
+from lightning_memopt.inputs.listing import file_id
+from lightning_memopt.inputs.redaction import for_output
 from lightning_memopt.recipes.ranks import together
 from lightning_memopt.waiting import waiting
 
 _COMPANIONS = ("tokenizer", "processor", "image_processor")
-# `from_pretrained` starts from either, so an earlier export's must not stay beside the other.
-_ENTRY_FILES = {Path("model.safetensors"), Path("model.safetensors.index.json")}
 
 
 class ExportPretrained(L.Callback):
@@ -35,7 +39,7 @@ class ExportPretrained(L.Callback):
         """Whatever would keep the model from being written is better known now."""
         if folder := self.folder:
             _model_in(pl_module)
-            together(lambda: _write(folder, []) if trainer.is_global_zero else None)
+            together(lambda: _require_writable(folder, pl_module) if trainer.is_global_zero else None)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         """The strategy has been torn down, so weights that were partitioned or split are whole again."""
@@ -46,7 +50,7 @@ class ExportPretrained(L.Callback):
             with waiting(f"the export to {folder}" if trainer.is_global_zero else None):
                 together(lambda: _write(folder, parts) if trainer.is_global_zero else None)
             if trainer.is_global_zero:
-                print(f"\nExported the model to {folder}")
+                print(for_output(f"\nExported the model to {folder}"))
 
 
 def _model_in(module: nn.Module) -> nn.Module:
@@ -63,44 +67,90 @@ def _model_in(module: nn.Module) -> nn.Module:
     return models[0]
 
 
-def _write(folder: Path, parts: list[Any]) -> None:
-    """An earlier export is replaced only once the new one is whole. Other files in `folder` stay."""
+def _require_writable(folder: Path, module: nn.Module) -> None:
+    for model in module.modules() if is_local(folder) else ():
+        source = getattr(model, "name_or_path", None)
+        if (
+            source
+            and file_id(Path(source)) == file_id(folder)
+            and not all(each.requires_grad for each in model.parameters())
+        ):
+            raise MemOptError(
+                f"export_dir={folder} holds the base of this model, whose frozen weights are needed to resume it or "
+                "to use its adapters. Export to another folder."
+            )
+    with _staging(folder):
+        with atomic_write(probe := partial_path(folder / "probe")):
+            pass
+        folders.remove(probe)
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
     try:
-        if is_local(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder if is_local(folder) else None, prefix=".partial-") as temporary:
-            staged = Path(temporary)
-            for part in parts:
-                _save(part, staged)
-            written = [file.relative_to(staged) for file in staged.rglob("*") if file.is_file()]
-            (_move if is_local(folder) else _upload)(staged, written, folder)
+        if not is_local(folder):
+            with tempfile.TemporaryDirectory() as temporary:
+                yield Path(temporary)
+            return
+        (staged := partial_path(folder / "export")).mkdir(parents=True)
+        folders.remove_abandoned(folder)
+        try:
+            yield staged
+        finally:
+            folders.discard(staged)
     except Exception as error:  # `safetensors` has a kind of its own for a full disk
         raise MemOptError(f"export_dir={folder} cannot be written: {error}") from error
 
 
-def _move(staged: Path, names: list[Path], folder: Path) -> None:
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (staged / name).replace(folder / name)
-    for name in () if _ENTRY_FILES.isdisjoint(names) else _ENTRY_FILES.difference(names):
-        (folder / name).unlink(missing_ok=True)
+def _write(folder: Path, parts: list[Any]) -> None:
+    """An earlier export is replaced only once the new one is whole. Meanwhile `folder` opens as neither."""
+    with _staging(folder) as staged:
+        for part in parts:
+            _save(part, staged)
+        names = {file.relative_to(staged).as_posix() for file in staged.rglob("*") if file.is_file()}
+        # `from_pretrained` would mix in the files of whatever else has saved such a part here.
+        replaced = [part for part in model_files.PARTS if any(map(part.fullmatch, names))]
+        earlier = model_files.of_saved_model(folder) | model_files.names_in(folder, *replaced)
+        for name in sorted(earlier, key=_is_entry, reverse=True):
+            _remove(folder, name)
+        with atomic_write(folder / model_files.MANIFEST) as manifest:
+            manifest.write(json.dumps(sorted(names)).encode())
+        for name in sorted(names, key=_is_entry):
+            _move(staged / name, folder / name)
 
 
-def _upload(staged: Path, names: list[Path], folder: Path) -> None:
-    """That takes long, so meanwhile the folder lacks the file that `from_pretrained` starts from."""
-    with atomic_write(probe := partial_path(folder / "probe")):
-        pass
-    for path in (probe, *(folder / str(name) for name in _ENTRY_FILES if not _ENTRY_FILES.isdisjoint(names))):
-        folders.remove(path)
-    for name in sorted(names, key=_ENTRY_FILES.__contains__):
-        with (staged / name).open("rb") as file, atomic_write(folder / str(name)) as copy:
-            shutil.copyfileobj(file, copy)
+def _is_entry(name: str) -> bool:
+    return bool(model_files.ENTRY.fullmatch(name))
+
+
+def _remove(folder: Path, name: str) -> None:
+    """Also the folders that it leaves empty. What a link among them leads to is not the export's."""
+    inner = [folder / str(each) for each in Path(name).parents[:-1]]
+    if any(each.is_symlink() for each in inner) or (folder / name).is_dir():
+        return
+    folders.remove(folder / name)
+    with suppress(OSError):
+        for each in inner if is_local(folder) else ():
+            each.rmdir()
+
+
+def _move(file: Path, destination: Path) -> None:
+    if is_local(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(destination)
+        return
+    with file.open("rb") as contents, atomic_write(destination) as copy:
+        shutil.copyfileobj(contents, copy)
 
 
 def _save(part: Any, folder: Path) -> None:
-    if "transformers" not in sys.modules:  # the user's own module needs none, and importing it takes memory
-        part.save_pretrained(folder)
-        return
-    from lightning_memopt.recipes.pretrained import save_pretrained
+    if getattr(part, "peft_config", None) and not isinstance(part, L.LightningModule):
+        from lightning_memopt.recipes.merging import save_with_adapters
 
-    save_pretrained(part, folder)
+        save_with_adapters(part, folder)
+    elif "transformers" in sys.modules:  # the user's own module needs none, and importing it takes memory
+        from lightning_memopt.recipes.pretrained import save_pretrained
+
+        save_pretrained(part, folder)
+    else:
+        part.save_pretrained(folder)

@@ -30,6 +30,7 @@ class WithoutFrozenWeights(L.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Does for other strategies, and for `load_from_checkpoint`, what `MemOptStrategy` does by itself."""
+        super().on_load_checkpoint(checkpoint)
         with suppress(RuntimeError):  # there is no Trainer
             if isinstance(self.trainer.strategy, StrategyMixin):
                 return

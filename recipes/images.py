@@ -4,18 +4,19 @@ import hashlib
 import unicodedata
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from transformers import AutoImageProcessor, ViTImageProcessorPil
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes import hub, pixels
 from lightning_memopt.recipes.data import PreparedData
-from lightning_memopt.recipes.files import fetching, find_files, reading
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 _SAMPLE_CLASSES = ["horizontal", "vertical"]
@@ -23,6 +24,8 @@ _SAMPLE_CLASSES = ["horizontal", "vertical"]
 
 class ImageData(PreparedData):
     """Without a `path` the images are drawn stripes. Without a `processor` they are resized and scaled as for ViT."""
+
+    suffixes = _SUFFIXES
 
     def __init__(
         self,
@@ -39,33 +42,35 @@ class ImageData(PreparedData):
         super().__init__(path, validation_path, validation_share, batch_size, cache_dir)
         self.image_size, self.num_workers, self._processor_name = image_size, num_workers, processor
         self.classes = _SAMPLE_CLASSES if path is None else []  # known once `path` is loaded
+        self._levels: pixels.Levels = []  # likewise
 
     @cached_property
     def processor(self) -> Any:
         size = {"size": {"height": self.image_size, "width": self.image_size}} if self.image_size else {}
         if self._processor_name is None:
             return ViTImageProcessorPil(**size)
-        try:
-            with fetching(self._processor_name):
-                return AutoImageProcessor.from_pretrained(self._processor_name, backend="pil", **size)
-        except (OSError, ValueError) as error:
-            raise MemOptError(f"data.processor={self._processor_name} could not be loaded: {error}") from error
+        with hub.loading("data.processor", self._processor_name) as source:
+            return AutoImageProcessor.from_pretrained(source, backend="pil", **size)
 
     def example_batch(self) -> dict[str, torch.Tensor]:
-        [pixels] = self.processor([Image.new("RGB", (64, 64))])["pixel_values"]
+        [values] = self.processor([Image.new("RGB", (64, 64))])["pixel_values"]
         labels = torch.zeros(self.batch_size, dtype=torch.int64)
-        return {"pixel_values": torch.zeros(self.batch_size, *pixels.shape), "labels": labels}
+        return {"pixel_values": torch.zeros(self.batch_size, *values.shape), "labels": labels}
 
     def collator(self) -> Callable[[list[dict[str, Any]]], dict[str, torch.Tensor]]:
         return partial(_processed, self.processor)
 
     def load(self, path: str | None) -> datasets.Dataset:
         features = {"file": datasets.Value("string"), "label": datasets.Value("int64")}
+        features["levels"] = datasets.List(datasets.List(datasets.Value("float64")))
         if path is None:
-            return self.cached(partial(_draw_stripes, self.cache_dir.absolute() / "stripes"), features, [])
+            return self.cached(partial(_draw_stripes, self._cache.absolute() / "stripes"), features, [])
         root = Path(path).expanduser()
+        if not root.is_dir():
+            raise MemOptError(f"{root} is not a folder. It must have a folder of images for each class.")
         # A shuffle that is the same on every node, so that the end, which is held out, has all classes.
-        files = sorted(_images(root), key=lambda file: hashlib.sha256(bytes(file.relative_to(root))).digest())
+        files = sorted(self.files(path), key=lambda file: hashlib.sha256(bytes(file.relative_to(root))).digest())
+        _require_classes(root, files)
         # macOS spells accents in another form than Linux.
         names = [unicodedata.normalize("NFC", file.relative_to(root).parts[0]) for file in files]
         self.classes = self.classes or sorted(set(names))
@@ -76,43 +81,32 @@ class ImageData(PreparedData):
         labels = {name: label for label, name in enumerate(self.classes)}
 
         def examples() -> Iterator[dict[str, Any]]:
+            found = pixels.levels_of(files)  # a broken image stops the run now, and not hours into it
+            levels = [known or own for known, own in zip_longest(self._levels, found)]
             for file, name in zip(files, names, strict=True):
-                _opened(file)  # a broken image stops the run now, and not hours into it
-                yield {"file": str(file.absolute()), "label": labels[name]}
+                yield {"file": str(file.absolute()), "label": labels[name], "levels": levels}
 
-        return self.cached(examples, features, files, self.classes)
+        paths = [str(file.absolute()) for file in files]
+        images = self.cached(examples, features, files, paths, self.classes, self._levels)
+        self._levels = self._levels or images[0]["levels"]
+        return images
 
 
-def _images(root: Path) -> list[Path]:
-    files = find_files(str(root), _SUFFIXES) if root.is_dir() else []
-    places = [file.relative_to(root).parts for file in files]
+def _require_classes(root: Path, files: list[Path]) -> None:
+    places = sorted(file.relative_to(root).parts for file in files)
     if loose := [parts[0] for parts in places if len(parts) == 1]:
         raise MemOptError(f"{root / loose[0]} has no class. Put each image in a folder that is named for its class.")
-    if not files:
-        raise MemOptError(f"{root} is not a folder. It must have a folder of images for each class.")
     if splits := [parts[0] for parts in places if len(parts) > 2 and parts[0].lower() in ("train", "training")]:
         raise MemOptError(
             f"{root} seems to have a folder for each split. Set data.path={root / splits[0]}, and "
             "`data.validation_path` to the other."
         )
-    return files
-
-
-def _opened(file: Path) -> Image.Image:
-    """Upright, in RGB."""
-    try:
-        with reading(file), Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise MemOptError(f"{file} cannot be read: {error}.") from error
-    if image.mode.startswith("I;16"):  # which `convert` would clip to white
-        image = Image.fromarray((numpy.asarray(image) >> 8).astype(numpy.uint8))
-    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
 
 
 def _processed(processor: Any, examples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    pixels = [processor(_opened(Path(example["file"])), return_tensors="pt")["pixel_values"] for example in examples]
-    return {"pixel_values": torch.cat(pixels), "labels": torch.tensor([example["label"] for example in examples])}
+    images = (pixels.in_rgb(Path(example["file"]), example["levels"]) for example in examples)
+    values = [processor(image, return_tensors="pt")["pixel_values"] for image in images]
+    return {"pixel_values": torch.cat(values), "labels": torch.tensor([example["label"] for example in examples])}
 
 
 def _draw_stripes(folder: Path) -> Iterator[dict[str, Any]]:
@@ -121,4 +115,4 @@ def _draw_stripes(folder: Path) -> Iterator[dict[str, Any]]:
     for number in range(200):
         horizontal = generator.integers(256, size=(32, 1, 3), dtype=numpy.uint8).repeat(32, axis=1)
         Image.fromarray(horizontal.swapaxes(0, number % 2)).save(file := folder / f"{number}.png")
-        yield {"file": str(file), "label": number % 2}
+        yield {"file": str(file), "label": number % 2, "levels": []}

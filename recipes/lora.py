@@ -13,7 +13,7 @@ from lightning_memopt.recipes.base import OptimizerName, Schedule
 from lightning_memopt.recipes.causal_lm import CausalLM
 from lightning_memopt.recipes.frozen import WithoutFrozenWeights
 from lightning_memopt.recipes.lossy import FrozenDtype
-from lightning_memopt.recipes.merging import save_merged
+from lightning_memopt.recipes.merging import save_with_adapters
 from lightning_memopt.recipes.pretrained import save_pretrained
 
 
@@ -89,6 +89,5 @@ class LoraCausalLM(WithoutFrozenWeights, CausalLM):
         if not self.has_adapters:
             save_pretrained(self.net, folder)
             return
-        self.net.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
         # In a lossy base's few bits much of the adapters would be rounded away.
-        save_merged(self.net, folder, torch.float32 if self.hparams["frozen_dtype"] else self.net.dtype)
+        save_with_adapters(self.net, folder, torch.float32 if self.hparams["frozen_dtype"] else None)

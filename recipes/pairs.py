@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, Literal
@@ -16,8 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.recipes import tables
 from lightning_memopt.recipes.data import PreparedData, require_positive
-from lightning_memopt.recipes.files import find_files
-from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
+from lightning_memopt.recipes.tokenizer import batched, enough_for, fingerprint, load_tokenizer
 
 IGNORED = -100  # the label of padding
 
@@ -59,12 +58,12 @@ class PairData(PreparedData):
         return _padded
 
     def load(self, path: str | None) -> datasets.Dataset:
-        files = [] if path is None else find_files(path, tables.FORMATS)
+        files = self.files(path)
         sample = [] if files else sample_pairs()
 
         def examples() -> Iterator[dict[str, Any]]:
             pairs, cut = chain(sample, chain.from_iterable(map(self._pairs, files))), 0
-            while batch := list(islice(pairs, 256)):
+            for batch in batched(map(self._shortened, pairs), lambda pair: sum(map(len, pair))):
                 sources = self.tokenizer([source for source, _ in batch], verbose=False)["input_ids"]
                 targets = self.tokenizer(text_target=[target for _, target in batch], verbose=False)["input_ids"]
                 for pair in zip(sources, targets, strict=True):
@@ -81,6 +80,9 @@ class PairData(PreparedData):
 
     def _pairs(self, file: Path) -> Iterator[list[str]]:
         return tables.read_rows(file, self.format or tables.format_of(file), self.columns)
+
+    def _shortened(self, pair: list[str]) -> list[str]:
+        return [enough_for(length, text, self.tokenizer) for length, text in zip(self.lengths, pair, strict=True)]
 
     def _fitted(self, tokens: list[int], length: int) -> list[int]:
         """With the end-of-text token, from which the model learns to stop."""

@@ -17,7 +17,9 @@ import pyarrow
 import pyarrow.parquet
 
 from lightning_memopt import MemOptError
-from lightning_memopt.recipes.files import decoded, reading, suffix_of
+from lightning_memopt.inputs.listing import reading
+from lightning_memopt.recipes import json_rows
+from lightning_memopt.recipes.files import LONGEST_ROW, TOO_LONG, decoded, located, suffix_of
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
 Find = Callable[[Sequence[str], str], dict[str, int]]  # from a header and its place to the positions of the columns
@@ -30,7 +32,7 @@ FORMATS = {
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # which `decoded` lets through nowhere
 _LINES_ABOVE_HEADER = 20
-_LONGEST_CELL = 1 << 30
+_PARQUET_ROWS = 16  # at a time, as each may be long
 
 
 def format_of(path: Path) -> str:
@@ -114,8 +116,17 @@ def _csv(path: Path, columns: Sequence[str], find: Find) -> Rows:
     lines = decoded(path)
     start = list(islice(lines, _LINES_ABOVE_HEADER))
     above, dialect = _header(start, columns)
-    reader = csv.reader(chain(start[above:], lines), strict=True, **dialect)
-    line, limit = above + 1, csv.field_size_limit(_LONGEST_CELL)
+
+    def limited() -> Iterator[str]:
+        row, size = 0, 0
+        for text in chain(start[above:], lines):
+            row, size = line, len(text) + size * (row == line)
+            if size > LONGEST_ROW + 1:
+                raise MemOptError(f"{path}, line {line}: a quoted cell does not end, or {TOO_LONG}")
+            yield text
+
+    reader = csv.reader(limited(), strict=True, **dialect)
+    line, limit = above + 1, csv.field_size_limit(LONGEST_ROW)
     try:
         header = next(reader, [])
         positions = find(header, f"{path}, line {line}")
@@ -161,7 +172,7 @@ def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, dict[str, An
 
 
 def _json_lines(path: Path, columns: Sequence[str], find: Find) -> Rows:
-    for place, record in _json_records(path):
+    for place, record in json_rows.rows(path):
         if not isinstance(record, dict):
             example = json.dumps(dict.fromkeys(columns[: 2 if len(columns) == 2 else 1], "..."))
             raise MemOptError(f"{path}, {place}: this is not an object, such as {example}.")
@@ -169,36 +180,45 @@ def _json_lines(path: Path, columns: Sequence[str], find: Find) -> Rows:
         yield place, {name: values[position] for name, position in find(list(record), f"{path}, {place}").items()}
 
 
-def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    def parsed(lines: Iterable[str], first: int) -> Any:
-        try:
-            return json.loads("".join(lines).lstrip("\ufeff").rstrip(), strict=False)
-        except json.JSONDecodeError as error:
-            raise MemOptError(
-                f"{path}, line {first + error.lineno - 1}: this is not valid JSON ({error.msg}: column {error.colno}). "
-                "Each line must hold one whole object, or the file one array of them."
-            ) from error
-
-    lines, is_first = decoded(path), True
-    for number, line in enumerate(lines, 1):
-        if is_first and line.lstrip().startswith("["):
-            yield from ((f"item {n}", item) for n, item in enumerate(parsed(chain([line], lines), number), 1))
-        elif line.strip():
-            is_first = False
-            yield f"line {number}", parsed([line], number)
-
-
 def _parquet(path: Path, columns: Sequence[str], find: Find) -> Rows:
     try:
         with reading(path), path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # else a row group is held
-            names = table.schema_arrow.names
-            found = {column: names[position] for column, position in find(names, str(path)).items()}
-            batches = table.iter_batches(256, columns=list(found.values()), use_threads=False)
-            for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield f"row {number}", {column: row[name] for column, name in found.items()}
+            schema = table.schema_arrow
+            found = {column: schema.field(position) for column, position in find(schema.names, str(path)).items()}
+            batches = table.iter_batches(
+                _PARQUET_ROWS, columns=[each.name for each in found.values()], use_threads=False
+            )
+            for number, row in enumerate(chain.from_iterable(map(_rows_of, batches)), 1):
+                with located(f"{path}, row {number}"):
+                    if row is None:
+                        raise MemOptError(TOO_LONG)
+                    json_rows.shallow(row)
+                    cells = {column: _as_written(row[field.name], field.type) for column, field in found.items()}
+                yield f"row {number}", cells
     except pyarrow.ArrowException as error:
         raise MemOptError(f"{path} is not a whole Parquet file: {error}") from error
+
+
+def _rows_of(batch: Any) -> Iterable[dict[str, Any] | None]:
+    """Has None for a row that is too long."""
+    if batch.nbytes <= LONGEST_ROW:
+        return batch.to_pylist()
+    rows = (batch.slice(index, 1) for index in range(len(batch)))
+    return (row.to_pylist()[0] if row.nbytes <= LONGEST_ROW else None for row in rows)
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Parquet gives an object the keys of all others in its column, as nulls, unless it is a map or JSON."""
+    if value is None:
+        return None
+    if pyarrow.types.is_struct(kind):
+        return {key: _as_written(each, kind[key].type) for key, each in value.items() if each is not None}
+    if pyarrow.types.is_map(kind):
+        return {key: _as_written(each, kind.item_type) for key, each in value}
+    if isinstance(value, list):
+        return [_as_written(each, kind.value_type) for each in value]
+    return json_rows.parsed(value) if isinstance(kind, pyarrow.JsonType) else value
 
 
 _READERS = {"csv": _csv, "jsonl": _json_lines, "parquet": _parquet}

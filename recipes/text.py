@@ -13,12 +13,10 @@ import torch
 from lightning_memopt import MemOptError
 from lightning_memopt.recipes import tables
 from lightning_memopt.recipes.data import PreparedData, require_positive
-from lightning_memopt.recipes.files import decoded, find_files, suffix_of
-from lightning_memopt.recipes.tokenizer import fingerprint, load_tokenizer
+from lightning_memopt.recipes.files import decoded, suffix_of
+from lightning_memopt.recipes.tokenizer import batched, fingerprint, load_tokenizer
 
-_SUFFIXES = {".txt", ".text", ".md", ".rst", *tables.FORMATS}
 _PIECE = 1 << 14  # characters that are tokenized as one text
-_BATCH = 1 << 18  # characters that the tokenizer spreads over its threads
 _LAST_GAP = re.compile(r".*\w(?= \w)|.*\S(?=\s)", re.DOTALL)
 
 
@@ -27,6 +25,8 @@ class TextData(PreparedData):
 
     Each text file, and each row of a table, is a document. They are joined with the end-of-text token.
     """
+
+    suffixes = frozenset({".txt", ".text", ".md", ".rst", *tables.FORMATS})
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class TextData(PreparedData):
         return _stacked
 
     def load(self, path: str | None) -> datasets.Dataset:
-        files = [] if path is None else find_files(path, _SUFFIXES)
+        files = self.files(path)
         sample = "\n\n".join(topics.values()) if path is None else ""
         length, needed = self.sequence_length, 1 if self.validation_path else 2
 
@@ -97,23 +97,17 @@ def _tokenized(documents: Iterable[Iterable[str]], tokenizer: Any) -> Iterator[l
     """The tokens that each whole document would give, a few at a time. A document comes as pieces of its text."""
     before, after = _special_tokens(tokenizer)
     end = [] if tokenizer.eos_token_id in (None, *after) else [tokenizer.eos_token_id]
-    waiting: list[tuple[list[int], str]] = []
 
-    def flush() -> Iterator[list[int]]:
-        encoded = tokenizer([text for _, text in waiting], add_special_tokens=False, verbose=False)["input_ids"]
-        yield from (special + tokens for (special, _), tokens in zip(waiting, encoded, strict=True))
-        waiting.clear()
+    def pieces() -> Iterator[tuple[list[int], str]]:
+        opening = before
+        for document in documents:
+            for index, text in enumerate(_cut_between_words(document)):
+                yield [] if index else opening, text
+                opening = after + end + before
 
-    opening, size = before, 0
-    for document in documents:
-        for index, text in enumerate(_cut_between_words(document)):
-            waiting.append(([] if index else opening, text))
-            opening, size = after + end + before, size + len(text)
-            if size > _BATCH:
-                yield from flush()
-                size = 0
-    if waiting:
-        yield from flush()
+    for batch in batched(pieces(), lambda piece: len(piece[1])):
+        encoded = tokenizer([text for _, text in batch], add_special_tokens=False, verbose=False)["input_ids"]
+        yield from (special + tokens for (special, _), tokens in zip(batch, encoded, strict=True))
     yield after
 
 

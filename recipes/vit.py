@@ -42,6 +42,7 @@ class ImageClassifier(HuggingFaceModule):
             _require_same(known, found)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
         if trained := checkpoint.get("hyper_parameters", {}).get("classes"):
             _require_same(trained, self.hparams["classes"])
 

@@ -330,6 +330,11 @@ def stop_as_signalled(trainer: Trainer) -> NoReturn:
     raise package_of(trainer).utilities.exceptions.SIGTERMException
 
 
+def around_dump(trainer: Trainer, wrapper: Callable[..., dict[str, Any]]) -> AbstractContextManager[None]:
+    """Surrounds what makes the dict of a checkpoint, with all of its hooks."""
+    return _around(trainer._checkpoint_connector, "dump_checkpoint", wrapper)
+
+
 def hpc_path(trainer: Trainer) -> str:
     """Where a requeued job looks when it has no `ckpt_path`."""
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)

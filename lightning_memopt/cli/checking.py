@@ -7,7 +7,7 @@ import re
 import traceback
 import typing
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from inspect import Parameter
 from types import SimpleNamespace
@@ -84,11 +84,11 @@ def guess(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean `{matches[0]}`?" if matches else ""
 
 
-def leaves(node: Any, prefix: str = "") -> dict[str, Any]:
-    """By dotted key. A list is one value."""
-    if not isinstance(node, Mapping):
+def leaves(node: Any, prefix: str = "", whole: Container[str] = ()) -> dict[str, Any]:
+    """By dotted key. A list is one value, and so is whatever has one of the keys `whole`."""
+    if not isinstance(node, Mapping) or prefix[:-1] in whole:
         return {prefix[:-1]: node}
-    return {key: value for name, child in node.items() for key, value in leaves(child, f"{prefix}{name}.").items()}
+    return {key: value for name in node for key, value in leaves(node[name], f"{prefix}{name}.", whole).items()}
 
 
 def references(value: Any) -> list[str]:
@@ -147,6 +147,8 @@ def _check_value(config: DictConfig, key: str, annotation: Any, value: Any) -> N
         hint = " Put text in quotes: YAML reads digits as a number, and `off` as false."
     *others, last = allowed
     shown = {None: "null", False: "false", True: "true"}[value] if isinstance(value, bool | None) else repr(value)
+    if "oc.env" in (written := str(leaves(OmegaConf.to_container(config)).get(key))):
+        shown, hint = written, hint or " A variable is text, unless it is within `${oc.decode:...}`."
     raise ConfigurationError(f"{key}={shown} is not valid. Use {', '.join(others)}{' or ' * bool(others)}{last}.{hint}")
 
 

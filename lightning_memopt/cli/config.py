@@ -19,7 +19,9 @@ from yaml import YAMLError
 
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli.checking import check, guess, known_keys, leaves
+from lightning_memopt.cli.settings import variables_in
 from lightning_memopt.errors import ConfigurationError, MemOptError
+from lightning_memopt.inputs.redaction import keep_from_output
 
 PACKAGE, PRIMARY = "lightning_memopt.conf", "train"
 
@@ -48,6 +50,7 @@ def compose(overrides: list[str]) -> DictConfig:
 
 def complete(config: DictConfig) -> None:
     """Checks the config, and lets a memory budget choose in place of a recipe's default recompute."""
+    keep_from_output(variables_in(config))
     check(config)
     if "://" in config.run_dir and config.run_dir.endswith("/"):  # a store keeps a doubled slash
         config.run_dir = config.run_dir.rstrip("/")

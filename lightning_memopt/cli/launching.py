@@ -24,6 +24,7 @@ from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.errors import ConfigurationError, MemOptError
+from lightning_memopt.inputs.redaction import for_output
 from lightning_memopt.waiting import wait_until, waiting
 
 EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback
@@ -64,7 +65,7 @@ def exit_with(error: Exception) -> NoReturn:
 
 
 def message_of(error: Exception) -> str:
-    return "\n".join([f"memopt: {error}", *getattr(error, "__notes__", [])])
+    return for_output("\n".join([f"memopt: {error}", *getattr(error, "__notes__", [])]))
 
 
 def follow_launcher(config: DictConfig, overrides: list[str]) -> None:
@@ -111,7 +112,7 @@ class OneFolder(Callback):
 
 
 @contextmanager
-def own_ranks(trainer: pl.Trainer, config: DictConfig) -> Iterator[None]:
+def own_ranks(trainer: pl.Trainer, config: DictConfig, spellings: dict[str, str]) -> Iterator[None]:
     """If Lightning starts the other ranks, they run this one resolved config, and are gone afterwards.
 
     Left alone, each would repeat the command: with a time stamp of its own, or the whole sweep.
@@ -126,7 +127,7 @@ def own_ranks(trainer: pl.Trainer, config: DictConfig) -> Iterator[None]:
     seconds = None
     try:
         with (
-            environment(**{_JOB: json.dumps(job), "PYTHONSAFEPATH": "1"}),
+            environment(**{_JOB: json.dumps(job | {"spellings": spellings}), "PYTHONSAFEPATH": "1"}),
             attributes(sys, argv=sys.argv[:1], excepthook=sys.excepthook),
             attributes(sys.modules["__main__"], __spec__=importlib.util.find_spec("lightning_memopt.cli.rank")),
         ):
@@ -160,10 +161,10 @@ def _end(watched: list[subprocess.Popen[bytes]], seconds: float | None) -> None:
             process.wait()
 
 
-def inherited_job() -> DictConfig:
+def inherited_job() -> tuple[DictConfig, dict[str, str]]:
     """The other side of `own_ranks`."""
     job = json.loads(os.environ.pop(_JOB))
     del os.environ["PYTHONSAFEPATH"]
     os.chdir(job["folder"])
     sys.path[:] = job["path"]
-    return DictConfig(OmegaConf.create(job["config"]))
+    return DictConfig(OmegaConf.create(job["config"])), job["spellings"]

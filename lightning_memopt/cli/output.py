@@ -1,5 +1,6 @@
 """What a run prints: one progress bar, one line for a warning, and nothing from the dependencies' start-up."""
 
+import errno
 import importlib
 import io
 import logging
@@ -7,9 +8,10 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ProgressBar
@@ -18,6 +20,7 @@ from tqdm import tqdm
 
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli.launching import is_speaker
+from lightning_memopt.inputs.redaction import for_output
 
 _SECONDS_BETWEEN_LINES = 60.0
 _WARNED: set[str] = set()  # Python forgets what it has shown whenever a filter is added
@@ -25,7 +28,7 @@ _WARNED: set[str] = set()  # Python forgets what it has shown whenever a filter 
 
 def say(message: str) -> None:
     """Above the progress bar, and at once even into a file."""
-    tqdm.write(message, sys.stdout)
+    tqdm.write(for_output(message), sys.stdout)
     sys.stdout.flush()
 
 
@@ -38,8 +41,35 @@ def calm() -> Iterator[None]:
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("DeepSpeed").addFilter(_is_news)  # a level would be reset when DeepSpeed is imported
     _calm_transformers()
-    with attributes(warnings, formatwarning=_one_line):
+    streams = {name: _Lasting(getattr(sys, name)) for name in ("stdout", "stderr")}
+    with attributes(warnings, formatwarning=_one_line), attributes(sys, **streams):
         yield
+
+
+class _Lasting:
+    """A stream that takes all writes once its terminal or its pipe is closed, since the run has yet to save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._unless_closed(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._unless_closed(self._stream.flush)
+
+    def _unless_closed(self, call: Callable[..., Any], *args: Any) -> None:
+        try:
+            call(*args)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -60,7 +90,7 @@ def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
     if not is_speaker() or str(message) in _WARNED:
         return ""
     _WARNED.add(str(message))
-    return f"memopt: warning: {message}\n"
+    return for_output(f"memopt: warning: {message}\n")
 
 
 class StepBar(ProgressBar):

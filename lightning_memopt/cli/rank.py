@@ -1,13 +1,19 @@
 """A rank that `memopt train` starts. Rank 0 has checked the config, and chosen the checkpoint."""
 
-from lightning_memopt.cli import launching, output, train
+from lightning_memopt.cli import launching, output, signals, train
 from lightning_memopt.cli.run_folder import RunFolder
+from lightning_memopt.cli.settings import Settings
+from lightning_memopt.inputs.redaction import keep_from_output
 
 if __name__ == "__main__":
-    config = launching.inherited_job()
+    config, spellings = launching.inherited_job()
     try:
         with output.calm():
-            folder = RunFolder(config)
+            (settings := Settings(config)).spellings = spellings
+            keep_from_output(spellings)
+            folder = RunFolder(config, settings)
             train.fit(config, train.build_trainer(config, folder), folder)
     except launching.EXPECTED as error:
         launching.exit_with(error)
+    except KeyboardInterrupt:
+        raise SystemExit(signals.EXIT_INTERRUPTED) from None

@@ -1,6 +1,7 @@
 """The folder of a run: what it holds, and whether a command carries that on or starts anew."""
 
 import itertools
+import json
 import os
 import re
 import shlex
@@ -8,6 +9,8 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +24,32 @@ from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.files import reading
 from lightning_memopt.checkpoint.paths import as_path, is_local, is_web_address, is_within
 from lightning_memopt.cli import locking, metrics
-from lightning_memopt.cli.changes import Changes
-from lightning_memopt.cli.checking import leaves
+from lightning_memopt.cli.changes import Changes, Earlier
+from lightning_memopt.cli.inputs import Contents, Inputs
 from lightning_memopt.cli.memory import CommandMemory
 from lightning_memopt.cli.output import say
-from lightning_memopt.errors import ConfigurationError
+from lightning_memopt.cli.settings import Settings
+from lightning_memopt.errors import ConfigurationError, MemOptError, listed
+from lightning_memopt.inputs.listing import CONFIG, CONFIG_HEADING, FINISHED, INPUTS, METRICS, PREVIOUS
+from lightning_memopt.inputs.redaction import for_output
 from lightning_memopt.trainer.preemption import RestartPoints
 
-_CONFIG, _FINISHED, _LAST, _PREVIOUS = "config.yaml", "finished", "last.ckpt", "previous"
-_METRICS = "metrics.json"
-_HEADING = b"# The config of this run, as `memopt train` resolved it.\n"
+_LAST = "last.ckpt"
 
 
 class RunFolder(RestartPoints, pl.Callback):
     """Only rank 0 writes here, and not before training starts: a command that fails leaves the folder as it was."""
 
-    def __init__(self, config: DictConfig) -> None:
-        self._config, self._process = config, os.getpid()
+    def __init__(self, config: DictConfig, settings: Settings) -> None:
+        self._config, self.settings, self._process = config, settings, os.getpid()
         self.memory = CommandMemory()
         self._root = as_path(config.run_dir).resolve()
         self._lease: Path | None = None
         self._last: str | None = None  # None where the Trainer saves nothing
         self._is_finished = False  # the command has nothing left to do
         self._stale: list[Path] = []  # what another run has left
-        self._changes: Changes | None = None
+        self.changes: Changes | None = None
+        self._is_named = True  # the command names its checkpoint, if it has one
         self._metrics: dict[str, float] = {}
         self._is_rank = False  # the parent of spawned ranks is none
         self._has_trained = False
@@ -57,31 +62,45 @@ class RunFolder(RestartPoints, pl.Callback):
         with locking.locked(self._root, waits=waits) if trainer.is_global_zero else nullcontext() as self._lease:
             yield
 
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs(self._config)
+
     def choose_checkpoint(self, trainer: pl.Trainer) -> str | None:
         """From what this rank can see. Where nodes differ, the strategy gives all of them the newest."""
+        url = self._last_for(trainer)
+        if export_dir := self._config.get("export_dir"):
+            self._inputs.require_spared_by(export_dir)
+            if url and is_within(as_path(export_dir), as_path(url)):
+                raise ConfigurationError(f"export_dir={export_dir} is the run's checkpoint. Export to another folder.")
         with reading(self._root):
-            return self._choose(trainer, self._config.ckpt_path)
+            return self._choose(trainer, self._config.ckpt_path, url, self._inputs)
 
-    def _choose(self, trainer: pl.Trainer, given: str | None) -> str | None:
-        saved, url = _read_config(self._root / _CONFIG), self._last_for(trainer)
+    def _choose(self, trainer: pl.Trainer, given: str | None, url: str | None, inputs: Inputs) -> str | None:
+        saved = _read_config(self._root / CONFIG)
         if not url or not (found := _files_of(last := as_path(url))):
             return _existing(given, trainer)
-        changes, is_finished = Changes(saved, self._config), (self._root / _FINISHED).exists()
-        self._changes = changes if saved else None
+        earlier, is_finished = _earlier(saved, self._root / INPUTS), (self._root / FINISHED).exists()
+        changes = Changes(earlier, self.settings, inputs)
+        self.changes = changes if saved else None
         start = as_path(given) if given and not is_web_address(given) else None
-        is_same_run = given in (None, saved.get("ckpt_path")) and changes.keep_the_run(is_finished=is_finished)
-        if is_same_run or given == "last" or (start and start.resolve() == last.resolve()):
+        self._is_named = given == "last" or bool(start and start.resolve() == last.resolve())
+        has_same_start = given is None or "ckpt_path" not in changes.other_values
+        if self._is_named or (has_same_start and changes.keep_the_run(is_finished=is_finished)):
             self._is_finished = is_finished and changes.are_incidental
-            self._metrics = metrics.read(self._root / _METRICS)
+            self._metrics = metrics.read(self._root / METRICS)
+            inputs.carry_on_from(earlier.contents, changes.other_values - {"ckpt_path"})
             return str(last)
         if not saved and not is_local(last) and is_local(self._root) and trainer.is_global_zero:  # the disk is new
             raise ConfigurationError(
-                f"{last} exists, and {self._root} has no {_CONFIG} to say whether it is this run's. Carry on with "
+                f"{last} exists, and {self._root} has no {CONFIG} to say whether it is this run's. Carry on with "
                 "ckpt_path=last, or put run_dir itself in the bucket."
             )
         goes_back = start and is_within(start, last.parent)
         outputs = [] if goes_back else self._outputs(last.parent)
-        self._stale = list(dict.fromkeys([*found, *outputs, self._root / _CONFIG, self._root / _METRICS]))
+        self._stale = list(
+            dict.fromkeys([*found, *outputs, *(self._root / name for name in (CONFIG, INPUTS, METRICS))])
+        )
         return _existing(given, trainer)
 
     def _last_for(self, trainer: pl.Trainer) -> str | None:
@@ -92,13 +111,13 @@ class RunFolder(RestartPoints, pl.Callback):
 
     def _outputs(self, checkpoints: Path) -> list[Path]:
         """What the config puts in the folder. Anything else there is the user's."""
-        written = leaves(OmegaConf.to_container(self._config))
-        values = [
-            str(value) for key, value in written.items() if key.startswith(("callbacks", "trainer", "export_dir"))
-        ]
+        written = self.settings.written
+        values = [str(written[key]) for key in written if key.startswith(("callbacks", "trainer", "export_dir"))]
         names = [match[1] for value in values if (match := re.match(r"\$\{run_dir\}/([\w.-]*\w)(/|$)", value))]
-        entries = [self._root / name for name in ("logs", checkpoints.name, *names) if name != _PREVIOUS]
-        return [path for entry in entries for path in (entry.iterdir() if entry.is_dir() else [entry])]
+        entries = [self._root / name for name in ("logs", checkpoints.name, *names) if name != PREVIOUS]
+        return [
+            path for entry in entries if entry.exists() for path in (entry.iterdir() if entry.is_dir() else [entry])
+        ]
 
     # During `fit`
 
@@ -106,6 +125,7 @@ class RunFolder(RestartPoints, pl.Callback):
         self._last = trainer.strategy.broadcast(self._last_for(trainer))
         self._metrics, self._is_rank = trainer.strategy.broadcast(self._metrics), True
         self._is_finished = trainer.strategy.reduce_boolean_decision(self._is_finished, all=False)
+        self._is_named = trainer.strategy.broadcast(self._is_named or bool(self._stale))
         trainer.should_stop = self._is_finished  # Lightning does not remember an early stop
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -113,13 +133,26 @@ class RunFolder(RestartPoints, pl.Callback):
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             with folders.naming_failures(self._root):
                 self._set_aside(self._root)
-                folders.remove(self._root / _FINISHED)
-            _write(self._root / _CONFIG, _HEADING + OmegaConf.to_yaml(self._config, resolve=True).encode())
+                folders.remove(self._root / FINISHED)
+            self._write_inputs()
+            _write(self._root / CONFIG, CONFIG_HEADING + OmegaConf.to_yaml(self.settings.saved).encode())
             processes = f"{trainer.world_size} process{'es' * (trainer.world_size > 1)}"
             start = f"Carrying on from step {trainer.global_step}" if trainer.global_step else "Training"
-            changed = f" Changed: {self._changes}." if self._changes and not self._stale else ""
+            changed = f" Changed: {self.changes}." if self.changes and not self._stale else ""
+            if changed and self.changes and (spent := self.changes.of_the_start):
+                changed += f" The weights and random streams are the checkpoint's, in spite of {listed(spent)}."
             say(f"{start} on {processes}, in {self._config.run_dir}.{changed}")
         trainer.strategy.barrier()  # no rank saves while files move
+
+    def _write_inputs(self) -> None:
+        contents = {key: asdict(each) for key, each in self._inputs.contents.items()}
+        _write(self._root / INPUTS, json.dumps({"variables": self.settings.digests, "files": contents}).encode())
+
+    def _leave_out_writes(self, trainer: pl.Trainer) -> None:
+        if trainer.is_global_zero and self._has_trained and (written := self._inputs.leave_out_writes()):
+            self._write_inputs()
+            for key, file in written.items():
+                say(f"{file} changed during the run, so it is taken for output, as are new files at `{key}`.")
 
     def _set_aside(self, root: Path) -> None:
         if not self._stale:
@@ -132,12 +165,13 @@ class RunFolder(RestartPoints, pl.Callback):
                 _move(path, aside / path.name)
             else:  # it stays in its own store
                 _move(path, _next_free(path.parent) / path.name)
-        because = f", since this one has {self._changes}" if self._changes else ""
-        say(f"Moved the earlier run to {as_path(self._config.run_dir) / _PREVIOUS / aside.name}{because}.")
+        because = f", since this one has {self.changes}" if self.changes else ""
+        say(f"Moved the earlier run to {as_path(self._config.run_dir) / PREVIOUS / aside.name}{because}.")
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         if self._lease:
             locking.require_held(self._lease)
+        self._leave_out_writes(trainer)
 
     def is_due(self) -> bool:
         minutes = self._config.get("save_every_minutes")
@@ -158,7 +192,7 @@ class RunFolder(RestartPoints, pl.Callback):
     def _write_metrics(self, trainer: pl.Trainer) -> None:
         self._metrics |= metrics.latest(trainer)  # a later start may have no validation left to log them
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            metrics.write(self._metrics, self._root / _METRICS)
+            metrics.write(self._metrics, self._root / METRICS)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """A second copy of a large checkpoint may not fit the disk, but a run can also end between two saves."""
@@ -170,10 +204,23 @@ class RunFolder(RestartPoints, pl.Callback):
         else:
             self.save(trainer, stopping=False)
 
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Comes before the export."""
+        if not self._is_named and trainer.global_step > trainer.max_steps >= 0 and not self._has_trained:
+            raise ConfigurationError(
+                f"The run is at step {trainer.global_step}, past trainer.max_steps={trainer.max_steps}. Give another "
+                "run_dir for a run of that length, or ckpt_path=last to take this one as it is."
+            )
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        with suppress(MemOptError):  # it would hide the cause
+            self._leave_out_writes(trainer)
+
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """The last hook of a `fit` that has neither failed nor been stopped."""
         if trainer.is_global_zero and self._has_trained and self._last:
-            _write(self._root / _FINISHED, b"")
+            self._leave_out_writes(trainer)
+            _write(self._root / FINISHED, b"")
         if os.getpid() != self._process:  # a spawned rank does not return from `fit`
             self.sum_up(trainer)
 
@@ -194,15 +241,15 @@ class RunFolder(RestartPoints, pl.Callback):
         if report:
             say(f"\n{report}")
         if self._last:
-            say(f"\nSaved step {trainer.global_step}. Resume with {_as_argument('ckpt_path', self._last)}")
+            say(f"\nSaved step {trainer.global_step}. Resume with {_as_argument('ckpt_path', for_output(self._last))}")
 
     def final_metrics(self) -> dict[str, float]:
         """Returns the last value of each metric, also for a run that an earlier command finished."""
-        return self._metrics if self._is_rank else metrics.read(self._root / _METRICS)
+        return self._metrics if self._is_rank else metrics.read(self._root / METRICS)
 
 
 def _next_free(folder: Path) -> Path:
-    return next(path for count in itertools.count(1) if not (path := folder / _PREVIOUS / str(count)).exists())
+    return next(path for count in itertools.count(1) if not (path := folder / PREVIOUS / str(count)).exists())
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -229,9 +276,19 @@ def _as_argument(key: str, path: str) -> str:
 def _read_config(path: Path) -> Any:
     if not path.exists():
         return {}
-    if not (text := path.read_bytes()).startswith(_HEADING):
+    if not (text := path.read_bytes()).startswith(CONFIG_HEADING):
         raise ConfigurationError(f"{path} is not a run's, and would be overwritten. Give another run_dir.")
     return OmegaConf.to_container(OmegaConf.create(text.decode()))
+
+
+def _earlier(config: Any, path: Path) -> Earlier:
+    if not path.exists():
+        return Earlier(config)
+    try:
+        record = json.loads(path.read_bytes())
+        return Earlier(config, record["variables"], {key: Contents(**each) for key, each in record["files"].items()})
+    except (ValueError, LookupError, TypeError) as error:
+        raise ConfigurationError(f"{path} is damaged. Remove it to carry on without comparing the data.") from error
 
 
 def _files_of(last: Path) -> list[Path]:

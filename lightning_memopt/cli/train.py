@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,12 +18,13 @@ from omegaconf import DictConfig
 from lightning_memopt import MemOptStrategy
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.scoped import attributes
-from lightning_memopt.cli import launching, metrics, output, sweeps
+from lightning_memopt.cli import launching, metrics, output, signals, sweeps
 from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, complete, compose, import_from, split_sources
+from lightning_memopt.cli.hyperparameters import UnresolvedHyperparameters
+from lightning_memopt.cli.resuming import NewSettings
 from lightning_memopt.cli.run_folder import RunFolder
+from lightning_memopt.cli.settings import Settings
 from lightning_memopt.errors import ConfigurationError
-
-EXIT_STOPPED = 128 + signal.SIGTERM
 
 
 def main(arguments: list[str]) -> None:
@@ -33,6 +33,8 @@ def main(arguments: list[str]) -> None:
             _run_job()
     except launching.EXPECTED as error:
         launching.exit_with(error)
+    except KeyboardInterrupt:
+        sys.exit(signals.EXIT_INTERRUPTED)
 
 
 def _checked(arguments: list[str]) -> list[str]:
@@ -71,7 +73,7 @@ def _run_job(config: DictConfig) -> metrics.Objective:
             raise CompactHydraException(launching.message_of(error)) from None
         launching.exit_with(error)
     except SIGTERMException:
-        sys.exit(EXIT_STOPPED)
+        sys.exit(signals.exit_status())
     if job.mode == RunMode.MULTIRUN:
         gc.collect()  # the next job needs this one's memory
     return objective
@@ -85,12 +87,12 @@ def train(config: DictConfig, *, waits: bool = False) -> metrics.Objective:
     import_from(Path.cwd())
     with output.calm():
         complete(config)
-        folder = RunFolder(config)
+        folder = RunFolder(config, Settings(config))
         trainer = build_trainer(config, folder)
         with folder.locked(trainer, waits=waits):
             decided = copy.deepcopy(config)
             decided.ckpt_path = folder.choose_checkpoint(trainer)
-            with launching.own_ranks(trainer, decided):
+            with launching.own_ranks(trainer, decided, folder.settings.spellings):
                 fit(decided, trainer, folder)
             objective = metrics.objective(folder.final_metrics(), wanted := config.get("optimized_metric"))
     if wanted and trainer.is_global_zero:
@@ -100,11 +102,10 @@ def train(config: DictConfig, *, waits: bool = False) -> metrics.Objective:
 
 def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
     L.seed_everything(config.seed, verbose=False)
-    callbacks = [
-        folder.memory,
-        folder,
-        *(build(callback) for callback in (config.callbacks or {}).values() if callback),
-    ]
+    configured = {name: build(node) for name, node in (config.callbacks or {}).items() if node}
+    callbacks = [folder.memory, folder, signals.InSpawnedRank(), NewSettings(folder, configured), *configured.values()]
+    if spellings := folder.settings.spellings:
+        callbacks.append(UnresolvedHyperparameters(spellings))
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if config.trainer.get("enable_progress_bar") and not has_bar:
         callbacks.append(output.StepBar())
@@ -113,7 +114,7 @@ def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
 
 def fit(config: DictConfig, trainer: L.Trainer, folder: RunFolder) -> None:
     strategy = trainer.strategy
-    with folder.memory.watching(trainer):
+    with signals.as_sigterm(), folder.memory.watching(trainer):
         building = None
         if isinstance(strategy, MemOptStrategy):
             building = strategy._building(strategy._options.scratch_in(trainer.default_root_dir))

@@ -208,11 +208,16 @@ def shielding_workers(trainer: Trainer, loader: DataLoader[Any]) -> AbstractCont
     lightning.seed_workers(trainer, loader, trainer.global_rank)
     if not isinstance(shield := loader.worker_init_fn, _Shield):
         requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None) or signal.SIGTERM  # type: ignore[attr-defined]
-        shield = loader.worker_init_fn = _Shield(shield, {signal.SIGTERM, requeue})
+        from_terminal = {each for each in signal.Signals if each.name in ("SIGINT", "SIGHUP") and _is_handled(each)}
+        shield = loader.worker_init_fn = _Shield(shield, {signal.SIGTERM, requeue, *from_terminal})
     shield.is_up.fill_(True)
     # At exit, Python ends the workers that are left with SIGTERM, and waits for them.
     stack.callback(weakref.finalize(shield, shield.is_up.fill_, False))
     return stack
+
+
+def _is_handled(number: int) -> bool:
+    return callable(handler := signal.getsignal(number)) and handler is not signal.default_int_handler
 
 
 class _Shield:

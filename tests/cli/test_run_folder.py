@@ -13,9 +13,11 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import OmegaConf
 
 from lightning_memopt import MemOptError, waiting
-from lightning_memopt.cli.changes import Changes
+from lightning_memopt.cli.changes import Changes, Earlier
 from lightning_memopt.cli.config import compose
+from lightning_memopt.cli.inputs import Inputs
 from lightning_memopt.cli.run_folder import RunFolder
+from lightning_memopt.cli.settings import Settings
 from tests.cli.project import MINE, assert_as_if_unbroken, make_project, saved, train_here
 from tests.support.damage import flip_value
 from tests.support.training import make_trainer
@@ -90,7 +92,7 @@ def test_a_run_that_finished_under_the_old_default_engine_stays_finished():
     written = OmegaConf.to_container(config, resolve=True)
     for engine, is_a_change in (("ort", False), ("torch", True)):
         written["strategy"]["engine"] = engine
-        assert bool(Changes(written, config)) == is_a_change
+        assert bool(Changes(Earlier(written), Settings(config), Inputs(config))) == is_a_change
 
 
 def test_a_run_may_change_its_strategy_and_its_length(capsys):
@@ -159,7 +161,7 @@ def test_a_second_job_in_the_folder_is_refused_or_says_that_it_waits(monkeypatch
         other.stdout.readline()
         with pytest.raises(MemOptError, match="Another job is running"):
             train_here()
-        folder, trainer = RunFolder(compose(MINE)), make_trainer("auto")
+        folder, trainer = RunFolder(config := compose(MINE), Settings(config)), make_trainer("auto")
         capsys.readouterr()
         threading.Timer(0.5, other.kill).start()
         with folder.locked(trainer, waits=True):

@@ -4,6 +4,7 @@ import json
 from importlib.resources import files
 from pathlib import Path
 
+import datasets
 import pandas
 import pytest
 
@@ -11,7 +12,7 @@ from lightning_memopt import MemOptError
 from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.recipes.chat_data import ChatData, PreferenceData
 from lightning_memopt.recipes.tokenizer import load_tokenizer
-from tests.recipes.test_files import write
+from tests.recipes.test_files import tokenized_lengths, write
 
 PAIRS = [("Translate:\n\nthé, “lait”", 'Tea; "milk"'), ("Bond?", "007")]
 EXPECTED = [(f"User:\n{question}\nAssistant:\n{answer}\0", f"{answer}\0") for question, answer in PAIRS]
@@ -170,3 +171,54 @@ def test_every_layout_of_a_preference_gives_the_same_tokens(row):
 def test_a_faulty_preference_is_named_with_its_line(row, message):
     with pytest.raises(MemOptError, match=f"a.jsonl, line 1: .*{message}"):
         PreferenceData().load(write("a.jsonl", lines([row])))
+
+
+def calling(name, **arguments):
+    tool = {
+        "type": "function",
+        "function": {"name": name, "parameters": {"properties": {key: {"type": "string"} for key in arguments}}},
+    }
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"messages": [*turns("Do it."), {"role": "assistant", "content": "", "tool_calls": [call]}], "tools": [tool]}
+
+
+CALLS = [
+    calling("weather", city="Oslo"),
+    calling("alarm", at={"hour": 6}),
+    calling("stop"),
+    MESSAGES[1] | {"tools": None},
+]
+AS_JSON = datasets.Features(messages=datasets.List(datasets.Json()), tools=datasets.List(datasets.Json()))
+
+
+@pytest.mark.parametrize("writer", ["pandas", "datasets", "datasets with JSON"])
+def test_tool_calls_give_the_same_tokens_from_parquet(writer):
+    rows = [*CALLS, calling("weather", unit=None, city=1)] if "JSON" in writer else CALLS
+    if writer == "pandas":
+        pandas.DataFrame(rows).to_parquet("a.parquet")
+    else:
+        datasets.Dataset.from_list(rows, AS_JSON if "JSON" in writer else None).to_parquet("a.parquet")
+    settings = {"chat_template": template("qwen2_5"), "sequence_length": 2000}
+    expected = read(write("a.jsonl", lines(rows)), **settings)
+    assert '"arguments": {"city": "Oslo"}' in expected[0][1] and read("a.parquet", **settings) == expected
+
+
+@pytest.mark.parametrize(
+    "spoken",
+    [("Hi", "long " * 10**6), ("Hi", "Hello") * 20_000, ("Hi", "Hello", "long " * 10**6, "late")],
+    ids=["answer", "turns", "question"],
+)
+def test_a_long_conversation_costs_what_is_kept_of_it(spoken, monkeypatch):
+    data = ChatData(write("a.jsonl", lines([{"messages": turns(*spoken)}])), sequence_length=100)
+    lengths = tokenized_lengths(data.tokenizer, monkeypatch)
+    with pytest.warns(MemOptWarning, match="is cut to data.sequence_length=100"):
+        [example] = data.load("a.jsonl")
+    assert 0 < max(lengths) < 200_000 and len(lengths) < 100
+    short = [text[:200] for text in spoken[:16]]
+    assert [texts(example)] == read(write("b.jsonl", lines([{"messages": turns(*short)}])), sequence_length=100)
+
+
+def test_an_answer_far_beyond_the_length_is_named():
+    write("a.jsonl", lines([{"prompt": "long " * 10**5, "completion": "late"}]))
+    with pytest.raises(MemOptError, match=r"line 1: the answer begins after over 16384 tokens.* Raise that, or"):
+        read("a.jsonl")

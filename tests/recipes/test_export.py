@@ -5,18 +5,22 @@ import json
 from pathlib import Path
 
 import lightning as L
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from lightning_memopt import MemOptError
 from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.device import HOST, heap
 from lightning_memopt.device.footprint import MIB
+from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.recipes import pretrained
 from lightning_memopt.recipes.export import ExportPretrained
 from lightning_memopt.recipes.lora import LoraCausalLM
+from lightning_memopt.recipes.tokenizer import load_tokenizer
+from tests.recipes.test_files import write
 from tests.support.s3 import download, keys
 from tests.support.training import make_trainer
 
@@ -118,3 +122,113 @@ def test_an_export_to_a_bucket_replaces_the_one_before_and_is_tried_before_train
     assert "out/model.safetensors.index.json" not in keys(bucket)
     loaded = AutoModelForCausalLM.from_pretrained(download(f"{bucket}/out"))
     torch.testing.assert_close(loaded.state_dict(), module.net.state_dict())
+
+
+def llama(**changes):
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA | changes))
+
+
+def export(folder, **attributes):
+    module = L.LightningModule()
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    for hook in ("on_fit_start", "on_fit_end"):
+        getattr(ExportPretrained(folder), hook)(make_trainer("auto"), module)
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.is_file() and file.read_bytes() for file in Path(folder).rglob("*")}
+
+
+class OwnWay(torch.nn.Module):
+    def save_pretrained(self, folder):
+        write(folder / "parts/own.weights", "weights")
+
+
+def with_templates():
+    (tokenizer := load_tokenizer(None)).chat_template = {"default": "stale", "tools": "stale"}
+    return tokenizer
+
+
+EARLIER = {
+    "lora": lambda: export("over", net=adapted(LLAMA), tokenizer=with_templates()),
+    "its own way": lambda: export("over", net=OwnWay()),
+    "shards": lambda: (
+        llama().save_pretrained("over", max_shard_size="20KB"),
+        with_templates().save_pretrained("over"),
+    ),
+    "an adapter": lambda: (adapted(LLAMA).net.save_pretrained("over"), Path("over/README.md").unlink()),
+}
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+@pytest.mark.parametrize("earlier", EARLIER)
+def test_over_an_earlier_export_it_is_what_it_is_in_an_empty_folder(earlier, has_tokenizer):
+    EARLIER[earlier]()
+    parts = {
+        "net": AutoModel.from_config(AutoConfig.for_model(**LLAMA)),
+        "tokenizer": has_tokenizer and load_tokenizer(None),
+    }
+    for folder in ("over", "empty"):
+        for name in ("README.md", "results.json", "mine.safetensors", "notes/config.json"):
+            write(f"{folder}/{name}", "mine")
+        export(folder, **parts)
+    assert contents("over") == contents("empty") and list(contents("over").values()).count(b"mine") == 4
+
+
+def test_a_tokenizer_that_the_user_has_saved_stays_and_a_manifest_reaches_no_other_folder():
+    load_tokenizer(None).save_pretrained("out")
+    export("out", net=llama())
+    Path("out/link").symlink_to("..")
+    write("out/.exported", json.dumps(["../mine", "link/mine", str(Path(write("mine", "mine")).absolute()), "."]))
+    export("out", net=llama())
+    assert Path("mine").exists() and AutoTokenizer.from_pretrained("out").eos_token_id == 0
+
+
+QUERIES = {"target_modules": ["q_proj"], "init_lora_weights": False}
+ADAPTERS = {
+    "lora": peft.LoraConfig(**QUERIES, use_rslora=True, bias="all"),
+    "dora": peft.LoraConfig(**QUERIES, use_dora=True),
+    "a bias": peft.LoraConfig(**QUERIES, lora_bias=True),
+    "whole modules": peft.LoraConfig(**QUERIES, modules_to_save=["lm_head", "norm"]),
+    "some tokens": peft.LoraConfig(**QUERIES, trainable_token_indices=[1, 2]),
+    "ia3": peft.IA3Config(),
+    "loha": peft.LoHaConfig(target_modules=["v_proj"]),
+    "add_adapter": peft.LoraConfig(**QUERIES),
+    "two adapters": peft.LoraConfig(**QUERIES),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_the_users_own_peft_model_is_merged_and_its_adapter_is_beside_it(kind):
+    net, settings = llama(tie_word_embeddings=True, attention_bias=True), copy.deepcopy(ADAPTERS[kind])
+    base = copy.deepcopy(net)
+    if kind == "add_adapter":
+        net.add_adapter(settings)
+    else:
+        net = peft.get_peft_model(net, settings)
+    if kind == "two adapters":
+        net.add_adapter("unused", peft.LoraConfig(target_modules=["v_proj", "q_proj"], init_lora_weights=False))
+    for weight in net.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    expected = net.eval()(tokens := torch.arange(16).view(2, 8)).logits
+    export("out", net=net)
+    merged, loading = AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    assert not any(loading.values()) and not Path("out/adapter_config.json").exists()
+    assert not torch.allclose(base(tokens).logits, expected, atol=1e-3)
+    for model in (merged, net, peft.PeftModel.from_pretrained(base, "out/adapter")):
+        torch.testing.assert_close(model(tokens).logits, expected)
+
+
+def test_a_learned_prompt_is_exported_by_itself():
+    net = peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.warns(MemOptWarning, match="has only the adapter"):
+        export("out", net=net)
+    assert Path("out/adapter_config.json").exists() and not Path("out/config.json").exists()
+
+
+def test_the_base_of_frozen_weights_is_not_overwritten():
+    llama().save_pretrained("base")
+    Path("link").symlink_to("base")
+    with pytest.raises(MemOptError, match="export_dir=link holds the base"):
+        export("link", net=LoraCausalLM("base"))

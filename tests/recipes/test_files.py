@@ -1,8 +1,11 @@
 """Files as people save them give the tokens of the clean one, or an error with the file, the line and the cause."""
 
+import ctypes
 import gzip
 import json
 import os
+import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas
@@ -13,6 +16,8 @@ from transformers import PreTrainedTokenizerFast
 
 from lightning_memopt import MemOptError
 from lightning_memopt.errors import MemOptWarning
+from lightning_memopt.recipes import json_rows
+from lightning_memopt.recipes.files import LONGEST_ROW
 from lightning_memopt.recipes.pairs import PairData
 from lightning_memopt.recipes.text import TextData, read_text
 
@@ -126,7 +131,7 @@ def save_tokenizer(text, size=300):
 
 def test_tokens_are_those_of_each_whole_document_and_the_end_is_held_out(monkeypatch):
     monkeypatch.setattr("lightning_memopt.recipes.text._PIECE", 200)
-    monkeypatch.setattr("lightning_memopt.recipes.text._BATCH", 1000)
+    monkeypatch.setattr("lightning_memopt.recipes.tokenizer._BATCH", 1000)
     text = Path(json.__file__).read_text().replace("    ", " ")
     tokenizer = save_tokenizer(text)
     write("corpus/a.txt", text)
@@ -140,16 +145,16 @@ def test_tokens_are_those_of_each_whole_document_and_the_end_is_held_out(monkeyp
     assert next(iter(data.train_dataloader())).shape == data.example_batch().shape
 
 
-def test_the_cache_is_used_until_the_file_or_a_setting_changes(capfd):
+def test_the_cache_is_used_until_the_contents_or_a_setting_change(capfd):
     write("a.csv", "text,other\nfirst,FIRST\n")
     saved = Path("a.csv").stat()
     assert documents_of("a.csv", cache_dir="cache") == ["first"]
+    assert documents_of(write("copy.csv", Path("a.csv").read_text()), cache_dir="cache") == ["first"]
+    assert len(list(Path("cache").rglob("*.arrow"))) == 1
     write("a.csv", "text,other\nlater,LATER\n")
     os.utime("a.csv", ns=(saved.st_atime_ns, saved.st_mtime_ns))
-    assert documents_of("a.csv", cache_dir="cache") == ["first"]
-    assert documents_of("a.csv", cache_dir="cache", column="other") == ["LATER"]
-    os.utime("a.csv", ns=(saved.st_atime_ns, saved.st_mtime_ns + 10**9))
     assert documents_of("a.csv", cache_dir="cache") == ["later"]
+    assert documents_of("a.csv", cache_dir="cache", column="other") == ["LATER"]
     assert capfd.readouterr() == ("", "")
 
     for size in (10, 20):
@@ -157,6 +162,125 @@ def test_the_cache_is_used_until_the_file_or_a_setting_changes(capfd):
         assert tokens_of("a.csv", cache_dir="cache", tokenizer="tokenizer").tolist() == expected
     with pytest.raises(MemOptError, match=r"data\.cache_dir=a\.csv cannot be written"):
         documents_of("a.csv", cache_dir="a.csv")
+
+
+DAMAGE = {
+    "removed": Path.unlink,
+    "cut": lambda file: os.truncate(file, file.stat().st_size // 2),
+    "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "one token": lambda file: file.write_bytes(file.read_bytes().replace(b"x\0\0\0", bytes(4))),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_rebuilt(damage, monkeypatch):
+    monkeypatch.setattr("lightning_memopt.inputs.fingerprints._COARSEST_CLOCK", 0)
+    for _ in range(2):
+        assert documents_of(write("a.txt", "the fox"), cache_dir="cache") == ["the fox"]
+    for file in [*Path("cache").rglob("*.arrow"), *Path("cache").rglob("*.json")][
+        : 1 if damage == "one token" else None
+    ]:
+        DAMAGE[damage](file)
+    assert documents_of("a.txt", cache_dir="cache") == ["the fox"]
+
+
+def test_a_whole_cache_serves_from_a_read_only_folder():
+    def as_a_user():
+        documents_of(write("a.txt", "the fox"), cache_dir="cache")
+        for path in [Path(), *Path().rglob("*")]:
+            path.chmod(0o555)
+        if not os.geteuid():  # root may write anywhere, unless it gives that up
+            header, no_capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+            assert ctypes.CDLL(None).capset(header, no_capabilities) == 0
+        with pytest.raises(MemOptError, match="cache_dir=cache cannot be written"):
+            documents_of("a.txt", cache_dir="cache", column="other")
+        return documents_of("a.txt", cache_dir="cache")
+
+    with ThreadPoolExecutor(1) as thread:  # which alone loses its capabilities
+        assert thread.submit(as_a_user).result() == ["the fox"]
+
+
+def test_a_file_that_is_edited_while_it_is_read_is_not_cached(monkeypatch):
+    usual = TextData._documents
+    monkeypatch.setattr(TextData, "_documents", lambda *args: write("a.txt", "after") and usual(*args))
+    with pytest.raises(MemOptError, match=r"a\.txt changed while it was read"):
+        documents_of(write("a.txt", "before"))
+    monkeypatch.setattr(TextData, "_documents", usual)
+    assert documents_of(write("a.txt", "before")) == ["before"]
+
+
+def test_validation_files_in_the_training_folder_are_not_trained_on():
+    write("corpus/a.txt", "one")
+    assert documents_of("corpus", validation_path=write("corpus/b.txt", "two")) == ["onetwo"]
+
+
+def nested(depth):
+    return "[" * depth + "]" * depth
+
+
+ROWS = {
+    "a.jsonl": lambda row: f'{{"text": "a"}}\n\n{row}\n',
+    "a.json": lambda row: f'[{{"text": "a"}},\n\n{row}]',
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_row_past_a_limit_is_refused_with_its_line(name):
+    assert documents_of(write(name, ROWS[name](f'{{"text": "b", "other": {nested(99)}}}'))) == ["a", "b"]
+    for value, cause in [(nested(100), "100 levels"), (nested(10**6), "100 levels"), ("1" * 5000, "digits")]:
+        with pytest.raises(MemOptError, match=f"^{name}, line 3: .*{cause}"):
+            documents_of(write(name, ROWS[name](f'{{"text": "b", "other": {value}}}')))
+
+
+@pytest.mark.parametrize("name", [*ROWS, "a.csv", "a.parquet"])
+def test_a_row_that_is_too_long_is_refused_with_its_line(name):
+    text = ("x" * 1023 + "\n" * (name == "a.csv")) * (LONGEST_ROW // 1000)
+    if name == "a.parquet":
+        pandas.DataFrame({"text": ["a", "b", text]}).to_parquet(name)
+    else:
+        write(name, ROWS[name](f'{{"text": "{text}"}}') if name in ROWS else f'text\na\n"{text}"')
+    with pytest.raises(MemOptError, match=f"^{name}, (line|row) 3: .*more than 67,108,864 characters"):
+        documents_of(name)
+
+
+def test_an_array_is_read_a_few_characters_at_a_time_as_json_reads_it(monkeypatch):
+    monkeypatch.setattr(json_rows, "_PIECE", 3)
+    rows = [{"text": text, "more": [1.5e-7, None, True, {"é": -12345678901234567890}]} for text in [*TEXTS, "😀" * 40]]
+    text = json.dumps(rows, indent=1)
+    assert [row for _, row in json_rows.rows(Path(write("a.json", text)))] == rows
+    generator = random.Random(0)
+    for position in generator.sample(range(1, len(text)), 60):
+        for broken in (text[:position], text[:position] + text[position + 1 :], text + "\n]"):
+            try:
+                expected = json.loads(broken, strict=False)
+            except json.JSONDecodeError:
+                with pytest.raises(MemOptError, match=r"a\.json, line \d+: this is not valid JSON"):
+                    list(json_rows.rows(Path(write("a.json", broken))))
+            else:
+                assert [row for _, row in json_rows.rows(Path(write("a.json", broken)))] == expected
+
+
+def test_of_a_long_pair_only_the_start_is_tokenized(monkeypatch):
+    text = Path(json.__file__).read_text()
+    expected = [*save_tokenizer(text).encode(text).ids[:49], 1]
+    write("a.jsonl", json.dumps({"source": text * 100, "target": text}))
+    data = PairData("a.jsonl", "tokenizer", source_length=50, target_length=50)
+    lengths = tokenized_lengths(data.tokenizer, monkeypatch)
+    with pytest.warns(MemOptWarning, match="1 pairs of a.jsonl were cut"):
+        assert list(data.load("a.jsonl")) == [{"source": expected, "target": expected}]
+    assert 0 < max(lengths) < 1000
+
+
+def tokenized_lengths(tokenizer, monkeypatch):
+    """Fills with the length of each text that it gets."""
+    lengths, usual = [], tokenizer._encode_plus
+
+    def encode(text, **settings):
+        lengths.extend(map(len, [text] if isinstance(text, str) else text))
+        return usual(text, **settings)
+
+    monkeypatch.setattr(tokenizer, "_encode_plus", encode)
+    return lengths
 
 
 def test_pairs_are_cut_ended_and_padded():

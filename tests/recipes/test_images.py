@@ -33,6 +33,54 @@ def test_images_as_cameras_and_editors_save_them():
     assert all(tensor.shape == batch[name].shape for name, tensor in data.example_batch().items())
 
 
+def greys_of(**images):
+    for name, image in images.items():
+        save(f"photos/{name}/1.{'tif' if image.mode in 'IF' else 'png'}", image)
+    data = ImageData("photos", image_size=4)
+    batch = data.collator()(list(data.load("photos")))
+    greys = (batch["pixel_values"].mean(1) + 1) * 127.5
+    return {data.classes[label]: grey.numpy() for label, grey in zip(batch["labels"], greys, strict=True)}
+
+
+def transparent_where_black(image):
+    image.info["transparency"] = 0
+    return image
+
+
+BLACK, WHITE, SHARES = 0 * GREYS, 0 * GREYS + 255, GREYS / 255
+KINDS = {
+    "dark ink": (numpy.dstack([BLACK] * 3 + [255 - GREYS]), GREYS),
+    "grey with alpha": (numpy.dstack([BLACK, 255 - GREYS]), GREYS),
+    "white ink": (numpy.dstack([WHITE] * 3 + [GREYS]), GREYS),
+    "palette": (transparent_where_black(PICTURE.convert("P")), numpy.where(GREYS, GREYS, 255)),
+    "16 bits": ((SHARES * 65535).astype(numpy.uint16), GREYS),
+    "12 bits in 16": ((SHARES * 4095).astype(numpy.uint16), GREYS),
+    "8 bits in 16": (GREYS.astype(numpy.uint16), GREYS),
+    "32 bits": ((SHARES * 65535).astype(numpy.int32), GREYS),
+    "floats to 1": (SHARES.astype(numpy.float32), GREYS),
+    "floats to 255": (GREYS.astype(numpy.float32), GREYS),
+    "floats around 0": (((GREYS / 120.0 - 1) * 3).astype(numpy.float32), GREYS / 240 * 255),
+    "floats with gaps": (numpy.where(GREYS, SHARES, numpy.nan).astype(numpy.float32), GREYS),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_transparent_and_deep_images_are_the_pictures_that_they_show(kind):
+    stored, expected = KINDS[kind]
+    image = stored if isinstance(stored, Image.Image) else Image.fromarray(stored)
+    numpy.testing.assert_allclose(greys_of(deep=image, plain=PICTURE)["deep"], expected, atol=1.01)
+
+
+def test_deep_images_share_a_scale_unless_one_would_be_black():
+    scales = {"bright": 257, "dark": 16, "other scale": 1}
+    greys = greys_of(**{name: Image.fromarray(GREYS.astype(numpy.uint16) * scale) for name, scale in scales.items()})
+    assert {name: round(float(each.max())) for name, each in greys.items()} == {
+        "bright": 240,
+        "dark": 15,
+        "other scale": 240,
+    }
+
+
 def test_what_is_held_out_has_every_class():
     for number in range(60):
         save(f"photos/{number // 20}/{number}.png")

@@ -59,7 +59,7 @@ def test_a_checkpoint_has_the_adapters_alone_and_resumes(lossy):
     logits = exported(AutoModelForCausalLM)(held_out()).logits
     torch.testing.assert_close(LoraCausalLM.load_from_checkpoint(LAST, "cpu").net(held_out()).logits, logits)
     save_base(seed=1)
-    for resume in (lambda: tune(5, *lossy.split()), lambda: LoraCausalLM.load_from_checkpoint(LAST)):
+    for resume in (lambda: tune(5, *lossy.split(), "ckpt_path=last"), lambda: LoraCausalLM.load_from_checkpoint(LAST)):
         with pytest.raises(MemOptError, match="another base model"):
             resume()
 

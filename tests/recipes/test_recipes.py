@@ -280,6 +280,10 @@ def test_a_recipe_is_built_on_the_meta_device_without_weights_or_data(overrides,
         ("data.batch_size=0", "data.batch_size=0 must be at least 1"),
         ("data.tokenizer=only_config", "data.tokenizer=only_config"),
         ("model=distilgpt2 model.pretrained=only_config", "model.pretrained=only_config could not be loaded"),
+        ("model=distilgpt2 model.pretrained=./only_confg", "folder does not exist. Did you mean only_config?"),
+        ("model=distilgpt2 model.pretrained=only_config/config.json", "is a file, not a folder"),
+        ("data.tokenizer='~/no/such/place'", "data.tokenizer=~/no/such/place: that folder does not exist"),
+        ("export_dir=run/checkpoints/last.ckpt", "is the run's checkpoint"),
         ("export_dir=only_config/config.json", "export_dir=only_config/config.json cannot be written"),
     ],
 )
@@ -298,7 +302,7 @@ def test_an_export_replaces_an_earlier_one_and_keeps_other_files():
     trainer.fit(model, TextData("my text.txt"))
     torch.testing.assert_close(exported(AutoModelForCausalLM).state_dict(), model.net.state_dict())
     assert not Path("exported/model.safetensors.index.json").exists()
-    assert Path("exported/notes.txt").read_text() == "mine" and not list(Path("exported").glob(".*"))
+    assert Path("exported/notes.txt").read_text() == "mine" and not list(Path("exported").glob(".*partial"))
 
 
 @pytest.mark.slow
@@ -309,8 +313,9 @@ def test_an_export_replaces_an_earlier_one_and_keeps_other_files():
         (TEXT, "own", "2"),
         (None, "own", "1.txt cannot be read"),
         (TEXT[:900], "own", "not the same on every node: rank 0 has 67 examples, and rank 1 has 7"),
+        (TEXT.upper(), "own", "rank 0 has 67 examples, and rank 1 has others"),
     ],
-    ids=["one cache", "two caches", "absent on one node", "shorter on one node"],
+    ids=["one cache", "two caches", "absent on one node", "shorter on one node", "edited on one node"],
 )
 def test_two_nodes_prepare_at_once_and_both_hear_of_a_fault(ranks, second, cache, outcome):
     def fit(config):

@@ -1,0 +1,100 @@
+"""A config as it is saved and compared: resolved, but for what comes from environment variables."""
+
+import copy
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_memopt._compat.scoped import environment
+from lightning_memopt.cli.checking import leaves
+from lightning_memopt.inputs.redaction import SHORTEST
+
+_VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w*)""")
+_CREDENTIAL = re.compile(
+    r"(token|key|secret|passw(or)?d|passphrase|credentials?|webhook|cookie|(?<![a-z])(auth|pass|pwd|pat|dsn))(?![a-z])",
+    re.IGNORECASE,
+)
+_OF_A_URL = re.compile(
+    r"(?<=://)[^/@\s]*@|[?&][\w-]*(sig|signature|token|key|credential|expires|date)=[^&]*", re.IGNORECASE
+)
+_ROUNDS = 100_000  # so that a secret whose name does not tell cannot be guessed quickly from its digest
+
+
+class Settings:
+    """Every attribute but `spellings` may be written and shown.
+
+    Attributes:
+        written: Each setting as it was typed, by dotted key.
+        saved: The config, in which only the settings that depend on a variable are unresolved.
+        digests: One for each of those. It changes with the setting's value, but not with a credential in it.
+        credentials: Those of them that hold one.
+        spellings: From the values of variables to how the config spells them.
+    """
+
+    def __init__(self, config: DictConfig) -> None:
+        tree: Any = OmegaConf.to_container(config)
+        self.written = leaves(tree)
+        sources = {key: names for key, text in self.written.items() if (names := _VARIABLE.findall(str(text)))}
+        values = leaves(resolved := OmegaConf.to_container(config, resolve=True), whole=self.written)
+        dependent = _depending_on(sources, config, values) if sources else []
+        secret = {name for key, names in sources.items() for name in names if name and _is_credential(name, key)}
+        with environment(**dict.fromkeys(secret, "")):
+            public = {key: values[key] if self._is_ours(key) else _value(config, key) for key in dependent}
+        self.saved = _with(resolved, {key: self.written[key] for key in dependent})
+        self.digests = {key: digest(key, value) for key, value in public.items()}
+        self.credentials = {key for key in dependent if public[key] != values[key]}
+        arguments = [values[key] for key in dependent if key.startswith(("model.", "data."))]
+        is_set = {key: any(name in os.environ or not name for name in names) for key, names in sources.items()}
+        spellings = {values[key]: self.written[key] for key in sources if is_set[key] and isinstance(values[key], str)}
+        self.spellings = {
+            value: text
+            for value, text in (spellings | variables_in(config)).items()
+            if len(value) >= SHORTEST or (value and value in arguments)
+        }
+
+    def _is_ours(self, key: str) -> bool:
+        """The recipes take no credential, whatever a variable is called."""
+        return str(self.written.get(f"{key.partition('.')[0]}._target_")).startswith("lightning_memopt.")
+
+
+def variables_in(config: DictConfig) -> dict[str, str]:
+    """Returns the values of the variables that the config names, each with its spelling."""
+    names = _VARIABLE.findall(str(OmegaConf.to_container(config)))
+    return {os.environ[name]: f"${{oc.env:{name}}}" for name in names if name in os.environ}
+
+
+def digest(key: str, value: Any) -> str:
+    text = _OF_A_URL.sub("", repr(value))
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), key.encode(), _ROUNDS).hex()[:32]
+
+
+def _is_credential(variable: str, key: str) -> bool:
+    return any(map(_CREDENTIAL.search, (variable, key.rpartition(".")[2])))
+
+
+def _depending_on(sources: Iterable[str], config: DictConfig, values: Mapping[str, Any]) -> list[str]:
+    """Finds the settings that lose their values without `sources`, through whatever references and resolvers."""
+    without = copy.deepcopy(config)
+    for key in sources:
+        OmegaConf.update(without, key, "${no.such.key}", merge=False)
+    return [key for key, value in values.items() if key in sources or _value(without, key, value) != value]
+
+
+def _value(config: DictConfig, key: str, absent: Any = None) -> Any:
+    """Returns `...` if it cannot be resolved, and `absent` for a key that has a dot of its own."""
+    try:
+        value = OmegaConf.select(config, key, default=absent)
+        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    except OmegaConfBaseException:
+        return ...
+
+
+def _with(node: Any, changed: Mapping[str, Any], key: str = "") -> Any:
+    if key in changed or not isinstance(node, dict):
+        return changed.get(key, node)
+    return {name: _with(child, changed, f"{key}.{name}" if key else str(name)) for name, child in node.items()}
