@@ -8,6 +8,8 @@ import copy
 import importlib
 import inspect
 import math
+import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,6 +40,7 @@ __all__ = ["Callback", "CallbackBase", "LightningModule", "ModelCheckpointBase",
 
 # For each of Lightning's import names, the module of ours that serves it.
 OUR_MODULES = {"lightning.pytorch": "lightning_memopt", "pytorch_lightning": "lightning_memopt.pl"}
+_EXIT_SIGNALLED = 128 + signal.SIGTERM
 
 
 def _below(prefix: str, *names: str) -> tuple[str, ...]:
@@ -397,7 +400,23 @@ def launch_through(strategy: Any, wrapper: Callable[..., Any]) -> None:
 
 
 def _launch(launcher: Any, wrapper: Any, function: Any, /, *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
-    return type(launcher).launch(launcher, partial(wrapper, trainer, function), *args, trainer=trainer, **kwargs)
+    in_rank = partial(_in_rank, os.getpid(), partial(wrapper, trainer, function), trainer)
+    try:
+        return type(launcher).launch(launcher, in_rank, *args, trainer=trainer, **kwargs)
+    except torch.multiprocessing.ProcessExitedException as error:
+        if error.exit_code != _EXIT_SIGNALLED:
+            raise
+    stop_as_signalled(trainer)
+
+
+def _in_rank(launcher: int, function: Callable[..., Any], trainer: Trainer, /, *args: Any, **kwargs: Any) -> Any:
+    """`SIGTERMException` exits with 0, and the parent of spawned ranks would wait for their result for ever."""
+    try:
+        return function(*args, **kwargs)
+    except package_of(trainer).utilities.exceptions.SIGTERMException as stop:
+        if os.getpid() != launcher:
+            stop.code = _EXIT_SIGNALLED
+        raise
 
 
 def renew_file_systems(trainer: Trainer) -> None:

@@ -1,5 +1,6 @@
 """The folder of a run: what it holds, and whether a command carries that on or starts anew."""
 
+import copy
 import itertools
 import json
 import os
@@ -41,7 +42,9 @@ class RunFolder(RestartPoints, pl.Callback):
     """Only rank 0 writes here, and not before training starts: a command that fails leaves the folder as it was."""
 
     def __init__(self, config: DictConfig, settings: Settings) -> None:
-        self._config, self.settings, self._process = config, settings, os.getpid()
+        self._config = copy.deepcopy(config)
+        OmegaConf.resolve(self._config)  # a spawned rank has no resolver of Hydra's
+        self.settings, self._process = settings, os.getpid()
         self.memory = CommandMemory()
         self._root = as_path(config.run_dir).resolve()
         self._lease: Path | None = None

@@ -4,11 +4,11 @@ import os
 import signal
 import subprocess
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
 import torch
@@ -211,8 +211,8 @@ def shielding_workers(trainer: Trainer, loader: DataLoader[Any]) -> AbstractCont
         from_terminal = {each for each in signal.Signals if each.name in ("SIGINT", "SIGHUP") and _is_handled(each)}
         shield = loader.worker_init_fn = _Shield(shield, {signal.SIGTERM, requeue, *from_terminal})
     shield.is_up.fill_(True)
-    # At exit, Python ends the workers that are left with SIGTERM, and waits for them.
-    stack.callback(weakref.finalize(shield, shield.is_up.fill_, False))
+    # At exit, Python ends the workers that are left with SIGTERM, and waits for them. A forked rank runs no `atexit`.
+    stack.callback(Finalize(shield, shield.is_up.fill_, (False,), exitpriority=0))
     return stack
 
 

@@ -126,9 +126,14 @@ def test_a_job_that_ignores_hangups_outlives_its_terminal():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_ctrl_c_saves_ranks_that_begin_within_fit(method):
+@pytest.mark.parametrize("to", ["the terminal", "a rank"])
+def test_ranks_that_begin_within_fit_save_and_end(method, to):
     with held_in_a_step("trainer.devices=2", f"+strategy.start_method={method}") as (job, terminal):
-        terminal.write(CTRL_C)
+        ranks = [each for each in psutil.Process(job.pid).children() if each.children()]
+        if to == "the terminal":
+            terminal.write(CTRL_C)
+        else:
+            ranks[1].terminate()
         release()
-        assert job.wait(100)
+        assert job.wait(100) and wait_until(lambda: not any(map(is_alive, ranks)), 100)
     assert saved()["global_step"] == 4
