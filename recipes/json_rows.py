@@ -36,7 +36,8 @@ def rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 def parsed(text: str) -> Any:
     with _within_limits():
-        return shallow(_DECODER.decode(text))
+        value = _DECODER.decode(text)
+    return shallow(value) if text.count("[") + text.count("{") > DEEPEST_ROW else value
 
 
 def shallow(value: Any) -> Any:

@@ -12,7 +12,7 @@ from lightning_memopt.recipes import hub
 
 T = TypeVar("T")
 
-_BATCH = 1 << 18  # characters that the tokenizer spreads over its threads
+_BATCH, _TEXTS = 1 << 18, 256  # characters, and texts, that the tokenizer spreads over its threads
 _USUAL, _MOST = 8, 512  # characters for each token
 _MARGIN = 64  # tokens before a cut, which may differ from those of the whole text
 
@@ -52,7 +52,7 @@ def batched(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list
     batch, size = [], 0
     for item in items:
         batch.append(item)
-        if (size := size + characters(item) + 1) > _BATCH:
+        if (size := size + characters(item)) > _BATCH or len(batch) == _TEXTS:
             yield batch
             batch, size = [], 0
     if batch:

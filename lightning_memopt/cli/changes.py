@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
 
 from lightning_memopt.cli.checking import leaves, references
-from lightning_memopt.cli.inputs import Contents, Inputs
+from lightning_memopt.cli.inputs import Inputs
+from lightning_memopt.cli.record import Record
 from lightning_memopt.cli.settings import Settings, digest
 from lightning_memopt.errors import listed
 
@@ -35,19 +34,10 @@ _ADJUSTABLE = (
 _OF_THE_START = ("seed", "model.pretrained", "model.checkpoint")
 
 
-@dataclass
-class Earlier:
-    """Holds what a folder says of its latest start. Releases before format version 4 wrote only the config."""
-
-    config: dict[str, Any]
-    digests: dict[str, str] = field(default_factory=dict)
-    contents: dict[str, Contents] = field(default_factory=dict)
-
-
 class Changes:
     """The settings and the files that differ."""
 
-    def __init__(self, earlier: Earlier, settings: Settings, inputs: Inputs) -> None:
+    def __init__(self, earlier: Record, settings: Settings, inputs: Inputs) -> None:
         self._old, self._new = (leaves(each, whole=settings.digests) for each in (earlier.config, settings.saved))
         self._digests, self._settings = earlier.digests, settings
         if (self._old.get("strategy.engine"), self._new.get("strategy.engine")) == ("ort", "auto"):

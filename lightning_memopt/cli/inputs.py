@@ -1,5 +1,6 @@
 """The contents of the files that a run reads: its data, its base model, and a checkpoint that it began from."""
 
+import re
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +13,7 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt.checkpoint.paths import as_path, is_local, is_within
-from lightning_memopt.cli.checking import leaves
+from lightning_memopt.cli.checking import leaves, references
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError, MemOptError, MemOptWarning
 from lightning_memopt.inputs import model_files
@@ -21,6 +22,11 @@ from lightning_memopt.inputs.listing import checkpoint_files, file_id, files_at,
 
 # The user's own class may read only a little of a folder that it names, such as the root of all datasets.
 _MOST_FILES, _MOST_BYTES = 100_000, 16 << 30
+_NO_INPUT = re.compile("cache|credential|secret|_$")  # the last are Hydra's own keys
+
+
+class _TooLarge(Exception):
+    """Says that a folder is past those limits."""
 
 
 @dataclass
@@ -34,7 +40,8 @@ class Contents:
 class Inputs:
     """Raises nothing about files that are missing or cannot be read. The model and the data do, on all ranks."""
 
-    def __init__(self, config: DictConfig) -> None:
+    def __init__(self, config: DictConfig, written: Mapping[str, Any]) -> None:
+        self._written = written
         self._values: Any = OmegaConf.to_container(config, resolve=True)
         self._settings = leaves(self._values)
         self._cache = cache_in(self._settings.get("data.cache_dir"))
@@ -47,47 +54,52 @@ class Inputs:
 
     def _found(self) -> Iterator[tuple[str, list[Path]]]:
         for section in filter(self._values.get, ("model", "data")):
-            target = self._values[section]["_target_"]
-            ask = getattr(get_object(target), "input_files", None)
-            declared = (ask and _quietly(partial(ask, self._values[section]))) or {}
-            yield from (
-                (f"{section}.{name}", files) for name, files in declared.items() if self._values[section].get(name)
-            )
-            for name, value in {} if target.startswith("lightning_memopt.") else leaves(self._values[section]).items():
-                if name not in declared and "cache" not in name and not name.endswith("_") and _texts(value):
-                    self._own.append(key := f"{section}.{name}")
-                    yield key, self._files_named_by(key)
-        starts = [
-            key.replace("_target_", "path")
-            for key, value in self._settings.items()
-            if str(value).endswith(".ResumeFromShards")
-        ]
-        for key in ("ckpt_path", *starts):
-            if (path := self._settings.get(key)) and path != "last" and not self._is_within(path, "run_dir"):
+            yield from self._read_by(section, self._values[section])
+        resuming = [key for key, value in self._settings.items() if str(value).endswith(".ResumeFromShards")]
+        for key in ("ckpt_path", *(key.replace("_target_", "path") for key in resuming)):
+            if (path := self._settings.get(key)) and path != "last" and not self._is_in_the_run(path):
                 yield key, _quietly(partial(checkpoint_files, path)) or []
 
+    def _read_by(self, section: str, arguments: dict[str, Any]) -> Iterator[tuple[str, list[Path]]]:
+        """A recipe's class says which files it reads. The user's is taken to read those that its arguments name."""
+        ask = getattr(get_object(arguments["_target_"]), "input_files", None)
+        declared = (ask and _quietly(partial(ask, arguments))) or {}
+        is_own = not arguments["_target_"].startswith("lightning_memopt.")
+        for name, value in leaves(arguments).items():
+            key = f"{section}.{name}"
+            is_output = "export_dir" in references(self._written.get(key))
+            if value and name in declared:
+                yield key, declared[name]
+            elif is_own and _texts(value) and not (is_output or _NO_INPUT.search(name)):
+                self._own.append(key)
+                yield key, self._files_named_by(key)
+
     def _files_named_by(self, key: str) -> list[Path]:
-        files: list[Path] = []
-        for text in _texts(self._settings[key]):
-            files += _quietly(partial(self._files_of_own, text)) or []
-        if len(files) > _MOST_FILES or sum(file.stat().st_size for file in files) > _MOST_BYTES:
+        try:
+            return [file for text in _texts(self._settings[key]) for file in _quietly(partial(self._at, text)) or ()]
+        except _TooLarge:
             limits = f"{_MOST_FILES:,} files or {size(_MOST_BYTES)}"
             message = f"`{key}` names more than {limits}, so a change of their contents is not noticed."
             warnings.warn(message, MemOptWarning, stacklevel=1)
             return []
+
+    def _at(self, text: str) -> list[Path]:
+        path = Path(text).expanduser()
+        if path.is_file():
+            return [path]
+        is_place = path.suffix if is_pattern(text) else path.is_dir() and not is_within(Path.cwd(), path)
+        if not is_place or file_id(path) == file_id(Path(self._settings["run_dir"])):
+            return []
+        model = model_files.local_files(text, *model_files.PARTS)
+        if any(model_files.ENTRY.fullmatch(file.name) for file in model):
+            return model
+        files = list(filter(Path.is_file, files_at(text, most=_MOST_FILES + 1)))
+        if len(files) > _MOST_FILES or sum(file.stat().st_size for file in files) > _MOST_BYTES:
+            raise _TooLarge
         return files
 
-    def _files_of_own(self, text: str) -> list[Path]:
-        path = Path(text).expanduser()
-        is_place = path.suffix if is_pattern(text) else path.exists() and not is_within(Path.cwd(), path)
-        if not is_place or (path.is_dir() and file_id(path) == file_id(Path(self._settings["run_dir"]))):
-            return []
-        weights = model_files.local_files(text, *model_files.PARTS)
-        is_model = any(model_files.ENTRY.fullmatch(file.name) for file in weights)
-        return weights if is_model else list(filter(Path.is_file, files_at(text, most=_MOST_FILES + 1)))
-
-    def _is_within(self, path: str, key: str) -> bool:
-        return "://" not in path and is_within(as_path(path), as_path(self._settings[key]))
+    def _is_in_the_run(self, path: str) -> bool:
+        return "://" not in path and is_within(as_path(path), as_path(self._settings["run_dir"]))
 
     def _named(self, key: str, files: list[Path]) -> dict[str, Path]:
         value = self._settings[key]
@@ -129,16 +141,22 @@ class Inputs:
             elif not before.is_all:
                 self.contents[key] = Contents({name: now[name] for name in before.sha256 if name in now}, is_all=False)
 
-    def leave_out_writes(self) -> dict[str, Path]:
-        """Takes what changes while the run goes on for its output. Returns one such file for each setting."""
+    def leave_out_writes(self, is_training: bool) -> dict[str, Path]:
+        """Takes what has changed since the start for the run's output. Returns one such file for each setting.
+
+        A DataModule writes before training. If one of its files changes later, the user has edited it.
+        """
         written = {}
         for key in self._own:
             if before := self.contents[key].sha256:
                 now = self._fingerprints(files := self._named(key, self._files_named_by(key)))
-                kept = {name: digest for name, digest in before.items() if now.get(name) == digest}
-                if kept != before or (now != before and self.contents[key].is_all):
+                is_edited = is_training and key.startswith("data.")
+                kept = {name: digest for name, digest in before.items() if is_edited or now.get(name) == digest}
+                if kept != before or (now.keys() - before and self.contents[key].is_all):
                     self.contents[key] = Contents(kept, is_all=False)
-                    written[key] = next((files[name] for name in now if name not in kept), Path(self._settings[key]))
+                    written[key] = next(
+                        (files[name] for name in now if name not in kept), Path(str(self._settings[key]))
+                    )
         return written
 
     def require_spared_by(self, export_dir: str) -> None:

@@ -44,12 +44,16 @@ class NewSettings(pl.Callback):
         self._earlier: dict[str, Any] | None = None
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        changes = self._folder.changes  # these serve for a checkpoint that notes nothing
+        changes = self._folder.carried_changes
         has_changed = bool(changes and any(key.startswith("model.") for key in changes.keys))
         self._digest, self._has_changed = trainer.strategy.broadcast((self._digest, has_changed))
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
-        self._earlier = own_section(checkpoint).get("configured", {} if self._has_changed else None)
+        """Of a checkpoint that notes nothing, the run's folder or the hyper-parameters tell whether any has changed."""
+        saved = checkpoint.get(pl_module.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        numbers = {name: value for name, value in pl_module.hparams.items() if isinstance(value, int | float)}
+        has_changed = self._has_changed or any(name in saved and saved[name] != numbers[name] for name in numbers)
+        self._earlier = own_section(checkpoint).get("configured", {} if has_changed else None)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """The optimizers are built, and have not yet got the checkpoint's state."""

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import json
 import os
 import re
 import shlex
@@ -10,7 +9,6 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,17 +19,17 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_memopt._compat import lightning
 from lightning_memopt.checkpoint import folders
-from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.files import reading
 from lightning_memopt.checkpoint.paths import as_path, is_local, is_web_address, is_within
 from lightning_memopt.cli import locking, metrics
-from lightning_memopt.cli.changes import Changes, Earlier
-from lightning_memopt.cli.inputs import Contents, Inputs
+from lightning_memopt.cli.changes import Changes
+from lightning_memopt.cli.inputs import Inputs
 from lightning_memopt.cli.memory import CommandMemory
 from lightning_memopt.cli.output import say
+from lightning_memopt.cli.record import Record, write
 from lightning_memopt.cli.settings import Settings
 from lightning_memopt.errors import ConfigurationError, MemOptError, listed
-from lightning_memopt.inputs.listing import CONFIG, CONFIG_HEADING, FINISHED, INPUTS, METRICS, PREVIOUS
+from lightning_memopt.inputs.listing import CONFIG, FINISHED, INPUTS, METRICS, PREVIOUS
 from lightning_memopt.inputs.redaction import for_output
 from lightning_memopt.trainer.preemption import RestartPoints
 
@@ -51,7 +49,7 @@ class RunFolder(RestartPoints, pl.Callback):
         self._last: str | None = None  # None where the Trainer saves nothing
         self._is_finished = False  # the command has nothing left to do
         self._stale: list[Path] = []  # what another run has left
-        self.changes: Changes | None = None
+        self._changes: Changes | None = None
         self._is_named = True  # the command names its checkpoint, if it has one
         self._metrics: dict[str, float] = {}
         self._is_rank = False  # the parent of spawned ranks is none
@@ -67,7 +65,16 @@ class RunFolder(RestartPoints, pl.Callback):
 
     @cached_property
     def _inputs(self) -> Inputs:
-        return Inputs(self._config)
+        return Inputs(self._config, self.settings.written)
+
+    @property
+    def _record(self) -> Record:
+        return Record(self.settings.saved, self.settings.digests, self._inputs.contents)
+
+    @property
+    def carried_changes(self) -> Changes | None:
+        """Is what has changed in a run that carries on."""
+        return None if self._stale else self._changes
 
     def choose_checkpoint(self, trainer: pl.Trainer) -> str | None:
         """From what this rank can see. Where nodes differ, the strategy gives all of them the newest."""
@@ -80,12 +87,11 @@ class RunFolder(RestartPoints, pl.Callback):
             return self._choose(trainer, self._config.ckpt_path, url, self._inputs)
 
     def _choose(self, trainer: pl.Trainer, given: str | None, url: str | None, inputs: Inputs) -> str | None:
-        saved = _read_config(self._root / CONFIG)
+        earlier = Record.read(self._root)
         if not url or not (found := _files_of(last := as_path(url))):
             return _existing(given, trainer)
-        earlier, is_finished = _earlier(saved, self._root / INPUTS), (self._root / FINISHED).exists()
-        changes = Changes(earlier, self.settings, inputs)
-        self.changes = changes if saved else None
+        changes, is_finished = Changes(earlier, self.settings, inputs), (self._root / FINISHED).exists()
+        self._changes = changes if earlier.config else None
         start = as_path(given) if given and not is_web_address(given) else None
         self._is_named = given == "last" or bool(start and start.resolve() == last.resolve())
         has_same_start = given is None or "ckpt_path" not in changes.other_values
@@ -94,7 +100,9 @@ class RunFolder(RestartPoints, pl.Callback):
             self._metrics = metrics.read(self._root / METRICS)
             inputs.carry_on_from(earlier.contents, changes.other_values - {"ckpt_path"})
             return str(last)
-        if not saved and not is_local(last) and is_local(self._root) and trainer.is_global_zero:  # the disk is new
+        if (
+            not earlier.config and not is_local(last) and is_local(self._root) and trainer.is_global_zero
+        ):  # the disk is new
             raise ConfigurationError(
                 f"{last} exists, and {self._root} has no {CONFIG} to say whether it is this run's. Carry on with "
                 "ckpt_path=last, or put run_dir itself in the bucket."
@@ -137,23 +145,20 @@ class RunFolder(RestartPoints, pl.Callback):
             with folders.naming_failures(self._root):
                 self._set_aside(self._root)
                 folders.remove(self._root / FINISHED)
-            self._write_inputs()
-            _write(self._root / CONFIG, CONFIG_HEADING + OmegaConf.to_yaml(self.settings.saved).encode())
+            self._record.write_inputs(self._root)
+            self._record.write_config(self._root)
             processes = f"{trainer.world_size} process{'es' * (trainer.world_size > 1)}"
             start = f"Carrying on from step {trainer.global_step}" if trainer.global_step else "Training"
-            changed = f" Changed: {self.changes}." if self.changes and not self._stale else ""
-            if changed and self.changes and (spent := self.changes.of_the_start):
+            changed = f" Changed: {changes}." if (changes := self.carried_changes) else ""
+            if changes and (spent := changes.of_the_start):
                 changed += f" The weights and random streams are the checkpoint's, in spite of {listed(spent)}."
             say(f"{start} on {processes}, in {self._config.run_dir}.{changed}")
+            self._leave_out_writes(trainer, is_training=False)
         trainer.strategy.barrier()  # no rank saves while files move
 
-    def _write_inputs(self) -> None:
-        contents = {key: asdict(each) for key, each in self._inputs.contents.items()}
-        _write(self._root / INPUTS, json.dumps({"variables": self.settings.digests, "files": contents}).encode())
-
-    def _leave_out_writes(self, trainer: pl.Trainer) -> None:
-        if trainer.is_global_zero and self._has_trained and (written := self._inputs.leave_out_writes()):
-            self._write_inputs()
+    def _leave_out_writes(self, trainer: pl.Trainer, *, is_training: bool = True) -> None:
+        if trainer.is_global_zero and self._has_trained and (written := self._inputs.leave_out_writes(is_training)):
+            self._record.write_inputs(self._root)
             for key, file in written.items():
                 say(f"{file} changed during the run, so it is taken for output, as are new files at `{key}`.")
 
@@ -168,7 +173,7 @@ class RunFolder(RestartPoints, pl.Callback):
                 _move(path, aside / path.name)
             else:  # it stays in its own store
                 _move(path, _next_free(path.parent) / path.name)
-        because = f", since this one has {self.changes}" if self.changes else ""
+        because = f", since this one has {self._changes}" if self._changes else ""
         say(f"Moved the earlier run to {as_path(self._config.run_dir) / PREVIOUS / aside.name}{because}.")
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
@@ -223,7 +228,10 @@ class RunFolder(RestartPoints, pl.Callback):
         """The last hook of a `fit` that has neither failed nor been stopped."""
         if trainer.is_global_zero and self._has_trained and self._last:
             self._leave_out_writes(trainer)
-            _write(self._root / FINISHED, b"")
+            write(self._root / FINISHED, b"")
+        elif trainer.is_global_zero and self._is_finished and not (self._root / INPUTS).exists():
+            with suppress(MemOptError):  # an earlier release's folder, which may be read-only
+                self._record.write_inputs(self._root)
         if os.getpid() != self._process:  # a spawned rank does not return from `fit`
             self.sum_up(trainer)
 
@@ -255,11 +263,6 @@ def _next_free(folder: Path) -> Path:
     return next(path for count in itertools.count(1) if not (path := folder / PREVIOUS / str(count)).exists())
 
 
-def _write(path: Path, data: bytes) -> None:
-    with folders.naming_failures(path), atomic_write(path) as file:
-        file.write(data)
-
-
 def _move(source: Path, destination: Path) -> None:
     if not is_local(source):
         folders.move(source, destination)
@@ -274,24 +277,6 @@ def _as_argument(key: str, path: str) -> str:
     if not re.fullmatch(r"[\w/.:-]+", path, re.ASCII):
         path = '"' + path.replace('"', r"\"") + '"'
     return shlex.quote(f"{key}={path}")
-
-
-def _read_config(path: Path) -> Any:
-    if not path.exists():
-        return {}
-    if not (text := path.read_bytes()).startswith(CONFIG_HEADING):
-        raise ConfigurationError(f"{path} is not a run's, and would be overwritten. Give another run_dir.")
-    return OmegaConf.to_container(OmegaConf.create(text.decode()))
-
-
-def _earlier(config: Any, path: Path) -> Earlier:
-    if not path.exists():
-        return Earlier(config)
-    try:
-        record = json.loads(path.read_bytes())
-        return Earlier(config, record["variables"], {key: Contents(**each) for key, each in record["files"].items()})
-    except (ValueError, LookupError, TypeError) as error:
-        raise ConfigurationError(f"{path} is damaged. Remove it to carry on without comparing the data.") from error
 
 
 def _files_of(last: Path) -> list[Path]:

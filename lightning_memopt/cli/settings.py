@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -37,15 +37,16 @@ class Settings:
     """
 
     def __init__(self, config: DictConfig) -> None:
-        tree: Any = OmegaConf.to_container(config)
-        self.written = leaves(tree)
+        self.written = leaves(OmegaConf.to_container(config))
         sources = {key: names for key, text in self.written.items() if (names := _VARIABLE.findall(str(text)))}
-        values = leaves(resolved := OmegaConf.to_container(config, resolve=True), whole=self.written)
-        dependent = _depending_on(sources, config, values) if sources else []
+        values = _values(config)
+        without = _values(_without(sources, config))  # this finds them through whatever references and resolvers
+        dependent = [key for key in values if sources and without[key] != values[key]]
         secret = {name for key, names in sources.items() for name in names if name and _is_credential(name, key)}
         with environment(**dict.fromkeys(secret, "")):
-            public = {key: values[key] if self._is_ours(key) else _value(config, key) for key in dependent}
-        self.saved = _with(resolved, {key: self.written[key] for key in dependent})
+            blanked = _values(config)
+        public = {key: (blanked if self._may_be_secret(key, values[key]) else values)[key] for key in dependent}
+        self.saved = _with(OmegaConf.to_container(config, resolve=True), {key: self.written[key] for key in dependent})
         self.digests = {key: digest(key, value) for key, value in public.items()}
         self.credentials = {key for key in dependent if public[key] != values[key]}
         arguments = [values[key] for key in dependent if key.startswith(("model.", "data."))]
@@ -57,9 +58,10 @@ class Settings:
             if len(value) >= SHORTEST or (value and value in arguments)
         }
 
-    def _is_ours(self, key: str) -> bool:
-        """The recipes take no credential, whatever a variable is called."""
-        return str(self.written.get(f"{key.partition('.')[0]}._target_")).startswith("lightning_memopt.")
+    def _may_be_secret(self, key: str, value: Any) -> bool:
+        """A number is none, nor is a path or a name that a recipe takes, whatever its variable is called."""
+        is_ours = str(self.written.get(f"{key.partition('.')[0]}._target_")).startswith("lightning_memopt.")
+        return not isinstance(value, int | float) and (not is_ours or _is_credential("", key))
 
 
 def variables_in(config: DictConfig) -> dict[str, str]:
@@ -77,21 +79,32 @@ def _is_credential(variable: str, key: str) -> bool:
     return any(map(_CREDENTIAL.search, (variable, key.rpartition(".")[2])))
 
 
-def _depending_on(sources: Iterable[str], config: DictConfig, values: Mapping[str, Any]) -> list[str]:
-    """Finds the settings that lose their values without `sources`, through whatever references and resolvers."""
-    without = copy.deepcopy(config)
-    for key in sources:
-        OmegaConf.update(without, key, "${no.such.key}", merge=False)
-    return [key for key, value in values.items() if key in sources or _value(without, key, value) != value]
+def _places(node: DictConfig, prefix: str = "") -> Iterator[tuple[str, DictConfig, Any]]:
+    """Yields each of the `leaves` as its key, its parent and its name there, which may have a dot of its own."""
+    for name, child in node.items_ex(resolve=False):
+        if isinstance(child, DictConfig):
+            yield from _places(child, f"{prefix}{name!s}.")
+        else:
+            yield f"{prefix}{name!s}", node, name
 
 
-def _value(config: DictConfig, key: str, absent: Any = None) -> Any:
-    """Returns `...` if it cannot be resolved, and `absent` for a key that has a dot of its own."""
-    try:
-        value = OmegaConf.select(config, key, default=absent)
-        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-    except OmegaConfBaseException:
-        return ...
+def _values(config: DictConfig) -> dict[str, Any]:
+    """Has `...` for a setting that cannot be resolved."""
+    values: dict[str, Any] = {}
+    for key, parent, name in _places(config):
+        try:
+            value = parent[name]
+            values[key] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+        except OmegaConfBaseException:
+            values[key] = ...
+    return values
+
+
+def _without(keys: Container[str], config: DictConfig) -> DictConfig:
+    for key, parent, name in _places(other := copy.deepcopy(config)):
+        if key in keys:
+            parent[name] = "${no.such.key}"
+    return other
 
 
 def _with(node: Any, changed: Mapping[str, Any], key: str = "") -> Any:

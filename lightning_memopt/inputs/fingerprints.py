@@ -38,10 +38,11 @@ def fingerprints(files: Sequence[Path], cache: Path) -> list[str]:
             name, began = str(file.absolute()), time.time_ns()
             with reading(file):
                 status = file.stat()
-                stamp = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-                digests.append(known[name][-1] if known.get(name, [])[:-1] == stamp else sha256_of(file))
+                stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+                seen, _, digest = str(known.get(name)).partition(":")
+                digests.append(digest if seen == stamp else sha256_of(file))
             if status.st_ctime_ns + _COARSEST_CLOCK < began:  # unlike the time of modification, nobody can set it back
-                settled[name] = [*stamp, digests[-1]]
+                settled[name] = f"{stamp}:{digests[-1]}"
         if settled != known:
             with suppress(OSError), atomic_write(memo, durable=False) as written:
                 written.write(json.dumps(settled).encode())

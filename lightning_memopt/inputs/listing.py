@@ -100,9 +100,9 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _outputs_in(folder: Path, names: set[str], *, is_root: bool) -> set[str]:
     """Returns those of the folder's entries that belong to a run, a logger, a cache or a model."""
-    outputs = {CACHE}
+    outputs = {CACHE, "memopt-check.json", *(name for name in names if name.endswith(".ckpt"))}
     is_run = CONFIG in names and (folder / CONFIG).read_bytes().startswith(CONFIG_HEADING)
-    is_log = "hparams.yaml" in names and folder.name.startswith("version_")
+    is_log = not names.isdisjoint(["hparams.yaml", "metrics.csv"]) and folder.name.startswith("version_")
     is_old_cache = "dataset_info.json" in names and any(name.startswith("generator-train") for name in names)
     if (is_run or is_log or is_old_cache or "multirun.yaml" in names) and not is_root:
         return names

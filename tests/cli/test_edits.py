@@ -6,6 +6,7 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -15,6 +16,8 @@ from torch.optim import lr_scheduler
 from lightning_memopt import MemOptError
 from lightning_memopt.cli.config import build, compose
 from lightning_memopt.cli.launching import message_of
+from lightning_memopt.cli.settings import Settings
+from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.recipes.lora import LoraCausalLM
 from tests.cli.project import assert_as_if_unbroken, make_project, saved, shell, train_here
 from tests.cli.test_run_folder import starts, stop_in_batch
@@ -219,6 +222,58 @@ def test_the_files_that_the_users_class_names_count_unless_it_writes_them(sample
     assert starts() == [0, 2, 0]
 
 
+class Rows(L.LightningDataModule):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def prepare_data(self):
+        write(f"{self.folder}/prepared.txt", str(random.SystemRandom().random()))
+
+    def train_dataloader(self):
+        return Toy.train_dataloader(self)
+
+
+def test_a_datamodule_may_write_before_training_and_what_changes_later_is_an_edit(monkeypatch):
+    own = (f"+data._target_={__name__}.Rows", "+data.folder=corpus", "model._target_=tests.cli.toy.Toy")
+    stop_in_batch(0, *own)
+    stop_in_batch(2, *own)
+    with monkeypatch.context() as patch:
+        patch.setattr(Toy, "on_train_batch_end", lambda *_: write("corpus/a.txt", "edited"), raising=False)
+        stop_in_batch(6, *own)
+    train_here(*own)
+    assert starts() == [0, 1, 2, 0]
+
+
+def test_a_large_folder_of_the_users_class_is_not_read_and_a_warning_says_so(monkeypatch):
+    monkeypatch.setattr("lightning_memopt.cli.inputs._MOST_BYTES", 10)
+    with pytest.warns(MemOptWarning, match="`model.folder` names more than"):
+        train_here(f"model._target_={__name__}.WithFiles", "+model.folder=corpus", "+model.samples=samples")
+    assert "a.txt" not in Path("runs/mine/inputs.json").read_text()
+
+
+def test_a_finished_run_of_an_earlier_release_notices_edits_from_its_next_start_on():
+    own = (f"model._target_={__name__}.WithFiles", "+model.folder=corpus", "+model.samples=samples")
+    train_here(*own)
+    Path("runs/mine/inputs.json").unlink()
+    train_here(*own)
+    write("corpus/a.txt", "other")
+    train_here(*own)
+    assert starts() == [0, 0]
+
+
+def test_a_number_or_a_recipes_path_counts_whatever_its_variable_is_called():
+    def digests(heads, path):
+        os.environ.update(KEY_HEADS=heads, DATA_KEY=path)
+        from_variables = [
+            "model.config.num_key_value_heads='${oc.decode:${oc.env:KEY_HEADS}}'",
+            "data.path=${oc.env:DATA_KEY}",
+        ]
+        return set(Settings(compose(["recipe=lora_tiny", *from_variables])).digests.values())
+
+    assert len(digests("1", "a") | digests("2", "b")) == 4
+
+
 def test_another_checkpoint_under_the_same_name_is_another_start():
     stop_in_batch(0, "run_dir=base")
     start = "ckpt_path=base/checkpoints/last.ckpt"
@@ -262,6 +317,7 @@ model:
   learning_rate: 0.01
   held: {{_target_: argparse.Namespace, key: "${{shared}}"}}
   nested: {{urls: ["https://${{oc.env:HOST}}/?id=${{model.held.key}}"]}}
+  tags: {{mlflow.user: "${{oc.env:TRACKER_KEY}}", 1: one}}
   password: ${{oc.env:SHORT}}
   database: ${{oc.env:DATABASE}}
   absent: ${{oc.env:ABSENT,the default}}

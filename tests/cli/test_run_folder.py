@@ -13,9 +13,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import OmegaConf
 
 from lightning_memopt import MemOptError, waiting
-from lightning_memopt.cli.changes import Changes, Earlier
+from lightning_memopt.cli.changes import Changes
 from lightning_memopt.cli.config import compose
 from lightning_memopt.cli.inputs import Inputs
+from lightning_memopt.cli.record import Record
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.cli.settings import Settings
 from tests.cli.project import MINE, assert_as_if_unbroken, make_project, saved, train_here
@@ -92,7 +93,7 @@ def test_a_run_that_finished_under_the_old_default_engine_stays_finished():
     written = OmegaConf.to_container(config, resolve=True)
     for engine, is_a_change in (("ort", False), ("torch", True)):
         written["strategy"]["engine"] = engine
-        assert bool(Changes(Earlier(written), Settings(config), Inputs(config))) == is_a_change
+        assert bool(Changes(Record(written), Settings(config), Inputs(config, {}))) == is_a_change
 
 
 def test_a_run_may_change_its_strategy_and_its_length(capsys):
