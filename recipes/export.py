@@ -18,7 +18,6 @@ from lightning_memopt.checkpoint.atomic import atomic_write, partial_path
 from lightning_memopt.checkpoint.paths import as_path, is_local
 from lightning_memopt.inputs import model_files
 from lightning_memopt.inputs.listing import file_id
-from lightning_memopt.inputs.redaction import for_output
 from lightning_memopt.recipes.ranks import together
 from lightning_memopt.waiting import waiting
 
@@ -50,7 +49,7 @@ class ExportPretrained(L.Callback):
             with waiting(f"the export to {folder}" if trainer.is_global_zero else None):
                 together(lambda: _write(folder, parts) if trainer.is_global_zero else None)
             if trainer.is_global_zero:
-                print(for_output(f"\nExported the model to {folder}"))
+                print(f"\nExported the model to {folder}")
 
 
 def _model_in(module: nn.Module) -> nn.Module:

@@ -42,11 +42,11 @@ class Changes:
         self._digests, self._settings = earlier.digests, settings
         if (self._old.get("strategy.engine"), self._new.get("strategy.engine")) == ("ort", "auto"):
             self._old["strategy.engine"] = "auto"  # the first release's default, in a folder that it wrote
-        self.other_values = {key: None for key in self._old | self._new if not self._is_same(key)}.keys()
+        self.other_values = {key for key in self._old | self._new if not self._is_same(key)}
         # One that only follows another is not a change of its own.
         self.keys = [
             key
-            for key in self.other_values
+            for key in sorted(self.other_values)
             if key not in _NOT_OF_THE_RUN and self.other_values.isdisjoint(references(settings.written.get(key)))
         ]
         self._files = inputs.changed_since(earlier.contents, self.other_values)

@@ -19,9 +19,9 @@ from yaml import YAMLError
 
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli.checking import check, guess, known_keys, leaves
+from lightning_memopt.cli.redaction import keep_from_output
 from lightning_memopt.cli.settings import variables_in
 from lightning_memopt.errors import ConfigurationError, MemOptError
-from lightning_memopt.inputs.redaction import keep_from_output
 
 PACKAGE, PRIMARY = "lightning_memopt.conf", "train"
 

@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.scoped import methods
-from lightning_memopt.inputs.redaction import redacted
+from lightning_memopt.cli.redaction import redacted
 
 
 class UnresolvedHyperparameters(pl.Callback):

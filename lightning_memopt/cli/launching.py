@@ -23,8 +23,8 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.paths import as_path
+from lightning_memopt.cli.redaction import for_output
 from lightning_memopt.errors import ConfigurationError, MemOptError
-from lightning_memopt.inputs.redaction import for_output
 from lightning_memopt.waiting import wait_until, waiting
 
 EXPECTED = (MemOptError, MisconfigurationException)  # shown without a traceback

@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli.launching import is_speaker
-from lightning_memopt.inputs.redaction import for_output
+from lightning_memopt.cli.redaction import for_output
 
 _SECONDS_BETWEEN_LINES = 60.0
 _WARNED: set[str] = set()  # Python forgets what it has shown whenever a filter is added
@@ -28,7 +28,7 @@ _WARNED: set[str] = set()  # Python forgets what it has shown whenever a filter 
 
 def say(message: str) -> None:
     """Above the progress bar, and at once even into a file."""
-    tqdm.write(for_output(message), sys.stdout)
+    tqdm.write(message, sys.stdout)
     sys.stdout.flush()
 
 
@@ -41,13 +41,13 @@ def calm() -> Iterator[None]:
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("DeepSpeed").addFilter(_is_news)  # a level would be reset when DeepSpeed is imported
     _calm_transformers()
-    streams = {name: _Lasting(getattr(sys, name)) for name in ("stdout", "stderr")}
+    streams = {name: _Stream(getattr(sys, name)) for name in ("stdout", "stderr")}
     with attributes(warnings, formatwarning=_one_line), attributes(sys, **streams):
         yield
 
 
-class _Lasting:
-    """A stream that takes all writes once its terminal or its pipe is closed, since the run has yet to save."""
+class _Stream:
+    """Shows no value of a variable. It outlasts its terminal or its pipe, since the run has yet to save."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -56,7 +56,7 @@ class _Lasting:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._unless_closed(self._stream.write, text)
+        self._unless_closed(self._stream.write, for_output(text))
         return len(text)
 
     def flush(self) -> None:
@@ -90,7 +90,7 @@ def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
     if not is_speaker() or str(message) in _WARNED:
         return ""
     _WARNED.add(str(message))
-    return for_output(f"memopt: warning: {message}\n")
+    return f"memopt: warning: {message}\n"
 
 
 class StepBar(ProgressBar):

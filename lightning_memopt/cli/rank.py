@@ -1,9 +1,9 @@
 """A rank that `memopt train` starts. Rank 0 has checked the config, and chosen the checkpoint."""
 
 from lightning_memopt.cli import launching, output, signals, train
+from lightning_memopt.cli.redaction import keep_from_output
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.cli.settings import Settings
-from lightning_memopt.inputs.redaction import keep_from_output
 
 if __name__ == "__main__":
     config, spellings = launching.inherited_job()

@@ -27,10 +27,10 @@ from lightning_memopt.cli.inputs import Inputs
 from lightning_memopt.cli.memory import CommandMemory
 from lightning_memopt.cli.output import say
 from lightning_memopt.cli.record import Record, write
+from lightning_memopt.cli.redaction import for_output
 from lightning_memopt.cli.settings import Settings
 from lightning_memopt.errors import ConfigurationError, MemOptError, listed
 from lightning_memopt.inputs.listing import CONFIG, FINISHED, INPUTS, METRICS, PREVIOUS
-from lightning_memopt.inputs.redaction import for_output
 from lightning_memopt.trainer.preemption import RestartPoints
 
 _LAST = "last.ckpt"
@@ -100,18 +100,16 @@ class RunFolder(RestartPoints, pl.Callback):
             self._metrics = metrics.read(self._root / METRICS)
             inputs.carry_on_from(earlier.contents, changes.other_values - {"ckpt_path"})
             return str(last)
-        if (
-            not earlier.config and not is_local(last) and is_local(self._root) and trainer.is_global_zero
-        ):  # the disk is new
+        is_new_disk = not earlier.config and not is_local(last) and is_local(self._root)
+        if is_new_disk and trainer.is_global_zero:
             raise ConfigurationError(
                 f"{last} exists, and {self._root} has no {CONFIG} to say whether it is this run's. Carry on with "
                 "ckpt_path=last, or put run_dir itself in the bucket."
             )
         goes_back = start and is_within(start, last.parent)
         outputs = [] if goes_back else self._outputs(last.parent)
-        self._stale = list(
-            dict.fromkeys([*found, *outputs, *(self._root / name for name in (CONFIG, INPUTS, METRICS))])
-        )
+        records = [self._root / name for name in (CONFIG, INPUTS, METRICS)]
+        self._stale = list(dict.fromkeys([*found, *outputs, *records]))
         return _existing(given, trainer)
 
     def _last_for(self, trainer: pl.Trainer) -> str | None:
@@ -125,10 +123,9 @@ class RunFolder(RestartPoints, pl.Callback):
         written = self.settings.written
         values = [str(written[key]) for key in written if key.startswith(("callbacks", "trainer", "export_dir"))]
         names = [match[1] for value in values if (match := re.match(r"\$\{run_dir\}/([\w.-]*\w)(/|$)", value))]
-        entries = [self._root / name for name in ("logs", checkpoints.name, *names) if name != PREVIOUS]
-        return [
-            path for entry in entries if entry.exists() for path in (entry.iterdir() if entry.is_dir() else [entry])
-        ]
+        places = (self._root / name for name in ("logs", checkpoints.name, *names) if name != PREVIOUS)
+        entries = [place for place in places if place.exists()]  # else it would be this start's that moves
+        return [path for entry in entries for path in (entry.iterdir() if entry.is_dir() else [entry])]
 
     # During `fit`
 

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lightning_memopt._compat.scoped import environment
 from lightning_memopt.cli.checking import leaves
-from lightning_memopt.inputs.redaction import SHORTEST
+from lightning_memopt.cli.redaction import SHORTEST
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w*)""")
 _CREDENTIAL = re.compile(

@@ -1,6 +1,5 @@
 """Ctrl-C and a closed terminal act as SIGTERM does. A second Ctrl-C ends the job at once."""
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -9,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import lightning.pytorch as pl
 import psutil
 
 from lightning_memopt.cli.launching import is_speaker
@@ -17,7 +15,6 @@ from lightning_memopt.cli.launching import is_speaker
 EXIT_INTERRUPTED = 128 + signal.SIGINT
 
 _SECONDS_OF_AN_ECHO = 0.05  # a wrapper such as `timeout` passes on a signal that the terminal has also sent
-_FOR_LIFE = ExitStack()
 _received: list[int] = []
 _listening: list[int] = []  # the descriptor that this process's signals are written to
 
@@ -41,14 +38,6 @@ def as_sigterm() -> Iterator[None]:
                 stack.callback(signal.signal, number, usual)
         stack.enter_context(_counting_interrupts())
         yield
-
-
-class InSpawnedRank(pl.Callback):
-    """Enters `as_sigterm` in a rank that begins within `fit`, and ends with it."""
-
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if multiprocessing.parent_process():
-            _FOR_LIFE.enter_context(as_sigterm())
 
 
 def _pass_on(number: int, _: Any) -> None:

@@ -2,8 +2,9 @@
 
 import copy
 import gc
+import os
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import hydra
@@ -21,10 +22,13 @@ from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.cli import launching, metrics, output, signals, sweeps
 from lightning_memopt.cli.config import PACKAGE, PRIMARY, build, complete, compose, import_from, split_sources
 from lightning_memopt.cli.hyperparameters import UnresolvedHyperparameters
+from lightning_memopt.cli.redaction import keep_from_output
 from lightning_memopt.cli.resuming import NewSettings
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.cli.settings import Settings
 from lightning_memopt.errors import ConfigurationError
+
+_UNTIL_EXIT = ExitStack()
 
 
 def main(arguments: list[str]) -> None:
@@ -102,14 +106,34 @@ def train(config: DictConfig, *, waits: bool = False) -> metrics.Objective:
 
 def build_trainer(config: DictConfig, folder: RunFolder) -> L.Trainer:
     L.seed_everything(config.seed, verbose=False)
+    spellings = folder.settings.spellings
     configured = {name: build(node) for name, node in (config.callbacks or {}).items() if node}
-    callbacks = [folder.memory, folder, signals.InSpawnedRank(), NewSettings(folder, configured), *configured.values()]
-    if spellings := folder.settings.spellings:
+    callbacks = [
+        folder.memory,
+        folder,
+        _InSpawnedRank(spellings),
+        NewSettings(folder, configured),
+        *configured.values(),
+    ]
+    if spellings:
         callbacks.append(UnresolvedHyperparameters(spellings))
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if config.trainer.get("enable_progress_bar") and not has_bar:
         callbacks.append(output.StepBar())
     return build(config.trainer, strategy=build(config.strategy), callbacks=callbacks)
+
+
+class _InSpawnedRank(L.Callback):
+    """Such a rank begins within `fit`, and so without the contexts around that. It keeps them until it exits."""
+
+    def __init__(self, spellings: dict[str, str]) -> None:
+        self._spellings, self._parent = spellings, os.getpid()
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if os.getpid() != self._parent:
+            keep_from_output(self._spellings)
+            _UNTIL_EXIT.enter_context(output.calm())
+            _UNTIL_EXIT.enter_context(signals.as_sigterm())
 
 
 def fit(config: DictConfig, trainer: L.Trainer, folder: RunFolder) -> None:

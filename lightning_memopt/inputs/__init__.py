@@ -1,1 +1,1 @@
-"""What a run reads besides its settings: data files, model folders and environment variables."""
+"""What a run reads besides its settings: data files and model folders."""

@@ -307,6 +307,7 @@ class Secretive(Toy):
 
     def on_train_end(self):
         assert self.hparams.held.key == os.environ["TRACKER_KEY"] in self.hparams.nested["urls"][0]
+        print(self.hparams.held)
         self.trainer.save_checkpoint(f"{self.trainer.default_root_dir}/weights.ckpt", weights_only=True)
 
 
@@ -361,5 +362,5 @@ def test_nor_does_any_other_rank_save_one(more):
     result = shell(
         f"memopt train --config-dir conf {' '.join(use_secrets(1))} {shards}", PYTHONPATH=str(FIXTURES.parents[1])
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0 and "${oc.env:TRACKER_KEY}" in result.stdout, result.stderr
     assert "made-up" not in result.stdout + result.stderr and not holders_of("made-up", "my-scratch")

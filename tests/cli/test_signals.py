@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from lightning_memopt.waiting import wait_until
-from tests.cli.project import MINE, assert_as_if_unbroken, make_project, saved, train_here
+from tests.cli.project import MINE, assert_as_if_unbroken, make_project, saved, shell, train_here
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
@@ -137,3 +137,8 @@ def test_ranks_that_begin_within_fit_save_and_end(method, to):
         release()
         assert job.wait(100) and wait_until(lambda: not any(map(is_alive, ranks)), 100)
     assert saved()["global_step"] == 4
+    again = shell(
+        f"memopt train {' '.join(MINE)} model._target_=chatty.Chatty trainer.devices=2 +strategy.start_method={method}"
+    )
+    assert again.returncode == 0, again.stderr
+    assert_as_if_unbroken()
