@@ -71,6 +71,8 @@ class HuggingFaceModule(L.LightningModule):
             net = self.auto_class.from_pretrained(
                 source, dtype=self.loaded_dtype, ignore_mismatched_sizes=bool(changes), **changes
             )
+        if getattr(net, "peft_config", None):
+            raise MemOptError(f"model.pretrained={pretrained} is an adapter. Give a model that has it merged in.")
         return net.train()  # `from_pretrained` turns dropout off
 
     @property

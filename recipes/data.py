@@ -11,6 +11,7 @@ import lightning as L
 from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptError
+from lightning_memopt.checkpoint.paths import on_disk
 from lightning_memopt.inputs import model_files
 from lightning_memopt.inputs.fingerprints import cache_in, fingerprints
 from lightning_memopt.inputs.listing import file_id, files_at
@@ -59,9 +60,11 @@ class PreparedData(L.LightningDataModule):
         return {
             "path": cls._files(settings.get("path"), settings.get("validation_path")),
             "validation_path": cls._files(settings.get("validation_path"), None),
-            "tokenizer": model_files.local_files(settings.get("tokenizer"), model_files.TOKENIZER),
+            "tokenizer": model_files.local_files(
+                settings.get("tokenizer"), model_files.TOKENIZER, model_files.VOCABULARY
+            ),
             "processor": model_files.local_files(settings.get("processor"), model_files.PROCESSOR),
-            "chat_template": [] if template in (None, "plain") else [Path(template).expanduser()],
+            "chat_template": [] if template in (None, "plain") else [on_disk(template)],
         }
 
     @classmethod

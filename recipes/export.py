@@ -1,9 +1,11 @@
 """The trained model as a folder that `from_pretrained` opens."""
 
+import itertools
 import json
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +18,7 @@ from lightning_memopt import MemOptError
 from lightning_memopt.checkpoint import folders
 from lightning_memopt.checkpoint.atomic import atomic_write, partial_path
 from lightning_memopt.checkpoint.paths import as_path, is_local
+from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.inputs import model_files
 from lightning_memopt.inputs.listing import file_id
 from lightning_memopt.recipes.ranks import together
@@ -107,11 +110,12 @@ def _write(folder: Path, parts: list[Any]) -> None:
         for part in parts:
             _save(part, staged)
         names = {file.relative_to(staged).as_posix() for file in staged.rglob("*") if file.is_file()}
-        # `from_pretrained` would mix in the files of whatever else has saved such a part here.
-        replaced = [part for part in model_files.PARTS if any(map(part.fullmatch, names))]
-        earlier = model_files.of_saved_model(folder) | model_files.names_in(folder, *replaced)
-        for name in sorted(earlier, key=_is_entry, reverse=True):
+        for name in sorted(model_files.of_saved_model(folder), key=_is_entry, reverse=True):
             _remove(folder, name)
+        # `from_pretrained` would mix in any other file of these parts.
+        replaced = [part for part in model_files.PARTS if any(map(part.fullmatch, names))]
+        for name in sorted(names | model_files.names_in(folder, *replaced)):
+            _set_aside(folder / name)
         with atomic_write(folder / model_files.MANIFEST) as manifest:
             manifest.write(json.dumps(sorted(names)).encode())
         for name in sorted(names, key=_is_entry):
@@ -131,6 +135,13 @@ def _remove(folder: Path, name: str) -> None:
     with suppress(OSError):
         for each in inner if is_local(folder) else ():
             each.rmdir()
+
+
+def _set_aside(file: Path) -> None:
+    if file.is_file():
+        names = (file.with_name(f"{file.name}.orig{number or ''}") for number in itertools.count())
+        folders.move(file, aside := next(name for name in names if not name.exists()))
+        warnings.warn(f"{file} was no export's and in this one's way. It is now {aside}.", MemOptWarning, stacklevel=1)
 
 
 def _move(file: Path, destination: Path) -> None:

@@ -32,8 +32,10 @@ def save_with_adapters(net: Any, folder: Path, dtype: torch.dtype | None = None)
     is_wrapper = isinstance(net, peft.PeftModel)
     model = net.get_base_model() if is_wrapper else net
     try:
-        if any(each.is_prompt_learning for each in net.peft_config.values()) or not hasattr(model, "save_pretrained"):
-            raise NotImplementedError("it is a learned prompt, or its base has no `save_pretrained`")
+        if is_wrapper and not hasattr(net.base_model, "merge_and_unload"):
+            raise NotImplementedError("it is a learned prompt")
+        if not hasattr(model, "save_pretrained"):
+            raise NotImplementedError("its base has no `save_pretrained`")
         with as_without_adapters(model):
             if saves_its_state_dict(model):
                 _save_merged(model, folder, dtype)
@@ -45,6 +47,7 @@ def save_with_adapters(net: Any, folder: Path, dtype: torch.dtype | None = None)
         message = f"The export has only the adapter, and opens with `peft`. It cannot be merged: {error}."
         warnings.warn(message, MemOptWarning, stacklevel=1)
         net.save_pretrained(str(folder))
+        (folder / "README.md").unlink(missing_ok=True)  # an empty form, which would take the place of the user's
         return
     # Left to decide, `peft` asks the Hub for the base's vocabulary.
     net.save_pretrained(str(folder / "adapter"), **{"save_embedding_layers": False} if is_wrapper else {})

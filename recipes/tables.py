@@ -8,6 +8,7 @@ import csv
 import json
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date, time
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -218,6 +219,8 @@ def _as_written(value: Any, kind: Any) -> Any:
         return {key: _as_written(each, kind.item_type) for key, each in value}
     if isinstance(value, list):
         return [_as_written(each, kind.value_type) for each in value]
+    if isinstance(value, date | time):  # Arrow's reader of JSON makes these of texts
+        return value.isoformat().removesuffix("T00:00:00")
     return json_rows.parsed(value) if isinstance(kind, pyarrow.JsonType) else value
 
 

@@ -115,17 +115,22 @@ class Url(ProxyUPath):
         return {name.rpartition("/")[2]: kind == "directory" for name, kind in sorted(entries.items())}
 
 
+def on_disk(location: str | Path) -> Path:
+    """Expands `~` as a shell does, which leaves it before a name that is no user's."""
+    return Path(os.path.expanduser(location))  # noqa: PTH111
+
+
 def as_path(location: Any) -> Path:
     """Returns a `pathlib.Path` for a place on a disk, and for any other URL a `Url`, which has the same methods."""
     if isinstance(location, Url):
         return cast(Path, location)
     if isinstance(location, str | Path) and "://" not in str(location) and not str(location).startswith("file:"):
-        return Path(location).expanduser()
+        return on_disk(location)
     try:
         url = UPath(location.rstrip("/") if isinstance(location, str) else location)
     except (ValueError, ImportError) as error:
         raise ConfigurationError(f"{location} is no path, and no URL that fsspec knows: {error}") from error
-    return Path(url.path).expanduser() if isinstance(url, os.PathLike) else cast(Path, Url(url))
+    return on_disk(url.path) if isinstance(url, os.PathLike) else cast(Path, Url(url))
 
 
 def is_local(path: Path) -> bool:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hydra.utils import get_object
-from omegaconf import DictConfig, OmegaConf
 
-from lightning_memopt.checkpoint.paths import as_path, is_local, is_within
+from lightning_memopt.checkpoint.paths import as_path, is_local, is_within, on_disk
 from lightning_memopt.cli.checking import leaves, references
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError, MemOptError, MemOptWarning
@@ -22,7 +21,7 @@ from lightning_memopt.inputs.listing import checkpoint_files, file_id, files_at,
 
 # The user's own class may read only a little of a folder that it names, such as the root of all datasets.
 _MOST_FILES, _MOST_BYTES = 100_000, 16 << 30
-_NO_INPUT = re.compile("cache|credential|secret|_$")  # the last are Hydra's own keys
+_NO_INPUT = re.compile("cache(_?(dir|path|folder|root))?$|credential|secret|_$")  # the last are Hydra's own keys
 
 
 class _TooLarge(Exception):
@@ -40,9 +39,9 @@ class Contents:
 class Inputs:
     """Raises nothing about files that are missing or cannot be read. The model and the data do, on all ranks."""
 
-    def __init__(self, config: DictConfig, written: Mapping[str, Any]) -> None:
-        self._written = written
-        self._values: Any = OmegaConf.to_container(config, resolve=True)
+    def __init__(self, values: Mapping[str, Any], written: Mapping[str, Any]) -> None:
+        """`values` is the resolved config, and `written` has each setting as it was typed."""
+        self._values, self._written = values, written
         self._settings = leaves(self._values)
         self._cache = cache_in(self._settings.get("data.cache_dir"))
         self._files: dict[str, dict[str, Path]] = {}
@@ -76,27 +75,30 @@ class Inputs:
 
     def _files_named_by(self, key: str) -> list[Path]:
         try:
-            return [file for text in _texts(self._settings[key]) for file in _quietly(partial(self._at, text)) or ()]
+            return [
+                file for text in _texts(self._settings[key]) for file in _quietly(partial(self._at, key, text)) or ()
+            ]
         except _TooLarge:
             limits = f"{_MOST_FILES:,} files or {size(_MOST_BYTES)}"
             message = f"`{key}` names more than {limits}, so a change of their contents is not noticed."
             warnings.warn(message, MemOptWarning, stacklevel=1)
             return []
 
-    def _at(self, text: str) -> list[Path]:
-        path = Path(text).expanduser()
+    def _at(self, key: str, text: str) -> list[Path]:
+        path = on_disk(text)
         if path.is_file():
             return [path]
         is_place = path.suffix if is_pattern(text) else path.is_dir() and not is_within(Path.cwd(), path)
         if not is_place or file_id(path) == file_id(Path(self._settings["run_dir"])):
             return []
-        model = model_files.local_files(text, *model_files.PARTS)
-        if any(model_files.ENTRY.fullmatch(file.name) for file in model):
+        saved = model_files.of_saved_model(path) if path.is_dir() else ()
+        model = [path / name for name in sorted(saved) if (path / name).is_file()]
+        if model and key.startswith("model."):
             return model
         files = list(filter(Path.is_file, files_at(text, most=_MOST_FILES + 1)))
         if len(files) > _MOST_FILES or sum(file.stat().st_size for file in files) > _MOST_BYTES:
             raise _TooLarge
-        return files
+        return files + model
 
     def _is_in_the_run(self, path: str) -> bool:
         return "://" not in path and is_within(as_path(path), as_path(self._settings["run_dir"]))
@@ -163,7 +165,9 @@ class Inputs:
         folder = as_path(export_dir)
         if not is_local(folder) or not folder.is_dir():
             return
-        names = model_files.of_saved_model(folder) | model_files.names_in(folder, *model_files.PARTS)
+        names = model_files.of_saved_model(folder) | model_files.names_in(
+            folder, *model_files.PARTS, model_files.VOCABULARY
+        )
         replaced = {folder.resolve() / name for name in names}
         for key, files in self._files.items() if replaced else ():
             for file in files.values():
@@ -175,7 +179,9 @@ class Inputs:
 
 
 def _texts(value: Any) -> list[str]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each]
+    if isinstance(value, list | dict):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts(each)]
+    return [value] if value and isinstance(value, str) else []
 
 
 def _quietly(find: Callable[[], Any]) -> Any:

@@ -58,6 +58,11 @@ def _run(command: str, *arguments: str) -> int:
     except MemOptError as error:
         print(f"memopt: {error}", file=sys.stderr)
         return EXIT_ERROR
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):  # as Lightning ends
+            raise
+        print("\nmemopt: Ctrl-C has ended the command before it was done.", file=sys.stderr)
+        return 128 + signal.SIGINT
 
 
 def _checkpoint_commands() -> ModuleType:

@@ -10,9 +10,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-SHORTEST = 8  # characters. A shorter value could be part of any text, and is replaced only where it is the whole
+CREDENTIAL = re.compile(
+    r"(token|key|secret|passw(or)?d|passphrase|credentials?|webhook|cookie|(?<![a-z])(auth|pass|pwd|pat|dsn))(?![a-z])",
+    re.IGNORECASE,
+)
+
 _OPAQUE = (int, float, Tensor, nn.Module, type, FunctionType, ModuleType)
 _KEPT_FROM_OUTPUT: dict[str, str] = {}
+
+
+def is_distinct(value: str, spelling: str) -> bool:
+    """A short value could be part of any text, and is replaced only where it is the whole."""
+    return len(value) >= (4 if CREDENTIAL.search(spelling) else 8)
 
 
 def keep_from_output(spellings: Mapping[str, str]) -> None:
@@ -42,7 +51,7 @@ def redacted(value: Any, spellings: Mapping[str, str]) -> Any:
 
 
 def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         items = list(map(function, value))
         return value if all(map(operator.is_, items, value)) else getattr(value, "_make", type(value))(items)
     held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
@@ -54,5 +63,7 @@ def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def _within(text: str, spellings: Mapping[str, str]) -> str:
-    found = sorted((value for value in spellings if len(value) >= SHORTEST and value in text), key=len, reverse=True)
+    found = sorted(
+        (value for value in spellings if value in text and is_distinct(value, spellings[value])), key=len, reverse=True
+    )
     return re.sub("|".join(map(re.escape, found)), lambda match: spellings[match[0]], text) if found else text

@@ -12,7 +12,9 @@ from torch import Tensor
 from lightning_memopt.checkpoint.formats.lightning import note, own_section
 from lightning_memopt.checkpoint.state import IMPLEMENTATION
 from lightning_memopt.cli.checking import leaves
+from lightning_memopt.cli.output import say
 from lightning_memopt.cli.run_folder import RunFolder
+from lightning_memopt.errors import listed
 
 Group = dict[str, Any]
 
@@ -41,7 +43,10 @@ class NewSettings(pl.Callback):
         }
         self._groups: list[list[Group]] = []
         self._schedulers: list[dict[str, Any]] = []
+        self._kinds: list[str] = []  # of the optimizers
         self._earlier: dict[str, Any] | None = None
+        self._checkpoint: dict[str, Any] = {}
+        self._has_other_schedulers = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         changes = self._folder.carried_changes
@@ -54,11 +59,25 @@ class NewSettings(pl.Callback):
         numbers = {name: value for name, value in pl_module.hparams.items() if isinstance(value, int | float)}
         has_changed = self._has_changed or any(name in saved and saved[name] != numbers[name] for name in numbers)
         self._earlier = own_section(checkpoint).get("configured", {} if has_changed else None)
+        self._checkpoint = checkpoint
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """The optimizers are built, and have not yet got the checkpoint's state."""
         self._groups = [list(map(_settings_of, optimizer.param_groups)) for optimizer in trainer.optimizers]
         self._schedulers = [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs if trainer.ckpt_path]
+        self._kinds = [type(optimizer).__name__ for optimizer in trainer.optimizers]
+        checkpoint, self._checkpoint = self._checkpoint, {}
+        if self._earlier is None or self._earlier.get("digest") == self._digest:
+            return
+        if self._earlier.get("optimizers", self._kinds) != self._kinds:
+            checkpoint["optimizer_states"], self._earlier = [], {}
+            if trainer.is_global_zero:
+                say(f"The checkpoint is of another optimizer, so {listed(self._kinds)} starts without its state.")
+        self._has_other_schedulers = list(map(set, checkpoint.get("lr_schedulers", ()))) != list(
+            map(set, self._schedulers)
+        )
+        if self._has_other_schedulers:
+            checkpoint["lr_schedulers"] = []
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if (earlier := self._earlier) is None:
@@ -74,15 +93,17 @@ class NewSettings(pl.Callback):
             noted = (
                 earlier["groups"][index] if earlier else [each | {"lr": None, "weight_decay": None} for each in groups]
             )
+            is_replayed = self._has_other_schedulers or optimizer in replayed
             for live, now, before in zip(optimizer.param_groups, groups, noted, strict=False):
                 for name, value in now.items():
-                    if _listed(before.get(name)) != _listed(value) or (name == "lr" and optimizer in replayed):
+                    if _items(before.get(name)) != _items(value) or (name == "lr" and is_replayed):
                         live[name] = live[name].new_tensor(value) if isinstance(live.get(name), Tensor) else value
         for config, state in zip(trainer.lr_scheduler_configs, self._schedulers, strict=True):
-            _reschedule(trainer, config, state)
+            _reschedule(trainer, config, state, is_new=self._has_other_schedulers)
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
-        note(checkpoint, configured={"digest": self._digest, "groups": self._groups, "callbacks": self._numbers})
+        configured = {"optimizers": self._kinds, "groups": self._groups, "callbacks": self._numbers}
+        note(checkpoint, configured=configured | {"digest": self._digest})
 
 
 def _settings_of(group: Group) -> Group:
@@ -92,15 +113,15 @@ def _settings_of(group: Group) -> Group:
     return {
         name: value
         for name, value in plain.items()
-        if name not in IMPLEMENTATION and all(type(each) in (bool, int, float) for each in _listed(value))
+        if name not in IMPLEMENTATION and all(type(each) in (bool, int, float) for each in _items(value))
     }
 
 
-def _listed(value: Any) -> list[Any]:
+def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _reschedule(trainer: pl.Trainer, config: LRSchedulerConfig, fresh: dict[str, Any]) -> None:
+def _reschedule(trainer: pl.Trainer, config: LRSchedulerConfig, fresh: dict[str, Any], *, is_new: bool) -> None:
     """Brings the scheduler to where it would be if it had had its new settings from the start."""
     scheduler = config.scheduler
     saved = scheduler.state_dict()
@@ -108,7 +129,7 @@ def _reschedule(trainer: pl.Trainer, config: LRSchedulerConfig, fresh: dict[str,
         scheduler.load_state_dict(fresh | {name: saved[name] for name in _PLATEAU_PROGRESS if name in saved})
         return
     due = (trainer.global_step if config.interval == "step" else trainer.current_epoch) // config.frequency
-    steps = saved["last_epoch"] - fresh["last_epoch"] if "last_epoch" in fresh else due
+    steps = saved["last_epoch"] - fresh["last_epoch"] if "last_epoch" in fresh and not is_new else due
     scheduler.load_state_dict(fresh)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the optimizer has not stepped

@@ -1,6 +1,5 @@
 """The folder of a run: what it holds, and whether a command carries that on or starts anew."""
 
-import copy
 import itertools
 import os
 import re
@@ -40,8 +39,7 @@ class RunFolder(RestartPoints, pl.Callback):
     """Only rank 0 writes here, and not before training starts: a command that fails leaves the folder as it was."""
 
     def __init__(self, config: DictConfig, settings: Settings) -> None:
-        self._config = copy.deepcopy(config)
-        OmegaConf.resolve(self._config)  # a spawned rank has no resolver of Hydra's
+        self._config: Any = OmegaConf.to_container(config, resolve=True)  # a spawned rank has no resolver of Hydra's
         self.settings, self._process = settings, os.getpid()
         self.memory = CommandMemory()
         self._root = as_path(config.run_dir).resolve()
@@ -84,7 +82,7 @@ class RunFolder(RestartPoints, pl.Callback):
             if url and is_within(as_path(export_dir), as_path(url)):
                 raise ConfigurationError(f"export_dir={export_dir} is the run's checkpoint. Export to another folder.")
         with reading(self._root):
-            return self._choose(trainer, self._config.ckpt_path, url, self._inputs)
+            return self._choose(trainer, self._config["ckpt_path"], url, self._inputs)
 
     def _choose(self, trainer: pl.Trainer, given: str | None, url: str | None, inputs: Inputs) -> str | None:
         earlier = Record.read(self._root)
@@ -115,7 +113,7 @@ class RunFolder(RestartPoints, pl.Callback):
     def _last_for(self, trainer: pl.Trainer) -> str | None:
         if trainer.checkpoint_callback is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return None
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or f"{self._config.run_dir}/checkpoints"
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or f"{self._config['run_dir']}/checkpoints"
         return f"{folder}/{_LAST}"
 
     def _outputs(self, checkpoints: Path) -> list[Path]:
@@ -149,7 +147,7 @@ class RunFolder(RestartPoints, pl.Callback):
             changed = f" Changed: {changes}." if (changes := self.carried_changes) else ""
             if changes and (spent := changes.of_the_start):
                 changed += f" The weights and random streams are the checkpoint's, in spite of {listed(spent)}."
-            say(f"{start} on {processes}, in {self._config.run_dir}.{changed}")
+            say(f"{start} on {processes}, in {self._config['run_dir']}.{changed}")
             self._leave_out_writes(trainer, is_training=False)
         trainer.strategy.barrier()  # no rank saves while files move
 
@@ -171,7 +169,7 @@ class RunFolder(RestartPoints, pl.Callback):
             else:  # it stays in its own store
                 _move(path, _next_free(path.parent) / path.name)
         because = f", since this one has {self._changes}" if self._changes else ""
-        say(f"Moved the earlier run to {as_path(self._config.run_dir) / PREVIOUS / aside.name}{because}.")
+        say(f"Moved the earlier run to {as_path(self._config['run_dir']) / PREVIOUS / aside.name}{because}.")
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         if self._lease:
@@ -241,9 +239,11 @@ class RunFolder(RestartPoints, pl.Callback):
         if not trainer.is_global_zero:
             return
         if not self._has_trained:
+            limit = "max_steps" if trainer.global_step >= trainer.max_steps >= 0 else "max_epochs"
+            unused = self.carried_changes and not self.carried_changes.are_incidental
             say(
-                f"Nothing to train: the run is at step {trainer.global_step}. Raise trainer.max_steps or "
-                "trainer.max_epochs to go on, or give another run_dir to start anew."
+                f"Nothing to train: the run is at step {trainer.global_step}. Raise trainer.{limit} to go on, or give "
+                "another run_dir to start anew." + f" Until then these have no effect: {self._changes}." * bool(unused)
             )
             return
         if report:

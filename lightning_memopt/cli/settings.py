@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -12,13 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lightning_memopt._compat.scoped import environment
 from lightning_memopt.cli.checking import leaves
-from lightning_memopt.cli.redaction import SHORTEST
+from lightning_memopt.cli.redaction import CREDENTIAL, is_distinct
 
-_VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w*)""")
-_CREDENTIAL = re.compile(
-    r"(token|key|secret|passw(or)?d|passphrase|credentials?|webhook|cookie|(?<![a-z])(auth|pass|pwd|pat|dsn))(?![a-z])",
-    re.IGNORECASE,
-)
+_VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*(?:['"]?(\w+)['"]?\s*[,}])?""")  # without a name if that is computed
 _OF_A_URL = re.compile(
     r"(?<=://)[^/@\s]*@|[?&][\w-]*(sig|signature|token|key|credential|expires|date)=[^&]*", re.IGNORECASE
 )
@@ -38,11 +35,10 @@ class Settings:
 
     def __init__(self, config: DictConfig) -> None:
         self.written = leaves(OmegaConf.to_container(config))
-        sources = {key: names for key, text in self.written.items() if (names := _VARIABLE.findall(str(text)))}
-        values = _values(config)
+        sources, values = _sources(config), _values(config)
         without = _values(_without(sources, config))  # this finds them through whatever references and resolvers
         dependent = [key for key in values if sources and without[key] != values[key]]
-        secret = {name for key, names in sources.items() for name in names if name and _is_credential(name, key)}
+        secret = {name for key, names in sources.items() for name in names if _is_credential(name, key)}
         with environment(**dict.fromkeys(secret, "")):
             blanked = _values(config)
         public = {key: (blanked if self._may_be_secret(key, values[key]) else values)[key] for key in dependent}
@@ -50,13 +46,14 @@ class Settings:
         self.digests = {key: digest(key, value) for key, value in public.items()}
         self.credentials = {key for key in dependent if public[key] != values[key]}
         arguments = [values[key] for key in dependent if key.startswith(("model.", "data."))]
-        is_set = {key: any(name in os.environ or not name for name in names) for key, names in sources.items()}
-        spellings = {values[key]: self.written[key] for key in sources if is_set[key] and isinstance(values[key], str)}
         self.spellings = {
             value: text
-            for value, text in (spellings | variables_in(config)).items()
-            if len(value) >= SHORTEST or (value and value in arguments)
+            for value, text in variables_in(config).items()
+            if is_distinct(value, text) or value in arguments
         }
+        for key in dependent:  # such as a short password within an address
+            if key.startswith(("model.", "data.")) and key in self.credentials and isinstance(values[key], str):
+                self.spellings.setdefault(values[key], self.written[key])
 
     def _may_be_secret(self, key: str, value: Any) -> bool:
         """A number is none, nor is a path or a name that a recipe takes, whatever its variable is called."""
@@ -65,9 +62,29 @@ class Settings:
 
 
 def variables_in(config: DictConfig) -> dict[str, str]:
-    """Returns the values of the variables that the config names, each with its spelling."""
-    names = _VARIABLE.findall(str(OmegaConf.to_container(config)))
-    return {os.environ[name]: f"${{oc.env:{name}}}" for name in names if name in os.environ}
+    """Returns the values of the variables that the config reads, also as `Path` writes them, with their spellings."""
+    values = {name: os.environ[name] for names in _sources(config).values() for name in names if os.environ.get(name)}
+    return {form: f"${{oc.env:{name}}}" for name, value in values.items() for form in (str(Path(value)), value)}
+
+
+def _sources(config: DictConfig) -> dict[str, list[str]]:
+    """Returns the settings that read variables, each with their names."""
+    sources = {}
+    for key, text in leaves(OmegaConf.to_container(config)).items():
+        if names := _VARIABLE.findall(str(text)):
+            sources[key] = names if all(names) else _read_for(key, config)
+    return sources
+
+
+def _read_for(key: str, config: DictConfig) -> list[str]:
+    """Finds variables whose names are computed, by trying those whose values the setting holds."""
+
+    def is_read(name: str) -> bool:
+        with environment(**{name: ""}):
+            return _values(config)[key] != value
+
+    value = _values(config)[key]
+    return [name for name, held in dict(os.environ).items() if held and held in str(value) and is_read(name)]
 
 
 def digest(key: str, value: Any) -> str:
@@ -76,7 +93,7 @@ def digest(key: str, value: Any) -> str:
 
 
 def _is_credential(variable: str, key: str) -> bool:
-    return any(map(_CREDENTIAL.search, (variable, key.rpartition(".")[2])))
+    return any(map(CREDENTIAL.search, (variable, key.rpartition(".")[2])))
 
 
 def _places(node: DictConfig, prefix: str = "") -> Iterator[tuple[str, DictConfig, Any]]:

@@ -37,8 +37,6 @@ def main(arguments: list[str]) -> None:
             _run_job()
     except launching.EXPECTED as error:
         launching.exit_with(error)
-    except KeyboardInterrupt:
-        sys.exit(signals.EXIT_INTERRUPTED)
 
 
 def _checked(arguments: list[str]) -> list[str]:

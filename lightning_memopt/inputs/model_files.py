@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from lightning_memopt.checkpoint.paths import on_disk
+
 MANIFEST = ".exported"  # a JSON list of what the latest export wrote
 
 MODEL = re.compile(
@@ -12,9 +14,13 @@ MODEL = re.compile(
     r"|(adapter/([^/]+/)?)?adapter_(config\.json|model\.(safetensors|bin))|adapter/README\.md"
 )
 TOKENIZER = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|target_vocab|tekken|normalizer)\.json"
-    r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm|bpe\.codes"
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+)
+# These are read only where a tokenizer's other files ask for them.
+VOCABULARY = re.compile(
+    r"(vocab|target_vocab|tekken|normalizer)\.json|(vocab|merges)\.txt|bpe\.codes"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm"
 )
 PROCESSOR = re.compile(r"(processor|(video_)?preprocessor)_config\.json")
 PARTS = (MODEL, TOKENIZER, PROCESSOR)
@@ -36,11 +42,13 @@ def names_in(folder: Path, *parts: re.Pattern[str]) -> set[str]:
 
 def of_saved_model(folder: Path) -> set[str]:
     """Returns the names of all that belongs to the export or the model in `folder`, if there is one."""
-    if (manifest := folder / MANIFEST).exists():
-        with suppress(ValueError, TypeError):
-            return {name for name in json.loads(manifest.read_bytes()) if _stays_inside(PurePosixPath(name))}
-    names = names_in(folder, *PARTS)
-    return names if any(map(ENTRY.fullmatch, names)) else set()
+    model = names_in(folder, MODEL)
+    model = model if any(map(ENTRY.fullmatch, model)) else set()
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        listed = json.loads((folder / MANIFEST).read_bytes())
+        return model | {name for name in listed if _stays_inside(PurePosixPath(name))}
+    others = names_in(folder, TOKENIZER, PROCESSOR) if model else set()
+    return model | others | (names_in(folder, VOCABULARY) if "tokenizer_config.json" in others else set())
 
 
 def _stays_inside(name: PurePosixPath) -> bool:
@@ -51,5 +59,5 @@ def local_files(name: str | None, *parts: re.Pattern[str]) -> list[Path]:
     """Returns none for a name on the Hub. An adapter that was exported beside its model is no part of that."""
     if not name:
         return []
-    folder = Path(name).expanduser()
+    folder = on_disk(name)
     return [folder / each for each in sorted(names_in(folder, *parts)) if not each.startswith("adapter/")]

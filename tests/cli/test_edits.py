@@ -163,7 +163,13 @@ class Scheduled(Toy):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate)
-        if self.kind == "plateau":  # which falls at each step
+        if self.kind == "none":
+            return optimizer
+        if self.kind == "sgd":
+            return torch.optim.SGD(self.parameters(), self.learning_rate / 2, momentum=0.9)
+        if self.kind == "exponential":
+            scheduler = lr_scheduler.ExponentialLR(optimizer, self.factor)
+        elif self.kind == "plateau":  # which falls at each step
             scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=self.factor, patience=0, threshold=2)
         else:
             scheduler = lr_scheduler.LinearLR(optimizer, self.factor, total_iters=2)
@@ -177,9 +183,20 @@ def rate_in(run_dir="runs/mine"):
     return saved(run_dir)["optimizer_states"][0]["param_groups"][0]["lr"]
 
 
-@pytest.mark.parametrize("change", ["model.learning_rate=0.04", "+model.factor=0.9"])
-def test_the_users_scheduler_goes_on_as_if_it_had_begun_with_the_new_settings(change):
-    own = (f"model._target_={__name__}.Scheduled", "+model.kind=sequence", "strategy.zero_stage=1")
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("sequence", "model.learning_rate=0.04"),
+        ("sequence", "+model.factor=0.9"),
+        ("none", "model.kind=exponential"),
+        ("exponential", "model.kind=none"),
+        ("exponential", "model.kind=sequence"),
+        ("exponential", "model.kind=sgd"),
+    ],
+)
+@pytest.mark.parametrize("stage", [0, 1])
+def test_the_users_scheduler_goes_on_as_if_it_had_begun_with_the_new_settings(kind, change, stage):
+    own = (f"model._target_={__name__}.Scheduled", f"+model.kind={kind}", f"strategy.zero_stage={stage}")
     stop_in_batch(6, *own)
     train_here(*own, change, "ckpt_path=last")
     train_here(*own, change, "run_dir=fresh")
@@ -194,6 +211,13 @@ def test_a_rate_that_has_fallen_on_a_plateau_stays_and_a_callback_takes_its_new_
     train_here(*own, early % 7, "+model.factor=0.1", "ckpt_path=last")
     assert fallen < 0.01 and rate_in() == pytest.approx(fallen * 0.1**2)
     assert [state["patience"] for key, state in saved()["callbacks"].items() if "Early" in key] == [7]
+
+
+def test_a_finished_run_says_what_has_no_effect(capsys):
+    train_here()
+    train_here("ckpt_path=last", "model.learning_rate=0.5")
+    said = capsys.readouterr().out
+    assert "Raise trainer.max_epochs to go on" in said and "no effect: model.learning_rate=0.5" in said
 
 
 def test_a_limit_below_an_unfinished_runs_step_is_refused():
@@ -243,6 +267,16 @@ def test_a_datamodule_may_write_before_training_and_what_changes_later_is_an_edi
         stop_in_batch(6, *own)
     train_here(*own)
     assert starts() == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize("folder", ["[{path:corpus/a.txt,weight:1}]", "corpus/*.txt", "'${oc.decode:${oc.env:FILES}}'"])
+def test_the_users_class_may_name_its_files_in_any_way(folder):
+    os.environ["FILES"] = "[corpus/a.txt]"
+    own = (f"model._target_={__name__}.WithFiles", f"+model.folder={folder}", "+model.samples=samples")
+    for text in ("one", "one", "other"):
+        write("corpus/a.txt", text)
+        train_here(*own, "trainer.max_epochs=1")
+    assert starts() == [0, 0]
 
 
 def test_a_large_folder_of_the_users_class_is_not_read_and_a_warning_says_so(monkeypatch):
@@ -312,6 +346,7 @@ class Secretive(Toy):
 
 
 SECRETIVE = f"""
+prefix: OTHER
 shared: ${{oc.env:TRACKER_KEY}}
 model:
   _target_: {__name__}.Secretive
@@ -319,6 +354,7 @@ model:
   held: {{_target_: argparse.Namespace, key: "${{shared}}"}}
   nested: {{urls: ["https://${{oc.env:HOST}}/?id=${{model.held.key}}"]}}
   tags: {{mlflow.user: "${{oc.env:TRACKER_KEY}}", 1: one}}
+  within: ["user:${{oc.env:PIN_SECRET}}@host", "${{oc.env:${{prefix}}_TOKEN}}"]
   password: ${{oc.env:SHORT}}
   database: ${{oc.env:DATABASE}}
   absent: ${{oc.env:ABSENT,the default}}
@@ -332,6 +368,7 @@ def use_secrets(number, host="first.invalid"):
     os.environ.update(
         TRACKER_KEY=f"made-up-{number}", SHORT=f"#{number}#pw#", DATABASE=database, HOST=host, SCRATCH="my-scratch"
     )
+    os.environ.update(PIN_SECRET=f"#pw#{number}", OTHER_TOKEN=f"made-up-other-{number}")
     return "recipe=secretive", "trust_checkpoint=true"
 
 

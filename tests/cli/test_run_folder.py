@@ -93,7 +93,7 @@ def test_a_run_that_finished_under_the_old_default_engine_stays_finished():
     written = OmegaConf.to_container(config, resolve=True)
     for engine, is_a_change in (("ort", False), ("torch", True)):
         written["strategy"]["engine"] = engine
-        assert bool(Changes(Record(written), Settings(config), Inputs(config, {}))) == is_a_change
+        assert bool(Changes(Record(written), Settings(config), Inputs(written, {}))) == is_a_change
 
 
 def test_a_run_may_change_its_strategy_and_its_length(capsys):

@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from lightning_memopt.cli.main import main
 from lightning_memopt.waiting import wait_until
 from tests.cli.project import MINE, assert_as_if_unbroken, make_project, saved, shell, train_here
+from tests.cli.toy import Toy
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
@@ -107,6 +109,17 @@ def test_a_second_ctrl_c_ends_a_job_that_is_stuck_and_leaves_its_checkpoint(devi
         assert job.wait(100) == 128 + signal.SIGINT
         assert processes and wait_until(lambda: not any(map(is_alive, processes)), 100)
     assert saved()["global_step"] == 3
+
+
+def test_ctrl_c_outside_training_ends_the_command_with_its_status(monkeypatch, capsys):
+    make_project()
+    monkeypatch.setattr(Toy, "setup", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main(["train", *MINE, "model._target_=tests.cli.toy.Toy"]) == 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert "Ctrl-C has ended the command" in capsys.readouterr().err
 
 
 def is_alive(process):

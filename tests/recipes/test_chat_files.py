@@ -6,6 +6,8 @@ from pathlib import Path
 
 import datasets
 import pandas
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 
 from lightning_memopt import MemOptError
@@ -184,18 +186,20 @@ def calling(name, **arguments):
 
 CALLS = [
     calling("weather", city="Oslo"),
-    calling("alarm", at={"hour": 6}),
+    calling("alarm", at={"hour": 6}, day="2024-01-01"),
     calling("stop"),
     MESSAGES[1] | {"tools": None},
 ]
 AS_JSON = datasets.Features(messages=datasets.List(datasets.Json()), tools=datasets.List(datasets.Json()))
 
 
-@pytest.mark.parametrize("writer", ["pandas", "datasets", "datasets with JSON"])
+@pytest.mark.parametrize("writer", ["pandas", "arrow", "datasets", "datasets with JSON"])
 def test_tool_calls_give_the_same_tokens_from_parquet(writer):
     rows = [*CALLS, calling("weather", unit=None, city=1)] if "JSON" in writer else CALLS
     if writer == "pandas":
         pandas.DataFrame(rows).to_parquet("a.parquet")
+    elif writer == "arrow":  # which takes a date for a time stamp
+        pyarrow.parquet.write_table(pyarrow.json.read_json(write("a.jsonl", lines(rows))), "a.parquet")
     else:
         datasets.Dataset.from_list(rows, AS_JSON if "JSON" in writer else None).to_parquet("a.parquet")
     settings = {"chat_template": template("qwen2_5"), "sequence_length": 2000}

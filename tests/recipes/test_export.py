@@ -220,11 +220,36 @@ def test_the_users_own_peft_model_is_merged_and_its_adapter_is_beside_it(kind):
         torch.testing.assert_close(model(tokens).logits, expected)
 
 
-def test_a_learned_prompt_is_exported_by_itself():
-    net = peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+PROMPTS = [
+    peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    peft.AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_len=2, adapter_layers=1),
+]
+
+
+@pytest.mark.parametrize("settings", PROMPTS, ids=["in the input", "in attention"])
+def test_a_learned_prompt_is_exported_by_itself(settings):
+    write("out/README.md", "mine")
     with pytest.warns(MemOptWarning, match="has only the adapter"):
-        export("out", net=net)
+        export("out", net=peft.get_peft_model(llama(), settings))
     assert Path("out/adapter_config.json").exists() and not Path("out/config.json").exists()
+    assert Path("out/README.md").read_text() == "mine"
+
+
+def test_no_file_of_the_users_is_lost_to_an_export():
+    for name in ("vocab.txt", "config.json", "chat_template.jinja"):
+        write(f"out/{name}", "mine")
+    with pytest.warns(MemOptWarning, match=r"It is now out/\w+\.\w+\.orig"):
+        for _ in range(2):
+            export("out", net=llama(), tokenizer=load_tokenizer(None))
+    mine = {name for name, held in contents("out").items() if held == b"mine"}
+    assert mine == {"vocab.txt", "config.json.orig", "chat_template.jinja.orig"}
+
+
+def test_an_adapter_is_no_base():
+    llama().save_pretrained("base")
+    LoraCausalLM("base").save_pretrained(Path("out"))
+    with pytest.raises(MemOptError, match="out/adapter is an adapter"):
+        LoraCausalLM("out/adapter")
 
 
 def test_the_base_of_frozen_weights_is_not_overwritten():

@@ -214,6 +214,14 @@ def test_validation_files_in_the_training_folder_are_not_trained_on():
     assert documents_of("corpus", validation_path=write("corpus/b.txt", "two")) == ["onetwo"]
 
 
+def test_what_only_looks_like_output_or_a_copy_is_read():
+    for name in ("blobs/3f", "license/b.txt", "version_2/c.txt", "logs/version_0/metrics.csv"):
+        write(f"corpus/{name}", name)
+    write("corpus/version_2/metrics.csv", "text\nrow")
+    Path("corpus/a.txt").symlink_to("blobs/3f")
+    assert documents_of("corpus") == ["blobs/3f", "license/b.txt", "version_2/c.txt", "row"]
+
+
 def nested(depth):
     return "[" * depth + "]" * depth
 

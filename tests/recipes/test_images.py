@@ -1,3 +1,5 @@
+import struct
+import zlib
 from pathlib import Path
 
 import numpy
@@ -6,6 +8,7 @@ import torch
 from PIL import Image
 
 from lightning_memopt import MemOptError
+from lightning_memopt.recipes import pixels
 from lightning_memopt.recipes.images import ImageData
 
 GREYS = numpy.arange(0, 256, 16, dtype=numpy.uint8).reshape(4, 4)
@@ -60,6 +63,8 @@ KINDS = {
     "floats to 1": (SHARES.astype(numpy.float32), GREYS),
     "floats to 255": (GREYS.astype(numpy.float32), GREYS),
     "floats around 0": (((GREYS / 120.0 - 1) * 3).astype(numpy.float32), GREYS / 240 * 255),
+    "kelvin": ((GREYS / 16 + 290).astype(numpy.float32), GREYS / 240 * 255),
+    "-9999 for no data": (numpy.where(GREYS, SHARES, -9999).astype(numpy.float32), GREYS),
     "floats with gaps": (numpy.where(GREYS, SHARES, numpy.nan).astype(numpy.float32), GREYS),
 }
 
@@ -79,6 +84,31 @@ def test_deep_images_share_a_scale_unless_one_would_be_black():
         "dark": 15,
         "other scale": 240,
     }
+
+
+def png_in_16_bits(values):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", 4, 4, 16, {3: 2, 4: 6}[values.shape[2]], 0, 0, 0)
+    rows = b"".join(b"\0" + row.tobytes() for row in values.astype(">u2"))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+@pytest.mark.parametrize("alpha", [[], [BLACK + 65535.0]], ids=["rgb", "rgba"])
+def test_colours_in_16_bits(white, alpha):
+    colours = numpy.dstack([GREYS, GREYS.T, BLACK])
+    Path("a.png").write_bytes(png_in_16_bits(numpy.dstack([(colours / 255 * white).round(), *alpha])))
+    numpy.testing.assert_array_equal(pixels.in_rgb(Path("a.png"), pixels.levels_of([Path("a.png")])), colours)
+
+
+def test_a_hot_pixel_darkens_no_image_and_one_beyond_the_training_range_is_not_clipped():
+    values = numpy.arange(1024, dtype=numpy.uint16).reshape(32, 32)
+    save("hot.png", Image.fromarray(numpy.where(values == 5, 65535, values).astype(numpy.uint16)))
+    assert pixels.levels_of([Path("hot.png")]) == [[0, 1023], []]
+    save("wide.tif", PICTURE.convert("F"))
+    numpy.testing.assert_array_equal(pixels.in_rgb(Path("wide.tif"), [[], [0, 1]]), PICTURE.convert("RGB"))
 
 
 def test_what_is_held_out_has_every_class():
