@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION
 
 from lightning_memopt import MemOptError
 from lightning_memopt.inputs.listing import reading
@@ -52,6 +53,9 @@ def _opened(file: Path) -> tuple[Image.Image, numpy.ndarray | None]:
             has_low_bytes = stored.mode.startswith("RGB") and any(
                 _IN_16_BITS.search(str(tile.args)) for tile in stored.tile
             )
+            tags = getattr(stored, "tag_v2", {})
+            if tags.get(PLANAR_CONFIGURATION) == 2 and stored.mode.startswith("RGB") and tags[BITSPERSAMPLE][0] > 8:
+                raise ValueError("Pillow misreads 16-bit colours in separate planes. Save them interleaved")
             image = ImageOps.exif_transpose(stored)
             if has_low_bytes:
                 return image, (numpy.asarray(image, numpy.uint16) << 8 | _low_bytes(file))[..., :3]

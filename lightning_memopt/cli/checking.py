@@ -91,6 +91,13 @@ def leaves(node: Any, prefix: str = "", whole: Container[str] = ()) -> dict[str,
     return {key: value for name in node for key, value in leaves(node[name], f"{prefix}{name}.", whole).items()}
 
 
+def texts_in(value: Any) -> list[str]:
+    """Of a setting, also within lists."""
+    if isinstance(value, list | dict):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in texts_in(each)]
+    return [value] if value and isinstance(value, str) else []
+
+
 def references(value: Any) -> list[str]:
     """The keys that an unresolved value interpolates."""
     return re.findall(r"\$\{(?:oc\.select:)?\s*([\w.]+)\s*[},]", str(value))

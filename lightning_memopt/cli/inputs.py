@@ -12,7 +12,7 @@ from typing import Any
 from hydra.utils import get_object
 
 from lightning_memopt.checkpoint.paths import as_path, is_local, is_within, on_disk
-from lightning_memopt.cli.checking import leaves, references
+from lightning_memopt.cli.checking import leaves, references, texts_in
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError, MemOptError, MemOptWarning
 from lightning_memopt.inputs import model_files
@@ -69,14 +69,14 @@ class Inputs:
             is_output = "export_dir" in references(self._written.get(key))
             if value and name in declared:
                 yield key, declared[name]
-            elif is_own and _texts(value) and not (is_output or _NO_INPUT.search(name)):
+            elif is_own and texts_in(value) and not (is_output or _NO_INPUT.search(name)):
                 self._own.append(key)
                 yield key, self._files_named_by(key)
 
     def _files_named_by(self, key: str) -> list[Path]:
         try:
             return [
-                file for text in _texts(self._settings[key]) for file in _quietly(partial(self._at, key, text)) or ()
+                file for text in texts_in(self._settings[key]) for file in _quietly(partial(self._at, key, text)) or ()
             ]
         except _TooLarge:
             limits = f"{_MOST_FILES:,} files or {size(_MOST_BYTES)}"
@@ -176,12 +176,6 @@ class Inputs:
                         f"export_dir={export_dir} would replace {file}, which this run reads as `{key}` and needs in "
                         "order to resume. Export to another folder."
                     )
-
-
-def _texts(value: Any) -> list[str]:
-    if isinstance(value, list | dict):
-        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts(each)]
-    return [value] if value and isinstance(value, str) else []
 
 
 def _quietly(find: Callable[[], Any]) -> Any:

@@ -12,13 +12,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_memopt._compat.scoped import environment
-from lightning_memopt.cli.checking import leaves
+from lightning_memopt.cli.checking import leaves, texts_in
 from lightning_memopt.cli.redaction import CREDENTIAL, is_distinct
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*(?:['"]?(\w+)['"]?\s*[,}])?""")  # without a name if that is computed
 _OF_A_URL = re.compile(
     r"(?<=://)[^/@\s]*@|[?&][\w-]*(sig|signature|token|key|credential|expires|date)=[^&]*", re.IGNORECASE
 )
+_NAMES_AN_INPUT = re.compile(r"^(model|data)\..*(name|path|dir|file|model|pretrained)$")
 _ROUNDS = 100_000  # so that a secret whose name does not tell cannot be guessed quickly from its digest
 
 
@@ -45,20 +46,23 @@ class Settings:
         self.saved = _with(OmegaConf.to_container(config, resolve=True), {key: self.written[key] for key in dependent})
         self.digests = {key: digest(key, value) for key, value in public.items()}
         self.credentials = {key for key in dependent if public[key] != values[key]}
-        arguments = [values[key] for key in dependent if key.startswith(("model.", "data."))]
+        arguments = {key: values[key] for key in dependent if key.startswith(("model.", "data."))}
         self.spellings = {
             value: text
             for value, text in variables_in(config).items()
-            if is_distinct(value, text) or value in arguments
+            if is_distinct(value, text) or value in arguments.values()
         }
-        for key in dependent:  # such as a short password within an address
-            if key.startswith(("model.", "data.")) and key in self.credentials and isinstance(values[key], str):
-                self.spellings.setdefault(values[key], self.written[key])
+        for key in filter(
+            self.credentials.__contains__, arguments
+        ):  # such as a short one in an address, or a decoded one
+            for text in set(texts_in(values[key])).difference(texts_in(blanked[key])):
+                self.spellings.setdefault(text, str(self.written[key]))
 
     def _may_be_secret(self, key: str, value: Any) -> bool:
-        """A number is none, nor is a path or a name that a recipe takes, whatever its variable is called."""
+        """A number is none, nor is a path, a name or a recipe's own setting, whatever its variable is called."""
         is_ours = str(self.written.get(f"{key.partition('.')[0]}._target_")).startswith("lightning_memopt.")
-        return not isinstance(value, int | float) and (not is_ours or _is_credential("", key))
+        is_public = is_ours or _NAMES_AN_INPUT.search(key)
+        return not isinstance(value, int | float) and (not is_public or _is_credential("", key))
 
 
 def variables_in(config: DictConfig) -> dict[str, str]:

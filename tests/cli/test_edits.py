@@ -296,16 +296,18 @@ def test_a_finished_run_of_an_earlier_release_notices_edits_from_its_next_start_
     assert starts() == [0, 0]
 
 
-def test_a_number_or_a_recipes_path_counts_whatever_its_variable_is_called():
+def test_a_number_a_path_or_a_name_counts_whatever_its_variable_is_called():
     def digests(heads, path):
         os.environ.update(KEY_HEADS=heads, DATA_KEY=path)
         from_variables = [
             "model.config.num_key_value_heads='${oc.decode:${oc.env:KEY_HEADS}}'",
             "data.path=${oc.env:DATA_KEY}",
         ]
-        return set(Settings(compose(["recipe=lora_tiny", *from_variables])).digests.values())
+        own = [f"model._target_={__name__}.Tracked", "+model.tracker=a", "+model.base_name=${oc.env:DATA_KEY}"]
+        config = compose(["recipe=lora_tiny", *from_variables, *own])
+        return set(Settings(config).digests.values())
 
-    assert len(digests("1", "a") | digests("2", "b")) == 4
+    assert len(digests("1", "a") | digests("2", "b")) == 6
 
 
 def test_another_checkpoint_under_the_same_name_is_another_start():
@@ -355,6 +357,7 @@ model:
   nested: {{urls: ["https://${{oc.env:HOST}}/?id=${{model.held.key}}"]}}
   tags: {{mlflow.user: "${{oc.env:TRACKER_KEY}}", 1: one}}
   within: ["user:${{oc.env:PIN_SECRET}}@host", "${{oc.env:${{prefix}}_TOKEN}}"]
+  account: ${{oc.decode:${{oc.env:CREDENTIALS}}}}
   password: ${{oc.env:SHORT}}
   database: ${{oc.env:DATABASE}}
   absent: ${{oc.env:ABSENT,the default}}
@@ -369,6 +372,7 @@ def use_secrets(number, host="first.invalid"):
         TRACKER_KEY=f"made-up-{number}", SHORT=f"#{number}#pw#", DATABASE=database, HOST=host, SCRATCH="my-scratch"
     )
     os.environ.update(PIN_SECRET=f"#pw#{number}", OTHER_TOKEN=f"made-up-other-{number}")
+    os.environ["CREDENTIALS"] = f"{{user: me, code: made-up-code-{number}}}"
     return "recipe=secretive", "trust_checkpoint=true"
 
 
