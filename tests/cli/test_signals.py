@@ -29,6 +29,7 @@ from toy import Toy
 class Chatty(Toy):
     def training_step(self, rows, index):
         if Path("hold").exists() and (self.current_epoch, index) == (1, 0):
+            self.trainer.strategy.barrier()  # a worker that is still starting would die of the signal
             Path("held").touch()
             if Path("hold").read_text() == "stuck":  # as in a collective, where no handler runs
                 lock = ctypes.create_string_buffer(64)
