@@ -71,12 +71,8 @@ def _model_in(module: nn.Module) -> nn.Module:
 
 def _require_writable(folder: Path, module: nn.Module) -> None:
     for model in module.modules() if is_local(folder) else ():
-        source = getattr(model, "name_or_path", None)
-        if (
-            source
-            and file_id(Path(source)) == file_id(folder)
-            and not all(each.requires_grad for each in model.parameters())
-        ):
+        is_from_there = (source := getattr(model, "name_or_path", None)) and file_id(Path(source)) == file_id(folder)
+        if is_from_there and not all(each.requires_grad for each in model.parameters()):
             raise MemOptError(
                 f"export_dir={folder} holds the base of this model, whose frozen weights are needed to resume it or "
                 "to use its adapters. Export to another folder."

@@ -73,9 +73,8 @@ class NewSettings(pl.Callback):
             checkpoint["optimizer_states"], self._earlier = [], {}
             if trainer.is_global_zero:
                 say(f"The checkpoint is of another optimizer, so {listed(self._kinds)} starts without its state.")
-        self._has_other_schedulers = list(map(set, checkpoint.get("lr_schedulers", ()))) != list(
-            map(set, self._schedulers)
-        )
+        saved = checkpoint.get("lr_schedulers", ())
+        self._has_other_schedulers = list(map(set, saved)) != list(map(set, self._schedulers))
         if self._has_other_schedulers:
             checkpoint["lr_schedulers"] = []
 
@@ -90,9 +89,8 @@ class NewSettings(pl.Callback):
             return
         replayed = [each.scheduler.optimizer for each in trainer.lr_scheduler_configs if not each.reduce_on_plateau]
         for index, (optimizer, groups) in enumerate(zip(trainer.optimizers, self._groups, strict=True)):
-            noted = (
-                earlier["groups"][index] if earlier else [each | {"lr": None, "weight_decay": None} for each in groups]
-            )
+            unknown = [each | {"lr": None, "weight_decay": None} for each in groups]
+            noted = earlier["groups"][index] if earlier else unknown
             is_replayed = self._has_other_schedulers or optimizer in replayed
             for live, now, before in zip(optimizer.param_groups, groups, noted, strict=False):
                 for name, value in now.items():

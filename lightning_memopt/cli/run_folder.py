@@ -152,7 +152,8 @@ class RunFolder(RestartPoints, pl.Callback):
         trainer.strategy.barrier()  # no rank saves while files move
 
     def _leave_out_writes(self, trainer: pl.Trainer, *, is_training: bool = True) -> None:
-        if trainer.is_global_zero and self._has_trained and (written := self._inputs.leave_out_writes(is_training)):
+        is_recorded = trainer.is_global_zero and self._has_trained and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        if is_recorded and (written := self._inputs.leave_out_writes(is_training)):
             self._record.write_inputs(self._root)
             for key, file in written.items():
                 say(f"{file} changed during the run, so it is taken for output, as are new files at `{key}`.")
@@ -208,25 +209,24 @@ class RunFolder(RestartPoints, pl.Callback):
             self.save(trainer, stopping=False)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Comes before the export."""
+        """Training has neither failed nor been stopped. The export, which still may, comes later."""
         if not self._is_named and trainer.global_step > trainer.max_steps >= 0 and not self._has_trained:
             raise ConfigurationError(
                 f"The run is at step {trainer.global_step}, past trainer.max_steps={trainer.max_steps}. Give another "
                 "run_dir for a run of that length, or ckpt_path=last to take this one as it is."
             )
+        if trainer.is_global_zero and self._has_trained and self._last:
+            write(self._root / FINISHED, b"")
+        elif trainer.is_global_zero and self._is_finished and not (self._root / INPUTS).exists():
+            with suppress(MemOptError):  # an earlier release's folder, which may be read-only
+                self._record.write_inputs(self._root)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         with suppress(MemOptError):  # it would hide the cause
             self._leave_out_writes(trainer)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        """The last hook of a `fit` that has neither failed nor been stopped."""
-        if trainer.is_global_zero and self._has_trained and self._last:
-            self._leave_out_writes(trainer)
-            write(self._root / FINISHED, b"")
-        elif trainer.is_global_zero and self._is_finished and not (self._root / INPUTS).exists():
-            with suppress(MemOptError):  # an earlier release's folder, which may be read-only
-                self._record.write_inputs(self._root)
+        self._leave_out_writes(trainer)
         if os.getpid() != self._process:  # a spawned rank does not return from `fit`
             self.sum_up(trainer)
 

@@ -220,6 +220,15 @@ def test_a_finished_run_says_what_has_no_effect(capsys):
     assert "Raise trainer.max_epochs to go on" in said and "no effect: model.learning_rate=0.5" in said
 
 
+def test_a_run_whose_export_has_failed_is_finished(monkeypatch):
+    own = "model._target_=tests.cli.toy.Toy"
+    monkeypatch.setattr(Toy, "save_pretrained", lambda *_: 1 / 0, raising=False)
+    with pytest.raises(MemOptError, match="cannot be written"):
+        train_here(own, "export_dir=out")
+    train_here(own, "trainer.accumulate_grad_batches=1")
+    assert starts() == [0, 0]
+
+
 def test_a_limit_below_an_unfinished_runs_step_is_refused():
     stop_in_batch(6)
     with pytest.raises(MemOptError, match=r"at step 4, past trainer\.max_steps=2"):
