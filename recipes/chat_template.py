@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from lightning_memopt import MemOptError
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 from lightning_memopt.recipes.conversations import Conversation, Message
 from lightning_memopt.recipes.files import decoded
 from lightning_memopt.recipes.tokenizer import enough_for
@@ -28,7 +28,7 @@ _FEW_ANSWERS = 8
 def set_template(tokenizer: Any, template: str | None) -> None:
     """`template` is "plain", a file of Jinja, or None for the tokenizer's own."""
     if template is not None:
-        tokenizer.chat_template = _PLAIN if template == "plain" else "".join(decoded(on_disk(template)))
+        tokenizer.chat_template = _PLAIN if template == "plain" else "".join(decoded(local_path(template)))
     if not tokenizer.chat_template:
         raise MemOptError(
             f"The tokenizer of {tokenizer.name_or_path} has no chat template. Start from an instruction-tuned model, "

@@ -11,7 +11,7 @@ import lightning as L
 from torch.utils.data import DataLoader
 
 from lightning_memopt import MemOptError
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 from lightning_memopt.inputs import model_files
 from lightning_memopt.inputs.fingerprints import cache_in, fingerprints
 from lightning_memopt.inputs.listing import file_id, files_at
@@ -64,7 +64,7 @@ class PreparedData(L.LightningDataModule):
                 settings.get("tokenizer"), model_files.TOKENIZER, model_files.VOCABULARY
             ),
             "processor": model_files.local_files(settings.get("processor"), model_files.PROCESSOR),
-            "chat_template": [] if template in (None, "plain") else [on_disk(template)],
+            "chat_template": [] if template in (None, "plain") else [local_path(template)],
         }
 
     @classmethod

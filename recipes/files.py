@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from lightning_memopt import MemOptError
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 from lightning_memopt.errors import MemOptWarning
 from lightning_memopt.inputs.listing import files_at, reading
 
@@ -30,7 +30,7 @@ def find_files(location: str, suffixes: Container[str]) -> list[Path]:
     """A file, the matches of a pattern, or the files with these suffixes anywhere in a folder. They are sorted."""
     if "://" in location:
         raise MemOptError(f"{location} is a URL, and data is read only from a mounted file system. Download it first.")
-    path, found = on_disk(location), files_at(location, prefers=lambda file: suffix_of(file) in suffixes)
+    path, found = local_path(location), files_at(location, prefers=lambda file: suffix_of(file) in suffixes)
     if not found:
         raise MemOptError(f"There are no files at {path}.")
     if found == [path] or not path.is_dir():

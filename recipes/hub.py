@@ -9,7 +9,7 @@ from huggingface_hub.errors import HFValidationError, StrictDataclassError
 from huggingface_hub.utils import validate_repo_id
 
 from lightning_memopt import MemOptError
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 from lightning_memopt.errors import first_line
 from lightning_memopt.waiting import waiting
 
@@ -24,7 +24,7 @@ def loading(key: str, name: str) -> Iterator[str]:
         raise MemOptError(
             f"{key} was saved as {name}. Give its value, as in `load_from_checkpoint(..., pretrained=...)`."
         )
-    folder = on_disk(name)
+    folder = local_path(name)
     if folder.is_file():
         raise MemOptError(f"{key}={name} is a file, not a folder. Give the folder that has the model's files.")
     if not folder.is_dir() and not _is_hub_name(name):

@@ -15,7 +15,7 @@ from PIL import Image
 from transformers import AutoImageProcessor, ViTImageProcessorPil
 
 from lightning_memopt import MemOptError
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 from lightning_memopt.recipes import hub, pixels
 from lightning_memopt.recipes.data import PreparedData
 
@@ -66,7 +66,7 @@ class ImageData(PreparedData):
         features["levels"] = datasets.List(datasets.List(datasets.Value("float64")))
         if path is None:
             return self.cached(partial(_draw_stripes, self._cache.absolute() / "stripes"), features, [])
-        root = on_disk(path)
+        root = local_path(path)
         if not root.is_dir():
             raise MemOptError(f"{root} is not a folder. It must have a folder of images for each class.")
         # A shuffle that is the same on every node, so that the end, which is held out, has all classes.

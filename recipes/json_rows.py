@@ -21,9 +21,10 @@ _NOT_BLANK = re.compile(r"\S")
 
 def rows(path: Path) -> Iterator[tuple[str, Any]]:
     """Yields each with its place."""
-    if _Reader(path).peek() == "[":
-        yield from _items(_Reader(path))
+    if (reader := _Reader(path)).peek() == "[":
+        yield from _items(reader)
         return
+    del reader  # and with it the open file
     for number, line in enumerate(decoded(path), 1):
         if not line.isspace():
             with located(f"{path}, line {number}"):
@@ -44,13 +45,10 @@ def shallow(value: Any) -> Any:
     """Returns `value`, unless it is nested too deep for a chat template, which is recursive."""
     level = [value]
     for _ in range(DEEPEST_ROW + 1):
-        if not (
-            held := [
-                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-            ]
-        ):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
             return value
-        level = [each for items in held for each in items]
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
     raise MemOptError(_TOO_DEEP)
 
 

@@ -115,7 +115,7 @@ class Url(ProxyUPath):
         return {name.rpartition("/")[2]: kind == "directory" for name, kind in sorted(entries.items())}
 
 
-def on_disk(location: str | Path) -> Path:
+def local_path(location: str | Path) -> Path:
     """Expands `~` as a shell does, which leaves it before a name that is no user's."""
     return Path(os.path.expanduser(location))  # noqa: PTH111
 
@@ -125,12 +125,12 @@ def as_path(location: Any) -> Path:
     if isinstance(location, Url):
         return cast(Path, location)
     if isinstance(location, str | Path) and "://" not in str(location) and not str(location).startswith("file:"):
-        return on_disk(location)
+        return local_path(location)
     try:
         url = UPath(location.rstrip("/") if isinstance(location, str) else location)
     except (ValueError, ImportError) as error:
         raise ConfigurationError(f"{location} is no path, and no URL that fsspec knows: {error}") from error
-    return on_disk(url.path) if isinstance(url, os.PathLike) else cast(Path, Url(url))
+    return local_path(url.path) if isinstance(url, os.PathLike) else cast(Path, Url(url))
 
 
 def is_local(path: Path) -> bool:

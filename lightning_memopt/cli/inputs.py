@@ -1,5 +1,6 @@
 """The contents of the files that a run reads: its data, its base model, and a checkpoint that it began from."""
 
+import os
 import re
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from lightning_memopt.checkpoint.paths import as_path, is_local, is_within, on_disk
+from lightning_memopt.checkpoint.paths import as_path, is_local, is_within, local_path
 from lightning_memopt.cli.checking import leaves, references, texts_in
 from lightning_memopt.device.footprint import size
 from lightning_memopt.errors import ConfigurationError, MemOptError, MemOptWarning
@@ -85,7 +86,7 @@ class Inputs:
             return []
 
     def _at(self, key: str, text: str) -> list[Path]:
-        path = on_disk(text)
+        path = local_path(text)
         if path.is_file():
             return [path]
         is_place = path.suffix if is_pattern(text) else path.is_dir() and not is_within(Path.cwd(), path)
@@ -122,14 +123,7 @@ class Inputs:
                 for name in before | now.sha256 if earlier[key].is_all else before:
                     if before.get(name) != now.sha256.get(name):
                         file = self._files[key].get(name) or f"{self._settings[key]}/{name}"
-                        how = (
-                            "no"
-                            if name not in now.sha256
-                            else "other contents in"
-                            if name in before
-                            else "the new file"
-                        )
-                        changes[f"{how} {file}"] = key
+                        changes[f"{_how_it_differs(name, before, now.sha256)} {file}"] = key
         return changes
 
     def carry_on_from(self, earlier: Mapping[str, Contents], other_settings: Container[str]) -> None:
@@ -169,13 +163,22 @@ class Inputs:
             folder, *model_files.PARTS, model_files.VOCABULARY
         )
         replaced = {folder.resolve() / name for name in names}
+        last_parts = {path.name for path in replaced}
         for key, files in self._files.items() if replaced else ():
             for file in files.values():
+                if file.name not in last_parts and not os.path.islink(file):  # noqa: PTH114, which never raises
+                    continue  # to resolve each file of a dataset would take long
                 if not replaced.isdisjoint([file.parent.resolve() / file.name, file.resolve()]):
                     raise ConfigurationError(
                         f"export_dir={export_dir} would replace {file}, which this run reads as `{key}` and needs in "
                         "order to resume. Export to another folder."
                     )
+
+
+def _how_it_differs(name: str, before: Container[str], now: Container[str]) -> str:
+    if name not in now:
+        return "no"
+    return "other contents in" if name in before else "the new file"
 
 
 def _quietly(find: Callable[[], Any]) -> Any:

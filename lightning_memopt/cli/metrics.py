@@ -8,8 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch.distributed as dist
 
-from lightning_memopt.checkpoint import folders
-from lightning_memopt.checkpoint.atomic import atomic_write
+from lightning_memopt.cli import record
 from lightning_memopt.cli.checking import guess
 from lightning_memopt.errors import ConfigurationError, listed
 
@@ -31,8 +30,7 @@ def _mean(values: list[float]) -> float:
 
 
 def write(metrics: Mapping[str, float], path: Path) -> None:
-    with folders.naming_failures(path), atomic_write(path) as file:
-        file.write(json.dumps(metrics, indent=1).encode())
+    record.write(path, json.dumps(metrics, indent=1).encode())
 
 
 def read(path: Path) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """Lets the command's settings take effect where a checkpoint would bring back the earlier ones."""
 
 import hashlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from lightning_memopt.cli.checking import leaves
 from lightning_memopt.cli.output import say
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.errors import listed
+from lightning_memopt.trainer.optimizer_state import step_scheduler
 
 Group = dict[str, Any]
 
@@ -129,7 +129,4 @@ def _reschedule(trainer: pl.Trainer, config: LRSchedulerConfig, fresh: dict[str,
     due = (trainer.global_step if config.interval == "step" else trainer.current_epoch) // config.frequency
     steps = saved["last_epoch"] - fresh["last_epoch"] if "last_epoch" in fresh and not is_new else due
     scheduler.load_state_dict(fresh)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the optimizer has not stepped
-        for _ in range(steps):
-            trainer.lightning_module.lr_scheduler_step(scheduler, None)
+    step_scheduler(trainer, scheduler, steps)

@@ -37,11 +37,10 @@ class Settings:
     def __init__(self, config: DictConfig) -> None:
         self.written = leaves(OmegaConf.to_container(config))
         sources, values = _sources(config), _values(config)
-        without = _values(_without(sources, config))  # this finds them through whatever references and resolvers
-        dependent = [key for key in values if sources and without[key] != values[key]]
+        dependent = _depending_on(sources, config, values) if sources else []
         secret = {name for key, names in sources.items() for name in names if _is_credential(name, key)}
         with environment(**dict.fromkeys(secret, "")):
-            blanked = _values(config)
+            blanked = _values(config) if secret else values
         public = {key: (blanked if self._may_be_secret(key, values[key]) else values)[key] for key in dependent}
         self.saved = _with(OmegaConf.to_container(config, resolve=True), {key: self.written[key] for key in dependent})
         self.digests = {key: digest(key, value) for key, value in public.items()}
@@ -52,11 +51,10 @@ class Settings:
             for value, text in variables_in(config).items()
             if is_distinct(value, text) or value in arguments.values()
         }
-        for key in filter(
-            self.credentials.__contains__, arguments
-        ):  # such as a short one in an address, or a decoded one
-            for text in set(texts_in(values[key])).difference(texts_in(blanked[key])):
-                self.spellings.setdefault(text, str(self.written[key]))
+        for key in arguments:
+            if key in self.credentials:  # such as a short one in an address, or a decoded one
+                for text in set(texts_in(values[key])).difference(texts_in(blanked[key])):
+                    self.spellings.setdefault(text, str(self.written[key]))
 
     def _may_be_secret(self, key: str, value: Any) -> bool:
         """A number is none, nor is a path, a name or a recipe's own setting, whatever its variable is called."""
@@ -121,11 +119,13 @@ def _values(config: DictConfig) -> dict[str, Any]:
     return values
 
 
-def _without(keys: Container[str], config: DictConfig) -> DictConfig:
+def _depending_on(sources: Container[str], config: DictConfig, values: Mapping[str, Any]) -> list[str]:
+    """Finds the settings that lose their values without `sources`, through whatever references and resolvers."""
     for key, parent, name in _places(other := copy.deepcopy(config)):
-        if key in keys:
+        if key in sources:
             parent[name] = "${no.such.key}"
-    return other
+    without = _values(other)
+    return [key for key in values if without[key] != values[key]]
 
 
 def _with(node: Any, changed: Mapping[str, Any], key: str = "") -> Any:

@@ -12,7 +12,7 @@ import platformdirs
 from filelock import FileLock
 
 from lightning_memopt.checkpoint.atomic import atomic_write
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.inputs.listing import CACHE, reading
 from lightning_memopt.waiting import waiting
@@ -22,7 +22,7 @@ _COARSEST_CLOCK = 2 * 10**9  # nanoseconds, within which a second write may leav
 
 def cache_in(cache_dir: str | Path | None) -> Path:
     """Returns the folder for all that is cached about the user's files."""
-    return on_disk(cache_dir or platformdirs.user_cache_path("lightning-memopt") / "data") / CACHE
+    return local_path(cache_dir or platformdirs.user_cache_path("lightning-memopt") / "data") / CACHE
 
 
 def fingerprints(files: Sequence[Path], cache: Path) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from zlib import error as ZlibError
 
 from lightning_memopt.checkpoint import detection
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 from lightning_memopt.errors import MemOptError
 from lightning_memopt.inputs import model_files
 
@@ -34,12 +34,12 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def is_pattern(location: str) -> bool:
-    return glob.escape(location) != location and not os.path.lexists(on_disk(location))
+    return glob.escape(location) != location and not os.path.lexists(local_path(location))
 
 
 def files_at(location: str, most: int | None = None, prefers: Callable[[Path], bool] = bool) -> list[Path]:
     """Returns a file, the matches of a pattern, or the files anywhere in a folder. They are sorted."""
-    path = on_disk(location)
+    path = local_path(location)
     files: Iterable[Path] = [path]
     if is_pattern(location):
         root = _root_of(path)
@@ -53,13 +53,13 @@ def checkpoint_files(location: str) -> list[Path]:
     """Of a folder with several steps, returns those of the one that is read. In a bucket it lists none."""
     if "://" in location:
         return []
-    found = detection.locate(on_disk(location))[1]
+    found = detection.locate(local_path(location))[1]
     return sorted(filter(Path.is_file, found.rglob("[!.]*"))) if found.is_dir() else [found]
 
 
 def names_within(location: str, files: Iterable[Path]) -> list[str]:
     """Returns the names of files at `location`, without the part that it spells out."""
-    depth = len(_root_of(on_disk(location)).absolute().parts)
+    depth = len(_root_of(local_path(location)).absolute().parts)
     return ["/".join(file.absolute().parts[depth:]) for file in files]
 
 

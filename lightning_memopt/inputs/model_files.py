@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from lightning_memopt.checkpoint.paths import on_disk
+from lightning_memopt.checkpoint.paths import local_path
 
 MANIFEST = ".exported"  # a JSON list of what the latest export wrote
 
@@ -59,5 +59,5 @@ def local_files(name: str | None, *parts: re.Pattern[str]) -> list[Path]:
     """Returns none for a name on the Hub. An adapter that was exported beside its model is no part of that."""
     if not name:
         return []
-    folder = on_disk(name)
+    folder = local_path(name)
     return [folder / each for each in sorted(names_in(folder, *parts)) if not each.startswith("adapter/")]

@@ -168,7 +168,12 @@ def _replay_schedule(trainer: Trainer, steps: int, notices: Notices) -> None:
                 name, f"The checkpoint has no state for {name}, which does not go by steps, so it starts afresh."
             )
             continue
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the optimizer has not stepped
-            for _ in range(steps // config.frequency):
-                trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
+        step_scheduler(trainer, config.scheduler, steps // config.frequency)
+
+
+def step_scheduler(trainer: Trainer, scheduler: Any, steps: int) -> None:
+    """Moves it on without its optimizer."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the optimizer has not stepped
+        for _ in range(steps):
+            trainer.lightning_module.lr_scheduler_step(scheduler, None)

@@ -305,7 +305,8 @@ def test_an_export_replaces_an_earlier_one_and_keeps_other_files():
     trainer.fit(model, TextData("my text.txt"))
     torch.testing.assert_close(exported(AutoModelForCausalLM).state_dict(), model.net.state_dict())
     assert not Path("exported/model.safetensors.index.json").exists()
-    assert Path("exported/notes.txt").read_text() == "mine" and not list(Path("exported").glob(".*partial"))
+    assert Path("exported/notes.txt").read_text() == "mine"
+    assert [path.name for path in Path("exported").glob(".*")] == [".exported"]
 
 
 @pytest.mark.slow
