@@ -38,6 +38,10 @@ class StorageError(CheckpointError):
     """The disk or the store has failed, which says nothing about the checkpoint."""
 
 
+class UnknownCheckpointError(CheckpointError):
+    """A checkpoint may well be whole, but its files do not show what they mean."""
+
+
 class UntrustedCheckpointError(CheckpointError, pickle.UnpicklingError):
     """A checkpoint holds objects that only unpickling would restore, and the user has not said to trust it."""
 

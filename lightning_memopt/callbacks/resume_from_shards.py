@@ -10,28 +10,18 @@ from typing import Any
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import CallbackBase, LightningModule, Trainer
-from lightning_memopt.callbacks.pretrained_names import PretrainedNames
 from lightning_memopt.checkpoint import frozen, objects, open_checkpoint
-from lightning_memopt.checkpoint.formats import huggingface_trainer
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
 from lightning_memopt.checkpoint.hints import Splits
-from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
-from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.paths import as_path, is_local
-from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
-from lightning_memopt.errors import CheckpointError, ConfigurationError, Notices, listed
+from lightning_memopt.errors import CheckpointError, ConfigurationError, Notices
 from lightning_memopt.optim.parameters import load_states
 from lightning_memopt.trainer import load, verifying
+from lightning_memopt.trainer.foreign import Fitter, KeyMap
 from lightning_memopt.trainer.optimizer_state import FullShape, restore_optimizers
 from lightning_memopt.trainer.strategy import StrategyMixin
 
-KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
-
 _HOW_TO_ALLOW = "If you trust these classes, give them to `torch.serialization.add_safe_globals`."
-_OF_A_SUBMODULE = (
-    *(huggingface_trainer.TRAINER, huggingface_trainer.ACCELERATE),
-    *("safetensors", "sharded safetensors", "state dict", "sharded state dict"),
-)
 
 
 class ResumeFromShardsMixin(CallbackBase):
@@ -48,7 +38,7 @@ class ResumeFromShardsMixin(CallbackBase):
         optimizer: Also take the optimizer's state, the step count and the schedule's position. With `False` the
             run starts at step 0 from the weights alone.
         may_lack: Globs over the model's names, for tensors that keep their values if the checkpoint has none.
-        splits: As for `open_checkpoint`, like `megatron_args`.
+        splits: As for `open_checkpoint`, like `megatron_args` and `model_key`.
     """
 
     def __init__(
@@ -60,12 +50,13 @@ class ResumeFromShardsMixin(CallbackBase):
         may_lack: Sequence[str] = (),
         splits: Splits | None = None,
         megatron_args: Mapping[str, Any] | None = None,
+        model_key: str | None = None,
     ) -> None:
         if not (key_map is None or isinstance(key_map, Mapping) or callable(key_map)):
             raise ConfigurationError(f"key_map={key_map!r} is not valid. Give a dict of prefixes, or a function.")
         self._path, self._key_map, self._takes_optimizer = path, key_map, optimizer
         self._may_lack = [may_lack] if isinstance(may_lack, str) else list(may_lack)
-        self._open = partial(open_checkpoint, path, splits=splits, megatron_args=megatron_args)
+        self._open = partial(open_checkpoint, path, splits=splits, megatron_args=megatron_args, model_key=model_key)
         self._notices = Notices()
         self._overrides = ExitStack()
 
@@ -123,8 +114,8 @@ class ResumeFromShardsMixin(CallbackBase):
             verifying.ahead(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
         kept = ("lr_schedulers", "MixedPrecision") if takes_optimizer else ()
         objects.restore_state(state, path, trusted=False, keys=kept, advice=_HOW_TO_ALLOW)
-        state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state, model), self._rename)
-        state, base = self._placed(state, model) if state.format in _OF_A_SUBMODULE else (state, [])
+        fitter = Fitter(model, _full_shape(strategy), self._notices, self._key_map)
+        state, base = fitter.fitted(state)
         left_out = frozen.left_out(state.trainer)
         if not takes_optimizer:
             state = replace(state, step=0, trainer={})
@@ -133,70 +124,15 @@ class ResumeFromShardsMixin(CallbackBase):
         state.trainer = {key: state.trainer[key] for key in kept if key in state.trainer}
         checkpoint = load.as_lazy_checkpoint(state)
 
-        left_out = {renamed: value for name, value in left_out.items() if (renamed := self._rename(name))}
+        left_out = {renamed: value for name, value in left_out.items() if (renamed := fitter.rename(name))}
         checkpoint["state_dict"] = load.with_ties(model, checkpoint["state_dict"])
         lacking = [name for name in model.state_dict() if any(fnmatchcase(name, glob) for glob in self._may_lack)]
         load.require_fitting(model, checkpoint["state_dict"], _full_shape(strategy), {*lacking, *left_out, *base})
         lightning_format.note(checkpoint, frozen=left_out)
         return checkpoint
 
-    def _placed(self, state: LogicalState, model: LightningModule) -> tuple[LogicalState, list[str]]:
-        """Also returns the base model's tensors, if the checkpoint is an adapter's and so leaves them out."""
-        known = PretrainedNames(model)
-        prefix = known.prefix_for(state.weights) if self._key_map is None else ""
-        base = known.base_of([prefix + name for name in state.weights])
-        return _renamed(state, lambda name: known.with_adapter_name(prefix + name)), base
-
-    def _from_megatron(self, state: LogicalState, model: LightningModule) -> LogicalState:
-        pretrained = fitting.pretrained_models(model)
-        if not pretrained:
-            embeddings = {self._rename(name) for name in state.weights if names.EMBEDDING.fullmatch(name)}
-            live = [weight for name, weight in model.named_parameters() if name in embeddings]
-            return fitting.with_vocabulary(state, _full_shape(model.trainer.strategy)(live[0])[0]) if live else state
-        probe = next(iter(huggingface.converted(state)[0].weights))
-        chosen = [prefix for prefix in pretrained if self._key_map is None or self._rename(probe) == prefix + probe]
-        if len(chosen) != 1:  # `key_map` has to sort it out
-            return huggingface.converted(state)[0]
-        [prefix] = chosen
-        live_config = pretrained[prefix].config.to_dict()
-        state, config = huggingface.converted(fitting.with_vocabulary(state, live_config["vocab_size"]))
-        for difference in fitting.compare_configs(config, live_config):
-            self._notices.say(difference, f"The model has {difference}, so it computes something else.")
-        return _renamed(state, lambda name: prefix + name) if self._key_map is None else state
-
-    def _rename(self, name: str) -> str | None:
-        if callable(self._key_map):
-            return self._key_map(name)
-        prefixes = [prefix for prefix in self._key_map or () if name.startswith(prefix)]
-        if not self._key_map or not prefixes:
-            return name
-        replacement = self._key_map[prefix := max(prefixes, key=len)]
-        return None if replacement is None else replacement + name.removeprefix(prefix)
-
 
 def _full_shape(strategy: object) -> FullShape:
     if isinstance(strategy, StrategyMixin):
         return strategy._full_shape
     return lambda tensor: getattr(tensor, "ds_shape", tensor.shape)  # under Lightning's DeepSpeedStrategy
-
-
-def _renamed(state: LogicalState, rename: Callable[[str], str | None]) -> LogicalState:
-    def keys(entries: Mapping[str, Any]) -> dict[str, Any]:
-        renamed: dict[str, Any] = {}
-        for name, value in entries.items():
-            if (new := rename(name)) is not None and renamed.setdefault(new, value) != value:
-                raise CheckpointError(
-                    f"`key_map` gives the name {new} to {listed(n for n in entries if rename(n) == new)}."
-                )
-        return renamed
-
-    optimizers = [
-        OptimizerState(
-            [{**group, "params": list(keys(dict.fromkeys(group["params"])))} for group in saved.groups],
-            keys(saved.state),
-        )
-        if saved.has_names
-        else saved
-        for saved in state.optimizers
-    ]
-    return replace(state, weights=keys(state.weights), extra_state=keys(state.extra_state), optimizers=optimizers)

@@ -3,7 +3,8 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from lightning_memopt.checkpoint import checksums, folders, parameter_order, torch_writer
 from lightning_memopt.checkpoint.atomic import atomic_write
+from lightning_memopt.checkpoint.description import describing
 from lightning_memopt.checkpoint.detection import open_checkpoint
 from lightning_memopt.checkpoint.formats import deepspeed_universal, lightning, safetensors
 from lightning_memopt.checkpoint.formats.universal_writer import Universal
@@ -37,6 +39,7 @@ def aggregate(
     optimizer: bool = True,
     splits: Splits | None = None,
     megatron_args: Mapping[str, Any] | None = None,
+    model_key: str | None = None,
     force: bool = False,
     progress: bool = False,
 ) -> None:
@@ -48,7 +51,7 @@ def aggregate(
         to: `"huggingface"` writes a Megatron model as a folder that `from_pretrained` opens. `"deepspeed"` writes
             any checkpoint as a Universal one, which DeepSpeed's engine resumes.
         dtype: Casts the floating-point weights. Optimizer state keeps its precision.
-        optimizer: As for `open_checkpoint`, like `splits` and `megatron_args`.
+        optimizer: As for `open_checkpoint`, like `splits`, `megatron_args` and `model_key`.
         force: Replace `destination` if it exists.
         progress: Show a progress bar.
     """
@@ -60,36 +63,51 @@ def aggregate(
             folders.require_replaceable(destination, _MARKERS[to], as_path(source), force=force)
         else:
             _require_free_file(destination, force=force)
-    if to == "deepspeed":
-        if dtype is not None:
-            raise CheckpointError("A Universal checkpoint is in float32, so it takes no dtype.")
-        state = open_checkpoint(source, optimizer=optimizer, splits=splits, megatron_args=megatron_args)
-        _write_universal(state, as_path(source), destination, progress=progress)
-        return
+    if dtype is not None and to == "deepspeed":
+        raise CheckpointError("A Universal checkpoint is in float32, so it takes no dtype.")
     if dtype is not None and not getattr(dtype, "is_floating_point", False):
         raise CheckpointError(f"dtype={dtype!r} is not a floating-point torch.dtype.")
-    weights_alone = bool(to) or destination.suffix == safetensors.SUFFIX
-    state = open_checkpoint(
-        source, optimizer=optimizer and not weights_alone, splits=splits, megatron_args=megatron_args
-    )
-    state, config = huggingface.converted(state) if to else (state, None)
-    if dtype is not None:
-        cast = {tensor: Cast(tensor, dtype) for tensor in state.weights.values() if tensor.dtype.is_floating_point}
-        state = replace(state, weights={name: cast.get(tensor, tensor) for name, tensor in state.weights.items()})
-    warn_of_omissions(state, weights_alone=weights_alone)
-    total = sum(tensor.nbytes for tensor in (state.weights.values() if weights_alone else state.tensors()))
-    with _bar(total, destination, progress) as bar:
-        if config:
-            _write_pretrained(state, config, destination, bar.update)
-        else:
-            write(state, destination, bar.update)
+    weights_alone = to == "huggingface" or (not to and destination.suffix == safetensors.SUFFIX)
+    hints = {"splits": splits, "megatron_args": megatron_args, "model_key": model_key}
+    with opened(source, optimizer=optimizer and not weights_alone, **hints) as state:
+        if to == "deepspeed":
+            _write_universal(state, as_path(source), destination, progress=progress)
+            return
+        state, config = huggingface.converted(state) if to else (state, None)
+        if dtype is not None:
+            cast = {tensor: Cast(tensor, dtype) for tensor in state.weights.values() if tensor.dtype.is_floating_point}
+            state = replace(state, weights={name: cast.get(tensor, tensor) for name, tensor in state.weights.items()})
+        warn_of_omissions(state, weights_alone=weights_alone)
+        total = sum(tensor.nbytes for tensor in (state.weights.values() if weights_alone else state.tensors()))
+        with _bar(total, destination, progress) as bar:
+            if config:
+                _write_pretrained(state, config, destination, bar.update)
+            else:
+                write(state, destination, bar.update)
 
 
 def huggingface_config(
     source: str | os.PathLike[str], *, megatron_args: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """The Hugging Face configuration of the model in a Megatron checkpoint. No weight is read."""
-    return huggingface.converted(open_checkpoint(source, optimizer=False, megatron_args=megatron_args))[1]
+    with opened(source, optimizer=False, megatron_args=megatron_args) as state:
+        state, config = huggingface.converted(state)
+    for message in state.caveats:
+        warnings.warn(message, MemOptWarning, stacklevel=2)
+    return config
+
+
+@contextmanager
+def opened(source: str | os.PathLike[str], **options: Any) -> Iterator[LogicalState]:
+    """Opens the source of a conversion, which must have weights, and names it if the conversion trips over it."""
+    state = open_checkpoint(source, **options)
+    if not state.weights:
+        unread = state.unread_weights + state.absent
+        raise CheckpointError(
+            f"{source} holds no weights{f' that can be read, of {listed(unread)}' if unread else ''}."
+        )
+    with describing(as_path(source)):
+        yield state
 
 
 def _require_free_file(destination: Path, *, force: bool) -> None:
@@ -158,13 +176,19 @@ def _unused_checksums(state: LogicalState) -> list[checksums.Checksum]:
 
 
 def warn_of_omissions(state: LogicalState, *, weights_alone: bool) -> None:
-    messages = []
+    messages = state.all_caveats
+    if state.unread_weights:
+        messages.append(
+            f"{listed(state.unread_weights)} is left out: a sparse, quantized or wrapped tensor is not unpickled."
+        )
     if state.absent:
         messages.append(f"The checkpoint's files do not hold {listed(state.absent)}, which the model had.")
     if (args := Args.of_state(state)) is not None and not args.get("vocab_size"):
         messages.append(vocabulary.UNKNOWN_SIZE)
-    if weights_alone and state.extra_state:
-        messages.append(f"safetensors holds only tensors, so {listed(state.extra_state)} is left out.")
+    if weights_alone and (others := [name for name in state.extra_state if name not in state.unread_weights]):
+        messages.append(f"safetensors holds only tensors, so {listed(others)} is left out.")
+    if weights_alone and (others := state.other_tensors):
+        messages.append(f"Only the model's weights are written, so the tensors under {listed(others)} are left out.")
     if not weights_alone and state._classes_in_configs:
         messages.append(
             f"The hyper-parameters name {listed(state._classes_in_configs)}, so their configs become dicts and lists, "

@@ -15,9 +15,10 @@ from typing import IO, Any
 from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32, crc32_combine
 from lightning_memopt.checkpoint.files import FileRange, checked_size
 from lightning_memopt.checkpoint.paths import is_local
-from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, UnknownCheckpointError, listed
 
 MAGIC = b"PK\x03\x04"
+PICKLE = "data.pkl"
 
 _SEGMENTS = "checksums.json"
 _ALIGNMENT = 64  # lets `torch.load(mmap=True)` use the data in place
@@ -38,12 +39,14 @@ class Reader:
 
     def __init__(self, window: FileRange) -> None:
         self._path, self._window, self._start, self._length = window.path, window, window.start, window.length
-        entries = {entry.filename.partition("/")[2]: entry for entry in zipfile.ZipFile(window).infolist()}
+        listing = zipfile.ZipFile(window).infolist()
+        entries = {entry.filename.partition("/")[2]: entry for entry in listing}
         self._next_header = dict(pairwise(sorted(entry.header_offset for entry in entries.values())))
-        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries.values()):
-            raise CheckpointError("it is a compressed archive, which `torch.save` does not write.")
+        if any(entry.compress_type == zipfile.ZIP_DEFLATED for entry in listing) or PICKLE not in entries:
+            names = listed(entry.filename for entry in listing) or "nothing"
+            raise UnknownCheckpointError(f"it is not laid out as `torch.save` writes it, but an archive of {names}.")
         # They are all zero after `torch.serialization.set_crc32_options(False)`.
-        self._has_checksums = any(entry.CRC for entry in entries.values())
+        self.has_checksums = any(entry.CRC for entry in entries.values())
         self.contents = {name: self._read(entry) for name, entry in entries.items() if not name.startswith("data/")}
         segments = json.loads(self.contents.get(_SEGMENTS, "{}"))
         checksums = Checksums.current()
@@ -57,7 +60,8 @@ class Reader:
         self._window.seek(entry.header_offset)
         magic, *lengths = struct.unpack("<4s22xHH", self._window.read(30))  # of the name and of the padding
         is_empty_to_torch = entry.external_attr & _IS_FOLDER and not entry.is_dir()
-        if magic != MAGIC or entry.compress_size != entry.file_size or is_empty_to_torch:
+        is_stored = entry.compress_type == zipfile.ZIP_STORED and entry.compress_size == entry.file_size
+        if magic != MAGIC or not is_stored or is_empty_to_torch:
             raise DamagedCheckpointError(f"{self._path} is damaged in the header of {entry.filename}.")
         if (offset := entry.header_offset + 30 + sum(lengths)) + entry.file_size > self._length:
             raise CheckpointError("it is truncated.")
@@ -68,7 +72,7 @@ class Reader:
 
         The checksum proves the result. On a disk the header is read, since `torch.load` may go by it.
         """
-        if is_local(self._path) or not self._has_checksums or entry.header_offset not in self._next_header:
+        if is_local(self._path) or not self.has_checksums or entry.header_offset not in self._next_header:
             return None
         end = min(self._next_header[entry.header_offset], self._length)
         gaps = (16, 24) if entry.flag_bits & _HAS_DESCRIPTOR else (0,)
@@ -78,13 +82,13 @@ class Reader:
     def _read(self, entry: zipfile.ZipInfo) -> bytes:
         self._window.seek(self._offset(entry))
         data = self._window.read(entry.file_size)
-        if self._has_checksums and crc32(data) != entry.CRC:
+        if self.has_checksums and crc32(data) != entry.CRC:
             raise DamagedCheckpointError(f"{self._path} is damaged: the checksum is wrong for {entry.filename}.")
         return data
 
     def _record(self, entry: zipfile.ZipInfo, segments: Any, checksums: Checksums) -> Record:
         offset = self._start + (self._inferred_offset(entry) or self._offset(entry))
-        if not self._has_checksums:
+        if not self.has_checksums:
             return Record(offset, entry.file_size)
         parts = [(length, int(crc, 16)) for length, crc in segments] if segments else [(entry.file_size, entry.CRC)]
         lengths, crcs = zip(*parts, strict=True)

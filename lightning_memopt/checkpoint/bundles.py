@@ -18,6 +18,7 @@ class Bundle:
     state: Mapping[str, Any] = field(default_factory=dict)  # as in `OptimizerState`
     settings: Mapping[str, Any] | None = None  # of its group, if an optimizer has it
     origin: str = ""  # its file, for messages
+    caveat: str = ""  # on settings of its group that could not be read
 
     def map(self, change: Callable[[StoredTensor], StoredTensor]) -> "Bundle":
         state = {key: change(value) if isinstance(value, StoredTensor) else value for key, value in self.state.items()}
@@ -88,7 +89,11 @@ def with_bundles(state: LogicalState, bundles: Mapping[str, Bundle]) -> LogicalS
         if bundle.state
     }
     weights = {name: bundle.weight for name, bundle in bundles.items()}
-    return replace(state, weights=weights, optimizers=[OptimizerState(groups, moments)] if groups else [])
+    caveats = [caveat for optimizer in state.optimizers for caveat in optimizer.caveats]
+    caveats = list(dict.fromkeys(caveats + [bundle.caveat for bundle in bundles.values() if bundle.caveat]))
+    return replace(
+        state, weights=weights, optimizers=[OptimizerState(groups, moments, True, caveats)] if groups else []
+    )
 
 
 def scalars(state: Mapping[str, Any]) -> dict[str, str | None]:

@@ -15,11 +15,13 @@ from zipfile import BadZipFile
 from lightning_memopt.checkpoint.paths import Url
 from lightning_memopt.errors import (
     CheckpointError,
-    ConfigurationError,
     DamagedCheckpointError,
+    MemOptError,
     MissingCheckpointError,
     StorageError,
+    UnknownCheckpointError,
     listed,
+    summary,
 )
 
 REQUEST_BYTES = 1 << 23  # the most that one request asks of a store
@@ -28,8 +30,8 @@ _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 11, 1 << 20  # the first holds either end of
 _ABOUT_THE_CHECKPOINT = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _MAX_DIMENSIONS = 64
 _MAX_ELEMENTS = 1 << 56
-# What parsing raises when a file is not what its name or its first bytes promised.
-_MALFORMED: tuple[type[Exception], ...] = (
+# What a parser raises on bytes or on a structure that it does not expect.
+_UNEXPECTED: tuple[type[Exception], ...] = (
     ArithmeticError,
     AttributeError,
     BadZipFile,
@@ -48,20 +50,51 @@ class _Named(CheckpointError):
     """Already says which file it is about."""
 
 
+class UnexpectedLayout(_Named, UnknownCheckpointError):
+    """A file or folder lacks what its reader looks for."""
+
+    path: Path | None = None
+
+
+@contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Names `path` if what was read from it turns out to have an entry of an unexpected kind, or to lack one."""
+    try:
+        yield
+    except MemOptError:
+        raise
+    except _UNEXPECTED as error:
+        unexpected = UnexpectedLayout(f"{path} is not laid out as its format should be ({summary(error)}).")
+        unexpected.path = path
+        raise unexpected from error
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns whatever goes wrong while making sense of `path` into an error that names it."""
     try:
-        yield
-    except (_Named, DamagedCheckpointError, MissingCheckpointError, StorageError, ConfigurationError):
+        with interpreting(path):
+            yield
+    except (_Named, DamagedCheckpointError, MissingCheckpointError, StorageError):
         raise
     except CheckpointError as error:
-        raise _Named(f"{path} cannot be read: {error}") from error
+        kind = UnexpectedLayout if isinstance(error, UnknownCheckpointError) else _Named
+        raise kind(f"{path} cannot be read: {error}") from error
     except OSError as error:
-        kind = _Named if error.errno in _ABOUT_THE_CHECKPOINT else StorageError
-        raise kind(f"{error.filename or path} cannot be read: {error.strerror or error}") from error
-    except _MALFORMED as error:
-        raise _Named(f"{path} is truncated or damaged ({type(error).__name__}: {error})") from error
+        failure = _Named if error.errno in _ABOUT_THE_CHECKPOINT else StorageError
+        raise failure(f"{error.filename or path} cannot be read: {error.strerror or error}") from error
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """As `reading`, for the step from bytes to data. Only there does a parser's failure show damage."""
+    with reading(path):
+        try:
+            yield
+        except MemOptError:
+            raise
+        except _UNEXPECTED as error:
+            raise _Named(f"{path} is truncated or damaged ({summary(error)})") from error
 
 
 def inside(folder: Path, relative: str) -> Path:
@@ -73,7 +106,7 @@ def inside(folder: Path, relative: str) -> Path:
 
 
 def read_json(path: Path) -> Any:
-    with reading(path):
+    with decoding(path):
         return json.loads(path.read_bytes())
 
 

@@ -1,4 +1,4 @@
-"""What the user knows about a tensor-parallel checkpoint and its files do not say."""
+"""What the user knows about a checkpoint and its files do not say."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -13,6 +13,8 @@ from lightning_memopt.errors import CheckpointError, ConfigurationError, listed
 Rule = Split | Literal["replicated", "first"]
 Splits = Mapping[str, str | int]
 
+WEIGHTS_ALONE = "Pass --no-optimizer, or optimizer=False, to take the weights alone."
+
 _SYNTAX = "a dimension such as 0 or -1, one with its fused parts such as 0:1,1, `replicated` or `first`"
 
 
@@ -20,13 +22,20 @@ _SYNTAX = "a dimension such as 0 or -1, one with its fused parts such as 0:1,1, 
 class Hints:
     rules: dict[str, Rule] = field(default_factory=dict)
     args: dict[str, Any] = field(default_factory=dict)
+    model_key: str | None = None
+    needs_optimizer: bool = True
 
     @classmethod
-    def of(cls, splits: Splits | None, megatron_args: Mapping[str, Any] | None) -> "Hints":
+    def of(
+        cls, splits: Splits | None, megatron_args: Mapping[str, Any] | None, model_key: str | None = None
+    ) -> "Hints":
         for option, value in (("splits", splits), ("megatron_args", megatron_args)):
             if not isinstance(value, Mapping | None):
                 raise ConfigurationError(f"{option}={value!r} is not a dict.")
-        return cls({glob: _parsed(glob, rule) for glob, rule in (splits or {}).items()}, dict(megatron_args or {}))
+        if not isinstance(model_key, str | None):
+            raise ConfigurationError(f"model_key={model_key!r} is not a string.")
+        rules = {glob: _parsed(glob, rule) for glob, rule in (splits or {}).items()}
+        return cls(rules, dict(megatron_args or {}), model_key)
 
     def rule(self, name: str, shape: Sequence[int], known: Rule | None) -> Rule:
         """The user's first rule that fits `name`, else the `known` one."""

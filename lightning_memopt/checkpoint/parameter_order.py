@@ -11,7 +11,7 @@ from torch import nn
 from lightning_memopt._compat import importing
 from lightning_memopt.checkpoint import detection, positions
 from lightning_memopt.checkpoint.files import inside, read_json
-from lightning_memopt.checkpoint.formats import huggingface_trainer
+from lightning_memopt.checkpoint.formats import huggingface_trainer, per_rank, torch_file
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, MemOptWarning, summary
 
@@ -27,7 +27,7 @@ def with_names(state: LogicalState, source: Path) -> LogicalState:
     try:
         if state.format in (huggingface_trainer.TRAINER, huggingface_trainer.ACCELERATE):
             state, names = _by_configuration(state, slots, detection.locate(source)[1])
-        elif "loops" in state.trainer:
+        elif "loops" in state.trainer or state.format in (per_rank.FORMAT, torch_file.FORMAT):
             names = _by_state_dict(state, slots)
         else:  # such as a merge of safetensors, which sorts them
             raise CheckpointError("Lightning did not write it, so its weights may not be in the model's order")

@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_memopt.checkpoint import detection, folders, torch_writer
-from lightning_memopt.checkpoint.aggregation import warn_of_omissions
+from lightning_memopt.checkpoint import folders, torch_writer
+from lightning_memopt.checkpoint.aggregation import opened, warn_of_omissions
 from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.bundles import bundled
 from lightning_memopt.checkpoint.formats import megatron_ranks, megatron_writer
@@ -46,12 +46,12 @@ def reshard(
     destination = as_path(destination)
     with folders.naming_failures(destination):
         folders.require_replaceable(destination, megatron_ranks.TRACKER, as_path(source), force=force)
-    state = detection.open_checkpoint(source, optimizer=optimizer, splits=splits, megatron_args=megatron_args)
-    if (args := Args.of_state(state)) is None:
-        raise CheckpointError(f"{source} is not from Megatron, and only Megatron's models can be resharded.")
-    model = bundled(state.weights, state.optimizers)
-    files = dict(megatron_writer.rank_files(model, state.trainer, args, tp, pp, Hints.of(splits, None)))
-    warn_of_omissions(state, weights_alone=False)
+    with opened(source, optimizer=optimizer, splits=splits, megatron_args=megatron_args) as state:
+        if (args := Args.of_state(state)) is None:
+            raise CheckpointError(f"{source} is not from Megatron, and only Megatron's models can be resharded.")
+        model = bundled(state.weights, state.optimizers)
+        files = dict(megatron_writer.rank_files(model, state.trainer, args, tp, pp, Hints.of(splits, None)))
+        warn_of_omissions(state, weights_alone=False)
 
     iteration = str(state.step or "release")  # Megatron takes no iteration 0
     with folders.atomic_folder(destination, megatron_ranks.TRACKER) as staged, state._checksums.deferred():

@@ -1,15 +1,17 @@
 """The logical state: what a checkpoint means, whatever its layout."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_memopt.checkpoint import configs
 from lightning_memopt.checkpoint.checksums import Checksums
-from lightning_memopt.checkpoint.plain import Simplifier, classes_in, loaded
+from lightning_memopt.checkpoint.plain import Simplifier, classes_in, loaded, mapped
 from lightning_memopt.checkpoint.tensors import StoredTensor
+from lightning_memopt.checkpoint.torch_reader import is_tensor
 
 OWN_KEY, LOST_OBJECTS = "memopt", "lost_objects"
 
@@ -28,6 +30,7 @@ class OptimizerState:
     groups: list[dict[str, Any]]
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
     has_names: bool = True  # else the names are "#0", "#1" and so on: plain Lightning stores only positions
+    caveats: list[str] = field(default_factory=list)  # sentences on settings that could not be read
 
     @property
     def names(self) -> list[list[str]]:
@@ -49,6 +52,7 @@ class LogicalState:
         extra_state: Entries of the state dict that are no tensors.
         unknown_objects: By key of `trainer`, the classes of pickled objects that were replaced by their names.
         unread_optimizer: Why optimizer state that the files hold cannot be given to the parameters.
+        caveats: Sentences on what the reader has left out, or has had to choose.
     """
 
     format: str
@@ -61,6 +65,7 @@ class LogicalState:
     extra_state: dict[str, Any] = field(default_factory=dict)
     unknown_objects: dict[str, list[str]] = field(default_factory=dict)
     unread_optimizer: str | None = None
+    caveats: list[str] = field(default_factory=list)
     _as_read: Any = field(default=None, repr=False, compare=False)  # `trainer`, `extra_state` and the optimizers
     _configs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # entries of `trainer`, as read
     _classes_in_configs: list[str] = field(default_factory=list, repr=False, compare=False)  # besides OmegaConf's
@@ -69,8 +74,8 @@ class LogicalState:
     @classmethod
     def of(cls, format: str, state_dict: Mapping[str, Any], trainer: Mapping[str, Any], **rest: Any) -> "LogicalState":
         """From what was unpickled."""
-        weights = {name: value for name, value in state_dict.items() if isinstance(value, StoredTensor)}
-        extra_state = {name: value for name, value in state_dict.items() if name not in weights}
+        weights = {str(name): value for name, value in state_dict.items() if isinstance(value, StoredTensor)}
+        extra_state = {str(name): value for name, value in state_dict.items() if str(name) not in weights}
         state = cls(format, weights, trainer=dict(trainer), extra_state=extra_state, **rest)
         if state.step is None and type(state.trainer.get("global_step")) is int:
             state.step = state.trainer["global_step"]
@@ -101,6 +106,28 @@ class LogicalState:
         owners = {name: first.setdefault(tensor, name) for name, tensor in self.weights.items() if tensor.numel}
         return {name: owner for name, owner in owners.items() if name != owner}
 
+    @property
+    def all_caveats(self) -> list[str]:
+        return [*self.caveats, *(caveat for optimizer in self.optimizers for caveat in optimizer.caveats)]
+
+    @property
+    def unread_weights(self) -> list[str]:
+        """Tensors of a kind that only unpickling restores, such as sparse or quantized ones."""
+        return [name for name, value in self._as_read[1].items() if is_tensor(value)] if self._as_read else []
+
+    @property
+    def other_tensors(self) -> list[str]:
+        """The keys of `trainer` that may hold weights too, such as a moving average."""
+        found: dict[str, None] = {}
+
+        def note(key: str, value: Any) -> None:
+            if isinstance(value, StoredTensor) and value.numel > 1 and value.dtype.is_floating_point:
+                found[str(key)] = None
+
+        for key in self.trainer:
+            mapped(self.trainer[key] if key not in (OWN_KEY, "loops") else None, partial(note, key))
+        return list(found)
+
     def tensors(self) -> Iterator[StoredTensor]:
         """Every weight and moment, each tie once."""
         yield from dict.fromkeys(self.weights.values())
@@ -114,3 +141,9 @@ def step_count(value: Any) -> torch.Tensor:
     if isinstance(value, StoredTensor) and value.numel != 1:
         raise ValueError("a step count is not a number")
     return torch.tensor(float(loaded(value)), dtype=torch.float32, device="cpu")
+
+
+def steps_taken(optimizers: Sequence[OptimizerState]) -> int | None:
+    """Adds up the optimizers' steps, as Lightning's `global_step` does."""
+    counts = [[entries["step"] for entries in saved.state.values() if "step" in entries] for saved in optimizers]
+    return sum(int(max(map(step_count, steps))) for steps in counts if steps) if any(counts) else None

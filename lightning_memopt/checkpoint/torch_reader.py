@@ -11,9 +11,10 @@ from typing import IO, Any, cast
 import torch
 
 from lightning_memopt.checkpoint import archive, unpickling
-from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size, reading
+from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size, decoding, reading
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, Strided
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.checkpoint.unpickling import StandIn
+from lightning_memopt.errors import CheckpointError, UnknownCheckpointError
 
 ZIP_MAGIC = archive.MAGIC
 _HEAD = 32
@@ -56,7 +57,7 @@ def is_torch_file(path: Path) -> bool:
 
 def load(path: Path, start: int = 0, length: int | None = None, size: int | None = None) -> Any:
     """The saved object, with `StoredTensor`s for tensors. The other arguments pick a file within a file."""
-    with reading(path):
+    with decoding(path):
         window = FileRange(path, start, length, size)
         head = window.read(_HEAD)
         window.seek(0)
@@ -64,20 +65,31 @@ def load(path: Path, start: int = 0, length: int | None = None, size: int | None
             return _load_zip(window)
         if _LEGACY_MAGIC in head:
             return _load_legacy(path, cast(IO[bytes], window), start, window.length)
-        raise CheckpointError("it is truncated, or was not written by `torch.save`.")
+        if (
+            length is not None or not head.strip(b"\0") or ZIP_MAGIC.startswith(head)
+        ):  # where it must be one, or is blank
+            raise CheckpointError("it is truncated or damaged.")
+        raise UnknownCheckpointError(f"it was not written by `torch.save`, and begins with {head!r}.")
 
 
 def open_archive(path: Path) -> archive.Reader:
     """Finds the records and their checksums, and unpickles nothing."""
-    with reading(path):
+    with decoding(path):
         return archive.Reader(FileRange(path))
+
+
+def is_tensor(value: Any) -> bool:
+    """Also for the kinds that stay stand-ins: sparse, quantized and meta tensors, and wrappers such as DTensor."""
+    return isinstance(value, StoredTensor) or (isinstance(value, StandIn) and "._rebuild_" in value.name)
 
 
 def _load_zip(window: FileRange) -> Any:
     records = archive.Reader(window)
     if records.contents.get("byteorder", b"little") != b"little":
-        raise CheckpointError("it was written on a big-endian machine.")
-    return _unpickle(window.path, io.BytesIO(records.contents["data.pkl"]), lambda key, dtype: records.tensors[key])
+        raise UnknownCheckpointError("it was written on a big-endian machine.")
+    with (reading if records.has_checksums else decoding)(window.path):
+        pickled = io.BytesIO(records.contents[archive.PICKLE])
+        return _unpickle(window.path, pickled, lambda key, dtype: records.tensors[key])
 
 
 def _load_legacy(path: Path, window: IO[bytes], start: int, length: int) -> Any:
@@ -141,6 +153,6 @@ def _unpickle(path: Path, pickled: IO[bytes], locate: Callable[[str, torch.dtype
     }
     # A tensor with attributes of its own, as DeepSpeed's partitions have.
     builders["torch._tensor._rebuild_from_type_v2"] = builders["torch._tensor._rebuild_from_type"] = (
-        lambda rebuild, kind, args, state: builders[rebuild.name](*args)
+        lambda rebuild, kind, args, state: builders[rebuild.name](*args) if rebuild.name in builders else None
     )
     return unpickling.load(pickled, builders, CONSTANTS, persistent)

@@ -89,7 +89,10 @@ def load(
     constants: Mapping[str, Any] | None = None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`builders` and `constants` say what our own code makes of known names. Any other object is a `StandIn`."""
+    """`builders` and `constants` say what our own code makes of known names.
+
+    Any other object is a `StandIn`, as is one for which its builder returns None.
+    """
     machine = _Machine({**_BUILDERS, **(builders or {})}, constants or {}, persistent)
     count = 0
     for count, (opcode, argument, _) in enumerate(pickletools.genops(file), 1):  # noqa: B007
@@ -153,9 +156,9 @@ class _Machine:
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 kwargs = stack.pop() if name == "NEWOBJ_EX" else None
                 maker, args = self._pop(2)
-                builder = self._builders.get(maker.name)
+                built = builder(*args) if (builder := self._builders.get(maker.name)) else None
                 stack.append(
-                    builder(*args) if builder else StandIn(maker.name, args, maker=maker, opcode=name, kwargs=kwargs)
+                    StandIn(maker.name, args, maker=maker, opcode=name, kwargs=kwargs) if built is None else built
                 )
             case "BUILD":
                 state = stack.pop()

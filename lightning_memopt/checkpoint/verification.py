@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_memopt.checkpoint import archive, checksums, detection, folders, naming, torch_reader
 from lightning_memopt.checkpoint.checksums import Checksum, Checksums
 from lightning_memopt.checkpoint.files import inside, reading, starts_with
-from lightning_memopt.checkpoint.formats import dcp, lightning
+from lightning_memopt.checkpoint.formats import dcp, torch_file
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.errors import CheckpointError, MemOptError, StorageError
@@ -29,7 +29,7 @@ def verify(path: Path, state: LogicalState) -> None:
 
 def _open_the_rest(folder: Path, opened: set[Path]) -> None:
     """A reader passes over what it has no use for, such as Megatron's random states."""
-    if (folder / dcp.METADATA).exists():
+    if dcp.wrote(folder):
         index = dcp.Index(folder)
         for key, corner in index.places:
             index.load(key, corner)
@@ -51,7 +51,7 @@ def naming_tensors_of(path: Path) -> Checksums:
     def tensors_in(checksum: Checksum) -> list[str]:
         state = None
         with suppress(CheckpointError), reading(path), Checksums().collecting():
-            state = lightning.read(path)
+            state = torch_file.read(path, Hints())
         return naming.tensors_in(state, checksum)
 
     found = Checksums()
@@ -87,7 +87,7 @@ def _newest_whole(candidates: Iterable[Path]) -> Path | None:
     opened = {}
     for path in candidates:
         with _skipping_damage():
-            state = detection.read(path, Hints.of(None, None), merged=True)
+            state = detection.read(path, Hints(), merged=True)
             rank = bool(state.optimizers), state.step or 0, not path.is_symlink(), path.stat().st_mtime_ns
             opened[path] = rank, state
     for path in sorted(opened, key=lambda path: opened[path][0], reverse=True):

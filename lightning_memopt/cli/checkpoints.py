@@ -9,11 +9,13 @@ import torch
 
 from lightning_memopt.checkpoint import aggregate, detection, open_checkpoint, reshard, verification
 from lightning_memopt.checkpoint.comparison import differences
+from lightning_memopt.checkpoint.description import describing
+from lightning_memopt.checkpoint.files import interpreting
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError, StorageError
+from lightning_memopt.errors import CheckpointError, StorageError, UnknownCheckpointError
 
 _ANY_PATH = "a checkpoint's outer folder, its inner folder or any one of its files"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -26,6 +28,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--verify", action="store_true", help="read everything, and compare it with its checksums")
     _add_hints(parser)
+    _add_model_key(parser)
     parser.set_defaults(run=_inspect)
 
     parser = commands.add_parser("aggregate", help="merge a checkpoint into one file")
@@ -38,6 +41,7 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--dtype", choices=_DTYPES, help="cast the floating-point weights")
     _add_writing_options(parser)
+    _add_model_key(parser)
     parser.set_defaults(run=_aggregate)
 
     parser = commands.add_parser("reshard", help="write a Megatron checkpoint for another topology")
@@ -55,6 +59,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--weights-only", "--no-optimizer", action="store_true", help="leave out the optimizer and the step"
     )
+    _add_model_key(parser)
     parser.set_defaults(run=_diff)
 
 
@@ -69,6 +74,10 @@ def _add_hints(parser: ArgumentParser) -> None:
     rule = "how tensor parallelism split these tensors: DIM, DIM:PART,PART,..., replicated or first"
     parser.add_argument("--split", metavar="GLOB=RULE", help=rule, **repeatable)
     parser.add_argument("--arg", metavar="NAME=VALUE", help="set one of Megatron's saved arguments", **repeatable)
+
+
+def _add_model_key(parser: ArgumentParser) -> None:
+    parser.add_argument("--model-key", metavar="KEY", help="the entry that is the model, where several could be")
 
 
 def _assignment(text: str) -> tuple[str, Any]:
@@ -93,12 +102,13 @@ def printable(text: str) -> str:
 
 def _inspect(options: Namespace) -> int:
     try:
-        state = detection.read(as_path(options.path), Hints.of(dict(options.split), dict(options.arg)))
-        summary = _summary(state) | {"verified": _verified(as_path(options.path), state) if options.verify else None}
+        with describing(path := as_path(options.path)):
+            state = detection.read(path, Hints.of(dict(options.split), dict(options.arg), options.model_key))
+            summary = _summary(state) | {"verified": _verified(path, state) if options.verify else None}
     except StorageError:  # which leaves open whether it is whole
         raise
     except CheckpointError as error:
-        summary = {"whole": False, "problem": str(error)}
+        summary = {"whole": None if isinstance(error, UnknownCheckpointError) else False, "problem": str(error)}
     print(json.dumps(summary, indent=1, default=str) if options.json else printable(_as_text(summary)))
     return 0 if summary["whole"] else 1
 
@@ -115,7 +125,14 @@ def _verified(path: Path, state: LogicalState) -> dict[str, int]:
 
 def _aggregate(options: Namespace) -> int:
     dtype = _DTYPES.get(options.dtype)
-    aggregate(options.source, options.destination, to=options.to, dtype=dtype, **_writing_options(options))
+    aggregate(
+        options.source,
+        options.destination,
+        to=options.to,
+        dtype=dtype,
+        model_key=options.model_key,
+        **_writing_options(options),
+    )
     return 0
 
 
@@ -125,8 +142,15 @@ def _reshard(options: Namespace) -> int:
 
 
 def _diff(options: Namespace) -> int:
-    first, second = (open_checkpoint(path, optimizer=not options.weights_only) for path in (options.a, options.b))
-    with first._checksums.deferred(), second._checksums.deferred():  # so that no byte is read twice
+    def opened(path: str) -> LogicalState:
+        try:
+            return open_checkpoint(path, optimizer=not options.weights_only)
+        except UnknownCheckpointError:  # the other one may need no key
+            return open_checkpoint(path, optimizer=not options.weights_only, model_key=options.model_key)
+
+    first, second = opened(options.a), opened(options.b)
+    both = Path(f"{options.a} or {options.b}")
+    with interpreting(both), first._checksums.deferred(), second._checksums.deferred():  # so no byte is read twice
         lines = list(differences(first, second, atol=options.atol, weights_only=options.weights_only))
     for line in lines:
         print(printable(line))
@@ -147,7 +171,7 @@ def _summary(state: LogicalState) -> dict[str, Any]:
     optimizers = [
         {
             "groups": list(map(len, optimizer.names)),
-            "state": sorted({key for entries in optimizer.state.values() for key in entries}),
+            "state": sorted({str(key) for entries in optimizer.state.values() for key in entries}),
         }
         for optimizer in state.optimizers
     ]
@@ -162,6 +186,7 @@ def _summary(state: LogicalState) -> dict[str, Any]:
         "bytes": sum(tensor.nbytes for tensor in state.tensors()),
         "optimizers": optimizers,
         "unread_optimizer": state.unread_optimizer,
+        "caveats": state.all_caveats + [f"{name} is a tensor that is not unpickled." for name in state.unread_weights],
         "tensors": tensors,
     }
 
@@ -174,7 +199,7 @@ def _checksums_as_text(verified: dict[str, int] | None) -> str:
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    whole = "yes" if summary["whole"] else f"no. {summary['problem']}"
+    whole = "yes" if summary["whole"] else f"{'unknown' if summary['whole'] is None else 'no'}. {summary['problem']}"
     if "format" not in summary:
         return f"whole      {whole}"
     optimizers = [f"groups of {entry['groups']} with {', '.join(entry['state'])}" for entry in summary["optimizers"]]
@@ -197,4 +222,5 @@ def _as_text(summary: dict[str, Any]) -> str:
         + (f"  tied to {entry['tied_to']}" if entry["tied_to"] else "")
         for name, entry in summary["tensors"].items()
     ]
-    return "\n".join([*(f"{name:10} {value}" for name, value in facts.items()), "", *rows])
+    lines = [*facts.items(), *(("note", caveat) for caveat in summary["caveats"])]
+    return "\n".join([*(f"{name:10} {value}" for name, value in lines), "", *rows])

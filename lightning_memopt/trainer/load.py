@@ -16,8 +16,10 @@ from torch.optim import Optimizer
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import has_default_io
 from lightning_memopt.checkpoint import arrays, configs, detection, frozen, objects, torch_reader, verification
+from lightning_memopt.checkpoint.description import describing
 from lightning_memopt.checkpoint.files import reading, starts_with
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
+from lightning_memopt.checkpoint.formats import torch_file
 from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.paths import as_path, is_local, is_web_address
 from lightning_memopt.checkpoint.plain import loaded, replaced
@@ -34,6 +36,7 @@ from lightning_memopt.optim.parameters import parameter_names
 from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.shared_reading import Held, HeldFailure, ReadTogether
 from lightning_memopt.trainer import verifying
+from lightning_memopt.trainer.foreign import Fitter
 from lightning_memopt.trainer.optimizer_state import FullShape, raise_if_any, restore_optimizers
 from lightning_memopt.trainer.run import Run
 
@@ -68,7 +71,7 @@ def _read(
         except MissingCheckpointError as error:
             raise MissingCheckpointError(f"Checkpoint file not found: {url}. {error}") from None
         is_ours = run.ranks.rank == 0 and is_trusted(location)  # as for the tuners, and for "best"
-        is_archive = reader is lightning_format.read and starts_with(location, ZIP_MAGIC)
+        is_archive = reader is torch_file.read and starts_with(location, ZIP_MAGIC)
         # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.
         is_mapped = is_archive and is_local(location) and location.stat().st_size < psutil.virtual_memory().total
         needs_all = not (run.session.is_sharded or run.session.budget)
@@ -89,7 +92,11 @@ def _read(
             for checksum in state._checksums if is_mapped else ():
                 checksum.accept()
         objects.restore_state(state, location, trusted=weights_only is False)
-        saved = as_lazy_checkpoint(state)
+        with describing(location):
+            if "loops" not in state.trainer:
+                job = run.session.job
+                state = Fitter(job.model, job.placements.full_shape, run.notices).fitted(state)[0]
+            saved = as_lazy_checkpoint(state)
     ranks = state.topology.get("world_size")
     lightning_format.note(saved, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
     return saved, state.unknown_objects
@@ -100,7 +107,7 @@ def _mapped(file: Path, weights_only: bool | None, *, in_memory: bool) -> dict[s
     load = partial(configs.as_data, torch.load, file, "cpu", weights_only=weights_only)
     try:
         with reading(file), arrays.allowed():
-            if "loops" not in (saved := load(mmap=True)):
+            if not isinstance(saved := load(mmap=True), dict) or "loops" not in saved:
                 return None
             return load() if in_memory else saved
     except pickle.UnpicklingError:
@@ -113,7 +120,7 @@ def _fetched(file: Path, *, trusted: bool) -> tuple[dict[str, Any], dict[str, li
     """Returns what `torch.load` would, unless it is another trainer's. Each tensor is verified as it arrives."""
     with verification.naming_tensors_of(file).collecting():
         saved = torch_reader.load(file)
-    if "loops" not in saved:
+    if not isinstance(saved, dict) or "loops" not in saved:
         return None
     saved, unknown = objects.restored(saved, file, trusted=trusted)
     read = cache(lambda stored: stored.read())  # ties stay

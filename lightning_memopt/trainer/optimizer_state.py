@@ -1,9 +1,11 @@
 """Matches a checkpoint's optimizer state to a run's optimizers by name, and restores the step and the schedule."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Container, Mapping
 from itertools import chain
+from operator import or_
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from lightning_memopt.optim.parameters import parameter_names, weight_names
 FullShape = Callable[[Tensor], torch.Size]  # under tensor parallelism the model holds shards of what a checkpoint does
 
 _SHOWN = 20
+_RATE = re.compile(r"(^|_)lr$")
 
 
 def raise_if_any(what: str, problems: Mapping[str, list[str]], hint: str) -> None:
@@ -44,6 +47,7 @@ def restore_optimizers(
     # A scheduler without a saved state is stepped from its start, and needs the learning rates from there.
     replays_schedule = is_foreign and not _suit_schedulers(checkpoint["lr_schedulers"], trainer)
     model, states = trainer.lightning_module, {}
+    rates: dict[str, Any] = {}
     for index, optimizer in enumerate(optimizers[:count]):
         state_dict = checkpoint["optimizer_states"][index]
         names = lightning_format.parameter_names(checkpoint, index)
@@ -52,7 +56,8 @@ def restore_optimizers(
         names = _names_for(model, optimizer, state_dict, names)
         saved = lightning_format.by_name(state_dict, names)
         _require_fitting_optimizer(model, optimizer, saved, full_shape)
-        groups = _groups_for(model, optimizer, [] if replays_schedule else saved.groups, notices)
+        groups = _groups_for(model, optimizer, saved.groups, notices, with_rates=not replays_schedule)
+        rates |= {name: group["lr"] for group in saved.groups if "lr" in group for name in group["params"]}
         states[optimizer] = OptimizerState(groups, _with_native_steps(optimizer, saved.state))
     load(states)
     if is_foreign:
@@ -60,6 +65,10 @@ def restore_optimizers(
     if replays_schedule:
         checkpoint["lr_schedulers"].clear()
         _replay_schedule(trainer, checkpoint["global_step"], notices)
+        _compare_rates(model, optimizers, rates, notices)
+    elif is_foreign:  # DCP drops empty dicts, which a scheduler looks for
+        own = (config.scheduler.state_dict() for config in trainer.lr_scheduler_configs)
+        checkpoint["lr_schedulers"][:] = map(or_, own, checkpoint["lr_schedulers"])
 
 
 def _suit_schedulers(saved: list[dict[str, Any]], trainer: Trainer) -> bool:
@@ -130,23 +139,42 @@ def _require_fitting_optimizer(
 
 
 def _groups_for(
-    model: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]], notices: Notices
+    model: nn.Module, optimizer: Optimizer, saved: list[dict[str, Any]], notices: Notices, *, with_rates: bool
 ) -> list[dict[str, Any]]:
-    """Each group takes its settings from the saved group that had its parameters."""
+    """Each group takes the settings on which the saved groups of its parameters agree."""
     origin = {name: index for index, group in enumerate(saved) for name in group["params"]}
     groups = []
     for index, (group, names) in enumerate(zip(optimizer.param_groups, parameter_names(model, optimizer), strict=True)):
-        sources = {origin[name] for name in names if name in origin}
-        if len(sources) > 1:
-            notices.say(
-                "groups",
-                f"The parameters of group {index} were in several of the checkpoint's groups, so it keeps this run's "
-                "learning rate and other settings.",
-            )
         is_same_empty_group = not names and index < len(saved) and not saved[index]["params"]
-        settings = saved[sources.pop()] if len(sources) == 1 else saved[index] if is_same_empty_group else {}
-        groups.append(group | {key: settings[key] for key in settings if key not in IMPLEMENTATION} | {"params": names})
+        found = {index} if is_same_empty_group else {origin[name] for name in names if name in origin}
+        sources = [saved[at] for at in sorted(found)]
+        keys = [key for key in dict.fromkeys(chain(*sources)) if key not in IMPLEMENTATION]
+        keys = [key for key in keys if with_rates or not _RATE.search(str(key))]
+        differing = [key for key in keys if len({repr(source.get(key)) for source in sources}) > 1]
+        if kept := [str(key) for key in differing if key in group]:
+            notices.say(
+                ("groups", index),
+                f"The parameters of group {index} were in several of the checkpoint's groups, so it keeps this run's "
+                f"{', '.join(kept)}. Give this run the same groups to carry on with theirs.",
+            )
+        groups.append(group | {key: sources[0][key] for key in keys if key not in differing} | {"params": names})
     return groups
+
+
+def _compare_rates(model: nn.Module, optimizers: list[Optimizer], saved: Mapping[str, Any], notices: Notices) -> None:
+    pairs = {
+        (float(saved[name]), float(group["lr"]))
+        for optimizer in optimizers
+        for group, names in zip(optimizer.param_groups, parameter_names(model, optimizer), strict=True)
+        for name in names
+        if name in saved and group.get("lr") is not None and saved[name] is not None
+    }
+    if changed := [
+        f"{new:g} where it had {old:g}" for old, new in sorted(pairs) if not math.isclose(old, new, rel_tol=1e-4)
+    ]:
+        notices.say(
+            "rates", f"This run's own schedule sets the learning rate, unlike the checkpoint's: {listed(changed)}."
+        )
 
 
 def _with_native_steps(optimizer: Optimizer, state: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -15,6 +15,7 @@ from lightning_memopt.errors import (
     DamagedCheckpointError,
     MissingCheckpointError,
     StorageError,
+    UnknownCheckpointError,
     UntrustedCheckpointError,
 )
 from lightning_memopt.parallel.ranks import Ranks
@@ -72,7 +73,7 @@ def naming_a_whole_one(url: Any, trainer: Trainer, ranks: Ranks) -> Iterator[Non
     """Adds the newest whole checkpoint to the error about one that cannot be read. All ranks must fail together."""
     try:
         yield
-    except (MissingCheckpointError, StorageError, UntrustedCheckpointError):
+    except (MissingCheckpointError, StorageError, UnknownCheckpointError, UntrustedCheckpointError):
         raise
     except CheckpointError as error:
         advice = None

@@ -106,8 +106,8 @@ HUGE = b"\x8a\x06\x00\x00\x00\x00\x00\x01"  # 2**40
         (lambda _: b"]" * 100_000 + b"a" * 99_999 + b".", "nested"),
         (lambda _: b"})" + b"\x85" * 200_000 + b"Ns.", "nested"),
         (lambda _: pickle.dumps(repeated(60)), "would not fit in memory"),
-        (lambda _: b"\x8e" + (1 << 50).to_bytes(8, "little") + b".", "damaged"),
-        (lambda _: b"Nr\xff\xff\xff\x7f.", "damaged"),
+        (lambda _: b"\x8e" + (1 << 50).to_bytes(8, "little") + b".", "expected 1125899906842624 bytes"),
+        (lambda _: b"Nr\xff\xff\xff\x7f.", "holds no weights"),
     ],
     ids=["shape", "broadcast", "negative", "lists", "key", "repetition", "bytes", "memo"],
 )
@@ -169,7 +169,7 @@ def test_paths_and_counts_inside_a_folder_are_not_believed():
 
 
 @pytest.mark.parametrize(
-    ("path", "message"), [("absent", "does not exist"), (".", "one of a.ckpt, b.ckpt"), ("a.ckpt", "not written by")]
+    ("path", "message"), [("absent", "does not exist"), (".", "one of a.ckpt, b.ckpt"), ("a.ckpt", "is truncated")]
 )
 def test_what_is_no_checkpoint(path, message):
     Path("a.ckpt").touch(), Path("b.ckpt").touch()

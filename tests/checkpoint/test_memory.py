@@ -11,6 +11,7 @@ from lightning import Callback
 from torch import nn
 
 from lightning_memopt.checkpoint import aggregate, reshard, tensors
+from tests.support.megatron_core import LLAMA
 from tests.support.models import Task, tokens
 from tests.support.training import fit, zero
 
@@ -93,19 +94,18 @@ def test_saving_merging_and_resuming_stay_near_a_ranks_share(ranks, backends):
         assert read < 1.02 * WEIGHTS  # a third of the weights and of each moment
 
 
-def test_stacked_megatron_layers_are_read_one_at_a_time(ranks):
+def test_stacked_megatron_layers_and_experts_are_read_one_at_a_time(ranks):
     def save():
-        matrices = ("self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
-        shapes = {f"decoder.layers.{name}.weight": (30, 500, 500) for name in matrices}
-        shapes |= {"decoder.layers.self_attention.linear_qkv.weight": (30, 1500, 500)}
-        shapes |= {
-            "decoder.layers.self_attention.linear_qkv.bias": (30, 1500),
-            "decoder.layers.mlp.linear_fc1.bias": (30, 500),
-        }
-        shapes |= {f"embedding.{name}_embeddings.weight": (128, 500) for name in ("word", "position")}
-        shapes |= {f"decoder.final_layernorm.{kind}": (500,) for kind in ("weight", "bias")}
+        in_a_layer = {"self_attention.linear_proj": (500, 500), "self_attention.linear_qkv": (1500, 500)}
+        in_a_layer |= {"input_layernorm": (500,), "pre_mlp_layernorm": (500,), "mlp.router": (15, 500)}
+        in_a_layer |= {"mlp.experts.experts.linear_fc1": (15, 1000, 500)}
+        in_a_layer |= {"mlp.experts.experts.linear_fc2": (15, 500, 500)}
+        shapes = {f"decoder.layers.{name}.weight": (3, *shape) for name, shape in in_a_layer.items()}
+        shapes |= {"embedding.word_embeddings.weight": (128, 500), "decoder.final_layernorm.weight": (500,)}
+        args = LLAMA | {"num_layers": 3, "num_query_groups": 4, "num_attention_heads": 4, "vocab_size": 128}
+        args |= {"moe_router_topk": 2, "untie_embeddings_and_output_weights": False}
         saved = {name: torch.ones(shape) for name, shape in shapes.items()}
-        saved["common_state/shard_0_1"] = [{"args": {"num_attention_heads": 4, "vocab_size": 128}}]  # as in 0.19
+        saved["common_state/shard_0_1"] = [{"args": args}]  # as in 0.19
         dcp.save(saved, checkpoint_id="saved", planner=dcp.DefaultSavePlanner(flatten_state_dict=False))
         Path("saved/metadata.json").write_text('{"sharded_backend": "torch_dist"}')
 
@@ -113,7 +113,7 @@ def test_stacked_megatron_layers_are_read_one_at_a_time(ranks):
         with growth() as grown:
             aggregate("saved", "merged.ckpt")
             aggregate("saved", "model", to="huggingface")
-            reshard("saved", "resharded", tp=2, pp=2)
+            reshard("saved", "resharded", tp=2, pp=3)
         return grown[0]
 
     ranks.run(1, save)

@@ -44,7 +44,16 @@ def test_every_released_layout(memory, version):
         assert_opens_alike(path, memory)
 
 
-@pytest.mark.parametrize("job", ["deepspeed_job-0b2d9d4b", "fsdp_job-abbfc3e4", "megatron_training-52865775"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        "deepspeed_job-0b2d9d4b",
+        "fsdp_job-abbfc3e4",
+        "megatron_training-52865775",
+        "verl_job-18874b0c",
+        "accelerate_job-abbfc3e4",
+    ],
+)
 def test_other_trainers_formats(memory, job):
     with tarfile.open(FIXTURES / f"foreign/{job}.tar.xz") as archive:
         archive.extractall("job", filter="data")

@@ -16,6 +16,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from tests.support.models import Task
+
 LLAMA = {
     "num_layers": 4,
     "hidden_size": 16,
@@ -47,6 +49,14 @@ GPT2 = LLAMA | {
     "position_embedding_type": "learned_absolute",
     "untie_embeddings_and_output_weights": False,
 }
+MIXTRAL = LLAMA | {
+    "num_layers": 2,
+    "add_bias_linear": False,
+    "num_experts": 4,
+    "moe_router_topk": 2,
+    "moe_ffn_hidden_size": 12,
+}
+QWEN3_MOE = MIXTRAL | {"qk_layernorm": True, "moe_router_pre_softmax": True, "moe_layer_freq": [0, 1]}
 TOKENS = torch.randint(50, (2, 8), generator=torch.Generator().manual_seed(0))
 ADAM = {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.1}
 
@@ -95,16 +105,21 @@ def running(args):
         from megatron.core import parallel_state
         from megatron.core.dist_checkpointing.strategies import filesystem_async
         from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+        from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
 
         stack.enter_context(mock.patch.multiple(torch.cuda, synchronize=lambda: None, current_device=lambda: "cpu"))
         stack.enter_context(mock.patch.object(CudaRNGStatesTracker, "fork", lambda *_: nullcontext()))
         # Its own queue starts a process that takes seconds to import PyTorch, and outlives the test.
         stack.enter_context(mock.patch.object(filesystem_async, "_get_write_results_queue", queue.Queue))
+        stack.enter_context(mock.patch.object(moe_utils, "te_general_gemm", None, create=True))  # left undefined
+        stack.enter_context(mock.patch.object(grouped_gemm_util, "assert_grouped_gemm_is_available"))  # for a forward
         stack.enter_context(_CudaIsCpu())
         parallel_state.initialize_model_parallel(
             args.tensor_model_parallel_size,
             args.pipeline_model_parallel_size,
             args.virtual_pipeline_model_parallel_size,
+            expert_model_parallel_size=vars(args).get("expert_model_parallel_size", 1),
+            expert_tensor_parallel_size=vars(args).get("expert_tensor_parallel_size"),
         )
         stack.callback(parallel_state.destroy_model_parallel)
         yield parallel_state
@@ -115,7 +130,7 @@ def build(args):
     """This rank's chunks, one for each virtual stage."""
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.transformer import TransformerConfig
 
     given = vars(args)
@@ -128,6 +143,7 @@ def build(args):
             "gated_linear_unit": args.swiglu,
             "activation_func": F.silu if args.swiglu else F.gelu,
             "layernorm_epsilon": args.norm_epsilon,
+            "num_moe_experts": given.get("num_experts"),
             "use_cpu_initialization": True,
             "params_dtype": dtype,
             "pipeline_dtype": dtype,
@@ -138,7 +154,7 @@ def build(args):
     return [
         GPTModel(
             config,
-            get_gpt_layer_local_spec(normalization=args.normalization, qk_layernorm=given.get("qk_layernorm", False)),
+            get_gpt_decoder_block_spec(config, False, args.normalization, vp_stage=chunk if virtual > 1 else None),
             args.padded_vocab_size,
             args.max_position_embeddings,
             pre_process=(stage, chunk) == (0, 0),
@@ -147,6 +163,7 @@ def build(args):
             position_embedding_type=args.position_embedding_type,
             rotary_base=args.rotary_base,
             rope_scaling=given.get("use_rope_scaling", False),
+            rope_scaling_factor=given.get("rope_scaling_factor", 8),
             seq_len_interpolation_factor=given.get("rotary_seq_len_interpolation_factor"),
             vp_stage=chunk if virtual > 1 else None,
         ).to(dtype)
@@ -171,6 +188,17 @@ def loss(all_logits):
     return F.cross_entropy(all_logits[:, :-1, :50].flatten(0, 1).float(), TOKENS[:, 1:].flatten().to(all_logits.device))
 
 
+class CarriesOn(Task):
+    """For a Hugging Face model. All of its optimizer's settings are to come from Megatron."""
+
+    def loss(self, batch):
+        return loss(self.net(TOKENS.to(self.device)).logits)
+
+    def configure_optimizers(self):
+        groups = [[weight for weight in self.parameters() if (weight.ndim > 1) == decays] for decays in (False, True)]
+        return torch.optim.AdamW([{"params": group} for group in groups], lr=5.0)
+
+
 def optimizer_for(chunks, args, *, bucket_size=None):
     """Megatron's own, with its own groups."""
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -185,6 +213,7 @@ def optimizer_for(chunks, args, *, bucket_size=None):
         lr=ADAM["lr"],
         adam_eps=ADAM["eps"],
         weight_decay=ADAM["weight_decay"],
+        decoupled_lr=vars(args).get("decoupled_lr"),
         clip_grad=0.0,
         bf16=bf16,
         params_dtype=chunks[0].config.params_dtype,
@@ -192,7 +221,7 @@ def optimizer_for(chunks, args, *, bucket_size=None):
     )
     optimizer = get_megatron_optimizer(config, wrapped)
     for group in optimizer.param_groups:
-        group["weight_decay"] *= group["wd_mult"]  # as Megatron's scheduler does
+        group.update(lr=group["max_lr"], weight_decay=group["weight_decay"] * group["wd_mult"])  # as its scheduler does
     return optimizer
 
 
@@ -244,6 +273,8 @@ def rank_folder(root, args, step):
 
     name = f"mp_rank_{parallel_state.get_tensor_model_parallel_rank():02d}"
     name += f"_{parallel_state.get_pipeline_model_parallel_rank():03d}" * (args.pipeline_model_parallel_size > 1)
+    if vars(args).get("expert_model_parallel_size", 1) > 1:
+        name += f"_{parallel_state.get_expert_model_parallel_rank():03d}"
     return Path(root, f"iter_{step:07d}", name)
 
 
@@ -256,7 +287,7 @@ def save_ranks(root, args, chunks, optimizer=None, step=1):
         saved[f"model{index}" if len(chunks) > 1 else "model"] = chunk.state_dict_for_save_checkpoint()
     if optimizer and optimizer.config.use_distributed_optimizer:
         optimizer.save_parameter_state(folder / "distrib_optim.pt")
-    if parallel_state.get_data_parallel_rank() == 0:
+    if 0 in (parallel_state.get_data_parallel_rank(), parallel_state.get_expert_data_parallel_rank()):
         torch.save(saved, folder / "model_optim_rng.pt")
         Path(root, "latest_checkpointed_iteration.txt").write_text(str(step))
 
@@ -265,7 +296,7 @@ def sharded(chunks, metadata=None):
     return {f"model{index}": chunk.sharded_state_dict(metadata=metadata) for index, chunk in enumerate(chunks)}
 
 
-def save_dist(folder, args, chunks, optimizer=None, step=1, **metadata):
+def save_dist(folder, args, chunks, optimizer=None, step=1, *, with_args=True, **metadata):
     from megatron.core import dist_checkpointing, parallel_state
 
     metadata["dp_cp_group"] = parallel_state.get_data_parallel_group(with_context_parallel=True)
@@ -274,7 +305,7 @@ def save_dist(folder, args, chunks, optimizer=None, step=1, **metadata):
     saved = sharded(chunks, metadata)
     if optimizer:
         saved["optimizer"] = optimizer.sharded_state_dict(saved, metadata=metadata)
-    dist_checkpointing.save(saved | outer(args, step), str(folder))
+    dist_checkpointing.save(saved | outer(args if with_args else None, step), str(folder))
 
 
 def save_start(settings):

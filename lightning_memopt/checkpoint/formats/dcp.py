@@ -1,4 +1,4 @@
-"""PyTorch Distributed Checkpoint, as `zero_backend="torch"`, `FSDPStrategy` and `ModelParallelStrategy` write it."""
+"""PyTorch Distributed Checkpoint: ours under `zero_backend="torch"`, Lightning's, and any other under any keys."""
 
 import io
 import re
@@ -13,21 +13,33 @@ import torch
 
 from lightning_memopt.checkpoint import torch_reader, unpickling
 from lightning_memopt.checkpoint.checksums import Checksum, Checksums, crc32
-from lightning_memopt.checkpoint.files import REQUEST_BYTES, FileRange, checked_shape, fetched, inside, reading
-from lightning_memopt.checkpoint.formats import lightning
+from lightning_memopt.checkpoint.files import (
+    REQUEST_BYTES,
+    FileRange,
+    checked_shape,
+    decoding,
+    fetched,
+    inside,
+    reading,
+)
+from lightning_memopt.checkpoint.formats import lightning, nested
+from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.checkpoint.plain import mapped
-from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
-from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, UnknownCheckpointError
 
+FORMAT = "PyTorch DCP"
 METADATA = ".metadata"
+METADATA_OF_A_RANK = "__*.metadata"  # from `use_collectives=False`
 REST = "meta.pt"
 MARK = b"memopt:"  # with the token of the save, it ends each of our files of chunks
 TENSOR_SECTIONS = ("state_dict", "optimizer_states", "current_model_state")  # of Lightning's dict
 
 _TOKEN_LENGTH = 32
-_OPTIMIZER = re.compile(r"optim(?:izer)?(?:_(\d+))?")
+_OF_LIGHTNING = re.compile(r"model|state_dict|optimizer_\d+")
+_OBJECT_OF_MEGATRON = re.compile(r".+/shard_[\d.]+_[\d.]+")
 
 _Place = tuple[Path, int, int]  # a file, an offset and a length
 
@@ -67,15 +79,41 @@ class Index:
     def __init__(self, folder: Path, pickled_metadata: bytes | None = None) -> None:
         self._folder = folder
         self._file = cache(partial(_with_size, folder))
-        with reading(path := inside(folder, METADATA)):
-            pickled = io.BytesIO(path.read_bytes() if pickled_metadata is None else pickled_metadata)
-            metadata = unpickling.load(pickled, torch_reader.SIZE_BUILDER, torch_reader.CONSTANTS).attributes
-        self.entries = {key: entry.attributes for key, entry in metadata["state_dict_metadata"].items()}
-        self.nested_paths = metadata.get("planner_data") or {}
-        self.places = {
-            (index.attributes["fqn"], index.attributes.get("offset")): place.attributes
-            for index, place in metadata["storage_data"].items()
-        }
+        self.entries: dict[str, dict[str, Any]] = {}
+        self.nested_paths: dict[str, Any] = {}
+        self.places: dict[tuple[str, Any], dict[str, Any]] = {}
+        of_ranks = [] if pickled_metadata or (folder / METADATA).exists() else sorted(folder.glob(METADATA_OF_A_RANK))
+        for path in (inside(folder, name) for name in [path.name for path in of_ranks] or [METADATA]):
+            with decoding(path):
+                pickled = io.BytesIO(path.read_bytes() if pickled_metadata is None else pickled_metadata)
+                metadata = unpickling.load(pickled, torch_reader.SIZE_BUILDER, torch_reader.CONSTANTS)
+            with reading(path):
+                self._add(metadata.attributes)
+
+    def _add(self, metadata: dict[str, Any]) -> None:
+        for key, described in metadata["state_dict_metadata"].items():
+            entry = described.attributes
+            if "chunks" in entry:
+                chunks = {chunk.attributes["offsets"]: chunk.attributes for chunk in entry["chunks"]}
+                entry["chunks"] = chunks | self.entries.get(key, {}).get("chunks", {})
+            self.entries[key] = entry
+        self.nested_paths |= metadata.get("planner_data") or {}
+        for index, place in metadata["storage_data"].items():
+            self.places.setdefault((index.attributes["fqn"], index.attributes.get("offset")), place.attributes)
+
+    @property
+    def world_size(self) -> int:
+        matches = (re.match(r"__(\d+)_", place["relative_path"]) for place in self.places.values())
+        return 1 + max((int(match[1]) for match in matches if match), default=0)
+
+    def tree(self) -> Any:
+        """Returns the dict that was saved."""
+        tree: dict[Any, Any] = {}
+        for key in self.entries:
+            _insert(
+                tree, self.nested_paths.get(key, (key,)), self.tensor(key) if self.is_tensor(key) else self.load(key)
+            )
+        return _with_lists(tree)
 
     def tokens(self) -> dict[str, str | None]:
         """Returns, for each file of chunks, the token of our save that wrote it."""
@@ -93,7 +131,7 @@ class Index:
         return checked_shape(self.entries[key]["size"])
 
     def tiles(self, key: str) -> list[tuple[Sequence[int], StoredTensor]]:
-        return [self._tile(key, chunk.attributes) for chunk in self.entries[key]["chunks"]]
+        return [self._tile(key, chunk) for chunk in self.entries[key]["chunks"].values()]
 
     def _tile(self, key: str, chunk: dict[str, Any]) -> tuple[Sequence[int], StoredTensor]:
         load = partial(self.load, key, corner := chunk["offsets"])
@@ -112,7 +150,7 @@ class Index:
     def load(self, key: str, corner: Any = None) -> Any:
         place = self.places[key, corner]
         if place.get("transform_descriptors"):
-            raise CheckpointError("compressed or otherwise transformed shards are not supported.")
+            raise UnknownCheckpointError("compressed or otherwise transformed shards are not supported.")
         path, size = self._file(place["relative_path"])
         return torch_reader.load(path, place["offset"], place["length"], size)
 
@@ -121,7 +159,11 @@ def _with_size(folder: Path, name: str) -> tuple[Path, int]:
     return (path := inside(folder, name)), path.stat().st_size
 
 
-def read(folder: Path) -> LogicalState:
+def wrote(folder: Path) -> bool:
+    return (folder / METADATA).exists() or any(folder.glob("*.distcp"))
+
+
+def read(folder: Path, hints: Hints) -> LogicalState:
     source = inside(folder, REST)
     rest = torch_reader.load(source) if source.exists() else {}
     if "token" in lightning.own_section(rest):
@@ -129,20 +171,20 @@ def read(folder: Path) -> LogicalState:
     index = Index(folder)
     if any(index.tokens().values()):
         raise CheckpointError(f"its {REST} is missing, or is from another save.")
-    tree: dict[Any, Any] = {}
-    for key in index.entries:
-        value = index.tensor(key) if index.is_tensor(key) else index.load(key)
-        _insert(tree, index.nested_paths.get(key, (key,)), value)
-    tree = _with_lists(tree)
-
-    numbered = sorted((int(match[1] or 0), key) for key in tree if (match := _OPTIMIZER.fullmatch(key)))
-    optimizers = [_optimizer(tree.pop(key)) for _, key in numbered]
-    weights_key = next((key for key in ("model", "state_dict") if key in tree), None)
-    weights, trainer = (tree.pop(weights_key), tree) if weights_key else (tree, {})
-    trainer |= rest
-    ranks = {match[1] for place in index.places.values() if (match := re.match(r"__(\d+)_", place["relative_path"]))}
-    topology = {"world_size": len(ranks)}
-    return LogicalState.of("PyTorch DCP", weights, trainer, optimizers=optimizers, topology=topology)
+    if any(map(_OBJECT_OF_MEGATRON.fullmatch, index.entries)):
+        raise CheckpointError("Megatron-Core has written it, and its metadata.json is missing.")
+    tree = index.tree()
+    is_lightnings = folder.suffix == ".ckpt" and "optimizer_0" in tree and all(map(_OF_LIGHTNING.fullmatch, tree))
+    lost = f"{REST}, in which Lightning keeps its loops, schedulers and callbacks, is missing."
+    if is_lightnings and not rest and "state_dict" in tree and hints.model_key is None:
+        raise CheckpointError(f"its {lost} To do without, pass --model-key state_dict, or model_key='state_dict'.")
+    usual = ("model", "state_dict") if lightning.wrote(rest) else ()
+    state = nested.state_of(FORMAT, {**tree, **({} if usual else rest)}, hints, usual_keys=usual)
+    if usual:
+        state.trainer, state.step = state.trainer | rest, rest.get("global_step")
+    elif is_lightnings and "model" in tree:  # which other programs call it too
+        state.caveats.append(f"If FSDPStrategy has written this folder, its {lost}")
+    return replace(state, topology={"world_size": index.world_size})
 
 
 def _read_ours(folder: Path, rest: dict[str, Any]) -> LogicalState:
@@ -163,7 +205,7 @@ def _read_ours(folder: Path, rest: dict[str, Any]) -> LogicalState:
         return tensors[key]
 
     saved = {key: mapped(value, resolved) if key in TENSOR_SECTIONS else value for key, value in rest.items()}
-    return replace(lightning.state_of(saved | {lightning.KEY: section}), format="PyTorch DCP", topology=topology)
+    return replace(lightning.state_of(saved | {lightning.KEY: section}), format=FORMAT, topology=topology)
 
 
 def _insert(tree: dict[Any, Any], path: Any, value: Any) -> None:
@@ -181,9 +223,3 @@ def _with_lists(tree: Any) -> Any:
     if tree and set(tree) == set(range(len(tree))):
         return [_with_lists(tree[index]) for index in range(len(tree))]
     return {key: _with_lists(value) for key, value in tree.items()}
-
-
-def _optimizer(saved: dict[str, Any]) -> OptimizerState:
-    """State is keyed by name already, so a name serves as its own position."""
-    saved.setdefault("state", {})
-    return lightning.stored_optimizer(saved, [list(group["params"]) for group in saved["param_groups"]])

@@ -15,6 +15,10 @@ SETTINGS_FILE = "zero/optimizer_state.pt"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def wrote(folder: Path) -> bool:
+    return (folder / SETTINGS_FILE).is_file() or any(folder.glob("zero/*/fp32.pt"))
+
+
 def read(folder: Path) -> LogicalState:
     model = ModelFiles(folder)
     shapes = model.shapes([])  # none if it has the weights alone

@@ -8,72 +8,85 @@ from typing import Any
 
 from lightning_memopt.checkpoint import torch_reader
 from lightning_memopt.checkpoint.files import checked_size, inside, read_json, reading
-from lightning_memopt.checkpoint.formats import lightning, pretrained
+from lightning_memopt.checkpoint.formats import accelerate_fsdp, lightning, pretrained
+from lightning_memopt.checkpoint.hints import WEIGHTS_ALONE, Hints
 from lightning_memopt.checkpoint.plain import Simplifier
-from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, steps_taken
+from lightning_memopt.errors import CheckpointError, StorageError, UnknownCheckpointError
 
 TRAINER, ACCELERATE = "Hugging Face Trainer", "Accelerate"
 
 _TRAINER_STATE = "trainer_state.json"
 _TRAINER_FILES = (_TRAINER_STATE, "optimizer.pt", "scheduler.pt", "rng_state*.pth")
 _RANDOM_STATES = "random_states_*.pkl"
-_ACCELERATE_FILES = (_RANDOM_STATES, "optimizer.bin", "scheduler.bin")
-FILES = (*_TRAINER_FILES, *_ACCELERATE_FILES)
+FILES = (*_TRAINER_FILES, _RANDOM_STATES, "optimizer.bin", "scheduler.bin", *accelerate_fsdp.FILES)
 
 
 def wrote(folder: Path) -> bool:
     """Other programs also have an `optimizer.pt`, so it takes weights under one of Hugging Face's names as well."""
-    if _has(folder, _TRAINER_STATE, _RANDOM_STATES):
+    if _has(folder, _TRAINER_STATE, _RANDOM_STATES, accelerate_fsdp.MODELS):
         return True
     return _has(folder, *FILES) and pretrained.weights_in(folder) is not None
 
 
-def read(folder: Path) -> LogicalState:
-    if _has(folder, "pytorch_model_fsdp*"):
-        raise CheckpointError("Accelerate's FSDP layouts are not supported. Merge with `accelerate merge-weights`.")
-    if (weights := pretrained.weights_in(folder)) is None:
-        raise CheckpointError("its weights are missing: there is no model.safetensors, index of shards or adapter.")
-    with reading(weights):
-        state = pretrained.read(weights)
+def read(folder: Path, hints: Hints) -> LogicalState:
+    """Without `hints.needs_optimizer`, the weights are read even if the other files cannot be."""
+    if is_sharded := _has(folder, accelerate_fsdp.MODELS):
+        state, index = accelerate_fsdp.weights(folder, hints)
+    elif (weights := pretrained.weights_in(folder)) is None:
+        raise CheckpointError(
+            "its weights are missing: there is no model.safetensors, index of shards, adapter or pytorch_model_fsdp."
+        )
+    elif _has(folder, "model_1.safetensors", "pytorch_model_1.bin"):
+        raise UnknownCheckpointError("it holds several models. Give the file of one, for its weights alone.")
+    else:
+        with reading(weights):
+            state = pretrained.read(weights)
+    is_trainers = _has(folder, *_TRAINER_FILES) and not _has(folder, _RANDOM_STATES)
     try:
-        rest = _of_accelerate(folder) if _has(folder, *_ACCELERATE_FILES) else _of_trainer(folder)
+        suffix = ".pt" if is_trainers else ".bin"
+        optimizers = accelerate_fsdp.optimizers(folder, index, hints) if is_sharded else _optimizers(folder, suffix)
+        rest = (_of_trainer if is_trainers else _of_accelerate)(folder, optimizers, _schedulers(folder, suffix))
     except CheckpointError as error:
-        error.args = (f"{str(error).removesuffix('.')}. For the weights alone, give {weights}.",)
+        if not hints.needs_optimizer and not isinstance(error, StorageError):
+            return replace(state, format=TRAINER if is_trainers else ACCELERATE)
+        error.args = (f"{str(error).removesuffix('.')}. {WEIGHTS_ALONE}",)
         raise
     if (scaler := inside(folder, "scaler.pt")).exists():
         rest["trainer"]["MixedPrecision"] = Simplifier()(torch_reader.load(scaler))
     return replace(state, **rest)
 
 
-def _of_trainer(folder: Path) -> dict[str, Any]:
+def _of_trainer(folder: Path, optimizers: list[OptimizerState], schedulers: list[dict[str, Any]]) -> dict[str, Any]:
     if not (folder / _TRAINER_STATE).exists():
         raise CheckpointError(f"{_TRAINER_STATE}, which the Trainer writes last, is missing.")
     with reading(path := inside(folder, _TRAINER_STATE)):
         step = checked_size(read_json(path)["global_step"])
-    optimizers, schedulers = _optimizers(folder, ".pt"), _schedulers(folder, ".pt")
     if not optimizers and _has(folder, "scheduler.pt", "rng_state*.pth"):  # `save_only_model` writes none of them
-        raise CheckpointError("optimizer.pt is missing.")
-    if (taken := _steps(optimizers) or 0) > step:  # fewer are steps that the loss scaler skipped
-        raise CheckpointError(f"optimizer.pt is from another save: at step {taken}, and {_TRAINER_STATE} at {step}.")
+        raise CheckpointError(f"{_optimizer_name(folder, '.pt')} is missing.")
+    if (taken := steps_taken(optimizers) or 0) > step:  # fewer are steps that the loss scaler skipped
+        name = _optimizer_name(folder, ".pt")
+        raise CheckpointError(f"{name} is from another save: at step {taken}, and {_TRAINER_STATE} at {step}.")
     return _fields(TRAINER, optimizers, schedulers, step, len(list(folder.glob("rng_state*.pth"))))
 
 
-def _of_accelerate(folder: Path) -> dict[str, Any]:
-    if _has(folder, "model_1.safetensors", "pytorch_model_1.bin"):
-        raise CheckpointError("it holds several models, which is not supported.")
-    if not (world_size := len(list(folder.glob(_RANDOM_STATES)))):
+def _of_accelerate(folder: Path, optimizers: list[OptimizerState], schedulers: list[dict[str, Any]]) -> dict[str, Any]:
+    world_size = len(list(folder.glob(_RANDOM_STATES)))
+    if not world_size and (schedulers or not _has(folder, accelerate_fsdp.MODELS)):  # else `save_fsdp_model` wrote it
         raise CheckpointError("random_states_0.pkl, which Accelerate writes last, is missing.")
-    optimizers, schedulers = _optimizers(folder, ".bin"), _schedulers(folder, ".bin")
     if schedulers and not optimizers:
-        raise CheckpointError("optimizer.bin is missing.")
+        raise CheckpointError(f"{_optimizer_name(folder, '.bin')} is missing.")
     # Accelerate stores no step of its own, and steps a scheduler once for each process.
-    step = _steps(optimizers)
+    step = steps_taken(optimizers)
     if step is None and schedulers and "last_epoch" in schedulers[0]:
         step = checked_size(schedulers[0]["last_epoch"]) // world_size
     if world_size > 1 and step and any(saved.get("last_epoch") == step * world_size for saved in schedulers):
         schedulers = []  # so the new run steps its own to the saved step
     return _fields(ACCELERATE, optimizers, schedulers, step, world_size)
+
+
+def _optimizer_name(folder: Path, suffix: str) -> str:
+    return "optimizer_0 or optimizer.bin" if _has(folder, accelerate_fsdp.MODELS) else f"optimizer{suffix}"
 
 
 def _fields(
@@ -106,12 +119,6 @@ def _schedulers(folder: Path, suffix: str) -> list[dict[str, Any]]:
 def _numbered(folder: Path, stem: str, suffix: str) -> Iterator[Path]:
     names = (f"{stem}_{index}{suffix}" if index else stem + suffix for index in count())
     return takewhile(Path.exists, (inside(folder, name) for name in names))
-
-
-def _steps(optimizers: list[OptimizerState]) -> int | None:
-    """Adds up the optimizers' steps, as Lightning's `global_step` does."""
-    counts = [[entries["step"] for entries in saved.state.values() if "step" in entries] for saved in optimizers]
-    return sum(int(max(map(step_count, steps))) for steps in counts if steps) if any(counts) else None
 
 
 def _has(folder: Path, *patterns: str) -> bool:

@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lightning_memopt.checkpoint import folders, torch_reader
+from lightning_memopt.checkpoint import folders
 from lightning_memopt.checkpoint.atomic import atomic_write
 from lightning_memopt.checkpoint.lazy import as_stored
 from lightning_memopt.checkpoint.paths import as_path
@@ -27,6 +27,7 @@ KEY = OWN_KEY
 # Version 3 has no "sharding", and has OmegaConf's containers among the hyper-parameters as resolved dicts and lists.
 VERSION = 4
 
+_OWN_KEYS = ("pytorch-lightning_version", "loops", "optimizer_states", KEY)
 _LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
 
@@ -56,13 +57,9 @@ def parameter_names(checkpoint: Mapping[str, Any], index: int) -> list[list[str]
     return names if names and list(map(len, names)) == [len(group["params"]) for group in groups] else None
 
 
-def read(path: Path) -> LogicalState:
-    saved = torch_reader.load(path)
-    if "state_dict" not in saved:
-        if not saved or not all(isinstance(value, StoredTensor) for value in saved.values()):
-            raise CheckpointError("it has no `state_dict`, and is not one either.")
-        return LogicalState("state dict", dict(saved))
-    return state_of(saved)
+def wrote(saved: Any) -> bool:
+    """Tells Lightning's dict from one of the user's own making, which may have a `state_dict` too."""
+    return isinstance(saved, dict) and not saved.keys().isdisjoint(_OWN_KEYS)
 
 
 def state_of(saved: Mapping[str, Any]) -> LogicalState:

@@ -12,11 +12,11 @@ from lightning_memopt.checkpoint.formats.deepspeed_model import flat_groups, mod
 from lightning_memopt.checkpoint.formats.deepspeed_zero import OptimizerShard, cut_group, require_one_save
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.megatron import merging, names, ownership
-from lightning_memopt.checkpoint.megatron.arguments import MOE_REFUSAL, Args
-from lightning_memopt.checkpoint.megatron.merging import Model
+from lightning_memopt.checkpoint.megatron.arguments import DEEPSPEED_EXPERTS, Args
+from lightning_memopt.checkpoint.megatron.names import Model
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import StoredTensor
-from lightning_memopt.errors import CheckpointError
+from lightning_memopt.errors import CheckpointError, UnknownCheckpointError
 
 _MODEL_FILE = re.compile(r"mp_rank_(\d+)_model_states\.pt")
 _LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
@@ -35,11 +35,15 @@ def wrote(folder: Path) -> bool:
 
 def read(folder: Path, hints: Hints) -> LogicalState:
     if any(folder.glob("*expert*")) or any(folder.glob("expp_rank_*")):
-        raise CheckpointError(MOE_REFUSAL)
+        raise UnknownCheckpointError(DEEPSPEED_EXPERTS)
     paths = _numbered(folder, _MODEL_FILE)
     files = [torch_reader.load(path) for _, path in paths]
-    if not files or "args" not in files[0]:
-        raise CheckpointError("pipeline-parallel layouts are supported only with the `args` of Megatron-DeepSpeed.")
+    if not files:
+        raise CheckpointError(f"its {model_file(0)} is missing.")
+    if "args" not in files[0]:
+        raise UnknownCheckpointError(
+            "pipeline-parallel layouts are supported only with the `args` of Megatron-DeepSpeed."
+        )
     args = Args.of_file(files[0], hints.args)
     tp, pp = args.size("tensor_model_parallel_size"), args.size("pipeline_model_parallel_size", 1)
     require_ranks([numbers[0] for numbers, _ in paths], tp * pp, "model file")

@@ -13,7 +13,8 @@ from lightning_memopt.checkpoint.formats.megatron_ranks import MODEL_FILE
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.megatron import names, ownership, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
-from lightning_memopt.checkpoint.megatron.merging import CARRIED_OVER, VERSION, Model
+from lightning_memopt.checkpoint.megatron.merging import CARRIED_OVER, VERSION
+from lightning_memopt.checkpoint.megatron.names import Model
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.tensors import Cast
@@ -49,9 +50,18 @@ def _require_whole_heads(model: Model, args: Args, tp: int) -> None:
         return
     if args.heads % tp:
         raise CheckpointError(f"{args.heads} attention heads do not divide among tp={tp} ranks.")
-    groups = args.query_groups
+    groups = args.query_groups or _query_groups(model, args.heads)
     if groups % tp and (tp % groups or _is_older(model)):  # Megatron-Core lets several ranks share a group
         raise CheckpointError(f"{groups} query groups (key and value heads) do not divide among tp={tp} ranks.")
+
+
+def _query_groups(model: Model, heads: int) -> int:
+    """Queries take as many rows of the fused weight as the projection has columns. Keys and values share the rest."""
+    shapes = {name.rpartition("attention.")[2]: bundle.weight.shape for name, bundle in model.items()}
+    if "linear_qkv.weight" not in shapes:
+        return heads
+    queries = shapes["linear_proj.weight"][1]
+    return max(1, heads * (shapes["linear_qkv.weight"][0] - queries) // (2 * queries))
 
 
 def _stages(model: Model, pp: int) -> list[dict[str, str]]:

@@ -14,7 +14,7 @@ import torch
 
 from lightning_memopt.checkpoint import unpickling
 from lightning_memopt.checkpoint.bundles import Bundle, bundled, with_bundles
-from lightning_memopt.checkpoint.files import FileRange, checked_shape, inside, reading, require_ranks, starts_with
+from lightning_memopt.checkpoint.files import FileRange, checked_shape, decoding, inside, require_ranks, starts_with
 from lightning_memopt.checkpoint.formats.ort_trainer import HDF5_MAGIC, MOMENTS, Gathered, optimizer_state, steps_taken
 from lightning_memopt.checkpoint.hints import Hints, Rule
 from lightning_memopt.checkpoint.paths import is_local
@@ -34,7 +34,7 @@ class _Shard:
         self.path = path
         self.tensors: dict[str, InFile] = {}
         self.settings: dict[str, Any] = {}
-        with reading(path), h5py.File(path if is_local(path) else FileRange(path), "r") as file:
+        with decoding(path), h5py.File(path if is_local(path) else FileRange(path), "r") as file:
             size = path.stat().st_size
             for name, dataset in _datasets(file, "", set()):
                 if name.startswith(("model/", "optimizer/")):

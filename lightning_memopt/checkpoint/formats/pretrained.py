@@ -8,7 +8,7 @@ from lightning_memopt.checkpoint.files import inside, read_json, reading
 from lightning_memopt.checkpoint.formats import safetensors
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import StoredTensor
-from lightning_memopt.errors import CheckpointError, listed
+from lightning_memopt.errors import CheckpointError, UnknownCheckpointError, listed
 
 INDEXES = ("*.safetensors.index.json", "*.bin.index.json")
 
@@ -59,6 +59,6 @@ def _tensors(path: Path) -> dict[str, StoredTensor]:
         if path.suffix == safetensors.SUFFIX:
             return safetensors.read(path).weights
         saved = torch_reader.load(path)
-        if not all(isinstance(value, StoredTensor) for value in saved.values()):
-            raise CheckpointError("it is not a state dict of tensors.")
-        return dict(saved)
+        if others := [str(name) for name, value in saved.items() if not isinstance(value, StoredTensor)]:
+            raise UnknownCheckpointError(f"it is not a state dict of plain tensors: it has {listed(others)}.")
+        return {str(name): tensor for name, tensor in saved.items()}

@@ -12,15 +12,16 @@ from typing import IO, Any
 import torch
 
 from lightning_memopt.checkpoint.checksums import Checksums, crc32, crc32_combine, crc32_of_json
-from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size
+from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size, decoding, starts_with
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.streaming import stream
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, raw_bytes
-from lightning_memopt.errors import CheckpointError, DamagedCheckpointError
+from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, UnknownCheckpointError
 
 SUFFIX = ".safetensors"
 
 _CHECKSUMS = "memopt_crc32"
+_DCP_SHARDS = "DCP_SHARDING_INFO"
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -45,17 +46,26 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 def read(path: Path) -> LogicalState:
     file = FileRange(path)
     start, size = 8 + int.from_bytes(file.read(8), "little"), file.length
+    if size > 8 and not starts_with(path, b"{", 8):
+        raise UnknownCheckpointError(
+            f"it is not in the safetensors format, and begins with {FileRange(path).read(32)!r}."
+        )
     if start > size:
         raise CheckpointError("it is truncated.")
-    header = json.loads(file.read(start - 8))
-    metadata = header.pop("__metadata__", None) or {}
-    recorded = json.loads(metadata[_CHECKSUMS]) if _CHECKSUMS in metadata else None
-    if recorded is not None and int(recorded["header"], 16) != _crc32_of_header(header):
-        raise DamagedCheckpointError(f"{path} is damaged: the checksum is wrong for its names, shapes and dtypes.")
+    with decoding(path):
+        header = json.loads(file.read(start - 8))
+        metadata = header.pop("__metadata__", None) or {}
+        recorded = json.loads(metadata[_CHECKSUMS]) if _CHECKSUMS in metadata else None
+        if recorded is not None and int(recorded["header"], 16) != _crc32_of_header(header):
+            raise DamagedCheckpointError(f"{path} is damaged: the checksum is wrong for its names, shapes and dtypes.")
+    if _DCP_SHARDS in metadata and path.name.startswith("shard-"):
+        raise UnknownCheckpointError("it is one rank's part from DCP's HuggingFaceStorageWriter. Consolidate those.")
     checksums = Checksums.current()
     weights: dict[str, StoredTensor] = {}
     for name, entry in header.items():
-        shape, dtype = checked_shape(entry["shape"]), _DTYPES[entry["dtype"]]
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise UnknownCheckpointError(f"{name} has the dtype {entry['dtype']}, which is not supported.")
+        shape = checked_shape(entry["shape"])
         first, last = map(checked_size, entry["data_offsets"])
         if last - first != math.prod(shape) * dtype.itemsize or start + last > size:
             raise CheckpointError(f"it is truncated, or does not hold {name} with its shape {list(shape)}.")

@@ -13,7 +13,10 @@ from lightning_memopt.errors import CheckpointError
 
 # What shapes cannot show. The first kind changes what the weights mean; a run may well change the second on purpose.
 _STRUCTURE = ("n_head", "num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
-_SETTINGS = ("activation_function", "hidden_act", "layer_norm_epsilon", "rms_norm_eps", "rope_theta", "rope_type")
+_SETTINGS = (
+    *("activation_function", "hidden_act", "layer_norm_epsilon", "rms_norm_eps", "rope_theta", "rope_type", "factor"),
+    *("num_experts_per_tok", "norm_topk_prob"),
+)
 
 
 def pretrained_models(module: nn.Module, prefix: str = "") -> dict[str, Any]:
@@ -44,4 +47,7 @@ def compare_configs(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[s
 
     if conflicts := differences(_STRUCTURE):
         raise CheckpointError(f"The checkpoint does not fit the model, which has {', and '.join(conflicts)}.")
-    return differences(_SETTINGS)
+    is_unbalanced = saved.get("router_aux_loss_coef") and live.get("output_router_logits") is False
+    return differences(_SETTINGS) + ["output_router_logits=False where Megatron balanced its experts"] * bool(
+        is_unbalanced
+    )

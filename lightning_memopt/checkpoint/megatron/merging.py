@@ -3,17 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from lightning_memopt.checkpoint.bundles import Bundle, compared, with_bundles
+from lightning_memopt.checkpoint.bundles import Bundle, bundled, compared, with_bundles
 from lightning_memopt.checkpoint.hints import Hints
-from lightning_memopt.checkpoint.megatron import names, rows, vocabulary
+from lightning_memopt.checkpoint.megatron import experts, names, ownership, rows, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
+from lightning_memopt.checkpoint.megatron.names import Model
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.errors import CheckpointError, listed
-
-Model = dict[str, Bundle]
+from lightning_memopt.errors import CheckpointError, ConfigurationError, listed
 
 VERSION = 3.0
 CARRIED_OVER = ("iteration", "opt_param_scheduler", "num_floating_point_operations_so_far")
@@ -22,27 +23,43 @@ _FUSED = re.compile(r".*\.(?P<query>query_)?key_value\.(weight|bias)")
 
 
 def merged(chunks: Sequence[Sequence[Model]], version: Any, args: Args, hints: Hints) -> Model:
-    """`chunks` are in the order of the forward pass. Each has a part for every tensor-parallel rank."""
+    """`chunks` are in the order of the forward pass. Each has its parts in the order of their ranks."""
     if version not in (0, 1) and not (isinstance(version, int | float) and 2 <= version < VERSION + 1):
         raise CheckpointError(f"its checkpoint_version {version!r} is not known.")
     copies: dict[str, list[Bundle]] = {}
     layers: Counter[str] = Counter()
     for parts in chunks:
-        for part in parts[1:]:
-            if odd := sorted(part.keys() ^ parts[0].keys()):
-                raise CheckpointError(f"only some of its tensor-parallel ranks have {listed(odd)}.")
+        own = names.layers(name for part in parts for name in part)
+        if gaps := sorted(f"{stack}.{n - 1}" for stack, n in own if n and (stack, n - 1) not in own):
+            raise CheckpointError(f"{next(iter(parts[0].values())).origin} lacks {listed(gaps)}.")
         parts = [_renumbered(part, layers) for part in parts]
         if version < 2:
             parts = [_with_current_attention(part, version, args, len(parts)) for part in parts]
-        for name in parts[0]:
-            shards = [part[name] for part in parts]
-            copies.setdefault(name, []).append(hints.joined(name, shards, names.known_rule(name, parts[0])))
-        layers.update(stack for stack, _ in names.layers(parts[0]))
+        for name, holders in _holders(parts).items():
+            shards = [part[name] for part in holders]
+            copies.setdefault(name, []).append(hints.joined(name, shards, names.known_rule(name, holders[0])))
+        layers.update(stack for stack, _ in own)
     if (expected := args.get("num_layers")) and expected not in layers.values():
         raise CheckpointError(f"its model has {expected} layers, and its files hold {max(layers.values(), default=0)}.")
     _tie_output(copies, args, is_pipelined=len(chunks) > 1)
     advice = "Its pipeline stages have drifted apart, or are from different runs."
-    return {name: compared(name, bundles, advice) for name, bundles in copies.items()}
+    model = {name: compared(name, bundles, advice) for name, bundles in copies.items()}
+    experts.require_all(model, args)
+    return names.in_module_order(model) if any(map(names.EXPERT.fullmatch, model)) else model
+
+
+def _holders(parts: Sequence[Model]) -> dict[str, list[Model]]:
+    """Returns the parts that have each name. The experts have a tensor-parallel size of their own."""
+    holders: dict[str, list[Model]] = {}
+    for part in parts:
+        for name in part:
+            holders.setdefault(name, []).append(part)
+    for of_experts in (False, True):
+        counts = {name: len(own) for name, own in holders.items() if bool(names.EXPERT.fullmatch(name)) == of_experts}
+        most = max(counts.values(), default=0)
+        if odd := sorted(name for name, count in counts.items() if count < most):
+            raise CheckpointError(f"only some of its tensor-parallel ranks have {listed(odd)}.")
+    return holders
 
 
 def logical_state(
@@ -51,18 +68,25 @@ def logical_state(
     """`saved` is what rank 0 wrote beside its model. Random states are left behind: they belong to one topology."""
     model, args = vocabulary.unpadded(model, args, size_is_given="vocab_size" in hints.args)
     trainer = {key: saved[key] for key in CARRIED_OVER if saved.get(key) is not None}
-    if isinstance(saved.get("optimizer"), dict) and (scaler := saved["optimizer"].get("grad_scaler")):
+    optimizer = next(iter(ownership.chained(saved.get("optimizer"))))
+    if isinstance(optimizer, dict) and (scaler := optimizer.get("grad_scaler")):
         trainer["grad_scaler"] = scaler
     trainer |= {"args": args.for_topology(1, 1), "checkpoint_version": VERSION}
     step = saved.get("iteration") if type(saved.get("iteration")) is int else None
     return with_bundles(LogicalState.of(format, {}, trainer, step=step, **rest), model)
 
 
+def with_arguments(state: LogicalState, hints: Hints, path: Path) -> LogicalState:
+    """For a file that was merged from a checkpoint of Megatron, and may lack the same arguments."""
+    if Args.of_state(state) is None:
+        raise ConfigurationError(f"{path} is not from Megatron, so it takes none of Megatron's arguments.")
+    model, args = bundled(state.weights, state.optimizers), Args.of_file(state.trainer, hints.args)
+    model, args = vocabulary.unpadded(model, args, size_is_given="vocab_size" in hints.args)
+    return with_bundles(replace(state, trainer=state.trainer | {"args": args}), model)
+
+
 def _renumbered(model: Model, earlier: Mapping[str, int]) -> Model:
     """Each chunk numbers its layers from 0, and chunks may be of any size."""
-    layers = names.layers(model)
-    if gaps := sorted(f"{stack}.{n - 1}" for stack, n in layers if n and (stack, n - 1) not in layers):
-        raise CheckpointError(f"{next(iter(model.values())).origin} lacks {listed(gaps)}.")
 
     def rename(name: str) -> str:
         match = names.LAYER.fullmatch(name)
@@ -93,7 +117,7 @@ def _tie_output(copies: dict[str, list[Bundle]], args: Args, *, is_pipelined: bo
     embedding = next(filter(names.EMBEDDING.fullmatch, copies), None)
     if embedding and names.OLDER_TIED_OUTPUT in copies:
         copies[embedding] += copies.pop(names.OLDER_TIED_OUTPUT)
-    elif (
-        embedding and is_pipelined and names.OUTPUT in copies and not args.value("untie_embeddings_and_output_weights")
-    ):
-        copies[embedding] += copies.pop(names.OUTPUT)
+    elif embedding and is_pipelined and names.OUTPUT in copies:
+        args.require("untie_embeddings_and_output_weights")
+        if not args.is_on("untie_embeddings_and_output_weights"):
+            copies[embedding] += copies.pop(names.OUTPUT)

@@ -8,18 +8,18 @@ import torch
 
 from lightning_memopt.checkpoint.bundles import Bundle
 from lightning_memopt.checkpoint.megatron import names
-from lightning_memopt.checkpoint.megatron.merging import Model
-from lightning_memopt.checkpoint.plain import Simplifier, loaded
+from lightning_memopt.checkpoint.megatron.arguments import Args
+from lightning_memopt.checkpoint.megatron.groups import Groups, settings_of
+from lightning_memopt.checkpoint.megatron.names import Model
 from lightning_memopt.checkpoint.state import step_count
 from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, raw_bytes
 
 Key = tuple[int, str]  # a virtual stage, and a name in it
 
 MASTERS = "fp32_from_fp16_params"
+ALIGNMENT = 64  # of a parameter within its bucket
 
 _PROBE = 256  # elements, at each end and in the middle
-_ALIGNMENT = 64
-_NO_SETTINGS = ("params", "param_names", "step")
 
 
 class Unproven(Exception):
@@ -30,29 +30,59 @@ def is_master_of(master: StoredTensor, weight: StoredTensor) -> bool:
     return _sample(master, weight.dtype) == _sample(weight, weight.dtype)
 
 
-def trained(bundle: Bundle, master: StoredTensor, state: Mapping[str, Any], group: Mapping[str, Any]) -> Bundle:
+def trained(
+    bundle: Bundle, master: StoredTensor, state: Mapping[str, Any], group: Mapping[str, Any], caveat: str = ""
+) -> Bundle:
     """Fused optimizers count steps in the group."""
     moments = {key: value for key, value in state.items() if key != "step"}
     if any(getattr(moment, "shape", None) != master.shape for moment in moments.values()):
         raise Unproven(f"{bundle.origin} has state of another shape than its parameter")
     step = state.get("step", group.get("step"))
-    settings = loaded(Simplifier()({key: value for key, value in group.items() if key not in _NO_SETTINGS}))
     counted = {"step": step_count(step)} if moments and step is not None else {}
-    return replace(bundle, weight=master, state=counted | moments, settings=settings)
+    return replace(bundle, weight=master, state=counted | moments, settings=settings_of(group), caveat=caveat)
 
 
-def group_of(weight: StoredTensor, groups: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    """For files that list no members. Megatron's two usual groups part vectors from matrices."""
-    if sorted(group.get("wd_mult", -1) for group in groups) == [0, 1]:
-        return next(group for group in groups if group["wd_mult"] == (len(weight.shape) > 1))
-    common = {key: value for key, value in groups[0].items() if all(group.get(key) == value for group in groups)}
-    return common | next(({"step": group["step"]} for group in groups if "step" in group), {})
+def chained(saved: Any) -> list[Any]:
+    """Under expert parallelism the experts have an optimizer of their own."""
+    if isinstance(saved, dict) and saved and all(type(key) is int for key in saved):
+        return [saved[key] for key in sorted(saved)]
+    return saved if isinstance(saved, list) and saved else [saved]
 
 
-def with_positional_state(chunks: Sequence[Model], saved: Any) -> list[Model]:
-    """`saved` is the state dict of a rank's mixed-precision optimizer, or of a float32 one."""
-    if not isinstance(saved, dict):
+def parameters_of(model: Model) -> list[str]:
+    return [name for name in model if not name.endswith(names.BUFFERS)]
+
+
+def with_state_of_rank(
+    chunks: Sequence[Model], saved: Any, buffers: Any, args: Args, *, with_dense: bool
+) -> list[Model]:
+    """`buffers` is its `distrib_optim.pt`, if any. Where expert-parallel ranks share the rest, one has that state."""
+    optimizers = chained(saved)
+    if len(optimizers) > 2:
         raise Unproven("it is that of several chained optimizers")
+    result = [dict(chunk) for chunk in chunks]
+    for index, optimizer in enumerate(optimizers):
+        is_for_experts, is_alone = index == 1, len(optimizers) == 1
+        own = [
+            {
+                name: b
+                for name, b in chunk.items()
+                if is_alone or bool(names.OF_EXPERTS.fullmatch(name)) == is_for_experts
+            }
+            for chunk in chunks
+        ]
+        if not any(own) or not (is_alone or is_for_experts or with_dense):
+            continue
+        if buffers is None:
+            own = _with_positional_state(own, optimizer)
+        else:
+            own = _with_distributed_state(own, optimizer, buffers if is_alone else buffers[index], args)
+        result = [whole | part for whole, part in zip(result, own, strict=True)]
+    return result
+
+
+def _with_positional_state(chunks: Sequence[Model], saved: Mapping[str, Any]) -> list[Model]:
+    """`saved` is the state dict of a rank's mixed-precision optimizer, or of a float32 one."""
     inner: Any = saved.get("optimizer", saved.get("optimizer_state_dict", saved))
     groups, masters = inner["param_groups"], saved.get(MASTERS, saved.get("fp32_from_fp16"))
     if any("params" not in group for group in groups):
@@ -74,18 +104,18 @@ def with_positional_state(chunks: Sequence[Model], saved: Any) -> list[Model]:
     return result
 
 
-def with_distributed_state(chunks: Sequence[Model], saved: Any, buffers: Mapping[Any, Any]) -> list[Model]:
-    """`buffers` is a `distrib_optim.pt`: for each virtual stage, its parameters end to end in reverse order."""
-    if not isinstance(saved, dict) or not buffers.get("buckets_coalesced"):
-        raise Unproven("distrib_optim.pt is of several chained optimizers, or has the older layout in buckets")
+def _with_distributed_state(chunks: Sequence[Model], saved: Any, buffers: Any, args: Args) -> list[Model]:
+    """`buffers` has, for each virtual stage, its parameters end to end in reverse order."""
+    if not isinstance(buffers, dict) or not buffers.get("buckets_coalesced"):
+        raise Unproven("distrib_optim.pt lacks this optimizer's part, or has the older layout in buckets")
     flats = [flat for key, by_dtype in buffers.items() if isinstance(key, int) for flat in by_dtype.values()]
-    if len(flats) != len(chunks):
+    if len(flats) != sum(map(bool, chunks)):
         raise Unproven("distrib_optim.pt has parameters of several dtypes, and does not say which")
-    groups = saved["optimizer"]["param_groups"]
-    return [_cut_buffer(chunk, flat, groups) for chunk, flat in zip(chunks, flats, strict=True)]
+    groups = Groups(saved["optimizer"]["param_groups"], args)
+    return [_cut_buffer(chunk, flats.pop(0), groups) if chunk else chunk for chunk in chunks]
 
 
-def _cut_buffer(model: Model, flat: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> Model:
+def _cut_buffer(model: Model, flat: Mapping[str, Any], groups: Groups) -> Model:
     result, masters = dict(model), flat["param"]
     end = bucket = 0
     for (_, name), weight in reversed(list(_parameters([model]))):
@@ -94,7 +124,7 @@ def _cut_buffer(model: Model, flat: Mapping[str, Any], groups: Sequence[Mapping[
             return Joined([(source, start, start + weight.numel)], weight.shape, name)
 
         # A parameter starts on a multiple of 64 within its bucket. Where buckets end is not saved.
-        aligned = end + (bucket - end) % _ALIGNMENT
+        aligned = end + (bucket - end) % ALIGNMENT
         starts = [
             start
             for start in {end, aligned}
@@ -104,7 +134,7 @@ def _cut_buffer(model: Model, flat: Mapping[str, Any], groups: Sequence[Mapping[
             raise Unproven(f"the masters in distrib_optim.pt do not show where {name} of {model[name].origin} lies")
         [start] = starts
         state = {key: cut(value, start) for key, value in flat.items() if key not in ("param", "numel_unpadded")}
-        result[name] = trained(model[name], cut(masters, start), state, group_of(weight, groups))
+        result[name] = trained(model[name], cut(masters, start), state, *groups.of(name, weight.shape))
         end, bucket = start + weight.numel, bucket if start == aligned else start
     if end != masters.numel:
         raise Unproven("distrib_optim.pt holds more than the model's parameters")
@@ -113,9 +143,7 @@ def _cut_buffer(model: Model, flat: Mapping[str, Any], groups: Sequence[Mapping[
 
 def _parameters(chunks: Sequence[Model]) -> Iterator[tuple[Key, StoredTensor]]:
     for index, chunk in enumerate(chunks):
-        yield from (
-            ((index, name), own.weight) for name, own in chunk.items() if not name.endswith(names.ROTARY_BUFFER)
-        )
+        yield from (((index, name), chunk[name].weight) for name in parameters_of(chunk))
 
 
 def _owners(weights: Mapping[Key, StoredTensor], masters: Sequence[Sequence[StoredTensor]]) -> list[list[Key]]:

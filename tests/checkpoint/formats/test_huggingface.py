@@ -149,7 +149,7 @@ def replaced_by(other):
         ("sharded/*.index.json", Path.unlink, "index of the shards is missing"),
         ("sharded/*.index.json", cut, "index.json is truncated or damaged"),
         ("out/checkpoint-3/model.safetensors", Path.unlink, "its weights are missing"),
-        ("out/checkpoint-3/optimizer.pt", Path.unlink, r"optimizer.pt is missing. For the weights alone, give \S+"),
+        ("out/checkpoint-3/optimizer.pt", Path.unlink, r"optimizer.pt is missing. Pass --no-optimizer"),
         ("out/checkpoint-3/optimizer.pt", cut, "optimizer.pt is truncated or damaged"),
         ("out/checkpoint-3/optimizer.pt", replaced_by("out/checkpoint-6/optimizer.pt"), "another save: at step 6"),
         ("out/checkpoint-3/trainer_state.json", Path.unlink, "trainer_state.json, which the Trainer writes last"),

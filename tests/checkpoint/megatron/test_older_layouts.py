@@ -131,12 +131,11 @@ def test_files_without_args_ask_for_what_they_need():
     older.write("saved", WEIGHTS, 1, version=0)
     with editing("mp_rank_00") as saved:
         del saved["args"]
-    given = {}
-    for name, value in (("tensor_model_parallel_size", 1), ("num_attention_heads", older.HEADS)):
-        with pytest.raises(MemOptError, match=f"--arg {name}=VALUE"):
-            open_checkpoint("saved", megatron_args=given)
-        given[name] = value
-    assert_exact(exported("saved", megatron_args=given | {"vocab_size": 50}).state_dict(), WEIGHTS)
+    with pytest.raises(MemOptError, match=r"size=VALUE.*For Hugging Face it also needs num_attention_heads, norm_eps"):
+        open_checkpoint("saved")
+    given = {"tensor_model_parallel_size": 1, "num_attention_heads": older.HEADS, "norm_epsilon": 1e-5}
+    with pytest.warns(UserWarning, match="does not record whether the run set .*openai_gelu"):
+        assert_exact(exported("saved", megatron_args=given | {"vocab_size": 50}).state_dict(), WEIGHTS)
     with pytest.raises(MemOptError, match="embeddings for 56 tokens"):
         open_checkpoint("saved", megatron_args=given | {"vocab_size": 57})
 
@@ -225,11 +224,11 @@ def test_masters_show_whose_state_it_is(equal, order, problem):
     ("damage", "message"),
     [
         (lambda saved: saved.update(iteration=6), "from another save"),
-        (lambda saved: vars(saved["args"]).update(num_experts=8), "mixture-of-experts"),
-        (lambda saved: vars(saved["args"]).update(expert_model_parallel_size=2), "mixture-of-experts"),
+        (lambda saved: vars(saved["args"]).update(num_experts=8), "8 experts, and its files hold none"),
+        (lambda saved: vars(saved["args"]).update(num_experts=[8]), "DeepSpeed's mixture-of-experts"),
         (lambda saved: stack_of(saved).update({"layers.0.mlp.router.weight": torch.ones(1)}), "mixture-of-experts"),
         (lambda saved: vars(saved["args"]).update(tensor_model_parallel_size=1 << 40), "rank 2, 3.* is missing"),
-        (lambda saved: vars(saved["args"]).update(pipeline_model_parallel_size=1), "rank 1 is foreign"),
+        (lambda saved: vars(saved["args"]).update(pipeline_model_parallel_size=1), "mp_rank_00_001 is foreign"),
         (lambda saved: vars(saved["args"]).update(num_layers=6), "6 layers, and its files hold 4"),
         (lambda saved: stack_of(saved).popitem(), "only some of its tensor-parallel ranks have"),
     ],
@@ -258,7 +257,7 @@ def test_a_missing_rank_and_another_backend_are_named():
     [
         ({"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm=True"),
         ({"position_embedding_type": "rope"}, "learned positions together with rotary"),
-        ({"swiglu": True}, "do not fit swiglu=True"),
+        ({"swiglu": True}, "learned positions together with a gated MLP"),
         ({"group_query_attention": True, "num_query_groups": 2}, "does not fit 4 heads in 2 query groups"),
     ],
 )

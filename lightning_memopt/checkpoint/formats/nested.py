@@ -1,0 +1,182 @@
+"""A dict of the user's own making. Its model, optimizers and schedulers are told by what they hold."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lightning_memopt.checkpoint import description
+from lightning_memopt.checkpoint.formats import named_optimizer
+from lightning_memopt.checkpoint.hints import Hints
+from lightning_memopt.checkpoint.plain import bounded, classes_in, loaded
+from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, steps_taken
+from lightning_memopt.checkpoint.tensors import StoredTensor
+from lightning_memopt.checkpoint.torch_reader import is_tensor
+from lightning_memopt.errors import ConfigurationError, UnknownCheckpointError, listed
+
+HOW_TO_CHOOSE = (
+    "Name the model's entry with --model-key, or with `model_key=` of ResumeFromShards or `open_checkpoint`."
+)
+
+_Key = tuple[Any, ...]  # from the top level down
+_Entries = dict[_Key, dict[Any, Any]]
+
+_EXTRA_STATE = "_extra_state"
+_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
+_STEPS = ("global_step", "step", "iteration")
+_USUAL_KEYS = ("model", "state_dict")
+
+
+def state_of(format: str, saved: Any, hints: Hints, usual_keys: Sequence[str] = ()) -> LogicalState:
+    """Unless the user names the model, it is under one of `usual_keys`, or is the only entry that could be one."""
+    tree = bounded(saved)
+    entries = dict(_entries(tree, ()))
+    optimizers = {key: named_optimizer.read(entry) for key, entry in entries.items() if "param_groups" in entry}
+    moments = [key for key, entry in entries.items() if any(is_tensor(entry.get(name)) for name in _MOMENTS)]
+    entries = {key: entry for key, entry in entries.items() if key not in optimizers and key not in moments}
+    models = _models(entries)
+    if not models or not isinstance(tree, dict):
+        what = "an optimizer's state, but no weights" if optimizers else "no weights under names"
+        raise UnknownCheckpointError(f"it holds {what}. It has {description.of_value(saved)}.")
+    model = _chosen(models, entries, hints.model_key, usual_keys)
+    weights = dict(_weights(entries[model], model, entries, is_top=True))
+    others = [key for key in models if not any(name[:-1] == key for name in weights)]
+    state_dict = {".".join(map(str, key[len(model) :])): value for key, value in weights.items()}
+
+    own, problem = _optimizers_of(model, state_dict, optimizers) if others else (list(optimizers), None)
+    if moments and not optimizers:
+        problem = f"`{_text(moments[0])}` has moments, but no entry has `param_groups`"
+    schedulers = _outermost({key: entry for key, entry in entries.items() if "last_epoch" in entry})
+    scalers = {key: entry for key, entry in entries.items() if "_growth_tracker" in entry}
+    trainer = _without(tree, (), {*weights, *filter(None, others), *optimizers, *moments, *schedulers, *scalers})
+    if schedulers and len(own) == len(optimizers) and not classes_in(list(schedulers.values())):
+        trainer["lr_schedulers"] = [_with_integer_keys(entry) for entry in schedulers.values()]
+    if len(scalers) == 1:
+        [trainer["MixedPrecision"]] = scalers.values()
+
+    state = LogicalState.of(format, state_dict, trainer, unread_optimizer=problem)
+    state.optimizers = [optimizers[key] for key in own]
+    recorded = (entries.get(key, {}).get(name) for name in _STEPS for key in ((), model[:-1], ("train_state",)))
+    state.step = next((step for step in map(_integer, recorded) if step is not None), steps_taken(state.optimizers))
+    if left_out := [*filter(None, others), *(key for key in optimizers if key not in own and not problem)]:
+        state.caveats.append(f"The model is `{_text(model)}`, so {listed(map(_text, left_out))} is left out.")
+    return state
+
+
+def _entries(value: Any, key: _Key) -> Iterator[tuple[_Key, dict[Any, Any]]]:
+    """Yields every dict, but for those within an optimizer's state or a module's extra state."""
+    if isinstance(value, dict):
+        named_optimizer.unflatten(value)
+        yield key, value
+        if "param_groups" in value:
+            return
+    for name, item in _items(value):
+        if not str(name).endswith(_EXTRA_STATE):
+            yield from _entries(item, (*key, name))
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    return list(value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (list, tuple) else ())
+
+
+def _text(key: _Key) -> str:
+    return ".".join(map(str, key)) or "."
+
+
+def _models(entries: _Entries) -> list[_Key]:
+    """Returns the entries with matrices, or else those with vectors of floats, as a random state or a count is not."""
+
+    def likeness(key: _Key) -> int:
+        tensors = [value for value in entries[key].values() if isinstance(value, StoredTensor)]
+        if any(len(tensor.shape) > 1 for tensor in tensors):
+            return 3
+        if any(tensor.shape and tensor.dtype.is_floating_point for tensor in tensors):
+            return 2
+        is_only_tensors = tensors and len(tensors) == len(entries[key])
+        return int(bool(is_only_tensors and (not key or key[-1] in _USUAL_KEYS)))
+
+    most = max(map(likeness, entries), default=0)
+    found = {key: entry for key, entry in entries.items() if most and likeness(key) == most}
+    return [()] * (() in found) + list(_outermost({key: entry for key, entry in found.items() if key}))
+
+
+def _outermost(entries: _Entries) -> _Entries:
+    return {key: entry for key, entry in entries.items() if not any(key[:at] in entries for at in range(len(key)))}
+
+
+def _chosen(models: list[_Key], entries: _Entries, wanted: str | None, usual_keys: Sequence[str]) -> _Key:
+    choices = listed((f"`{_text(key)}`" for key in models), 10)
+    if wanted is not None:
+        key = next((key for key in entries if _text(key) == wanted), None)
+        if key is None or not any(_weights(entries[key], key, entries, is_top=True)):
+            raise ConfigurationError(f"The model key {wanted!r} names no entry with tensors. Give one of {choices}.")
+        return key
+    if usual := [(name,) for name in usual_keys if any(map(is_tensor, entries.get((name,), {}).values()))]:
+        return usual[0]
+    if len(models) > 1:
+        shared = max((key for key in entries if all(own[: len(key)] == key for own in models)), key=len)
+        together = f" `{_text(shared)}` takes them together, as parts of one." if shared not in models else ""
+        raise UnknownCheckpointError(f"each of {choices} could be the model. {HOW_TO_CHOOSE}{together}")
+    return models[0]
+
+
+def _weights(entry: dict[Any, Any], key: _Key, entries: _Entries, *, is_top: bool) -> Iterator[tuple[_Key, Any]]:
+    """Inner dicts are submodules, unless they lie beside weights at the top level, where torchtitan has all else."""
+    has_submodules = bool(key) or not any(map(is_tensor, entry.values()))
+    is_model_alone = is_top and bool(key) and key[-1] in _USUAL_KEYS
+    for name, value in entry.items():
+        if is_tensor(value) or str(name).endswith(_EXTRA_STATE) or (is_model_alone and not isinstance(value, dict)):
+            yield (*key, name), value
+        elif has_submodules and (*key, name) in entries:
+            yield from _weights(value, (*key, name), entries, is_top=False)
+
+
+def _optimizers_of(
+    model: _Key, weights: Mapping[str, Any], optimizers: Mapping[_Key, OptimizerState]
+) -> tuple[list[_Key], str | None]:
+    """Among several models: those that fit this one, and if they overlap, the one whose key is most like its own."""
+    shapes = {getattr(weight, "shape", None) for weight in weights.values()}
+
+    def fits(optimizer: OptimizerState) -> bool:
+        return all(
+            value.shape == getattr(weights.get(name), "shape", None) if optimizer.has_names else value.shape in shapes
+            for name, entries in optimizer.state.items()
+            for value in map(entries.get, _MOMENTS)
+            if isinstance(value, StoredTensor)
+        )
+
+    def shared_words(key: _Key) -> int:
+        return len(set(re.split(r"[._\W]+", _text(key))) & set(re.split(r"[._\W]+", _text(model))))
+
+    def overlap(keys: list[_Key]) -> bool:
+        names = [name for key in keys for group in optimizers[key].names for name in group]
+        return len(set(names)) < len(names)
+
+    fitting = [key for key, optimizer in optimizers.items() if fits(optimizer)]
+    if overlap(fitting):
+        most = max(map(shared_words, fitting))
+        fitting = [key for key in fitting if shared_words(key) == most]
+    if overlap(fitting):
+        return [], f"each of {listed(map(_text, fitting))} could be the optimizer of `{_text(model)}`"
+    return fitting, None
+
+
+def _without(value: Any, key: _Key, taken: set[_Key]) -> Any:
+    """Also drops the containers that this leaves empty."""
+    if not (items := _items(value)):
+        return value
+    left = {name: _without(item, (*key, name), taken) for name, item in items if (*key, name) not in taken}
+    left = {name: item for name, item in left.items() if _items(item) or not _items(value[name])}
+    return left if isinstance(value, dict) else type(value)(left.values())
+
+
+def _with_integer_keys(value: Any) -> Any:
+    """DCP turns keys into strings, also the milestones of a scheduler."""
+    if isinstance(value, dict):
+        return {int(key) if str(key).isdecimal() else key: _with_integer_keys(item) for key, item in value.items()}
+    return list(map(_with_integer_keys, value)) if isinstance(value, list) else value
+
+
+def _integer(value: Any) -> int | None:
+    if isinstance(value, StoredTensor) and value.numel == 1 and not value.dtype.is_floating_point:
+        return int(loaded(value))
+    return value if type(value) is int else None

@@ -1,0 +1,186 @@
+"""A `torch.save` of each rank's state dicts, which hold DTensors or ShardedTensors, as verl writes them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lightning_memopt.checkpoint import archive, sharded_tensors, torch_reader
+from lightning_memopt.checkpoint.bundles import Bundle
+from lightning_memopt.checkpoint.checksums import Checksums
+from lightning_memopt.checkpoint.files import inside, require_ranks, starts_with
+from lightning_memopt.checkpoint.formats import flat_parameters, nested
+from lightning_memopt.checkpoint.hints import WEIGHTS_ALONE, Hints
+from lightning_memopt.checkpoint.plain import bounded, loaded
+from lightning_memopt.checkpoint.replicas import Replicated
+from lightning_memopt.checkpoint.sharded_tensors import Sharded
+from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.tensors import StoredTensor, have_same_values
+from lightning_memopt.errors import CheckpointError, StorageError, listed
+
+FORMAT = "FSDP, a file for each rank"
+OF_VERL = "*_world_size_*_rank_*.pt"
+
+# The rank is the number after that word, or else the last one.
+_NAME = re.compile(r"(?P<before>.*rank[-_=]?|(?!.*rank[-_=]?\d).*?(?=\d+\D*$))(?P<rank>\d+)(?P<after>.*\.(pt|pth|bin))")
+_WORLD_SIZE = re.compile(r"world_size_(\d+)|-of-(\d+)")
+
+_Series = dict[int, Path]
+
+
+class _Copies(StoredTensor):
+    """A plain tensor that several files have. It reads as the first one's."""
+
+    def __init__(self, copies: Mapping[str, StoredTensor]) -> None:
+        self.copies, self.sources = copies, [next(iter(copies.values()))]
+        self.shape, self.dtype = self.sources[0].shape, self.sources[0].dtype
+
+    def read_flat(self, start: int, stop: int) -> Tensor:
+        return self.sources[0].read_flat(start, stop)
+
+
+def is_part(file: Path) -> bool:
+    """A name is not enough: `adapter_rank8.pt` is whole."""
+    if file.match(OF_VERL):
+        return True
+    if not _NAME.fullmatch(file.name) or not starts_with(file, archive.MAGIC):
+        return False
+    with suppress(CheckpointError), Checksums().collecting():
+        pickled = torch_reader.open_archive(file).contents[archive.PICKLE]
+        return any(f"\n{name}\n".encode() in pickled for name in sharded_tensors.CLASSES)
+    return False
+
+
+def wrote(folder: Path) -> bool:
+    return any(is_part(files[min(files)]) for files in series_in(folder).values())
+
+
+def series_in(folder: Path) -> dict[str, _Series]:
+    """Returns the files by rank, for each name with the rank left out."""
+    found: dict[str, _Series] = {}
+    for name in sorted(path.name for path in folder.iterdir()):
+        if match := _NAME.fullmatch(name):
+            found.setdefault(f"{match['before']}N{match['after']}", {})[int(match["rank"])] = inside(folder, name)
+    return found
+
+
+def location_of(part: Path) -> Path:
+    """Returns its folder, unless that has other saves too."""
+    return part if _series_at(part).keys() != _series_at(part.parent).keys() else part.parent
+
+
+def _series_at(location: Path) -> dict[str, _Series]:
+    """A file stands for those with the same numbers in their names, such as a step."""
+    found = series_in(location if location.is_dir() else location.parent)
+    numbers = [
+        re.findall(r"\d+", name) for name, files in found.items() if location.name in (f.name for f in files.values())
+    ]
+    return {
+        name: files
+        for name, files in found.items()
+        if numbers in ([], [re.findall(r"\d+", name)]) and ("rank" in name or is_part(files[min(files)]))
+    }
+
+
+def read(location: Path, hints: Hints) -> LogicalState:
+    series = _series_at(location)
+    saved = {}
+    for name, files in series.items():
+        try:
+            saved[name.partition(".")[0]] = load(name, files)
+        except CheckpointError as error:
+            if isinstance(error, StorageError) or not name.startswith(("optim", "extra_state")):
+                raise
+            if hints.needs_optimizer:
+                error.args = (f"{error} {WEIGHTS_ALONE}",)
+                raise
+    state = nested.state_of(FORMAT, saved.popitem()[1] if len(series) == 1 == len(saved) else saved, hints)
+    return replace(resolved(state, hints), topology={"world_size": max(map(len, series.values()))})
+
+
+def load(name: str, files: _Series) -> Any:
+    """Returns what one series of files holds together."""
+    stated = _WORLD_SIZE.search(name)
+    require_ranks(list(files), int(stated[1] or stated[2]) if stated else max(files) + 1, f"file {name}")
+    return merged({files[rank].name: torch_reader.load(files[rank]) for rank in sorted(files)})
+
+
+def merged(by_file: Mapping[str, Any]) -> Any:
+    """Returns the ranks' dicts as one, with whole tensors for the sharded ones."""
+    return _merged({file: bounded(saved) for file, saved in by_file.items()}, "", {})
+
+
+def _merged(values: Mapping[str, Any], name: str, known: dict[Any, StoredTensor]) -> Any:
+    first = next(iter(values.values()))
+    if isinstance(first, dict):
+        keys = dict.fromkeys(key for value in values.values() for key in value)
+        return {
+            key: _merged({file: value[key] for file, value in values.items() if key in value}, str(key), known)
+            for key in keys
+        }
+    if isinstance(first, list) and all(isinstance(own, list) and len(own) == len(first) for own in values.values()):
+        return [_merged({file: own[at] for file, own in values.items()}, name, known) for at in range(len(first))]
+    if sharded_tensors.is_shard(first):
+        whole = sharded_tensors.joined(values, name)
+        return known.setdefault((whole.shape, *whole.sources), whole)  # ties stay
+    if name == "step" and len({repr(loaded(value)) for value in values.values()}) > 1:
+        raise CheckpointError(f"{listed(values)} are not from one save: their steps differ.")
+    if isinstance(first, StoredTensor) and len(values) > 1:
+        return known.setdefault(tuple(values.values()), _Copies(values))
+    return first
+
+
+def resolved(state: LogicalState, hints: Hints) -> LogicalState:
+    """Decides what the plain tensors are that several ranks have saved: replicas, buffers, or flat shards."""
+    sharded = {name: weight for name, weight in state.weights.items() if isinstance(weight, Sharded)}
+    weights, unlike = dict(state.weights), []
+    taken: dict[StoredTensor, StoredTensor] = {}
+    for name, weight in state.weights.items():
+        if isinstance(weight, _Copies):
+            # Each rank keeps its own statistics of BatchNorm, and DDP too saves the first one's.
+            is_buffer = (
+                sharded and len(weight.shape) < 2 and all(c.shape == weight.shape for c in weight.copies.values())
+            )
+            if is_buffer and not all(have_same_values(weight, copy) for copy in weight.copies.values()):
+                unlike.append(name)
+            shards = [Bundle(copy, origin=file) for file, copy in weight.copies.items()]
+            whole = hints.joined(name, shards, "first" if is_buffer else "replicated").weight
+            weights[name] = taken.setdefault(weight, whole)
+    caveats = [f"The ranks differ in {listed(unlike)}, so the first one's is taken."] if unlike else []
+    state = replace(state, weights=weights, caveats=state.caveats + caveats)
+    try:
+        return replace(state, optimizers=[_whole_optimizer(optimizer, sharded) for optimizer in state.optimizers])
+    except flat_parameters.Unmatched as reason:
+        return replace(state, optimizers=[], unread_optimizer=str(reason))
+
+
+def _whole_optimizer(optimizer: OptimizerState, sharded: Mapping[str, Sharded]) -> OptimizerState:
+    moments = list(_moments(optimizer))
+    is_flat = all(len(moment.shape) == 1 and not isinstance(moment, Sharded) for moment in moments)
+    if sharded and moments and is_flat and not optimizer.has_names:
+        ranks = {_rank_of(file) for file in next(iter(sharded.values())).holders}
+
+        def pieces(moment: StoredTensor) -> list[StoredTensor]:
+            copies = moment.copies.items() if isinstance(moment, _Copies) else ()
+            return [copy for file, copy in copies if _rank_of(file) in ranks] or [moment]
+
+        return flat_parameters.unflattened(optimizer, pieces, sharded, len(ranks))
+    for name, entries in optimizer.state.items():
+        for key, value in entries.items():
+            if isinstance(value, _Copies):
+                entries[key] = Replicated(f"{key} of {name}", list(value.copies.items()), f" {WEIGHTS_ALONE}")
+    return optimizer
+
+
+def _moments(optimizer: OptimizerState) -> Iterable[StoredTensor]:
+    return (
+        value for entries in optimizer.state.values() for value in entries.values() if isinstance(value, StoredTensor)
+    )
+
+
+def _rank_of(file: str) -> int:
+    return int(match["rank"]) if (match := _NAME.fullmatch(file)) else 0

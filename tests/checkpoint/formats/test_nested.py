@@ -1,0 +1,103 @@
+"""Dicts of the user's own making, in DCP or in one file, and Accelerate's folders, against plain PyTorch."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from lightning_memopt import MemOptError, ResumeFromShards
+from lightning_memopt.checkpoint import aggregate, open_checkpoint
+from lightning_memopt.cli.main import main
+from tests.support import fsdp_jobs
+from tests.support.foreign import written_by
+from tests.support.fsdp_jobs import accelerate_job, assert_carries_on, assert_holds_the_run, dcp_job
+from tests.support.training import fit, zero
+
+
+@pytest.mark.parametrize(
+    ("job", "path", "rate"),
+    [
+        (dcp_job, "tutorial", 5.0),
+        (dcp_job, "by position", 5.0),
+        (dcp_job, "no collectives", 5.0),
+        (dcp_job, "titan", 0.01),  # which saves no more of its schedule than the step
+        (accelerate_job, "full", 5.0),
+        (accelerate_job, "sharded", 5.0),
+        (accelerate_job, "sharded/optimizer_0/__1_0.distcp", 5.0),
+        (accelerate_job, "per rank/pytorch_model_fsdp_0_rank1.bin", 0.01),
+    ],
+)
+def test_the_model_and_the_optimizer_are_found_under_any_keys(job, path, rate):
+    written_by(job)
+    assert_holds_the_run(open_checkpoint(path))
+    assert main(["inspect", "--verify", path]) == 0
+    assert_carries_on(zero(0), rate=rate, ckpt_path=path)
+
+
+def test_a_schedule_that_is_replayed_to_another_rate_says_so():
+    written_by(dcp_job)
+    start = ResumeFromShards("titan")
+    run = fit(lambda: fsdp_jobs.CarriesOn(rate=5.0), "auto", callbacks=[start], max_steps=3)
+    assert run.notices == [
+        "This run's own schedule sets the learning rate, unlike the checkpoint's: 2.5 where it had 0.005."
+    ]
+
+
+def test_of_two_models_the_user_chooses_one_and_its_optimizer_follows(capsys):
+    written_by(dcp_job)
+    assert main(["aggregate", "two", "merged.safetensors"]) == 2
+    assert "each of `actor`, `critic` could be the model. Name the model's entry with" in capsys.readouterr().err
+    assert main(["inspect", "two"]) == 1 and "whole      unknown" in capsys.readouterr().out
+    assert main(["diff", "two", "tutorial", "--model-key", "actor"]) == 0
+    assert open_checkpoint("two", model_key="critic").step == 3
+    with pytest.raises(MemOptError, match=r"'critc' names no entry with tensors. Give one of `actor`, `critic`"):
+        open_checkpoint("two", model_key="critc")
+    left_out = "The model is `actor`, so critic, critic_optim is left out."
+    assert_carries_on("auto", [left_out], rate=0.01, callbacks=[ResumeFromShards("two", model_key="actor")])
+
+
+def test_a_trainers_folder_under_fsdp_and_one_with_two_models():
+    written_by(accelerate_job)
+    Path("sharded/scheduler.bin").rename("sharded/scheduler.pt")
+    for rank in range(2):
+        Path(f"sharded/random_states_{rank}.pkl").rename(f"sharded/rng_state_{rank}.pth")
+    Path("sharded/trainer_state.json").write_text(json.dumps({"global_step": 2}))
+    assert_holds_the_run(state := open_checkpoint("sharded"))
+    assert state.format == "Hugging Face Trainer"
+
+    shutil.copytree("sharded/pytorch_model_fsdp_0", "sharded/pytorch_model_fsdp_1")
+    with pytest.raises(MemOptError, match="each of pytorch_model_fsdp_0, pytorch_model_fsdp_1 could be the model"):
+        open_checkpoint("sharded")
+    assert_holds_the_run(open_checkpoint("sharded", model_key="pytorch_model_fsdp_0"))
+
+
+def test_one_file_of_the_users_own_making():
+    model, optimizer, scheduler = fsdp_jobs.trained(fsdp_jobs.build())
+    saved = {"model_state_dict": model.state_dict(), "opt": optimizer.state_dict(), "lr": scheduler.state_dict()}
+    torch.save(saved | {"losses": torch.rand(5), "rng": torch.get_rng_state(), "note": "text"}, "saved.pt")
+    assert_holds_the_run(state := open_checkpoint("saved.pt"))
+    assert state.trainer["note"] == "text"
+    assert_carries_on(zero(0), ["The checkpoint's tensors under losses are not loaded."], ckpt_path="saved.pt")
+
+
+def test_nested_modules_are_taken_together_if_the_user_says_so():
+    torch.save({"nets": {"encoder": {"weight": torch.ones(2, 2)}, "decoder": {7: torch.ones(3, 2)}}}, "saved.pt")
+    with pytest.raises(MemOptError, match="`nets` takes them together"):
+        open_checkpoint("saved.pt")
+    assert list(open_checkpoint("saved.pt", model_key="nets").weights) == ["encoder.weight", "decoder.7"]
+
+
+def test_what_a_merge_leaves_out_is_named():
+    weights = {"dense": torch.ones(2, 2), "sparse": torch.eye(2).to_sparse()}
+    torch.save(
+        {"state_dict": weights, "state_dict_ema": {"dense": torch.zeros(2, 2)}, "bins": torch.rand(3)}, "saved.pt"
+    )
+    with pytest.warns(UserWarning) as caught:
+        aggregate("saved.pt", "merged.safetensors")
+    said = " ".join(str(warning.message) for warning in caught)
+    assert all(f"{name} is left out" in said for name in ("state_dict_ema", "sparse")) and "under bins" in said
+    assert safetensors.torch.load_file("merged.safetensors")["dense"].all()
+    assert not open_checkpoint("saved.pt", model_key="state_dict_ema").weights["dense"].read().any()
