@@ -25,13 +25,15 @@ from lightning_memopt import MemOptStrategy
 RANKS = 4
 LAYER = (2048, 2048)  # the largest tensor is 16 MiB
 
-# Prints the seconds and the growth of private memory, both from after the imports.
+# Prints the seconds and the growth of private memory of a call, both from after the imports.
 _IN_PROCESS = """
 import sys, threading, time, psutil
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from lightning_memopt.checkpoint import aggregate
+source, output = sys.argv[2:]
 private = lambda: (lambda info: info.rss - info.shared)(psutil.Process().memory_info())
 peak = base = private()
-worker, start = threading.Thread(target=aggregate, args=sys.argv[1:]), time.perf_counter()
+worker, start = threading.Thread(target=eval, args=(sys.argv[1], globals())), time.perf_counter()
 worker.start()
 while worker.is_alive():
     peak = max(peak, private())
@@ -87,8 +89,8 @@ def run(output: Path, *command: Any) -> tuple[float, str]:
     return seconds, printed
 
 
-def merge_in_process(source: Path, output: Path) -> tuple[float, float]:
-    seconds, grown = map(float, run(output, sys.executable, "-c", _IN_PROCESS, source, output)[1].split())
+def merge_in_process(source: Path, output: Path, call: str = "aggregate(source, output)") -> tuple[float, float]:
+    seconds, grown = map(float, run(output, sys.executable, "-c", _IN_PROCESS, call, source, output)[1].split())
     return seconds, grown / MIB
 
 

@@ -26,6 +26,7 @@ TINY = {
     "checksums": "--layers 1 --stages 1 --rounds 1",
     "corpus": "--megabytes 1 --formats txt",
     "demo": "",
+    "experts": "--layers 1 --experts 2",
     "gpu_loss": "--sequences 1",
     "growth": "--window 1 --lengths 32",
     "logits": "--width 16 --tokens 512 --steps 1 --uses cross-entropy",
