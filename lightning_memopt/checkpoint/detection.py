@@ -36,7 +36,6 @@ from lightning_memopt.checkpoint.paths import as_path
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.errors import (
     CheckpointError,
-    ConfigurationError,
     MissingCheckpointError,
     UnknownCheckpointError,
     listed,
@@ -99,8 +98,8 @@ def read(path: Path, hints: Hints, *, merged: bool = False, keeps_objects: bool 
     """
     with description.describing(path), reading(path):
         reader, location = locate(path, merged=merged)
-    if hints.model_key is not None and reader not in _READERS_OF_ANY_KEYS:
-        raise ConfigurationError(f"{path} has only one place for a model, so it takes no model key.")
+    if reader not in _READERS_OF_ANY_KEYS:
+        hints.refuse_model_key()
     checksums = Checksums()
     checksums.tensors_in = partial(naming.tensors_in, None)
     with description.describing(location), checksums.collecting(), reading(location):

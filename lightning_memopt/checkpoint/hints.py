@@ -56,6 +56,10 @@ class Hints:
         advice = f"To take the first, pass --split '{name}=first', or splits={{'{name}': 'first'}}."
         return compared(name, shards, advice) if rule == "replicated" else shards[0]
 
+    def refuse_model_key(self) -> None:
+        if self.model_key is not None:
+            raise ConfigurationError("This checkpoint has only one place for a model, so it takes no model key.")
+
     def require_fitting(self, names: Collection[str]) -> None:
         """A misspelt glob would leave its tensors to another rule."""
         if idle := [glob for glob in self.rules if not any(fnmatchcase(name, glob) for name in names)]:

@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from lightning_memopt.checkpoint import experts
-from lightning_memopt.checkpoint.formats import dcp, huggingface_trainer, per_rank, torch_file
 from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState
@@ -16,11 +15,6 @@ from lightning_memopt.trainer.optimizer_state import FullShape
 from lightning_memopt.trainer.pretrained_names import PretrainedNames
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
-
-_OF_A_SUBMODULE = (
-    *(huggingface_trainer.TRAINER, huggingface_trainer.ACCELERATE, dcp.FORMAT, per_rank.FORMAT, torch_file.FORMAT),
-    *("safetensors", "sharded safetensors", "sharded state dict"),
-)
 
 
 @dataclass(frozen=True)
@@ -33,10 +27,10 @@ class Fitter:
     def fitted(self, state: LogicalState) -> tuple[LogicalState, list[str]]:
         """Also returns the base model's tensors, if the checkpoint is an adapter's and so leaves them out."""
         state = _renamed(state if Args.of_state(state) is None else self._from_megatron(state), self.rename)
-        state = experts.stacked(state, self.model.state_dict(keep_vars=True))
+        state = experts.stacked(state, dict(self.model.named_parameters()))
         for caveat in state.all_caveats:
             self.notices.say(caveat, caveat)
-        if state.format not in _OF_A_SUBMODULE or "loops" in state.trainer:
+        if "loops" in state.trainer:  # a LightningModule's own names
             return state, []
         if others := state.other_tensors:
             self.notices.say("other tensors", f"The checkpoint's tensors under {listed(others)} are not loaded.")

@@ -50,6 +50,6 @@ def _saved(folder: Path, stem: str) -> dict[int, str]:
 
 def _load(folder: Path, name: str, key: str) -> Any:
     if name.endswith("_rankN.bin"):
-        return per_rank.load(name, per_rank.series_in(folder)[name])
+        return per_rank.load(name, files := per_rank.series_in(folder)[name], 1 + max(files))
     with reading(path := inside(folder, name)):
         return dcp.Index(path).tree()[key] if path.is_dir() else per_rank.merged({name: torch_reader.load(path)})

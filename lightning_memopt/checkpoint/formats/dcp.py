@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.paths import is_local
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
+from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled, joined
 from lightning_memopt.errors import CheckpointError, DamagedCheckpointError, UnknownCheckpointError
 
 FORMAT = "PyTorch DCP"
@@ -145,7 +146,12 @@ class Index:
         return corner, _Unopened(load, (path, place["offset"], place["length"]), chunk["sizes"], dtype, key)
 
     def tensor(self, key: str) -> StoredTensor:
-        return Tiled(self.tiles(key), self.shape(key), key)
+        tiles, shape = self.tiles(key), self.shape(key)
+        if len(shape) == 1:  # a flat bucket may have thousands, among which `Joined` finds a range at once
+            corners, parts = zip(*sorted(tiles, key=lambda tile: (tile[0], tile[1].numel)), strict=True)
+            if [at for (at,) in corners] == list(accumulate((part.numel for part in parts[:-1]), initial=0)):
+                return joined(parts, key, shape)
+        return Tiled(tiles, shape, key)
 
     def load(self, key: str, corner: Any = None) -> Any:
         place = self.places[key, corner]
@@ -167,6 +173,7 @@ def read(folder: Path, hints: Hints) -> LogicalState:
     source = inside(folder, REST)
     rest = torch_reader.load(source) if source.exists() else {}
     if "token" in lightning.own_section(rest):
+        hints.refuse_model_key()
         return _read_ours(folder, rest)
     index = Index(folder)
     if any(index.tokens().values()):

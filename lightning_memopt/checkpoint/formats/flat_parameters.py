@@ -63,12 +63,12 @@ def _cut(state: Mapping[str, Any], names: Sequence[str], weights: Weights) -> di
 
 def _without_ties(weights: Weights) -> Weights:
     """The files have a copy for each name of a tied matrix, and a flat parameter has it once."""
-    seen: dict[Any, StoredTensor] = {}
+    seen: dict[Any, str] = {}
     distinct = {}
     for name, weight in weights.items():
         head = weight.read_flat(0, min(weight.numel, _PROBE)).tolist()
-        first = seen.setdefault((weight.shape, *head), weight) if len(weight.shape) > 1 and any(head) else weight
-        if first is weight or not have_same_values(first, weight):
+        first = seen.setdefault((weight.shape, *head), name) if len(weight.shape) > 1 and any(head) else name
+        if first == name or not have_same_values(weights[first], weight):
             distinct[name] = weight
     return distinct
 

@@ -12,7 +12,7 @@ from lightning_memopt.checkpoint.formats import accelerate_fsdp, lightning, pret
 from lightning_memopt.checkpoint.hints import WEIGHTS_ALONE, Hints
 from lightning_memopt.checkpoint.plain import Simplifier
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, steps_taken
-from lightning_memopt.errors import CheckpointError, StorageError, UnknownCheckpointError
+from lightning_memopt.errors import CheckpointError, StorageError, UnknownCheckpointError, listed
 
 TRAINER, ACCELERATE = "Hugging Face Trainer", "Accelerate"
 
@@ -40,8 +40,11 @@ def read(folder: Path, hints: Hints) -> LogicalState:
     elif _has(folder, "model_1.safetensors", "pytorch_model_1.bin"):
         raise UnknownCheckpointError("it holds several models. Give the file of one, for its weights alone.")
     else:
+        hints.refuse_model_key()
         with reading(weights):
             state = pretrained.read(weights)
+    if registered := sorted(path.name for path in folder.glob("custom_checkpoint_*.pkl")):
+        state.caveats.append(f"What was registered with Accelerate, in {listed(registered)}, is left out.")
     is_trainers = _has(folder, *_TRAINER_FILES) and not _has(folder, _RANDOM_STATES)
     try:
         suffix = ".pt" if is_trainers else ".bin"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_memopt.checkpoint import description
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.plain import loaded
 from lightning_memopt.checkpoint.state import OptimizerState
@@ -12,18 +13,27 @@ _GROUPS, _STATE = "param_groups.", "state."
 
 
 def read(saved: Mapping[str, Any]) -> OptimizerState:
-    groups = saved["param_groups"]
+    groups, state = saved.get("param_groups"), saved.get("state") or {}
+    if not isinstance(groups, list) or not all(isinstance(group, dict) and "params" in group for group in groups):
+        raise UnknownCheckpointError(f"it has {description.of_value(saved)}, and no groups that list parameters")
     keys = {str(key): key for group in groups for key in group["params"]}  # DCP turns positions into strings
-    state = saved.get("state") or {}
     if strangers := [str(key) for key in state if str(key) not in keys]:
-        raise UnknownCheckpointError(
-            f"its optimizer has state for {listed(strangers)}, which is in none of its groups."
-        )
-    has_names = all(isinstance(key, str) for key in keys.values())
-    return lightning.stored_optimizer(
-        {"state": {keys[str(key)]: entries for key, entries in state.items()}, "param_groups": groups},
-        [list(group["params"]) for group in groups] if has_names else None,
-    )
+        raise UnknownCheckpointError(f"it has state for {listed(strangers)}, which is in none of its groups")
+    by_key = {keys[str(key)]: entries for key, entries in state.items()}
+    optimizer = lightning.stored_optimizer({"state": by_key, "param_groups": groups}, _names(groups))
+    if more := [str(key) for key in saved if key not in ("state", "param_groups")]:
+        optimizer.caveats.append(f"Of the optimizer's state, {listed(more)} is left out.")
+    return optimizer
+
+
+def _names(groups: list[dict[str, Any]]) -> list[list[str]] | None:
+    """An optimizer that was given named parameters lists their names beside their positions."""
+    count = sum(len(group["params"]) for group in groups)
+    for key in ("params", "param_names"):
+        names = [list(group.get(key) or ()) for group in groups]
+        if len({name for members in names for name in members if isinstance(name, str)}) == count:
+            return names
+    return None
 
 
 def unflatten(entry: dict[Any, Any]) -> None:

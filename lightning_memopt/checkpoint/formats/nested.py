@@ -30,36 +30,41 @@ def state_of(format: str, saved: Any, hints: Hints, usual_keys: Sequence[str] = 
     """Unless the user names the model, it is under one of `usual_keys`, or is the only entry that could be one."""
     tree = bounded(saved)
     entries = dict(_entries(tree, ()))
-    optimizers = {key: named_optimizer.read(entry) for key, entry in entries.items() if "param_groups" in entry}
-    moments = [key for key, entry in entries.items() if any(is_tensor(entry.get(name)) for name in _MOMENTS)]
-    entries = {key: entry for key, entry in entries.items() if key not in optimizers and key not in moments}
-    models = _models(entries)
-    if not models or not isinstance(tree, dict):
-        what = "an optimizer's state, but no weights" if optimizers else "no weights under names"
+    of_optimizers = {key: entries.pop(key) for key in list(entries) if _is_of_an_optimizer(entries[key])}
+    if not (models := _models(entries)) or not isinstance(tree, dict):
+        what = "an optimizer's state, but no weights" if of_optimizers else "no weights under names"
         raise UnknownCheckpointError(f"it holds {what}. It has {description.of_value(saved)}.")
     model = _chosen(models, entries, hints.model_key, usual_keys)
-    weights = dict(_weights(entries[model], model, entries, is_top=True))
-    others = [key for key in models if not any(name[:-1] == key for name in weights)]
+    weights = dict(_weights(model, entries))
     state_dict = {".".join(map(str, key[len(model) :])): value for key, value in weights.items()}
+    modules = {key[:-1] for key in weights}
+    others = [key for key in models if key and key not in modules]
 
-    own, problem = _optimizers_of(model, state_dict, optimizers) if others else (list(optimizers), None)
-    if moments and not optimizers:
-        problem = f"`{_text(moments[0])}` has moments, but no entry has `param_groups`"
-    schedulers = _outermost({key: entry for key, entry in entries.items() if "last_epoch" in entry})
-    scalers = {key: entry for key, entry in entries.items() if "_growth_tracker" in entry}
-    trainer = _without(tree, (), {*weights, *filter(None, others), *optimizers, *moments, *schedulers, *scalers})
-    if schedulers and len(own) == len(optimizers) and not classes_in(list(schedulers.values())):
-        trainer["lr_schedulers"] = [_with_integer_keys(entry) for entry in schedulers.values()]
+    beside = {key: entry for key, entry in entries.items() if key != model[: len(key)]}
+    schedulers = _outermost({key: entry for key, entry in beside.items() if "last_epoch" in entry})
+    scalers = {key: entry for key, entry in beside.items() if "_growth_tracker" in entry}
+    trainer = _without(tree, (), {*weights, *others, *of_optimizers, *schedulers, *scalers})
+    state = LogicalState.of(format, state_dict, trainer)
+    try:
+        optimizers = {key: named_optimizer.read(entry) for key, entry in of_optimizers.items()}
+        own = _optimizers_of(model, state_dict, optimizers) if others else list(optimizers)
+        state.optimizers = [optimizers[key] for key in own]
+        others += [key for key in optimizers if key not in own]
+    except UnknownCheckpointError as reason:
+        state.unread_optimizer = str(reason)
+    if schedulers and len(state.optimizers) == len(of_optimizers) and not classes_in(list(schedulers.values())):
+        state.trainer["lr_schedulers"] = [_with_integer_keys(entry) for entry in schedulers.values()]
     if len(scalers) == 1:
-        [trainer["MixedPrecision"]] = scalers.values()
-
-    state = LogicalState.of(format, state_dict, trainer, unread_optimizer=problem)
-    state.optimizers = [optimizers[key] for key in own]
+        [state.trainer["MixedPrecision"]] = scalers.values()
     recorded = (entries.get(key, {}).get(name) for name in _STEPS for key in ((), model[:-1], ("train_state",)))
     state.step = next((step for step in map(_integer, recorded) if step is not None), steps_taken(state.optimizers))
-    if left_out := [*filter(None, others), *(key for key in optimizers if key not in own and not problem)]:
-        state.caveats.append(f"The model is `{_text(model)}`, so {listed(map(_text, left_out))} is left out.")
+    if others:
+        state.caveats.append(f"The model is `{_text(model)}`, so {listed(map(_text, others))} is left out.")
     return state
+
+
+def _is_of_an_optimizer(entry: dict[Any, Any]) -> bool:
+    return "param_groups" in entry or any(is_tensor(entry.get(name)) for name in _MOMENTS)
 
 
 def _entries(value: Any, key: _Key) -> Iterator[tuple[_Key, dict[Any, Any]]]:
@@ -107,32 +112,31 @@ def _chosen(models: list[_Key], entries: _Entries, wanted: str | None, usual_key
     choices = listed((f"`{_text(key)}`" for key in models), 10)
     if wanted is not None:
         key = next((key for key in entries if _text(key) == wanted), None)
-        if key is None or not any(_weights(entries[key], key, entries, is_top=True)):
+        if key is None or not any(_weights(key, entries)):
             raise ConfigurationError(f"The model key {wanted!r} names no entry with tensors. Give one of {choices}.")
         return key
     if usual := [(name,) for name in usual_keys if any(map(is_tensor, entries.get((name,), {}).values()))]:
         return usual[0]
     if len(models) > 1:
         shared = max((key for key in entries if all(own[: len(key)] == key for own in models)), key=len)
-        together = f" `{_text(shared)}` takes them together, as parts of one." if shared not in models else ""
+        has_all = shared not in models and {key[:-1] for key, _ in _weights(shared, entries)}.issuperset(models)
+        together = f" `{_text(shared)}` takes them together, as parts of one." if has_all else ""
         raise UnknownCheckpointError(f"each of {choices} could be the model. {HOW_TO_CHOOSE}{together}")
     return models[0]
 
 
-def _weights(entry: dict[Any, Any], key: _Key, entries: _Entries, *, is_top: bool) -> Iterator[tuple[_Key, Any]]:
+def _weights(key: _Key, entries: _Entries) -> Iterator[tuple[_Key, Any]]:
     """Inner dicts are submodules, unless they lie beside weights at the top level, where torchtitan has all else."""
-    has_submodules = bool(key) or not any(map(is_tensor, entry.values()))
-    is_model_alone = is_top and bool(key) and key[-1] in _USUAL_KEYS
-    for name, value in entry.items():
-        if is_tensor(value) or str(name).endswith(_EXTRA_STATE) or (is_model_alone and not isinstance(value, dict)):
+    has_submodules = bool(key) or not any(map(is_tensor, entries[key].values()))
+    is_model_alone = bool(key) and key[-1] in _USUAL_KEYS
+    for name, value in entries[key].items():
+        if is_tensor(value) or str(name).endswith(_EXTRA_STATE) or (is_model_alone and not _items(value)):
             yield (*key, name), value
         elif has_submodules and (*key, name) in entries:
-            yield from _weights(value, (*key, name), entries, is_top=False)
+            yield from _weights((*key, name), entries)
 
 
-def _optimizers_of(
-    model: _Key, weights: Mapping[str, Any], optimizers: Mapping[_Key, OptimizerState]
-) -> tuple[list[_Key], str | None]:
+def _optimizers_of(model: _Key, weights: Mapping[str, Any], optimizers: Mapping[_Key, OptimizerState]) -> list[_Key]:
     """Among several models: those that fit this one, and if they overlap, the one whose key is most like its own."""
     shapes = {getattr(weight, "shape", None) for weight in weights.values()}
 
@@ -145,7 +149,7 @@ def _optimizers_of(
         )
 
     def shared_words(key: _Key) -> int:
-        return len(set(re.split(r"[._\W]+", _text(key))) & set(re.split(r"[._\W]+", _text(model))))
+        return len(set(re.split(r"[_\W]+", _text(key))) & set(re.split(r"[_\W]+", _text(model))))
 
     def overlap(keys: list[_Key]) -> bool:
         names = [name for key in keys for group in optimizers[key].names for name in group]
@@ -156,8 +160,8 @@ def _optimizers_of(
         most = max(map(shared_words, fitting))
         fitting = [key for key in fitting if shared_words(key) == most]
     if overlap(fitting):
-        return [], f"each of {listed(map(_text, fitting))} could be the optimizer of `{_text(model)}`"
-    return fitting, None
+        raise UnknownCheckpointError(f"each of {listed(map(_text, fitting))} could be that of `{_text(model)}`")
+    return fitting
 
 
 def _without(value: Any, key: _Key, taken: set[_Key]) -> Any:

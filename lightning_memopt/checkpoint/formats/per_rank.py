@@ -51,7 +51,7 @@ def is_part(file: Path) -> bool:
         return False
     with suppress(CheckpointError), Checksums().collecting():
         pickled = torch_reader.open_archive(file).contents[archive.PICKLE]
-        return any(f"\n{name}\n".encode() in pickled for name in sharded_tensors.CLASSES)
+        return b"torch.distributed" in pickled and any(name.encode() in pickled for name in sharded_tensors.CLASSES)
     return False
 
 
@@ -88,10 +88,10 @@ def _series_at(location: Path) -> dict[str, _Series]:
 
 def read(location: Path, hints: Hints) -> LogicalState:
     series = _series_at(location)
-    saved = {}
+    saved, world_size = {}, 1 + max(map(max, series.values()))
     for name, files in series.items():
         try:
-            saved[name.partition(".")[0]] = load(name, files)
+            saved[name.rpartition(".")[0]] = load(name, files, world_size)
         except CheckpointError as error:
             if isinstance(error, StorageError) or not name.startswith(("optim", "extra_state")):
                 raise
@@ -99,13 +99,13 @@ def read(location: Path, hints: Hints) -> LogicalState:
                 error.args = (f"{error} {WEIGHTS_ALONE}",)
                 raise
     state = nested.state_of(FORMAT, saved.popitem()[1] if len(series) == 1 == len(saved) else saved, hints)
-    return replace(resolved(state, hints), topology={"world_size": max(map(len, series.values()))})
+    return replace(resolved(state, hints), topology={"world_size": world_size})
 
 
-def load(name: str, files: _Series) -> Any:
+def load(name: str, files: _Series, world_size: int) -> Any:
     """Returns what one series of files holds together."""
     stated = _WORLD_SIZE.search(name)
-    require_ranks(list(files), int(stated[1] or stated[2]) if stated else max(files) + 1, f"file {name}")
+    require_ranks(list(files), int(stated[1] or stated[2]) if stated else world_size, f"file {name}")
     return merged({files[rank].name: torch_reader.load(files[rank]) for rank in sorted(files)})
 
 
@@ -153,15 +153,16 @@ def resolved(state: LogicalState, hints: Hints) -> LogicalState:
     caveats = [f"The ranks differ in {listed(unlike)}, so the first one's is taken."] if unlike else []
     state = replace(state, weights=weights, caveats=state.caveats + caveats)
     try:
-        return replace(state, optimizers=[_whole_optimizer(optimizer, sharded) for optimizer in state.optimizers])
+        return replace(state, optimizers=[_whole_optimizer(optimizer, weights) for optimizer in state.optimizers])
     except flat_parameters.Unmatched as reason:
         return replace(state, optimizers=[], unread_optimizer=str(reason))
 
 
-def _whole_optimizer(optimizer: OptimizerState, sharded: Mapping[str, Sharded]) -> OptimizerState:
+def _whole_optimizer(optimizer: OptimizerState, weights: Mapping[str, StoredTensor]) -> OptimizerState:
+    sharded = {name: weight for name, weight in weights.items() if isinstance(weight, Sharded)}
     moments = list(_moments(optimizer))
-    is_flat = all(len(moment.shape) == 1 and not isinstance(moment, Sharded) for moment in moments)
-    if sharded and moments and is_flat and not optimizer.has_names:
+    is_flat = not optimizer.has_names and all(len(own.shape) == 1 and not isinstance(own, Sharded) for own in moments)
+    if is_flat and moments and sharded:
         ranks = {_rank_of(file) for file in next(iter(sharded.values())).holders}
 
         def pieces(moment: StoredTensor) -> list[StoredTensor]:
@@ -169,6 +170,9 @@ def _whole_optimizer(optimizer: OptimizerState, sharded: Mapping[str, Sharded]) 
             return [copy for file, copy in copies if _rank_of(file) in ranks] or [moment]
 
         return flat_parameters.unflattened(optimizer, pieces, sharded, len(ranks))
+    if is_flat and {own.shape for own in moments} - {own.shape for own in weights.values()}:  # FSDP on one device
+        floats = {name: weight for name, weight in weights.items() if weight.dtype.is_floating_point}
+        return flat_parameters.unflattened(optimizer, lambda moment: [moment], floats, 1)
     for name, entries in optimizer.state.items():
         for key, value in entries.items():
             if isinstance(value, _Copies):

@@ -17,8 +17,7 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "parallel_attn", "use_alibi", "use_mup"), False),
     **dict.fromkeys(("multi_latent_attention", "attention_output_gate", "qk_l2_norm", "quick_geglu"), False),
     **dict.fromkeys(("window_size", "no_rope_freq", "softmax_scale", "activation_func_clamp_value"), None),
-    **{"glu_activation": None, "glu_linear_offset": 0, "softmax_type": "vanilla", "rope_type": "rope"},
-    **{"rotary_percent": 1, "rotary_scaling_factor": 1, "mrope_section": None},
+    **{"glu_activation": None, "glu_linear_offset": 0, "softmax_type": "vanilla", "rotary_percent": 1},
 }
 _NEUTRAL_FOR_EXPERTS: dict[str, Any] = {
     **dict.fromkeys(("moe_router_group_topk", "moe_router_topk_limited_devices", "moe_expert_capacity_factor"), None),

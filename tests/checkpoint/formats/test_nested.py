@@ -83,6 +83,22 @@ def test_one_file_of_the_users_own_making():
     assert_carries_on(zero(0), ["The checkpoint's tensors under losses are not loaded."], ckpt_path="saved.pt")
 
 
+def test_an_optimizer_is_named_by_its_own_list_or_declined_if_it_has_no_groups():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(reversed(list(model.named_parameters())))
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.save({"net": model.state_dict(), "opt": optimizer.state_dict(), "last_epoch": 4}, "saved.pt")
+    state = open_checkpoint("saved.pt")
+    assert state.optimizers[0].names == [["bias", "weight"]]
+    assert state.trainer == {"last_epoch": 4}
+
+    torch.save({"net": model.state_dict(), "moments": optimizer.state_dict()["state"]}, "saved.pt")
+    with pytest.raises(MemOptError, match=r"step, exp_avg, exp_avg_sq, and no groups.*optimizer=False"):
+        open_checkpoint("saved.pt")
+    assert list(open_checkpoint("saved.pt", optimizer=False).weights) == ["weight", "bias"]
+
+
 def test_nested_modules_are_taken_together_if_the_user_says_so():
     torch.save({"nets": {"encoder": {"weight": torch.ones(2, 2)}, "decoder": {7: torch.ones(3, 2)}}}, "saved.pt")
     with pytest.raises(MemOptError, match="`nets` takes them together"):

@@ -16,7 +16,7 @@ from lightning_memopt.checkpoint.formats import flat_parameters
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.tensors import InMemory
 from tests.support.foreign import written_by
-from tests.support.fsdp_jobs import assert_carries_on, assert_holds_the_run, verl_job
+from tests.support.fsdp_jobs import assert_carries_on, assert_holds_the_run, expected_state, verl_job
 from tests.support.training import zero
 from tests.support.writers import assert_exact, read_all
 
@@ -45,7 +45,14 @@ def test_they_carry_on_under_zero_on_other_ranks_and_from_their_merge(ranks):
     written_by(verl_job, 3, 2)
     ranks.run(2, lambda: assert_carries_on(zero(3), ckpt_path="saved"))
     aggregate("saved", "merged.ckpt")
-    assert_carries_on("auto", callbacks=[ResumeFromShards("merged.ckpt", key_map={"": "net."})])
+    assert_carries_on("auto", callbacks=[ResumeFromShards("merged.ckpt")])
+
+
+def test_on_one_device_the_weights_are_plain_and_the_moments_still_flat():
+    written_by(verl_job, 1, 1, use_orig_params=False)
+    saved = torch.load(path := ACTOR / "model_world_size_1_rank_0.pt")
+    torch.save({name: weight for name, weight in saved.items() if name != "scale"}, path)
+    torch.testing.assert_close(read_all(open_checkpoint("saved"))[1], expected_state()[1], rtol=1e-4, atol=1e-6)
 
 
 def test_a_lost_file_is_named_and_the_weights_do_not_need_the_optimizers():
