@@ -89,7 +89,7 @@ class HuggingFaceModule(L.LightningModule):
         if (highest := int(tokens.max())) >= config.vocab_size:
             raise MemOptError(
                 f"The data has the token {highest}, and the model's vocabulary has only {config.vocab_size}. "
-                "Set `data.tokenizer` to the model's own, or raise `model.config.vocab_size`."
+                "Set `data.tokenizer` to the model's own, or for a new model raise `model.config.vocab_size`."
             )
         positions = None if hasattr(config, "rope_parameters") else getattr(config, "max_position_embeddings", None)
         if positions and tokens.shape[1] > positions > 0:

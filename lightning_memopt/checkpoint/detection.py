@@ -150,6 +150,8 @@ def _locate_file(path: Path) -> tuple[Reader, Path]:
         return megatron_dist.read, path.parent
     if _is_megatron_rank(path.parent) and path.suffix == ".pt":
         return _locate_folder(path.parent)
+    if path.match(accelerate_fsdp.MODELS):
+        return huggingface_trainer.read, accelerate_fsdp.location_of(path)
     if any(map(path.match, huggingface_trainer.FILES)) and huggingface_trainer.wrote(path.parent):
         return _locate_folder(path.parent)
     if any(map(path.match, pretrained.INDEXES)):
@@ -178,7 +180,7 @@ def _locate_folder(folder: Path) -> tuple[Reader, Path]:
         return megatron_dist.read, folder
     if dcp.wrote(folder):
         is_accelerates = any(map(folder.match, accelerate_fsdp.FILES)) and huggingface_trainer.wrote(folder.parent)
-        return (huggingface_trainer.read, folder.parent) if is_accelerates else (dcp.read, folder)
+        return (huggingface_trainer.read, accelerate_fsdp.location_of(folder)) if is_accelerates else (dcp.read, folder)
     for pointer in map(folder.joinpath, _POINTERS):
         if pointer.is_file():
             return _follow(pointer)

@@ -6,19 +6,22 @@ from typing import Any
 import torch
 
 from lightning_memopt.checkpoint.files import checked_shape
-from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled
+from lightning_memopt.checkpoint.tensors import InMemory, StoredTensor, Tiled, have_same_values
 from lightning_memopt.checkpoint.unpickling import StandIn
 from lightning_memopt.errors import CheckpointError, UnknownCheckpointError
 
 CLASSES = ("DTensor", "ShardedTensor")
 
+_PROBE = 256
+
 _Corner = tuple[int, ...]
+_Found = tuple[list[tuple[str, _Corner, StoredTensor]], list[str], int]  # the shards, the holders, the world size
 
 
 class Sharded(Tiled):
-    """`holders` are the files that have one copy of it between them, also those with an empty shard."""
-
-    holders: list[str]
+    files: list[str]
+    holders: list[str]  # the files that have one copy of it between them, also those with an empty shard
+    world_size: int  # as far as the pickle shows it
 
 
 def is_shard(value: Any) -> bool:
@@ -26,18 +29,29 @@ def is_shard(value: Any) -> bool:
 
 
 def joined(shards: Mapping[str, StandIn], name: str) -> Sharded:
-    """`shards` are by the name of their file. Of replicas, the first is taken."""
+    """`shards` are by the name of their file. Of replicas, which must begin alike, the first is taken."""
     first = next(iter(shards.values()))
     dtype, shape = first.args[2][1], checked_shape(first.args[2][2])
     find = _of_dtensors if _class_of(first.args[1]) == "DTensor" else _of_sharded_tensors
-    tiles, holders = find({file: shard.args[3] for file, shard in shards.items()}, shape, name)
+    parts, holders, world_size = find({file: shard.args[3] for file, shard in shards.items()}, shape, name)
+    tiles: dict[_Corner, StoredTensor] = {}
+    for file, corner, tile in parts:
+        if (taken := tiles.setdefault(corner, tile)) is not tile and not have_same_values(_head(taken), _head(tile)):
+            raise CheckpointError(
+                f"{file} has another {name} than an earlier rank's file. It is from another save, or from a pipeline "
+                "stage that numbers its layers or parameters anew, which is not supported."
+            )
     if not tiles or sum(tile.numel for tile in tiles.values()) < torch.Size(shape).numel():
         raise _incomplete(shards, shape, name)
     if any(tile.dtype != dtype for tile in tiles.values()):
         raise UnknownCheckpointError(f"the shards of {name} are not of its dtype, {dtype}.")
     whole = Sharded(list(tiles.items()), shape, name)
-    whole.holders = holders
+    whole.files, whole.holders, whole.world_size = list(shards), holders, world_size
     return whole
+
+
+def _head(tensor: StoredTensor) -> StoredTensor:
+    return InMemory(tensor.read_flat(0, min(tensor.numel, _PROBE)))
 
 
 def _class_of(value: Any) -> str:
@@ -47,33 +61,29 @@ def _class_of(value: Any) -> str:
 def _incomplete(files: Mapping[str, Any], shape: Sequence[int], name: str) -> CheckpointError:
     return CheckpointError(
         f"{name} of shape {list(shape)} is sharded among ranks, and its {len(files)} files do not hold all of it. "
-        "A rank's file is missing, or is from another save."
+        "A rank's file is missing, or is from another save. They must be in one folder, and named alike."
     )
 
 
-def _of_sharded_tensors(
-    states: Mapping[str, Any], shape: Sequence[int], name: str
-) -> tuple[dict[_Corner, StoredTensor], list[str]]:
-    tiles: dict[_Corner, StoredTensor] = {}
-    for local_shards, *_ in states.values():
-        for shard in local_shards:
-            if (tile := shard.attributes["tensor"]).numel or not tiles:
-                corner = checked_shape(shard.attributes["metadata"].attributes["shard_offsets"])
-                tiles.setdefault(corner, tile)
+def _of_sharded_tensors(states: Mapping[str, Any], shape: Sequence[int], name: str) -> _Found:
+    parts = [
+        (file, checked_shape(shard.attributes["metadata"].attributes["shard_offsets"]), shard.attributes["tensor"])
+        for file, (local_shards, *_) in states.items()
+        for shard in local_shards
+        if shard.attributes["tensor"].numel or not all(shape)
+    ]
     group = next(iter(states.values()))[2].attributes
-    return tiles, list(states)[: group["local_world_size"]]
+    return parts, list(states)[: group["local_world_size"]], group["global_world_size"]
 
 
-def _of_dtensors(
-    states: Mapping[str, Any], shape: Sequence[int], name: str
-) -> tuple[dict[_Corner, StoredTensor], list[str]]:
+def _of_dtensors(states: Mapping[str, Any], shape: Sequence[int], name: str) -> _Found:
     """The mesh's size is taken from the ranks' coordinates, which every release of PyTorch stores alike."""
     described = {file: StandIn(name, state=state).attributes for file, state in states.items()}
     specs = {file: attributes["_spec"].attributes for file, attributes in described.items()}
     coordinates = {file: at for file, spec in specs.items() if (at := spec["mesh"].attributes["_coordinate_on_dim"])}
     mesh = [max(axis) + 1 for axis in zip(*coordinates.values(), strict=True)]
     cuts = _cuts(next(iter(specs.values()))["placements"], mesh, name)
-    tiles: dict[_Corner, StoredTensor] = {}
+    parts = []
     holders: dict[_Corner, str] = {}
     for file, coordinate in coordinates.items():
         corner, sizes = [0] * len(shape), list(shape)
@@ -86,9 +96,10 @@ def _of_dtensors(
         if list(local.shape) != sizes and (local.numel or all(sizes)):
             raise _incomplete(states, shape, name)
         if local.numel or not all(shape):
-            tiles.setdefault(tuple(corner), local)
+            parts.append((file, tuple(corner), local))
         holders.setdefault(tuple(coordinate[axis] for axis, _ in cuts), file)
-    return tiles, list(holders.values())
+    ranks = next(iter(specs.values()))["mesh"].attributes.get("_flatten_rank_map", ())
+    return parts, list(holders.values()), len(ranks)
 
 
 def _cuts(placements: Sequence[StandIn], mesh: Sequence[int], name: str) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """The logical state: what a checkpoint means, whatever its layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,18 @@ class OptimizerState:
     @property
     def names(self) -> list[list[str]]:
         return [group["params"] for group in self.groups]
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "OptimizerState":
+        """`None` drops a parameter."""
+        if not self.has_names:
+            return self
+        groups = [
+            {**group, "params": list(dict.fromkeys(filter(None, map(rename, group["params"]))))}
+            for group in self.groups
+        ]
+        return replace(
+            self, groups=groups, state={new: own for name, own in self.state.items() if (new := rename(name))}
+        )
 
 
 @dataclass
@@ -121,7 +133,11 @@ class LogicalState:
         found: dict[str, None] = {}
 
         def note(key: str, value: Any) -> None:
-            if isinstance(value, StoredTensor) and value.numel > 1 and value.dtype.is_floating_point:
+            if (
+                isinstance(value, StoredTensor)
+                and (value.shape or value.requires_grad)
+                and value.dtype.is_floating_point
+            ):
                 found[str(key)] = None
 
         for key in self.trainer:

@@ -70,24 +70,11 @@ def _renamed(state: LogicalState, rename: Callable[[str], str | None]) -> Logica
     def keys(entries: Mapping[str, Any]) -> dict[str, Any]:
         renamed: dict[str, Any] = {}
         for name, value in entries.items():
-            if (
-                (new := rename(name)) is not None
-                and renamed.setdefault(new, value) is not value
-                and renamed[new] != value
-            ):
+            if (new := rename(name)) is not None and renamed.setdefault(new, value) != value:
                 raise CheckpointError(
                     f"`key_map` gives the name {new} to {listed(n for n in entries if rename(n) == new)}."
                 )
         return renamed
 
-    optimizers = [
-        replace(
-            saved,
-            groups=[{**group, "params": list(keys(dict.fromkeys(group["params"])))} for group in saved.groups],
-            state=keys(saved.state),
-        )
-        if saved.has_names
-        else saved
-        for saved in state.optimizers
-    ]
+    optimizers = [optimizer.renamed(rename) for optimizer in state.optimizers]
     return replace(state, weights=keys(state.weights), extra_state=keys(state.extra_state), optimizers=optimizers)

@@ -15,13 +15,22 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.lightning import LightningModule, Trainer, set_global_step
 from lightning_memopt.checkpoint import positions
 from lightning_memopt.checkpoint.formats import lightning as lightning_format
-from lightning_memopt.checkpoint.state import IMPLEMENTATION, OptimizerState
+from lightning_memopt.checkpoint.lazy import LazyTensor
+from lightning_memopt.checkpoint.state import IMPLEMENTATION, OptimizerState, steps_taken
 from lightning_memopt.errors import CheckpointError, Notices, listed
 from lightning_memopt.optim.parameters import parameter_names, weight_names
 
 FullShape = Callable[[Tensor], torch.Size]  # under tensor parallelism the model holds shards of what a checkpoint does
 
 _SHOWN = 20
+# Releases of PyTorch add and drop these, and DCP drops what is empty.
+_OPTIONAL_IN_A_SCHEDULER = re.compile(r"_|verbose|lr_lambdas|default_min_lr|use_beta1|anneal_func|scale_fn")
+_MARKS = {  # of the state of PyTorch's optimizers
+    **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam"), ("exp_avg_sq",)),
+    **dict.fromkeys(("SGD", "Muon"), ("momentum_buffer",)),
+    **{"Adafactor": ("row_var", "variance"), "Adadelta": ("acc_delta",), "Adagrad": ("sum",), "Adamax": ("exp_inf",)},
+    **{"ASGD": ("ax",), "NAdam": ("mu_product",), "RMSprop": ("square_avg",), "Rprop": ("prev",)},
+}
 _RATE = re.compile(r"(^|_)lr$")
 
 
@@ -38,14 +47,16 @@ def restore_optimizers(
     notices: Notices,
 ) -> None:
     """`load` gets each optimizer's state, laid out in that optimizer's own groups."""
-    count, optimizers = len(checkpoint["optimizer_states"]), trainer.optimizers
-    if count and count != len(optimizers):
+    is_foreign, optimizers = "loops" not in checkpoint, trainer.optimizers
+    dealt = _dealt_out(trainer.lightning_module, optimizers, checkpoint, full_shape) if is_foreign else None
+    checkpoint = {**checkpoint, **(dealt or {})}
+    if (count := len(checkpoint["optimizer_states"])) not in (0, len(optimizers)):
         raise CheckpointError(f"The checkpoint has {count} optimizers, and this run has {len(optimizers)}.")
     if not count:
         notices.say("no optimizer", "The checkpoint has no optimizer state, so the optimizer starts afresh.")
-    is_foreign = "loops" not in checkpoint
     # A scheduler without a saved state is stepped from its start, and needs the learning rates from there.
     replays_schedule = is_foreign and not _suit_schedulers(checkpoint["lr_schedulers"], trainer)
+    replays_schedule |= bool(dealt and checkpoint["lr_schedulers"])  # which are in the order of the saved optimizers
     model, states = trainer.lightning_module, {}
     rates: dict[str, Any] = {}
     for index, optimizer in enumerate(optimizers[:count]):
@@ -53,31 +64,66 @@ def restore_optimizers(
         names = lightning_format.parameter_names(checkpoint, index)
         if names is None and is_foreign:
             names = _inferred_names(model, optimizer, state_dict, checkpoint["state_dict"], full_shape)
-        names = _names_for(model, optimizer, state_dict, names)
+        names = _names_for(model, optimizer, state_dict, names, notices if is_foreign else None)
         saved = lightning_format.by_name(state_dict, names)
         _require_fitting_optimizer(model, optimizer, saved, full_shape)
         groups = _groups_for(model, optimizer, saved.groups, notices, with_rates=not replays_schedule)
         rates |= {name: group["lr"] for group in saved.groups if "lr" in group for name in group["params"]}
         states[optimizer] = OptimizerState(groups, _with_native_steps(optimizer, saved.state))
+    own_steps = {optimizer: steps_taken([saved]) for optimizer, saved in states.items() if len(states) > 1}
     load(states)
     if is_foreign:
         set_global_step(trainer, checkpoint["global_step"])
     if replays_schedule:
         checkpoint["lr_schedulers"].clear()
-        _replay_schedule(trainer, checkpoint["global_step"], notices)
+        _replay_schedule(trainer, checkpoint["global_step"], own_steps, notices)
         _compare_rates(model, optimizers, rates, notices)
     elif is_foreign:  # DCP drops empty dicts, which a scheduler looks for
         own = (config.scheduler.state_dict() for config in trainer.lr_scheduler_configs)
         checkpoint["lr_schedulers"][:] = map(or_, own, checkpoint["lr_schedulers"])
 
 
+def _dealt_out(
+    model: nn.Module, optimizers: list[Optimizer], checkpoint: Mapping[str, Any], full_shape: FullShape
+) -> dict[str, Any] | None:
+    """Returns entries for `checkpoint` with a state for each of this run's optimizers, unless its own are that.
+
+    Another trainer may have saved them in another order, or several as one.
+    """
+    saved, live = checkpoint["optimizer_states"], [parameter_names(model, optimizer) for optimizer in optimizers]
+    names = [lightning_format.parameter_names(checkpoint, index) for index in range(len(saved))]
+    if not saved or len(saved) == len(live) == 1:
+        return None
+    if not all(names):
+        shapes = {name: full_shape(weight) for name, weight in model.named_parameters()}
+        slots = [positions.slots_of(own["param_groups"], own["state"]) for own in saved]
+        fitting = [[at for at, own in enumerate(slots) if positions.fit(own, groups, shapes)] for groups in live]
+        order = [at for own in fitting for at in own]
+        if order == sorted(order) or sorted(order) != list(range(len(saved))):
+            return None
+        return {"optimizer_states": [saved[at] for at in order], lightning_format.KEY: {}}
+    named = list(map(lightning_format.by_name, saved, names))
+    theirs, ours = ([set(chain(*groups)) for groups in each] for each in ([own.names for own in named], live))
+    everyone = set().union(*theirs)
+    if theirs == ours or everyone != set().union(*ours) or sum(map(len, theirs)) > len(everyone):
+        return None
+    state = {name: entries for own in named for name, entries in own.state.items()}
+    states = []
+    for wanted in ours:
+        groups = (g | {"params": [name for name in g["params"] if name in wanted]} for own in named for g in own.groups)
+        states.append(OptimizerState([group for group in groups if group["params"]], state))
+    return {
+        "optimizer_states": [lightning_format.by_position(own, LazyTensor) for own in states],
+        lightning_format.KEY: {"parameter_names": [own.names for own in states]},
+    }
+
+
 def _suit_schedulers(saved: list[dict[str, Any]], trainer: Trainer) -> bool:
     """Another trainer's states suit only schedulers of the same kind, over as many groups."""
 
     def suits(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
-        # Releases of PyTorch add and drop keys, but two kinds each have one that the other lacks.
-        has, needs = ({key for key in state if not re.match("_|verbose", str(key))} for state in (theirs, ours))
-        return (has <= needs or needs <= has) and len(theirs.get("base_lrs", ())) == len(ours.get("base_lrs", ()))
+        is_same_kind = all(_OPTIONAL_IN_A_SCHEDULER.match(str(key)) for key in theirs.keys() ^ ours.keys())
+        return is_same_kind and len(theirs.get("base_lrs", ())) == len(ours.get("base_lrs", ()))
 
     live = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
     return len(saved) == len(live) and all(map(suits, saved, live))
@@ -100,7 +146,11 @@ def _inferred_names(
 
 
 def _names_for(
-    model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: list[list[str]] | None
+    model: nn.Module,
+    optimizer: Optimizer,
+    state_dict: Mapping[str, Any],
+    saved: list[list[str]] | None,
+    notices: Notices | None,
 ) -> list[list[str]]:
     """The checkpoint's names if they are the model's. Else it goes by position, as in Lightning."""
     own = weight_names(model)
@@ -114,6 +164,9 @@ def _names_for(
             f"The checkpoint's optimizer has groups of {has} parameters, and this run's has {needs}. It stores no "
             "names, so give this run the same groups."
         )
+    if saved and notices:
+        strangers = listed((name for name in chain(*saved) if name not in first_name), 2)
+        notices.say("names", f"The optimizer's {strangers} is not in the model, so its state is matched by position.")
     return live
 
 
@@ -131,10 +184,10 @@ def _require_fitting_optimizer(
             name for name in moments if name in weights and moments[name].shape != full_shape(weights[name])
         ],
     }
-    if moments and type(optimizer).__module__.startswith("torch.") and "betas" not in optimizer.defaults:
-        problems["Adam's moments do not suit"] = [type(optimizer).__name__]
-    if isinstance(optimizer, torch.optim.Adam) and saved.state and not moments:
-        problems["Adam cannot carry on from"] = sorted({key for entries in saved.state.values() for key in entries})
+    kind = type(optimizer).__name__ if type(optimizer).__module__.startswith("torch.") else ""
+    keys = {key for entries in saved.state.values() for key in entries}
+    if keys.isdisjoint(_MARKS.get(kind, keys)):
+        problems[f"{kind} cannot carry on from"] = sorted(keys)
     raise_if_any("this run's optimizer", problems, "`ResumeFromShards(path, optimizer=False)` takes the weights alone.")
 
 
@@ -188,7 +241,8 @@ def _with_native_steps(optimizer: Optimizer, state: dict[str, dict[str, Any]]) -
     return state
 
 
-def _replay_schedule(trainer: Trainer, steps: int, notices: Notices) -> None:
+def _replay_schedule(trainer: Trainer, steps: int, own_steps: Mapping[Any, int | None], notices: Notices) -> None:
+    """With several optimizers, `steps` may be the sum of their `own_steps`."""
     for config in trainer.lr_scheduler_configs if steps else ():
         if config.interval != "step" or config.reduce_on_plateau:
             name = type(config.scheduler).__name__
@@ -196,7 +250,8 @@ def _replay_schedule(trainer: Trainer, steps: int, notices: Notices) -> None:
                 name, f"The checkpoint has no state for {name}, which does not go by steps, so it starts afresh."
             )
             continue
-        step_scheduler(trainer, config.scheduler, steps // config.frequency)
+        own = own_steps.get(getattr(config.scheduler, "optimizer", None)) or steps
+        step_scheduler(trainer, config.scheduler, own // config.frequency)
 
 
 def step_scheduler(trainer: Trainer, scheduler: Any, steps: int) -> None:

@@ -9,7 +9,7 @@ from lightning_memopt.checkpoint.files import inside, reading
 from lightning_memopt.checkpoint.formats import dcp, named_optimizer, nested, per_rank
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
-from lightning_memopt.errors import ConfigurationError, UnknownCheckpointError, listed
+from lightning_memopt.errors import CheckpointError, ConfigurationError, UnknownCheckpointError, listed
 
 _MODEL, _OPTIMIZER = "pytorch_model_fsdp", "optimizer"
 
@@ -17,39 +17,56 @@ MODELS = f"{_MODEL}*"
 FILES = (MODELS, f"{_OPTIMIZER}_[0-9]*")
 
 
-def weights(folder: Path, hints: Hints) -> tuple[LogicalState, int]:
-    """Also returns the number of the model, which is that of its optimizer too."""
-    numbers = {f"{_MODEL}_{number}": number for number in sorted(_saved(folder, _MODEL))}
-    if hints.model_key is not None and hints.model_key not in numbers:
-        raise ConfigurationError(f"The model key {hints.model_key!r} is not there. Give one of {listed(numbers)}.")
-    if hints.model_key is None and len(numbers) != 1:
-        raise UnknownCheckpointError(f"each of {listed(numbers)} could be the model. {nested.HOW_TO_CHOOSE}")
-    number = numbers[hints.model_key or next(iter(numbers))]
-    state_dict = _load(folder, _saved(folder, _MODEL)[number], "model")
-    if any(name.endswith("_flat_param") for name in state_dict):
-        raise UnknownCheckpointError(
-            "FSDP's LOCAL_STATE_DICT has neither names nor shapes. Save as SHARDED_STATE_DICT."
-        )
-    return per_rank.resolved(LogicalState.of("FSDP", state_dict, {}), hints), number
+def location_of(part: Path) -> Path:
+    """Returns the outer folder of a file or an inner folder, unless that would lose the choice of a model."""
+    return part if part.name in (models := _saved(part.parent, _MODEL)) and len(models) > 1 else part.parent
 
 
-def optimizers(folder: Path, number: int, hints: Hints) -> list[OptimizerState]:
-    if (name := _saved(folder, _OPTIMIZER).get(number)) is None:
-        return []
-    with reading(folder / name):
-        optimizer = named_optimizer.read(_load(folder, name, _OPTIMIZER))
-        return per_rank.resolved(LogicalState("FSDP", {}, [optimizer]), hints).optimizers
+class Model:
+    """The one that the user has chosen, or the only one."""
+
+    def __init__(self, folder: Path, hints: Hints) -> None:
+        self._folder, self._hints, self._all = folder, hints, _saved(folder, _MODEL)
+        if hints.model_key not in (None, *self._all):
+            raise ConfigurationError(f"The model key {hints.model_key!r} is none of {listed(self._all)}.")
+        if hints.model_key is None and len(self._all) > 1:
+            raise UnknownCheckpointError(f"each of {listed(self._all)} could be the model. {nested.HOW_TO_CHOOSE}")
+        if hints.model_key is None and 0 not in self._all.values():
+            raise CheckpointError(f"its first model, {_MODEL}_0, is missing.")
+        self._name = hints.model_key or next(iter(self._all))
+        self._number = self._all[self._name]
+
+    def weights(self) -> LogicalState:
+        state_dict = _load(self._folder, self._name, "model")
+        if any(name.endswith("_flat_param") for name in state_dict):
+            raise UnknownCheckpointError("FSDP's LOCAL_STATE_DICT has no names or shapes. Save as SHARDED_STATE_DICT.")
+        others = listed(name for name in self._all if name != self._name)
+        caveats = [f"The model is `{self._name}`, so {others} is left out."] if others else []
+        return per_rank.resolved(LogicalState.of("FSDP", state_dict, {}, caveats=caveats), self._hints)
+
+    def optimizers(self) -> list[OptimizerState]:
+        """Its optimizer has its number, and was saved in the same way."""
+        if (name := self._name.replace(_MODEL, _OPTIMIZER)) not in _saved(self._folder, _OPTIMIZER):
+            return []
+        with reading(self._folder / name):
+            optimizer = named_optimizer.read(_load(self._folder, name, _OPTIMIZER))
+            return per_rank.resolved(LogicalState("FSDP", {}, [optimizer]), self._hints).optimizers
+
+    def own(self, schedulers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if (count := len(set(self._all.values()))) == 1:
+            return schedulers
+        return schedulers[self._number :][:1] if len(schedulers) == count else []
 
 
-def _saved(folder: Path, stem: str) -> dict[int, str]:
-    """Returns, by number, the name of a folder, a file, or a series of files."""
+def _saved(folder: Path, stem: str) -> dict[str, int]:
+    """Returns the number of each folder, file, or series of files."""
     pattern = re.compile(rf"{stem}(?:_(\d+))?(?:(?:_rankN)?\.bin)?")
-    names = (*(path.name for path in folder.iterdir()), *per_rank.series_in(folder))
-    return {int(match[1] or 0): match[0] for match in map(pattern.fullmatch, names) if match}
+    names = sorted((*(path.name for path in folder.iterdir()), *per_rank.series_in(folder)))
+    return {match[0]: int(match[1] or 0) for match in map(pattern.fullmatch, names) if match}
 
 
 def _load(folder: Path, name: str, key: str) -> Any:
     if name.endswith("_rankN.bin"):
-        return per_rank.load(name, files := per_rank.series_in(folder)[name], 1 + max(files))
+        return per_rank.load(name, per_rank.series_in(folder)[name])
     with reading(path := inside(folder, name)):
         return dcp.Index(path).tree()[key] if path.is_dir() else per_rank.merged({name: torch_reader.load(path)})

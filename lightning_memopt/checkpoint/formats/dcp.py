@@ -229,4 +229,9 @@ def _with_lists(tree: Any) -> Any:
         return tree
     if tree and set(tree) == set(range(len(tree))):
         return [_with_lists(tree[index]) for index in range(len(tree))]
-    return {key: _with_lists(value) for key, value in tree.items()}
+    return {key: _with_lists(tree[key]) for key in sorted(tree, key=_naturally)}
+
+
+def _naturally(key: Any) -> list[tuple[int, str]]:
+    """DCP's own order depends on the number of ranks."""
+    return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", str(key))]

@@ -13,6 +13,7 @@ from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, have_same_
 
 Weights = Mapping[str, StoredTensor]
 
+_BY_ORDER = "The optimizer's state has no names. It was matched by size, taking each group to be in the model's order."
 _PROBE = 256
 _MAX_POSSIBILITIES = 2000
 
@@ -36,7 +37,7 @@ def unflattened(
     owners = match(sizes, weights) or match(sizes, _without_ties(weights))
     if not owners:
         raise Unmatched("it is in FSDP's flat parameters, whose sizes do not show which modules were wrapped")
-    result = OptimizerState([])
+    result = OptimizerState([], caveats=[] if is_even else [_BY_ORDER])
     for group, members in zip(optimizer.groups, owners, strict=True):
         result.groups.append(group | {"params": [name for names in members for name in names]})
         for key, names in zip(group["params"], members, strict=True):

@@ -31,8 +31,10 @@ def wrote(folder: Path) -> bool:
 
 def read(folder: Path, hints: Hints) -> LogicalState:
     """Without `hints.needs_optimizer`, the weights are read even if the other files cannot be."""
-    if is_sharded := _has(folder, accelerate_fsdp.MODELS):
-        state, index = accelerate_fsdp.weights(folder, hints)
+    if not wrote(folder):  # but is one of several models in such a folder
+        folder, hints = folder.parent, replace(hints, model_key=hints.model_key or folder.name)
+    if sharded := accelerate_fsdp.Model(folder, hints) if _has(folder, accelerate_fsdp.MODELS) else None:
+        state = sharded.weights()
     elif (weights := pretrained.weights_in(folder)) is None:
         raise CheckpointError(
             "its weights are missing: there is no model.safetensors, index of shards, adapter or pytorch_model_fsdp."
@@ -48,8 +50,9 @@ def read(folder: Path, hints: Hints) -> LogicalState:
     is_trainers = _has(folder, *_TRAINER_FILES) and not _has(folder, _RANDOM_STATES)
     try:
         suffix = ".pt" if is_trainers else ".bin"
-        optimizers = accelerate_fsdp.optimizers(folder, index, hints) if is_sharded else _optimizers(folder, suffix)
-        rest = (_of_trainer if is_trainers else _of_accelerate)(folder, optimizers, _schedulers(folder, suffix))
+        optimizers = sharded.optimizers() if sharded else _optimizers(folder, suffix)
+        schedulers = sharded.own(_schedulers(folder, suffix)) if sharded else _schedulers(folder, suffix)
+        rest = (_of_trainer if is_trainers else _of_accelerate)(folder, optimizers, schedulers)
     except CheckpointError as error:
         if not hints.needs_optimizer and not isinstance(error, StorageError):
             return replace(state, format=TRAINER if is_trainers else ACCELERATE)

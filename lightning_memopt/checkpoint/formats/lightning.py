@@ -27,7 +27,7 @@ KEY = OWN_KEY
 # Version 3 has no "sharding", and has OmegaConf's containers among the hyper-parameters as resolved dicts and lists.
 VERSION = 4
 
-_OWN_KEYS = ("pytorch-lightning_version", "loops", "optimizer_states", KEY)
+_OWN_KEYS = ("pytorch-lightning_version", "loops", KEY)
 _LIGHTNING_VERSION = "2.6.0"  # `load_from_checkpoint` needs one, and migrates what is older
 
 

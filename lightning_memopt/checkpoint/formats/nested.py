@@ -1,16 +1,19 @@
 """A dict of the user's own making. Its model, optimizers and schedulers are told by what they hold."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import add
 from typing import Any
 
 from lightning_memopt.checkpoint import description
 from lightning_memopt.checkpoint.formats import named_optimizer
 from lightning_memopt.checkpoint.hints import Hints
-from lightning_memopt.checkpoint.plain import bounded, classes_in, loaded
+from lightning_memopt.checkpoint.plain import classes_in, loaded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, steps_taken
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.checkpoint.torch_reader import is_tensor
+from lightning_memopt.checkpoint.unpickling import StandIn
 from lightning_memopt.errors import ConfigurationError, UnknownCheckpointError, listed
 
 HOW_TO_CHOOSE = (
@@ -23,16 +26,20 @@ _Entries = dict[_Key, dict[Any, Any]]
 _EXTRA_STATE = "_extra_state"
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
 _STEPS = ("global_step", "step", "iteration")
+_TYPES_IN_LIGHTNING = {"callbacks": dict, "epoch": int, "global_step": int, "lr_schedulers": list}
 _USUAL_KEYS = ("model", "state_dict")
 
 
 def state_of(format: str, saved: Any, hints: Hints, usual_keys: Sequence[str] = ()) -> LogicalState:
     """Unless the user names the model, it is under one of `usual_keys`, or is the only entry that could be one."""
-    tree = bounded(saved)
+    has_dicts = any(isinstance(item, dict) for _, item in _items(saved))
+    tree = dict(_items(saved)) if has_dicts else saved  # also for `(weights, optimizer)`
     entries = dict(_entries(tree, ()))
     of_optimizers = {key: entries.pop(key) for key in list(entries) if _is_of_an_optimizer(entries[key])}
-    if not (models := _models(entries)) or not isinstance(tree, dict):
+    pickled = [(*key, name) for key, entry in entries.items() for name in entry if _is_a_module(entry[name])]
+    if not (models := _models(entries, only_matrices=bool(pickled))) or not isinstance(tree, dict):
         what = "an optimizer's state, but no weights" if of_optimizers else "no weights under names"
+        what = f"a pickled module under {listed(map(_text, pickled))}, and not its state dict" if pickled else what
         raise UnknownCheckpointError(f"it holds {what}. It has {description.of_value(saved)}.")
     model = _chosen(models, entries, hints.model_key, usual_keys)
     weights = dict(_weights(model, entries))
@@ -42,14 +49,26 @@ def state_of(format: str, saved: Any, hints: Hints, usual_keys: Sequence[str] = 
 
     beside = {key: entry for key, entry in entries.items() if key != model[: len(key)]}
     schedulers = _outermost({key: entry for key, entry in beside.items() if "last_epoch" in entry})
+    schedulers = schedulers if _are_numbered(schedulers) else {}  # so the new run steps its own to the saved step
     scalers = {key: entry for key, entry in beside.items() if "_growth_tracker" in entry}
-    trainer = _without(tree, (), {*weights, *others, *of_optimizers, *schedulers, *scalers})
+    trainer = _without(tree, {*weights, *others, *of_optimizers, *schedulers, *scalers} - {()})
+    trainer = {
+        key if isinstance(value, _TYPES_IN_LIGHTNING.get(key, object)) else f"saved_{key}": value
+        for key, value in trainer.items()
+    }
     state = LogicalState.of(format, state_dict, trainer)
     try:
         optimizers = {key: named_optimizer.read(entry) for key, entry in of_optimizers.items()}
-        own = _optimizers_of(model, state_dict, optimizers) if others else list(optimizers)
+        if len(parts := [key for key in models if key in modules]) > 1:
+            optimizers |= dict(_with_prefixes(parts, len(model), entries, optimizers))
+        own = _optimizers_of(model, others, state_dict, optimizers) if others else list(optimizers)
         state.optimizers = [optimizers[key] for key in own]
         others += [key for key in optimizers if key not in own]
+        if not _are_numbered(own) and not all(optimizer.has_names for optimizer in state.optimizers):
+            order = (
+                f"The optimizers have no names. Where shapes leave a choice, their order is {listed(map(_text, own))}."
+            )
+            state.optimizers[0].caveats.append(order)
     except UnknownCheckpointError as reason:
         state.unread_optimizer = str(reason)
     if schedulers and len(state.optimizers) == len(of_optimizers) and not classes_in(list(schedulers.values())):
@@ -58,9 +77,20 @@ def state_of(format: str, saved: Any, hints: Hints, usual_keys: Sequence[str] = 
         [state.trainer["MixedPrecision"]] = scalers.values()
     recorded = (entries.get(key, {}).get(name) for name in _STEPS for key in ((), model[:-1], ("train_state",)))
     state.step = next((step for step in map(_integer, recorded) if step is not None), steps_taken(state.optimizers))
-    if others:
-        state.caveats.append(f"The model is `{_text(model)}`, so {listed(map(_text, others))} is left out.")
+    if state.step is None and state.optimizers:
+        state.optimizers[0].caveats.append("The checkpoint does not record its step, so a run counts from 0.")
+    if others or pickled:
+        state.caveats.append(f"The model is `{_text(model)}`, so {listed(map(_text, others + pickled))} is left out.")
     return state
+
+
+def _is_a_module(value: Any) -> bool:
+    return isinstance(value, StandIn) and any(value.attributes.get(key) for key in ("_modules", "_parameters"))
+
+
+def _are_numbered(keys: Iterable[_Key]) -> bool:
+    """Else nothing shows their order."""
+    return len({re.sub(r"[\d_.]", "", _text(key)) for key in keys}) <= 1
 
 
 def _is_of_an_optimizer(entry: dict[Any, Any]) -> bool:
@@ -87,7 +117,7 @@ def _text(key: _Key) -> str:
     return ".".join(map(str, key)) or "."
 
 
-def _models(entries: _Entries) -> list[_Key]:
+def _models(entries: _Entries, *, only_matrices: bool) -> list[_Key]:
     """Returns the entries with matrices, or else those with vectors of floats, as a random state or a count is not."""
 
     def likeness(key: _Key) -> int:
@@ -99,7 +129,7 @@ def _models(entries: _Entries) -> list[_Key]:
         is_only_tensors = tensors and len(tensors) == len(entries[key])
         return int(bool(is_only_tensors and (not key or key[-1] in _USUAL_KEYS)))
 
-    most = max(map(likeness, entries), default=0)
+    most = 3 if only_matrices else max(map(likeness, entries), default=0)
     found = {key: entry for key, entry in entries.items() if most and likeness(key) == most}
     return [()] * (() in found) + list(_outermost({key: entry for key, entry in found.items() if key}))
 
@@ -136,8 +166,12 @@ def _weights(key: _Key, entries: _Entries) -> Iterator[tuple[_Key, Any]]:
             yield from _weights((*key, name), entries)
 
 
-def _optimizers_of(model: _Key, weights: Mapping[str, Any], optimizers: Mapping[_Key, OptimizerState]) -> list[_Key]:
-    """Among several models: those that fit this one, and if they overlap, the one whose key is most like its own."""
+def _optimizers_of(
+    model: _Key, others: list[_Key], weights: Mapping[str, Any], optimizers: Mapping[_Key, OptimizerState]
+) -> list[_Key]:
+    """Returns those that fit `model`, and are not named after `others`. If they overlap, those named most like it."""
+    own_words = _words(model)
+    other_words = set().union(*map(_words, others)) - own_words
     shapes = {getattr(weight, "shape", None) for weight in weights.values()}
 
     def fits(optimizer: OptimizerState) -> bool:
@@ -148,28 +182,47 @@ def _optimizers_of(model: _Key, weights: Mapping[str, Any], optimizers: Mapping[
             if isinstance(value, StoredTensor)
         )
 
-    def shared_words(key: _Key) -> int:
-        return len(set(re.split(r"[_\W]+", _text(key))) & set(re.split(r"[_\W]+", _text(model))))
-
     def overlap(keys: list[_Key]) -> bool:
         names = [name for key in keys for group in optimizers[key].names for name in group]
         return len(set(names)) < len(names)
 
-    fitting = [key for key, optimizer in optimizers.items() if fits(optimizer)]
+    fitting = [key for key, optimizer in optimizers.items() if fits(optimizer) and not _words(key) & other_words]
     if overlap(fitting):
-        most = max(map(shared_words, fitting))
-        fitting = [key for key in fitting if shared_words(key) == most]
+        most = max(len(_words(key) & own_words) for key in fitting)
+        fitting = [key for key in fitting if len(_words(key) & own_words) == most]
     if overlap(fitting):
         raise UnknownCheckpointError(f"each of {listed(map(_text, fitting))} could be that of `{_text(model)}`")
     return fitting
 
 
-def _without(value: Any, key: _Key, taken: set[_Key]) -> Any:
+def _with_prefixes(
+    parts: list[_Key], depth: int, entries: _Entries, optimizers: Mapping[_Key, OptimizerState]
+) -> Iterator[tuple[_Key, OptimizerState]]:
+    """Where several entries are taken as one model, an optimizer may have the names within one of them."""
+    named = {key: optimizer for key, optimizer in optimizers.items() if optimizer.has_names and optimizer.state}
+    owners: dict[_Key, _Key] = {}
+    for part in parts if named else ():
+        for key in _optimizers_of(part, [other for other in parts if other != part], entries[part], named):
+            if owners.setdefault(key, part) != part:
+                raise UnknownCheckpointError(f"`{_text(key)}` fits both `{_text(owners[key])}` and `{_text(part)}`")
+            yield key, named[key].renamed(partial(add, f"{_text(part[depth:])}."))
+
+
+def _words(key: _Key) -> set[str]:
+    return set(re.findall(r"[^\W_]+", _text(key))) - {"state", "dict"}
+
+
+def _without(value: Any, taken: Collection[_Key]) -> Any:
     """Also drops the containers that this leaves empty."""
-    if not (items := _items(value)):
-        return value
-    left = {name: _without(item, (*key, name), taken) for name, item in items if (*key, name) not in taken}
-    left = {name: item for name, item in left.items() if _items(item) or not _items(value[name])}
+    within: dict[Any, list[_Key]] = {}
+    for name, *rest in taken:
+        within.setdefault(name, []).append(tuple(rest))
+    left = {}
+    for name, item in _items(value):
+        if name not in within:
+            left[name] = item
+        elif () not in within[name] and (smaller := _without(item, within[name])):
+            left[name] = smaller
     return left if isinstance(value, dict) else type(value)(left.values())
 
 

@@ -1,5 +1,6 @@
 """A `torch.save` of each rank's state dicts, which hold DTensors or ShardedTensors, as verl writes them."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,7 +16,7 @@ from lightning_memopt.checkpoint.checksums import Checksums
 from lightning_memopt.checkpoint.files import inside, require_ranks, starts_with
 from lightning_memopt.checkpoint.formats import flat_parameters, nested
 from lightning_memopt.checkpoint.hints import WEIGHTS_ALONE, Hints
-from lightning_memopt.checkpoint.plain import bounded, loaded
+from lightning_memopt.checkpoint.plain import loaded
 from lightning_memopt.checkpoint.replicas import Replicated
 from lightning_memopt.checkpoint.sharded_tensors import Sharded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
@@ -25,8 +26,12 @@ from lightning_memopt.errors import CheckpointError, StorageError, listed
 FORMAT = "FSDP, a file for each rank"
 OF_VERL = "*_world_size_*_rank_*.pt"
 
-# The rank is the number after that word, or else the last one.
-_NAME = re.compile(r"(?P<before>.*rank[-_=]?|(?!.*rank[-_=]?\d).*?(?=\d+\D*$))(?P<rank>\d+)(?P<after>.*\.(pt|pth|bin))")
+# The rank is the number after that word, or else the last one that is not a count.
+_NAME = re.compile(
+    r"(?P<before>.*rank[-_=]?|(?!.*rank[-_=]?\d)(?!.*\.ckpt$).*?(?=\d+(-of-\d+)?\D*$))"
+    r"(?P<rank>\d+)(?P<after>.*\.(pt|pth|bin|ckpt))"
+)
+_SERIES_OF_VERL = re.compile(r"(model|optim|extra_state)_world_size_\d+_rank_N\.pt")
 _WORLD_SIZE = re.compile(r"world_size_(\d+)|-of-(\d+)")
 
 _Series = dict[int, Path]
@@ -76,9 +81,10 @@ def location_of(part: Path) -> Path:
 def _series_at(location: Path) -> dict[str, _Series]:
     """A file stands for those with the same numbers in their names, such as a step."""
     found = series_in(location if location.is_dir() else location.parent)
-    numbers = [
-        re.findall(r"\d+", name) for name, files in found.items() if location.name in (f.name for f in files.values())
-    ]
+    own = [name for name, files in found.items() if location.name in (file.name for file in files.values())]
+    if any(map(_SERIES_OF_VERL.fullmatch, own or found)):  # beside which anything else is a leftover
+        found = {name: files for name, files in found.items() if _SERIES_OF_VERL.fullmatch(name)}
+    numbers = [re.findall(r"\d+", name) for name in own]
     return {
         name: files
         for name, files in found.items()
@@ -88,10 +94,12 @@ def _series_at(location: Path) -> dict[str, _Series]:
 
 def read(location: Path, hints: Hints) -> LogicalState:
     series = _series_at(location)
-    saved, world_size = {}, 1 + max(map(max, series.values()))
+    if all(map(_SERIES_OF_VERL.fullmatch, series)) and not any(name.startswith("model") for name in series):
+        raise CheckpointError("its files of weights, model_world_size_*_rank_*.pt, are missing.")
+    saved, world_size = {}, max(map(len, series.values()))
     for name, files in series.items():
         try:
-            saved[name.rpartition(".")[0]] = load(name, files, world_size)
+            saved[name] = load(name, files, world_size)
         except CheckpointError as error:
             if isinstance(error, StorageError) or not name.startswith(("optim", "extra_state")):
                 raise
@@ -102,31 +110,32 @@ def read(location: Path, hints: Hints) -> LogicalState:
     return replace(resolved(state, hints), topology={"world_size": world_size})
 
 
-def load(name: str, files: _Series, world_size: int) -> Any:
+def load(name: str, files: _Series, world_size: int = 1) -> Any:
     """Returns what one series of files holds together."""
     stated = _WORLD_SIZE.search(name)
-    require_ranks(list(files), int(stated[1] or stated[2]) if stated else world_size, f"file {name}")
+    count = int(stated[1] or stated[2]) if stated else max(world_size, max(files) + 1)
+    first = int(bool(stated and stated[2]) and count in files)  # as in `shard-00002-of-00002`
+    require_ranks([number - first for number in files], count, f"file {name}")
     return merged({files[rank].name: torch_reader.load(files[rank]) for rank in sorted(files)})
 
 
 def merged(by_file: Mapping[str, Any]) -> Any:
     """Returns the ranks' dicts as one, with whole tensors for the sharded ones."""
-    return _merged({file: bounded(saved) for file, saved in by_file.items()}, "", {})
+    return _merged(by_file, "", {})
 
 
 def _merged(values: Mapping[str, Any], name: str, known: dict[Any, StoredTensor]) -> Any:
     first = next(iter(values.values()))
     if isinstance(first, dict):
-        keys = dict.fromkeys(key for value in values.values() for key in value)
-        return {
-            key: _merged({file: value[key] for file, value in values.items() if key in value}, str(key), known)
-            for key in keys
-        }
+        whole = copy.copy(first)  # of the same class
+        for key in dict.fromkeys(key for value in values.values() for key in value):
+            whole[key] = _merged({file: own[key] for file, own in values.items() if key in own}, str(key), known)
+        return whole
     if isinstance(first, list) and all(isinstance(own, list) and len(own) == len(first) for own in values.values()):
         return [_merged({file: own[at] for file, own in values.items()}, name, known) for at in range(len(first))]
     if sharded_tensors.is_shard(first):
-        whole = sharded_tensors.joined(values, name)
-        return known.setdefault((whole.shape, *whole.sources), whole)  # ties stay
+        tensor = sharded_tensors.joined(values, name)
+        return known.setdefault((tensor.shape, *tensor.sources), tensor)  # ties stay
     if name == "step" and len({repr(loaded(value)) for value in values.values()}) > 1:
         raise CheckpointError(f"{listed(values)} are not from one save: their steps differ.")
     if isinstance(first, StoredTensor) and len(values) > 1:
@@ -142,15 +151,20 @@ def resolved(state: LogicalState, hints: Hints) -> LogicalState:
     for name, weight in state.weights.items():
         if isinstance(weight, _Copies):
             # Each rank keeps its own statistics of BatchNorm, and DDP too saves the first one's.
-            is_buffer = (
-                sharded and len(weight.shape) < 2 and all(c.shape == weight.shape for c in weight.copies.values())
-            )
-            if is_buffer and not all(have_same_values(weight, copy) for copy in weight.copies.values()):
+            is_alike = all(own.shape == weight.shape for own in weight.copies.values())
+            is_buffer = bool(sharded) and len(weight.shape) < 2 and is_alike
+            if is_buffer and not all(have_same_values(weight, own) for own in weight.copies.values()):
                 unlike.append(name)
-            shards = [Bundle(copy, origin=file) for file, copy in weight.copies.items()]
+            shards = [Bundle(own, origin=file) for file, own in weight.copies.items()]
             whole = hints.joined(name, shards, "first" if is_buffer else "replicated").weight
             weights[name] = taken.setdefault(weight, whole)
     caveats = [f"The ranks differ in {listed(unlike)}, so the first one's is taken."] if unlike else []
+    ranks = max((weight.world_size for weight in sharded.values()), default=0)
+    if ranks > len(files := {file for weight in sharded.values() for file in weight.files}):
+        caveats.append(
+            f"Only {len(files)} of the job's {ranks} ranks have a file here. If the others had other layers, as "
+            "pipeline stages do, those are missing."
+        )
     state = replace(state, weights=weights, caveats=state.caveats + caveats)
     try:
         return replace(state, optimizers=[_whole_optimizer(optimizer, weights) for optimizer in state.optimizers])
@@ -167,7 +181,7 @@ def _whole_optimizer(optimizer: OptimizerState, weights: Mapping[str, StoredTens
 
         def pieces(moment: StoredTensor) -> list[StoredTensor]:
             copies = moment.copies.items() if isinstance(moment, _Copies) else ()
-            return [copy for file, copy in copies if _rank_of(file) in ranks] or [moment]
+            return [own for file, own in copies if _rank_of(file) in ranks] or [moment]
 
         return flat_parameters.unflattened(optimizer, pieces, sharded, len(ranks))
     if is_flat and {own.shape for own in moments} - {own.shape for own in weights.values()}:  # FSDP on one device

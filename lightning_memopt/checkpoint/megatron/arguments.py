@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.unpickling import StandIn
-from lightning_memopt.errors import CheckpointError, UnknownCheckpointError
+from lightning_memopt.errors import CheckpointError, ConfigurationError, UnknownCheckpointError
 
 DEEPSPEED_EXPERTS = "DeepSpeed's mixture-of-experts layouts are not supported."
 # Among Megatron's own `args`, a switch is absent only if that release did not have it. Other sources may omit any.
@@ -35,6 +35,10 @@ class Args(dict[str, Any]):
         found = saved.get("args") or {}
         own = found.attributes if isinstance(found, StandIn) else found
         args = cls({} if own else {IS_PARTIAL: True})
+        spellings = {_letters(name): name for name in (*(run_config or ()), *own)}
+        for name in overrides:
+            if spellings.get(_letters(name), name) != name:
+                raise ConfigurationError(f"Megatron has no argument `{name}`. It has `{spellings[_letters(name)]}`.")
         for source in (run_config or {}, own, overrides):
             args |= source
             for old, new in _ALIASES.items():
@@ -102,3 +106,7 @@ class Args(dict[str, Any]):
         changed = {"transformer_pipeline_model_parallel_size": pp, "expert_tensor_parallel_size": tp}
         changed |= {"expert_model_parallel_size": 1, "moe_grouped_gemm": False, "moe_use_legacy_grouped_gemm": False}
         return Args(args | {name: value for name, value in changed.items() if name in args})
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, str(name).lower()))

@@ -64,6 +64,7 @@ class _Shards:
         self._order = {name: place for place, name in enumerate(ownership.parameters_of(model))}
         self._tp = args.size("tensor_model_parallel_size")
         self._expert_tp = args.size("expert_tensor_parallel_size", self._tp)
+        self._ep = args.size("expert_model_parallel_size", 1)
         self._by_head = cache(self._index)
 
     def count(self, name: str) -> int:
@@ -76,12 +77,19 @@ class _Shards:
             start = 0
             while start < bucket["param"].numel:
                 fitting = dict(self._at(bucket["param"], start, rank))
-                earlier = [name for name in fitting if self._order[name] < before]
+                earlier = [name for name in fitting if self._order[name] < before and self._may_have(rank, name)]
                 if not (name := max(earlier, key=self._order.__getitem__, default=None) or next(iter(fitting), None)):
                     raise Unproven("it is in flat buckets, whose float32 masters are not the model's weights")
                 before = before if names.EMBEDDING.fullmatch(name) else self._order[name]
                 yield name, {kind: _part(flat, start, fitting[name]) for kind, flat in bucket.items()}
                 start += fitting[name].numel + -fitting[name].numel % ownership.ALIGNMENT
+
+    def _may_have(self, rank: int, name: str) -> bool:
+        """Experts that began as copies of one MLP may still be equal."""
+        if not (match := names.EXPERT.fullmatch(name)):
+            return True
+        total = self._model[f"{match['mlp']}.{names.ROUTER}"].weight.shape[0]
+        return int(match["number"]) * self._ep // total == rank // self._expert_tp % self._ep
 
     def _at(self, masters: StoredTensor, start: int, rank: int) -> Iterator[tuple[str, StoredTensor]]:
         head = masters.read_flat(start, min(start + _HEAD, masters.numel))

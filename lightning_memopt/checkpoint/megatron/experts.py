@@ -35,13 +35,14 @@ def require_all(model: Model, args: Args) -> None:
     for name in model:
         if match := names.EXPERT.fullmatch(name):
             present.setdefault(match["mlp"], set()).add(int(match["number"]))
-    if type(count := args.get("num_experts")) is int and count > 1 and not present:
-        raise CheckpointError(f"its model is a mixture of {count} experts, and its files hold none.")
     for name, router in model.items():
         if name.endswith(f"mlp.{names.ROUTER}"):
             mlp, total = name.removesuffix(f".{names.ROUTER}"), router.weight.shape[0]
             if len(numbers := present.get(mlp, set())) != total or max(numbers, default=0) >= total:
                 raise CheckpointError(f"{mlp} routes to {total} experts, and its files hold {len(numbers)}.")
+    held = max(map(len, present.values()), default=0)
+    if type(count := args.get("num_experts")) is int and count > 1 and count != held:
+        raise CheckpointError(f"its model is a mixture of {count} experts, and its files hold {held or 'none'}.")
 
 
 def _each(name: str, bundle: Bundle, count: int, hidden: int) -> Iterator[tuple[int, str, Bundle]]:

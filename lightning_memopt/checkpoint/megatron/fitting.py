@@ -15,7 +15,7 @@ from lightning_memopt.errors import CheckpointError
 _STRUCTURE = ("n_head", "num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
 _SETTINGS = (
     *("activation_function", "hidden_act", "layer_norm_epsilon", "rms_norm_eps", "rope_theta", "rope_type", "factor"),
-    *("num_experts_per_tok", "norm_topk_prob"),
+    *("num_experts_per_tok", "norm_topk_prob", "sliding_window"),
 )
 
 
@@ -38,7 +38,7 @@ def with_vocabulary(state: LogicalState, rows: int) -> LogicalState:
 
 def compare_configs(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
     """Raises if the weights would mean something else. Returns the other differences."""
-    saved = {"rope_type": "default", **saved, **saved.get("rope_scaling", {})}
+    saved = {"rope_type": "default", "sliding_window": None, **saved, **saved.get("rope_scaling", {})}
     live = {**live, **(live.get("rope_parameters") or {})}
 
     def differences(keys: tuple[str, ...]) -> list[str]:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from lightning_memopt import MemOptError, ResumeFromShards
 from lightning_memopt.checkpoint import aggregate, open_checkpoint
@@ -14,7 +16,8 @@ from lightning_memopt.cli.main import main
 from tests.support import fsdp_jobs
 from tests.support.foreign import written_by
 from tests.support.fsdp_jobs import accelerate_job, assert_carries_on, assert_holds_the_run, dcp_job
-from tests.support.training import fit, zero
+from tests.support.models import Task
+from tests.support.training import assert_same_weights, fit, zero
 
 
 @pytest.mark.parametrize(
@@ -72,6 +75,7 @@ def test_a_trainers_folder_under_fsdp_and_one_with_two_models():
     with pytest.raises(MemOptError, match="each of pytorch_model_fsdp_0, pytorch_model_fsdp_1 could be the model"):
         open_checkpoint("sharded")
     assert_holds_the_run(open_checkpoint("sharded", model_key="pytorch_model_fsdp_0"))
+    assert "so pytorch_model_fsdp_1 is left out" in open_checkpoint("sharded/pytorch_model_fsdp_0").caveats[0]
 
 
 def test_one_file_of_the_users_own_making():
@@ -97,6 +101,60 @@ def test_an_optimizer_is_named_by_its_own_list_or_declined_if_it_has_no_groups()
     with pytest.raises(MemOptError, match=r"step, exp_avg, exp_avg_sq, and no groups.*optimizer=False"):
         open_checkpoint("saved.pt")
     assert list(open_checkpoint("saved.pt", optimizer=False).weights) == ["weight", "bias"]
+
+
+class Adversaries(Task):
+    """Two networks of like shapes, whose optimizers are not in the order of their names."""
+
+    def __init__(self, kind=torch.optim.AdamW):
+        super().__init__(torch.nn.ModuleDict({name: torch.nn.Linear(3, 3) for name in ("maker", "judge")}))
+        self.automatic_optimization, self.kind = False, kind
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.net.judge(self.net.maker(torch.ones(3, device=self.device))).square().sum())
+        for optimizer, scheduler in zip(self.optimizers(), self.lr_schedulers(), strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+
+    def configure_optimizers(self):
+        optimizers = [self.kind(self.net[name].parameters(), rate) for name, rate in (("maker", 0.1), ("judge", 0.01))]
+        schedulers = [torch.optim.lr_scheduler.ExponentialLR(own, 0.5) for own in optimizers]
+        return optimizers, [{"scheduler": scheduler, "interval": "step"} for scheduler in schedulers]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:The lr scheduler dict contains")
+@pytest.mark.parametrize("layout", ["apart", "together", "as one"])
+def test_several_optimizers_find_their_parameters_in_any_order(layout):
+    run = fit(Adversaries, "auto", max_steps=4, max_epochs=-1)
+    net, optimizers = run.model.net, dict(zip(("maker", "judge"), run.trainer.optimizers, strict=True))
+    if layout == "apart":
+        saved = {name: own.state_dict() for name, own in net.items()}
+        saved |= {f"{name}_opt": get_optimizer_state_dict(net[name], own) for name, own in optimizers.items()}
+    elif layout == "together":
+        saved = {"net": net.state_dict()} | {
+            name: get_optimizer_state_dict(net, own) for name, own in optimizers.items()
+        }
+    else:
+        saved = {"net": net.state_dict(), "opt": get_optimizer_state_dict(net, optimizers.values()), "step": 4}
+    dcp.save(saved | {"callbacks": ["mine"]}, checkpoint_id="saved", no_dist=True)
+    start = ResumeFromShards("saved", model_key="." if layout == "apart" else None)
+    resumed = fit(Adversaries, zero(0), seed=1, callbacks=[start], max_steps=8, max_epochs=-1)
+    assert_same_weights(resumed.model, fit(Adversaries, "auto", max_steps=8, max_epochs=-1).model)
+    assert resumed.notices == []
+    if layout == "together":
+        with pytest.raises(MemOptError, match="Adamax cannot carry on from: exp_avg"):
+            fit(lambda: Adversaries(torch.optim.Adamax), zero(0), ckpt_path="saved")
+
+
+def test_an_optimizer_that_is_named_after_another_model_is_not_this_ones():
+    def saved(rate):
+        return {"state": {0: {"exp_avg": torch.ones(2, 2)}}, "param_groups": [{"params": [0], "lr": rate}]}
+
+    weights = {"weight": torch.ones(2, 2)}
+    torch.save({"model": weights, "opt": saved(1), "critic_model": weights, "critic_model_opt": saved(2)}, "saved.pt")
+    for key, rate in (("model", 1), ("critic_model", 2)):
+        assert [own.groups[0]["lr"] for own in open_checkpoint("saved.pt", model_key=key).optimizers] == [rate]
 
 
 def test_nested_modules_are_taken_together_if_the_user_says_so():

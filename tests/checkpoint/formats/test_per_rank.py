@@ -38,7 +38,8 @@ def test_the_ranks_files_merge_and_carry_on(size, version, settings):
     for path in ("saved", ACTOR, ACTOR / f"optim_world_size_{size}_rank_1.pt"):
         assert_holds_the_run(state := open_checkpoint(path))
     assert state.topology == {"world_size": size} and not state.caveats
-    assert_carries_on(zero(0), ckpt_path="saved")
+    assert bool(state.all_caveats) == ("use_orig_params" in settings)  # that their order is taken for the model's
+    assert_carries_on(zero(0), state.all_caveats, ckpt_path="saved")
 
 
 def test_they_carry_on_under_zero_on_other_ranks_and_from_their_merge(ranks):
@@ -84,7 +85,7 @@ def test_files_of_any_name_are_found_from_one_of_them():
     expected = written_by(job_of_ones_own)
     assert_exact(read_all(state := open_checkpoint("step20_shard1.pth"))[0], expected)
     assert state.step == 20 and "differ in 1.running_mean, so the first" in state.caveats[0]
-    with pytest.raises(MemOptError, match=r"each of `step10_shardN\.weights`, `step20_shardN\.weights` could be"):
+    with pytest.raises(MemOptError, match=r"each of `step10_shardN\S+`, `step20_shardN\S+` could be"):
         open_checkpoint(".")
 
     Path("step10_shard1.pth").replace("step20_shard1.pth")
@@ -93,6 +94,30 @@ def test_files_of_any_name_are_found_from_one_of_them():
     for path in ("step10_shard0.pth", shutil.copy("step10_shard0.pth", "model.pt")):
         with pytest.raises(MemOptError, match=r"0\.weight of shape \[5, 3\] is sharded.*A rank's file is missing"):
             open_checkpoint(path)
+
+
+def pipelined_job(ranks):
+    """Two stages of two ranks. Each stage's layer is under its place in the model, and under its place in the stage."""
+
+    def save():
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "shard"))
+        torch.manual_seed(stage := (rank := dist.get_rank()) // 2)
+        layer = fully_shard(nn.Linear(3, 4), mesh=mesh["shard"])
+        for folder, name in (("global", f"v1.5-{rank + 1}-of-4.pt"), ("local", f"rank{rank}.ckpt")):
+            Path(folder).mkdir(exist_ok=True)
+            torch.save(layer.state_dict(prefix=f"{stage * (folder == 'global')}."), Path(folder, name))
+
+    ranks.run(4, save)
+
+
+def test_pipeline_stages_are_not_taken_for_replicas():
+    written_by(pipelined_job)
+    assert list(open_checkpoint("global").weights) == ["0.weight", "0.bias", "1.weight", "1.bias"]
+    with pytest.raises(MemOptError, match=r"rank2\.ckpt has another 0\.weight than an earlier rank's"):
+        open_checkpoint("local")
+    Path("local/rank2.ckpt").unlink(), Path("local/rank3.ckpt").unlink()
+    with pytest.warns(UserWarning, match="Only 2 of the job's 4 ranks have a file here"):
+        aggregate("local", "half.safetensors")
 
 
 def test_a_rank_in_the_name_does_not_make_a_shard():
