@@ -14,7 +14,7 @@ from lightning_memopt.cli.checking import leaves
 from lightning_memopt.cli.output import say
 from lightning_memopt.cli.run_folder import RunFolder
 from lightning_memopt.errors import listed
-from lightning_memopt.trainer.optimizer_state import step_scheduler
+from lightning_memopt.trainer.schedules import step_scheduler
 
 Group = dict[str, Any]
 

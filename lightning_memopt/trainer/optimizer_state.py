@@ -1,8 +1,6 @@
 """Matches a checkpoint's optimizer state to a run's optimizers by name, and restores the step and the schedule."""
 
-import math
 import re
-import warnings
 from collections.abc import Callable, Container, Mapping
 from itertools import chain
 from operator import or_
@@ -19,12 +17,11 @@ from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.state import IMPLEMENTATION, OptimizerState, steps_taken
 from lightning_memopt.errors import CheckpointError, Notices, listed
 from lightning_memopt.optim.parameters import parameter_names, weight_names
+from lightning_memopt.trainer import schedules
 
 FullShape = Callable[[Tensor], torch.Size]  # under tensor parallelism the model holds shards of what a checkpoint does
 
 _SHOWN = 20
-# Releases of PyTorch add and drop these, and DCP drops what is empty.
-_OPTIONAL_IN_A_SCHEDULER = re.compile(r"_|verbose|lr_lambdas|default_min_lr|use_beta1|anneal_func|scale_fn")
 _MARKS = {  # of the state of PyTorch's optimizers
     **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam"), ("exp_avg_sq",)),
     **dict.fromkeys(("SGD", "Muon"), ("momentum_buffer",)),
@@ -55,7 +52,7 @@ def restore_optimizers(
     if not count:
         notices.say("no optimizer", "The checkpoint has no optimizer state, so the optimizer starts afresh.")
     # A scheduler without a saved state is stepped from its start, and needs the learning rates from there.
-    replays_schedule = is_foreign and not _suit_schedulers(checkpoint["lr_schedulers"], trainer)
+    replays_schedule = is_foreign and not schedules.suit(checkpoint["lr_schedulers"], trainer)
     replays_schedule |= bool(dealt and checkpoint["lr_schedulers"])  # which are in the order of the saved optimizers
     model, states = trainer.lightning_module, {}
     rates: dict[str, Any] = {}
@@ -76,8 +73,8 @@ def restore_optimizers(
         set_global_step(trainer, checkpoint["global_step"])
     if replays_schedule:
         checkpoint["lr_schedulers"].clear()
-        _replay_schedule(trainer, checkpoint["global_step"], own_steps, notices)
-        _compare_rates(model, optimizers, rates, notices)
+        schedules.replay(trainer, checkpoint["global_step"], own_steps, notices)
+        schedules.compare_rates(model, optimizers, rates, notices)
     elif is_foreign:  # DCP drops empty dicts, which a scheduler looks for
         own = (config.scheduler.state_dict() for config in trainer.lr_scheduler_configs)
         checkpoint["lr_schedulers"][:] = map(or_, own, checkpoint["lr_schedulers"])
@@ -116,17 +113,6 @@ def _dealt_out(
         "optimizer_states": [lightning_format.by_position(own, LazyTensor) for own in states],
         lightning_format.KEY: {"parameter_names": [own.names for own in states]},
     }
-
-
-def _suit_schedulers(saved: list[dict[str, Any]], trainer: Trainer) -> bool:
-    """Another trainer's states suit only schedulers of the same kind, over as many groups."""
-
-    def suits(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
-        is_same_kind = all(_OPTIONAL_IN_A_SCHEDULER.match(str(key)) for key in theirs.keys() ^ ours.keys())
-        return is_same_kind and len(theirs.get("base_lrs", ())) == len(ours.get("base_lrs", ()))
-
-    live = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
-    return len(saved) == len(live) and all(map(suits, saved, live))
 
 
 def _inferred_names(
@@ -186,7 +172,7 @@ def _require_fitting_optimizer(
     }
     kind = type(optimizer).__name__ if type(optimizer).__module__.startswith("torch.") else ""
     keys = {key for entries in saved.state.values() for key in entries}
-    if keys.isdisjoint(_MARKS.get(kind, keys)):
+    if keys - {"step"} and keys.isdisjoint(_MARKS.get(kind, keys)):
         problems[f"{kind} cannot carry on from"] = sorted(keys)
     raise_if_any("this run's optimizer", problems, "`ResumeFromShards(path, optimizer=False)` takes the weights alone.")
 
@@ -214,22 +200,6 @@ def _groups_for(
     return groups
 
 
-def _compare_rates(model: nn.Module, optimizers: list[Optimizer], saved: Mapping[str, Any], notices: Notices) -> None:
-    pairs = {
-        (float(saved[name]), float(group["lr"]))
-        for optimizer in optimizers
-        for group, names in zip(optimizer.param_groups, parameter_names(model, optimizer), strict=True)
-        for name in names
-        if name in saved and group.get("lr") is not None and saved[name] is not None
-    }
-    if changed := [
-        f"{new:g} where it had {old:g}" for old, new in sorted(pairs) if not math.isclose(old, new, rel_tol=1e-4)
-    ]:
-        notices.say(
-            "rates", f"This run's own schedule sets the learning rate, unlike the checkpoint's: {listed(changed)}."
-        )
-
-
 def _with_native_steps(optimizer: Optimizer, state: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """DeepSpeed's optimizers count in ints, and PyTorch's in tensors."""
     module = type(optimizer).__module__
@@ -239,24 +209,3 @@ def _with_native_steps(optimizer: Optimizer, state: dict[str, dict[str, Any]]) -
         elif isinstance(entries.get("step"), int) and module.startswith("torch."):
             entries["step"] = torch.tensor(float(entries["step"]), dtype=torch.float32)
     return state
-
-
-def _replay_schedule(trainer: Trainer, steps: int, own_steps: Mapping[Any, int | None], notices: Notices) -> None:
-    """With several optimizers, `steps` may be the sum of their `own_steps`."""
-    for config in trainer.lr_scheduler_configs if steps else ():
-        if config.interval != "step" or config.reduce_on_plateau:
-            name = type(config.scheduler).__name__
-            notices.say(
-                name, f"The checkpoint has no state for {name}, which does not go by steps, so it starts afresh."
-            )
-            continue
-        own = own_steps.get(getattr(config.scheduler, "optimizer", None)) or steps
-        step_scheduler(trainer, config.scheduler, own // config.frequency)
-
-
-def step_scheduler(trainer: Trainer, scheduler: Any, steps: int) -> None:
-    """Moves it on without its optimizer."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the optimizer has not stepped
-        for _ in range(steps):
-            trainer.lightning_module.lr_scheduler_step(scheduler, None)

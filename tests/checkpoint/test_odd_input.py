@@ -49,7 +49,10 @@ ADAM = {"state": {0: {"exp_avg": torch.ones(2, 2)}}, "param_groups": [{"params":
         (saving([torch.ones(2, 3)]), "It has a list"),
         (saving(torch.nn.Linear(2, 2)), "a pickled torch.nn.modules.linear.Linear"),
         (saving({"state_dict": 3, "memopt": {}}), "It has the keys state_dict, memopt"),
-        (saving({"model": {"w": torch.ones(2, 2)}, "checkpoint_version": 3.0}), "one rank's file from Megatron"),
+        (
+            saving({"model": {"w": torch.ones(2, 2)}, "checkpoint_version": 3.0, "iteration": 1}),
+            "one rank's file from Megatron",
+        ),
         (saving({"net": torch.nn.Linear(2, 2), "losses": torch.ones(3)}), "a pickled module under net, and not its"),
         (as_npz, r"an archive of kernel\.npy"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "begins with b'version https"),

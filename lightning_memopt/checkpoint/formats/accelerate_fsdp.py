@@ -6,7 +6,8 @@ from typing import Any
 
 from lightning_memopt.checkpoint import torch_reader
 from lightning_memopt.checkpoint.files import inside, reading
-from lightning_memopt.checkpoint.formats import dcp, named_optimizer, nested, per_rank
+from lightning_memopt.checkpoint.formats import dcp, named_optimizer, per_rank
+from lightning_memopt.checkpoint.formats.entries import HOW_TO_CHOOSE
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
 from lightning_memopt.errors import CheckpointError, ConfigurationError, UnknownCheckpointError, listed
@@ -30,7 +31,7 @@ class Model:
         if hints.model_key not in (None, *self._all):
             raise ConfigurationError(f"The model key {hints.model_key!r} is none of {listed(self._all)}.")
         if hints.model_key is None and len(self._all) > 1:
-            raise UnknownCheckpointError(f"each of {listed(self._all)} could be the model. {nested.HOW_TO_CHOOSE}")
+            raise UnknownCheckpointError(f"each of {listed(self._all)} could be the model. {HOW_TO_CHOOSE}")
         if hints.model_key is None and 0 not in self._all.values():
             raise CheckpointError(f"its first model, {_MODEL}_0, is missing.")
         self._name = hints.model_key or next(iter(self._all))
