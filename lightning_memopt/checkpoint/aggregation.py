@@ -177,15 +177,13 @@ def _unused_checksums(state: LogicalState) -> list[checksums.Checksum]:
 
 def warn_of_omissions(state: LogicalState, *, weights_alone: bool) -> None:
     messages = state.all_caveats
-    if state.unread_weights:
-        messages.append(
-            f"{listed(state.unread_weights)} is left out: a sparse, quantized or wrapped tensor is not unpickled."
-        )
+    if unread := dict.fromkeys(state.unread_weights):
+        messages.append(f"{listed(unread)} is left out: a sparse, quantized or wrapped tensor is not unpickled.")
     if state.absent:
         messages.append(f"The checkpoint's files do not hold {listed(state.absent)}, which the model had.")
     if (args := Args.of_state(state)) is not None and not args.get("vocab_size"):
         messages.append(vocabulary.UNKNOWN_SIZE)
-    if weights_alone and (others := [name for name in state.extra_state if name not in state.unread_weights]):
+    if weights_alone and (others := [name for name in state.extra_state if name not in unread]):
         messages.append(f"safetensors holds only tensors, so {listed(others)} is left out.")
     if weights_alone and (others := state.other_tensors):
         messages.append(f"Only the model's weights are written, so the tensors under {listed(others)} are left out.")

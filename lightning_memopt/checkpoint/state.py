@@ -36,6 +36,10 @@ class OptimizerState:
     def names(self) -> list[list[str]]:
         return [group["params"] for group in self.groups]
 
+    def tensors(self) -> Iterator[StoredTensor]:
+        for entries in self.state.values():
+            yield from (value for value in entries.values() if isinstance(value, StoredTensor))
+
     def renamed(self, rename: Callable[[str], str | None]) -> "OptimizerState":
         """`None` drops a parameter."""
         if not self.has_names:
@@ -148,8 +152,7 @@ class LogicalState:
         """Every weight and moment, each tie once."""
         yield from dict.fromkeys(self.weights.values())
         for optimizer in self.optimizers:
-            for entries in optimizer.state.values():
-                yield from (value for value in entries.values() if isinstance(value, StoredTensor))
+            yield from optimizer.tensors()
 
 
 def step_count(value: Any) -> torch.Tensor:

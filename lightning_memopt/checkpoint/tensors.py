@@ -164,6 +164,11 @@ def joined(parts: Sequence[StoredTensor], name: str, shape: Sequence[int] | None
     return Joined([(part, 0, part.numel) for part in parts], shape, name)
 
 
+def leading(flat: StoredTensor, shape: tuple[int, ...], name: str, offset: int = 0) -> StoredTensor:
+    """The tensor that starts at `offset` of a flat one."""
+    return Joined([(flat, offset, offset + math.prod(shape))], shape, name)
+
+
 class Tiled(StoredTensor):
     """Boxes that fill a tensor, each given with the index of its first element."""
 

@@ -146,6 +146,8 @@ def _diff(options: Namespace) -> int:
         try:
             return open_checkpoint(path, optimizer=not options.weights_only)
         except UnknownCheckpointError:  # the other one may need no key
+            if options.model_key is None:
+                raise
             return open_checkpoint(path, optimizer=not options.weights_only, model_key=options.model_key)
 
     first, second = opened(options.a), opened(options.b)

@@ -54,8 +54,10 @@ class Fitter:
             embeddings = {self.rename(name) for name in state.weights if names.EMBEDDING.fullmatch(name)}
             live = [weight for name, weight in self.model.named_parameters() if name in embeddings]
             return fitting.with_vocabulary(state, self.full_shape(live[0])[0]) if live else state
-        probe = next(iter(huggingface.converted(state)[0].weights))
-        chosen = [prefix for prefix in pretrained if self.key_map is None or self.rename(probe) == prefix + probe]
+        chosen = list(pretrained)
+        if self.key_map is not None:
+            probe = next(iter(huggingface.converted(state)[0].weights))
+            chosen = [prefix for prefix in pretrained if self.rename(probe) == prefix + probe]
         if len(chosen) != 1:  # `key_map` has to sort it out
             return huggingface.converted(state)[0]
         [prefix] = chosen

@@ -1,6 +1,5 @@
 """The `*_model_states.pt` files of a DeepSpeed folder, which ZeRO and Universal checkpoints share."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from lightning_memopt.checkpoint.files import checked_shape, inside, reading, re
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.plain import bounded, loaded, mapped
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
-from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
+from lightning_memopt.checkpoint.tensors import StoredTensor, joined, leading
 from lightning_memopt.checkpoint.unpickling import StandIn
 from lightning_memopt.errors import CheckpointError
 
@@ -157,11 +156,6 @@ class ModelFiles:
             if name not in known and name not in buffers and isinstance(value, StoredTensor) and value.numel <= 1
         ]
         return {**{name: value for name, value in module.items() if name not in absent}, **known}, absent
-
-
-def leading(flat: StoredTensor, shape: tuple[int, ...], name: str, offset: int = 0) -> StoredTensor:
-    """The tensor that starts at `offset` of a flat one."""
-    return Joined([(flat, offset, offset + math.prod(shape))], shape, name)
 
 
 def _move_steps_out_of_groups(optimizer: OptimizerState) -> None:

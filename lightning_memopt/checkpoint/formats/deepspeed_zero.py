@@ -10,10 +10,10 @@ from lightning_memopt.checkpoint import torch_reader
 from lightning_memopt.checkpoint.bundles import Bundle, combined, scalars
 from lightning_memopt.checkpoint.files import reading, require_ranks
 from lightning_memopt.checkpoint.formats import deepspeed_writer, lightning
-from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles, Shapes, leading, rank_files
+from lightning_memopt.checkpoint.formats.deepspeed_model import ModelFiles, Shapes, rank_files
 from lightning_memopt.checkpoint.plain import Simplifier, bounded, loaded
 from lightning_memopt.checkpoint.state import LogicalState, OptimizerState, step_count
-from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined
+from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, joined, leading
 from lightning_memopt.errors import CheckpointError
 
 _PROBES = 8

@@ -9,7 +9,7 @@ import torch
 
 from lightning_memopt.checkpoint import positions
 from lightning_memopt.checkpoint.state import OptimizerState
-from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, have_same_values, joined
+from lightning_memopt.checkpoint.tensors import StoredTensor, have_same_values, joined, leading
 
 Weights = Mapping[str, StoredTensor]
 
@@ -31,8 +31,7 @@ def unflattened(
         for key, state in optimizer.state.items()
     }
     sizes = [[_size(flat.get(key, {})) for key in group] for group in optimizer.names]
-    moments = (own for state in optimizer.state.values() for own in state.values() if isinstance(own, StoredTensor))
-    is_even = all([piece.numel for piece in pieces(own)] == [own.numel] * ranks for own in moments)
+    is_even = all([piece.numel for piece in pieces(own)] == [own.numel] * ranks for own in optimizer.tensors())
     match = partial(_of_flat_parameters, ranks=ranks) if is_even else _of_original_parameters
     owners = match(sizes, weights) or match(sizes, _without_ties(weights))
     if not owners:
@@ -52,7 +51,7 @@ def _size(state: Mapping[str, Any]) -> int | None:
 def _cut(state: Mapping[str, Any], names: Sequence[str], weights: Weights) -> dict[str, dict[str, Any]]:
     def part(value: Any, name: str, start: int) -> Any:
         if isinstance(value, StoredTensor):
-            return Joined([(value, start, start + weights[name].numel)], weights[name].shape, name)
+            return leading(value, weights[name].shape, name, start)
         return value.clone() if isinstance(value, torch.Tensor) else value  # an optimizer counts in place
 
     starts = accumulate((weights[name].numel for name in names), initial=0)

@@ -2,20 +2,18 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
-from lightning_memopt.checkpoint.bundles import Bundle, distinct_settings
+from lightning_memopt.checkpoint.bundles import distinct_settings
 from lightning_memopt.checkpoint.formats import lightning
 from lightning_memopt.checkpoint.formats.megatron_ranks import MODEL_FILE
 from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.megatron import names, ownership, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
-from lightning_memopt.checkpoint.megatron.merging import CARRIED_OVER, VERSION
+from lightning_memopt.checkpoint.megatron.merging import CARRIED_OVER, VERSION, shard
 from lightning_memopt.checkpoint.megatron.names import Model
-from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.checkpoint.tensors import Cast
 from lightning_memopt.errors import CheckpointError
@@ -36,7 +34,7 @@ def rank_files(
     common |= {"args": Namespace(**args), "checkpoint_version": VERSION}
     for stage, members in enumerate(_stages(model, pp)):
         for rank in range(tp):
-            part = {own: _shard(name, model, rank, tp, hints) for own, name in members.items()}
+            part = {own: shard(name, model, rank, tp, hints) for own, name in members.items()}
             folder = f"mp_rank_{rank:02d}_{stage:03d}" if pp > 1 else f"mp_rank_{rank:02d}"
             yield f"{folder}/{MODEL_FILE}", common | _contents(part, groups, args, trainer.get("grad_scaler"))
 
@@ -84,12 +82,6 @@ def _stages(model: Model, pp: int) -> list[dict[str, str]]:
     if not any(name.endswith(names.OUTPUT) for name in model):
         stages[-1][names.OLDER_TIED_OUTPUT if _is_older(model) else names.OUTPUT] = embedding
     return stages
-
-
-def _shard(name: str, model: Model, rank: int, tp: int, hints: Hints) -> Bundle:
-    bundle = model[name]
-    rule = hints.rule(name, bundle.weight.shape, names.known_rule(name, model)) if tp > 1 else None
-    return bundle.map(partial(rule.cut, rank=rank, size=tp, name=name)) if isinstance(rule, Split) else bundle
 
 
 def _groups(model: Model) -> list[Mapping[str, Any]]:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -174,7 +174,7 @@ def resolved(state: LogicalState, hints: Hints) -> LogicalState:
 
 def _whole_optimizer(optimizer: OptimizerState, weights: Mapping[str, StoredTensor]) -> OptimizerState:
     sharded = {name: weight for name, weight in weights.items() if isinstance(weight, Sharded)}
-    moments = list(_moments(optimizer))
+    moments = list(optimizer.tensors())
     is_flat = not optimizer.has_names and all(len(own.shape) == 1 and not isinstance(own, Sharded) for own in moments)
     if is_flat and moments and sharded:
         ranks = {_rank_of(file) for file in next(iter(sharded.values())).holders}
@@ -192,12 +192,6 @@ def _whole_optimizer(optimizer: OptimizerState, weights: Mapping[str, StoredTens
             if isinstance(value, _Copies):
                 entries[key] = Replicated(f"{key} of {name}", list(value.copies.items()), f" {WEIGHTS_ALONE}")
     return optimizer
-
-
-def _moments(optimizer: OptimizerState) -> Iterable[StoredTensor]:
-    return (
-        value for entries in optimizer.state.values() for value in entries.values() if isinstance(value, StoredTensor)
-    )
 
 
 def _rank_of(file: str) -> int:

@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from lightning_memopt.checkpoint.checksums import Checksums, crc32, crc32_combine, crc32_of_json
-from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size, decoding, starts_with
+from lightning_memopt.checkpoint.files import FileRange, checked_shape, checked_size, decoding
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.streaming import stream
 from lightning_memopt.checkpoint.tensors import InFile, StoredTensor, raw_bytes
@@ -45,11 +45,11 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 def read(path: Path) -> LogicalState:
     file = FileRange(path)
-    start, size = 8 + int.from_bytes(file.read(8), "little"), file.length
-    if size > 8 and not starts_with(path, b"{", 8):
-        raise UnknownCheckpointError(
-            f"it is not in the safetensors format, and begins with {FileRange(path).read(32)!r}."
-        )
+    head = file.read(32)
+    file.seek(8)
+    start, size = 8 + int.from_bytes(head[:8], "little"), file.length
+    if head[8:9] not in (b"", b"{"):
+        raise UnknownCheckpointError(f"it is not in the safetensors format, and begins with {head!r}.")
     if start > size:
         raise CheckpointError("it is truncated.")
     with decoding(path):

@@ -12,13 +12,12 @@ import torch
 
 from lightning_memopt.checkpoint.bundles import Bundle
 from lightning_memopt.checkpoint.hints import Hints
-from lightning_memopt.checkpoint.megatron import names, ownership
+from lightning_memopt.checkpoint.megatron import merging, names, ownership
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.megatron.groups import Groups
 from lightning_memopt.checkpoint.megatron.names import Model
 from lightning_memopt.checkpoint.megatron.ownership import Unproven
-from lightning_memopt.checkpoint.splits import Split
-from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, raw_bytes
+from lightning_memopt.checkpoint.tensors import StoredTensor, leading, raw_bytes
 
 KEY = re.compile(
     r"(?P<buffer>(?:chained_\d+\.)?optimizer\.distributed\.dp_group_idx_(?P<rank>\d+)\.gbuf_idx_\d+\.dtype_.+)"
@@ -103,17 +102,13 @@ class _Shards:
     ) -> dict[tuple[torch.dtype, int], dict[bytes, list[tuple[str, StoredTensor]]]]:
         index: dict[tuple[torch.dtype, int], dict[bytes, list[tuple[str, StoredTensor]]]] = {}
         for name in self._order:
-            shard = self._cut(name, expert_rank if names.EXPERT.fullmatch(name) else rank)
+            own = expert_rank if names.EXPERT.fullmatch(name) else rank
+            shard = merging.shard(name, self._model, own, self.count(name), self._hints).weight
             if length := min(_HEAD, shard.numel):
                 head = bytes(raw_bytes(shard.read_flat(0, length)))
                 index.setdefault((shard.dtype, length), {}).setdefault(head, []).append((name, shard))
         return index
 
-    def _cut(self, name: str, rank: int) -> StoredTensor:
-        weight, size = self._model[name].weight, self.count(name)
-        rule = self._hints.rule(name, weight.shape, names.known_rule(name, self._model)) if size > 1 else None
-        return rule.cut(weight, rank, size, name) if isinstance(rule, Split) else weight
-
 
 def _part(flat: StoredTensor, start: int, like: StoredTensor) -> StoredTensor:
-    return Joined([(flat, start, start + like.numel)], like.shape, "a bucket")
+    return leading(flat, like.shape, "a bucket", start)

@@ -25,6 +25,8 @@ class Groups:
         self._args = args
         self._step = next(({"step": group["step"]} for group in saved if "step" in group), {})
         self._groups = list({repr(settings): settings for settings in map(settings_of, saved)}.values())
+        kinds = {(group.get("wd_mult") == 0, self._is_decoupled(group)) for group in self._groups}
+        self._follow_the_rules = len(kinds) == len(self._groups)
 
     def of(self, name: str, shape: Sequence[int]) -> tuple[Group, str]:
         """If the rules leave several, returns what those have in common, and a sentence that names the rest."""
@@ -33,9 +35,9 @@ class Groups:
         is_embedding = bool(names.EMBEDDING_OR_OUTPUT.fullmatch(name))
         left = _narrowed(self._groups, lambda group: group.get("wd_mult") == 0, is_vector)
         left = _narrowed(left, self._is_decoupled, is_embedding)
-        if len(left) == 1 and self._follow_the_rules():
+        if len(left) == 1 and self._follow_the_rules:
             return left[0] | self._step, ""
-        left = left if self._follow_the_rules() else self._groups
+        left = left if self._follow_the_rules else self._groups
         common = {key: value for key, value in left[0].items() if all(group.get(key) == value for group in left)}
         differing = [{key: value for key, value in group.items() if key not in common} for group in left]
         return common | self._step, (
@@ -47,10 +49,6 @@ class Groups:
         rate = self._args.get("decoupled_lr")
         has_its_rate = rate is not None and group.get("max_lr") == rate and not group.get("default_config", True)
         return bool(group.get("is_decoupled_lr")) or has_its_rate
-
-    def _follow_the_rules(self) -> bool:
-        kinds = {(group.get("wd_mult") == 0, self._is_decoupled(group)) for group in self._groups}
-        return len(kinds) == len(self._groups)
 
 
 def _narrowed(groups: list[dict[str, Any]], test: Callable[[Group], bool], wanted: bool) -> list[dict[str, Any]]:

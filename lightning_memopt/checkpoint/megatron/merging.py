@@ -13,6 +13,7 @@ from lightning_memopt.checkpoint.hints import Hints
 from lightning_memopt.checkpoint.megatron import experts, names, ownership, rows, vocabulary
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.megatron.names import Model
+from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.errors import CheckpointError, ConfigurationError, listed
 
@@ -48,6 +49,13 @@ def merged(chunks: Sequence[Sequence[Model]], version: Any, args: Args, hints: H
     return names.in_module_order(model) if any(map(names.EXPERT.fullmatch, model)) else model
 
 
+def shard(name: str, model: Model, rank: int, tp: int, hints: Hints) -> Bundle:
+    """Returns what a tensor-parallel rank has of a weight of the merged `model`."""
+    bundle = model[name]
+    rule = hints.rule(name, bundle.weight.shape, names.known_rule(name, model)) if tp > 1 else None
+    return bundle.map(partial(rule.cut, rank=rank, size=tp, name=name)) if isinstance(rule, Split) else bundle
+
+
 def _holders(parts: Sequence[Model]) -> dict[str, list[Model]]:
     """Returns the parts that have each name. The experts have a tensor-parallel size of their own."""
     holders: dict[str, list[Model]] = {}
@@ -68,7 +76,7 @@ def logical_state(
     """`saved` is what rank 0 wrote beside its model. Random states are left behind: they belong to one topology."""
     model, args = vocabulary.unpadded(model, args, size_is_given="vocab_size" in hints.args)
     trainer = {key: saved[key] for key in CARRIED_OVER if saved.get(key) is not None}
-    optimizer = next(iter(ownership.chained(saved.get("optimizer"))))
+    optimizer = ownership.chained(saved.get("optimizer"))[0]
     if isinstance(optimizer, dict) and (scaler := optimizer.get("grad_scaler")):
         trainer["grad_scaler"] = scaler
     trainer |= {"args": args.for_topology(1, 1), "checkpoint_version": VERSION}

@@ -12,7 +12,7 @@ from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.megatron.groups import Groups, settings_of
 from lightning_memopt.checkpoint.megatron.names import Model
 from lightning_memopt.checkpoint.state import step_count
-from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, raw_bytes
+from lightning_memopt.checkpoint.tensors import StoredTensor, leading, raw_bytes
 
 Key = tuple[int, str]  # a virtual stage, and a name in it
 
@@ -121,7 +121,7 @@ def _cut_buffer(model: Model, flat: Mapping[str, Any], groups: Groups) -> Model:
     for (_, name), weight in reversed(list(_parameters([model]))):
 
         def cut(source: StoredTensor, start: int, weight: StoredTensor = weight, name: str = name) -> StoredTensor:
-            return Joined([(source, start, start + weight.numel)], weight.shape, name)
+            return leading(source, weight.shape, name, start)
 
         # A parameter starts on a multiple of 64 within its bucket. Where buckets end is not saved.
         aligned = end + (bucket - end) % ALIGNMENT
