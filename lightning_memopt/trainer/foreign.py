@@ -78,5 +78,7 @@ def _renamed(state: LogicalState, rename: Callable[[str], str | None]) -> Logica
                 )
         return renamed
 
+    for optimizer in state.optimizers:  # which may know a parameter by another name than the weights do
+        keys({name: name for name in optimizer.state} if optimizer.has_names else {})
     optimizers = [optimizer.renamed(rename) for optimizer in state.optimizers]
     return replace(state, weights=keys(state.weights), extra_state=keys(state.extra_state), optimizers=optimizers)

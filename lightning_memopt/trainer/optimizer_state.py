@@ -174,6 +174,8 @@ def _require_fitting_optimizer(
     keys = {key for entries in saved.state.values() for key in entries}
     if keys - {"step"} and keys.isdisjoint(_MARKS.get(kind, keys)):
         problems[f"{kind} cannot carry on from"] = sorted(keys)
+    elif isinstance(optimizer, torch.optim.Adam) and saved.state and not moments:  # also a class of the user's own
+        problems["Adam cannot carry on from"] = sorted(keys)
     raise_if_any("this run's optimizer", problems, "`ResumeFromShards(path, optimizer=False)` takes the weights alone.")
 
 

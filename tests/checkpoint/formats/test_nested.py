@@ -157,6 +157,26 @@ def test_an_optimizer_that_is_named_after_another_model_is_not_this_ones():
         assert [own.groups[0]["lr"] for own in open_checkpoint("saved.pt", model_key=key).optimizers] == [rate]
 
 
+def test_state_that_a_subclass_of_adam_or_a_key_map_would_spoil_is_refused():
+    class Mine(torch.optim.Adam):
+        pass
+
+    class Module(Task):
+        def configure_optimizers(self):
+            return Mine(self.parameters())
+
+    state = {name: {"momentum_buffer": torch.ones(2, 2)} for name in ("weight", "fused")}
+    for names, key_map, message in (
+        (["weight"], None, "Adam cannot carry on from: momentum_buffer"),
+        (["weight", "fused"], lambda name: "net.weight", r"gives the name net\.weight to weight, fused"),
+    ):
+        optimizer = {"state": {name: state[name] for name in names}, "param_groups": [{"params": names}]}
+        torch.save({"model": {"weight": torch.ones(2, 2)}, "opt": optimizer}, "saved.pt")
+        start = ResumeFromShards("saved.pt", key_map=key_map)
+        with pytest.raises(MemOptError, match=message):
+            fit(lambda: Module(torch.nn.Linear(2, 2, bias=False)), zero(0), callbacks=[start])
+
+
 def test_nested_modules_are_taken_together_if_the_user_says_so():
     torch.save({"nets": {"encoder": {"weight": torch.ones(2, 2)}, "decoder": {7: torch.ones(3, 2)}}}, "saved.pt")
     with pytest.raises(MemOptError, match="`nets` takes them together"):
