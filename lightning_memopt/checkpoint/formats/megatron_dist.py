@@ -18,7 +18,7 @@ from lightning_memopt.checkpoint.megatron.groups import Groups
 from lightning_memopt.checkpoint.megatron.names import Model
 from lightning_memopt.checkpoint.splits import concatenated
 from lightning_memopt.checkpoint.state import LogicalState
-from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, Tiled
+from lightning_memopt.checkpoint.tensors import StoredTensor, Tiled, leading
 from lightning_memopt.errors import CheckpointError, StorageError, UnknownCheckpointError
 
 _BACKENDS = "metadata.json"
@@ -109,7 +109,7 @@ def _unstacked(index: dcp.Index, entry: str, key: str) -> Iterator[tuple[str, St
         size = math.prod(tile.shape[axes:])
         places = product(*(range(at, at + count) for at, count in zip(corner[:axes], tile.shape, strict=False)))
         for number, place in enumerate(places if size else ()):
-            part = Joined([(tile, number * size, (number + 1) * size)], tile.shape[axes:], entry)
+            part = leading(tile, tile.shape[axes:], entry, number * size)
             by_place.setdefault(place, []).append((corner[axes:], part))
     is_inside = all(0 <= at < count for place in by_place for at, count in zip(place, shape, strict=False))
     if not is_inside or len(by_place) != math.prod(shape[:axes]):

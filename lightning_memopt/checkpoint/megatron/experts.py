@@ -8,7 +8,7 @@ from lightning_memopt.checkpoint.bundles import Bundle
 from lightning_memopt.checkpoint.megatron import names
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.megatron.names import Model
-from lightning_memopt.checkpoint.tensors import Joined, StoredTensor, Strided
+from lightning_memopt.checkpoint.tensors import StoredTensor, Strided, leading
 from lightning_memopt.errors import CheckpointError
 
 _OF_TRANSFORMER_ENGINE = re.compile(r"(?P<layer>linear_fc[12]\.(?:weight|bias))(?P<number>\d+)")
@@ -60,4 +60,4 @@ def _each(name: str, bundle: Bundle, count: int, hidden: int) -> Iterator[tuple[
 def _transposed_part(tensor: StoredTensor, number: int, shape: tuple[int, int]) -> StoredTensor:
     """Whatever its shape says, it has the experts end to end, each as `[in, out]`."""
     size = shape[0] * shape[1]
-    return Strided(Joined([(tensor, number * size, (number + 1) * size)], [size], "an expert"), shape, [1, shape[0]])
+    return Strided(leading(tensor, (size,), "an expert", number * size), shape, [1, shape[0]])
