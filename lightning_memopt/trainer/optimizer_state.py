@@ -172,7 +172,8 @@ def _require_fitting_optimizer(
     }
     kind = type(optimizer).__name__ if type(optimizer).__module__.startswith("torch.") else ""
     keys = {key for entries in saved.state.values() for key in entries}
-    if keys - {"step"} and keys.isdisjoint(_MARKS.get(kind, keys)):
+    would_drop_moments = moments and kind and "betas" not in optimizer.defaults
+    if would_drop_moments or (keys - {"step"} and keys.isdisjoint(_MARKS.get(kind, keys))):
         problems[f"{kind} cannot carry on from"] = sorted(keys)
     elif isinstance(optimizer, torch.optim.Adam) and saved.state and not moments:  # also a class of the user's own
         problems["Adam cannot carry on from"] = sorted(keys)

@@ -87,6 +87,7 @@ def test_weights_alone_with_one_name_of_a_tie_and_a_new_head(strategy):
     [
         (lambda model: torch.optim.AdamW(model.net.blocks.parameters()), r"there but not here: net\.embed"),
         (lambda model: torch.optim.SGD(model.parameters()), "SGD cannot carry on from: exp_avg"),
+        (lambda model: torch.optim.LBFGS(model.parameters()), "LBFGS cannot carry on from: exp_avg"),
     ],
 )
 def test_an_optimizer_that_does_not_fit(optimizer, message):
