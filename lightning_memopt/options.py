@@ -24,6 +24,7 @@ from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.mounts import is_on_local_disk
 from lightning_memopt.errors import ConfigurationError, Notices
 from lightning_memopt.parallel.building import Building
+from lightning_memopt.parallel.mesh import mesh_shape
 from lightning_memopt.parallel.tensor.rules import Rule, parse
 from lightning_memopt.parallel.zero import selection
 from lightning_memopt.parallel.zero.deepspeed.keys import STAGE
@@ -88,17 +89,27 @@ class Options:
             return Building([free // 2, zero.offload_path], zero.offload is not None, notices)
         if zero.offload_path and zero.offloads_weights(device):
             return Building([zero.offload_path], True, notices)
-        if not zero.shards_weights or (processes == 1 and is_on_host):
+        if not (zero.shards_weights or self.tensor_parallel > 1) or (processes == 1 and is_on_host):
             return None
         if zero.offload_path:
             return Building([_BUILT_IN_MEMORY, zero.offload_path], False, notices)
-        # A CPU's memory is what stage 3 is to spare, and beside a GPU it lies idle. `root` is often a network's.
+        # A CPU's memory is what sharding is to spare, and beside a GPU it lies idle. `root` is often a network's.
         local = [*filter(is_on_local_disk, dict.fromkeys([root, Path(tempfile.gettempdir())]))]
         places: list[Path | int] = [_BUILT_IN_MEMORY, *local, free // 2] if is_on_host else [free // 2, *local]
         return Building(places + [root] * (root not in local), False, notices)
 
+    def mesh_shape(self, devices: int, nodes: int) -> tuple[int, int, int]:
+        """Returns the sizes of replicate, shard and tensor, with the groups that a budget may come to choose."""
+        per_node = max(devices // nodes, 1)
+        group_size = self.zero.group_size or ("node" if self.may_group_by_node(per_node, nodes) else None)
+        return mesh_shape(devices, per_node, self.tensor_parallel, group_size)
+
+    def may_group_by_node(self, per_node: int, nodes: int) -> bool:
+        has_groups = nodes > 1 and per_node > self.tensor_parallel and per_node % self.tensor_parallel == 0
+        return bool(has_groups and self.memory_budget and not self.zero.group_size and self.zero.backend == "torch")
+
     def with_backend(self, precision: str) -> "Options":
-        backend, reason = selection.choose(self.zero, precision)
+        backend, reason = selection.choose(self.zero, precision, self.tensor_parallel)
         return replace(self, zero=replace(self.zero, backend=backend), backend_reason=reason)
 
     def usable_on(self, device: str) -> "Options":
@@ -139,6 +150,7 @@ def resolve(
     recompute: str | bool | None,
     chunked_loss: bool,
     zero_stage: int | None,
+    zero_group_size: int | str | None,
     zero_backend: str | None,
     offload: str | None,
     offload_path: PathLike | None,
@@ -160,17 +172,24 @@ def resolve(
     _require_one_of("sharded_checkpoints", sharded_checkpoints, (False, True))
     budget = None if memory_budget is None else Budget.parse(memory_budget)
     config = _read_config(deepspeed_config)
+    if zero_group_size not in (None, "node") and (type(zero_group_size) is not int or zero_group_size < 1):
+        raise ConfigurationError(
+            f'zero_group_size={zero_group_size!r} is not valid. Give a number of ranks, or "node".'
+        )
     zero = _zero_settings(zero_stage, offload, _path("offload_path", offload_path), config, sharded_checkpoints)
+    zero = replace(zero, backend=zero_backend, group_size=zero_group_size)
+    if zero_group_size and not (zero.stage or (budget and zero_stage is None)):
+        raise ConfigurationError("`zero_group_size` has no effect by itself. Also set `zero_stage`, or a budget.")
     if offload_path and not (zero.offload or budget):
         raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
-    _check_tensor_parallel(tensor_parallel, zero.stage)
+    _check_tensor_parallel(tensor_parallel, zero)
     return Options(
         engine=engine,
         strict=strict,
         layers=_selectors(layers),
         recompute=str(recompute) if recompute else _recompute_from_environment(),
         chunked_loss=chunked_loss,
-        zero=replace(zero, backend=zero_backend),
+        zero=zero,
         sharded_checkpoints=sharded_checkpoints,
         cache_dir=_path("cache_dir", cache_dir),
         tensor_parallel=tensor_parallel,
@@ -224,14 +243,11 @@ def _require_one_of(option: str, value: Any, allowed: Sequence[Any]) -> None:
         raise ConfigurationError(f"{option}={value!r} is not valid. Use one of {', '.join(map(repr, allowed))}.")
 
 
-def _check_tensor_parallel(size: Any, zero_stage: int) -> None:
+def _check_tensor_parallel(size: Any, zero: ZeroSettings) -> None:
     if type(size) is not int or size < 1:
         raise ConfigurationError(f"tensor_parallel={size!r} is not valid. Give the number of ranks that split a layer.")
-    if size > 1 and zero_stage > 1:
-        raise ConfigurationError(
-            f"tensor_parallel={size} cannot be combined with zero_stage={zero_stage}, or with an offload that needs "
-            "it. Use zero_stage=0 or 1."
-        )
+    if selection.choose(zero, "", size)[0] == "deepspeed" and (need := selection.needs_torch(zero, size)):
+        raise ConfigurationError(f'DeepSpeed cannot run {need}. Set zero_backend="torch".')
 
 
 def _path(option: str, value: PathLike | None) -> Path | None:

@@ -41,6 +41,7 @@ class Report:
     budget_notes: tuple[str, ...] = ()
     offloaded_state: int = 0  # this rank's bytes of weights, gradients and optimizer state, on the PyTorch backend
     gloo_fallback: str | None = None  # why flags and counts cross ranks over NCCL
+    mesh: tuple[int, int, int] = (1, 1, 1)  # how many ranks replicate, shard, and split each layer
 
     def __str__(self) -> str:
         rows = [("layer", "engine", "ops on ORT", "FLOPs on ORT", "recompute", "in PyTorch instead")]
@@ -60,6 +61,8 @@ class Report:
         if self.chunked_loss_fallback:
             loss += f"{', but' if self.chunked_loss else ';'} {self.chunked_loss_fallback}"
         lines += [f"Chunked loss: {loss}.", summary]
+        if self.mesh != (1, 1, 1):
+            lines.append("Mesh: {} replicate x {} shard x {} tensor.".format(*self.mesh))
         if self.zero_backend:
             lines.append(f"ZeRO backend: {self.zero_backend} ({self.zero_backend_reason}).")
             lines[-1] += f" State offloaded: {size(self.offloaded_state)}." * bool(self.offloaded_state)

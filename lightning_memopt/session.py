@@ -38,13 +38,14 @@ from lightning_memopt.parallel import meta
 from lightning_memopt.parallel.mesh import one_process_group
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shard import DerivedShards
-from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.tensor.model import SplitModel
 from lightning_memopt.parallel.tensor.placements import Placements
+from lightning_memopt.parallel.tensor.vocabulary import vocabulary_shard
 from lightning_memopt.parallel.zero import selection
 from lightning_memopt.parallel.zero.deepspeed import config, support
 from lightning_memopt.parallel.zero.interface import Backend, Job, StepKind
 from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
+from lightning_memopt.parallel.zero.torch.step import ShardedStepBackend
 from lightning_memopt.report import Report
 
 if TYPE_CHECKING:
@@ -74,7 +75,8 @@ class Session:
         self.budget: int | None = None
         group = partial(one_process_group, device, process_group_backend) if ranks.size == 1 else nullcontext
         heap = Heap(device, training.processes, is_tight=options.replaces_checkpointing)
-        placements, copies = Placements(ranks.tensor, device), DerivedShards(ranks)
+        copies = DerivedShards(ranks)
+        placements = Placements(model, ranks, device, copies)
         self.job = Job(model, training, ranks, device, placements, copies, notices, heap, scratch, self._room, group)
         self.backend = Backend(ZeroSettings(0), self.job)
         self.tensor: SplitModel | None = None
@@ -102,9 +104,8 @@ class Session:
 
         # 1. Split the layers.
         if job.ranks.tensor.size > 1:
-            self.tensor = SplitModel(
-                job.model, self.options.tensor_parallel_plan, job.placements, job.ranks, job.device
-            )
+            plan_given, keep = self.options.tensor_parallel_plan, job.host_room(in_memory=False)
+            self.tensor = SplitModel(job, plan_given, keep, even=self.settings.backend == "deepspeed")
 
         # 2. Build the optimizers. They come before the sharding, which keeps the Parameters.
         self.settings = plan(None)
@@ -122,6 +123,7 @@ class Session:
         self._wrappers.close()
         if self.has_sharded_weights:
             job.copies.gather(job.host_room())
+        job.placements.unwrap()
         self.backend.close(in_step=True)
         self.settings, self.backend = settings, Backend(ZeroSettings(0), job)
         for weight in gradients:
@@ -135,24 +137,21 @@ class Session:
         # 3. Shard the weights, the gradients and the optimizers' state.
         with job.ranks.failing_together():
             blocks = find_blocks(job.model, self.options.layers)
-            if self.tensor:
-                self.tensor.require_splittable(self.optimizers, self.settings.optimizer_device(job.device))
         if self.is_sharded:
             self._start_backend(self.optimizers)
+        elif self.tensor:
+            self.backend = ShardedStepBackend(ZeroSettings(0), job)
         if self.settings.user_config:
             config.review(self.settings, job.training, job.notices)
         with job.ranks.failing_together():
             setup = self._block_setup(forward_context)
-        if self.tensor:
-            self.tensor.watch(self.optimizers, is_fitting=job.training.is_fitting)
         self.backend.shard(list(blocks.values()), self.optimizers, averages)
 
         # 4. Wrap the blocks in the engine and recompute, and the heads in the chunked loss.
-        gathering = self.tensor.gathering(self.backend.gathering) if self.tensor else self.backend.gathering
-        self.blocks, self.is_prepared = Blocks(job.model, blocks, replace(setup, gathering=gathering)), True
+        setup = replace(setup, gathering=self.backend.gathering, has_sharded_weights=self.has_sharded_weights)
+        self.blocks = Blocks(job.model, blocks, self.tensor.wrap(setup) if self.tensor else setup)
+        self.is_prepared = True
         self._wrap()
-        if self.tensor:
-            self.tensor.wrap(job.copies)
 
     @property
     def is_sharded(self) -> bool:
@@ -167,13 +166,9 @@ class Session:
 
     def building(self) -> AbstractContextManager[None]:
         """Surrounds the code that builds the model, which DeepSpeed shards as it appears."""
-        if self.shards_as_it_builds:
+        if self.settings.is_in_lockstep:
             self._start_backend(None)
         return self.deepspeed.building() if self.deepspeed else nullcontext()
-
-    @property
-    def shards_as_it_builds(self) -> bool:
-        return self.settings.shards_weights and self.settings.backend == "deepspeed"
 
     @property
     def deepspeed(self) -> "DeepSpeedBackend | None":
@@ -202,10 +197,9 @@ class Session:
         """Comes before each batch, since hooks may unfreeze weights, add some, or replace an optimizer."""
         for weight in self.job.model.parameters() if self.is_sharded or self.tensor else ():
             self.job.require_values(weight)
-        full_views = self.job.placements.full_views
-        with full_views.local():
+        with self.job.placements.local():
             self.backend.follow(optimizers)
-        self.optimizers = full_views.optimizers = optimizers
+        self.optimizers = optimizers
 
     def _start_backend(self, optimizers: Sequence[Optimizer] | None) -> None:
         """`optimizers` is None while the model is still to be built."""
@@ -249,13 +243,13 @@ class Session:
             heap=job.heap,
             notices=job.notices,
             heads=heads_of(job.model) if options.chunked_loss else (),
+            peers=job.ranks.tensor,
         )
 
     def _wrap(self) -> None:
         enter, options = self._wrappers.enter_context, self.options
         enter(self.blocks.installed())
-        is_sharded = self.tensor or (self.settings.shards_weights and self.backend.has_sharded_weights)
-        if options.replaces_checkpointing and self.job.training.is_fitting and not is_sharded:
+        if options.replaces_checkpointing and self.job.training.is_fitting and not self.settings.is_in_lockstep:
             self.blocks.follow_activations(may_add_blocks=not (options.layers or options.memory_budget))
         if fallback := self.options.chunked_loss_fallback:
             self.job.notices.say(fallback, f"The loss is not chunked, as {fallback}.")
@@ -265,7 +259,13 @@ class Session:
             copy = partial(copy_on_file, folder) if folder and is_streaming else Tensor.clone
             same_graph = bool(self.deepspeed) and self.settings.stage > 1  # it reduces gradients as they arrive
             self._loss = ChunkedLoss(
-                job.model, self.blocks.modules, device, job.notices, same_graph=same_graph, copy=copy
+                job.model,
+                self.blocks.modules,
+                device,
+                job.notices,
+                same_graph=same_graph,
+                copy=copy,
+                shard_of=vocabulary_shard,
             )
             enter(self._loss.installed())
         for optimizer in self.optimizers:
@@ -282,9 +282,9 @@ class Session:
         job = self.job
         with ExitStack() as stack:
             if self.tensor:
-                stack.callback(self.tensor.close, in_step=in_step)
+                stack.callback(self.tensor.close, job.host_room, in_step=in_step)
             stack.callback(self.backend.close, in_step=in_step)
-            stack.callback(job.placements.full_views.remove)
+            stack.callback(job.placements.unwrap)
             stack.callback(job.heap.close)
             self._wrappers.close()
             if self.is_prepared and in_step and self.has_sharded_weights:
@@ -315,11 +315,7 @@ class Session:
 
     @contextmanager
     def backward(self, loss: Tensor, *, accumulating: bool) -> Iterator[None]:
-        with (
-            self._stepping(),
-            self.job.placements.full_views.local(),
-            self.backend.backward(loss, accumulating=accumulating),
-        ):
+        with self._stepping(), self.backend.backward(loss, accumulating=accumulating):
             yield
 
     def _stepping(self) -> AbstractContextManager[None]:
@@ -379,17 +375,13 @@ class Session:
         if if_they_fit:
             job.ranks.barrier("Saving a checkpoint")
         fits = not if_they_fit or all(job.ranks.gather(needed <= self._room(job.device)))
+        keep = Tensor.detach if fits else job.host_room(in_memory=False)
         with (
             self.backend.gathered(fits=fits),
-            self.tensor.gathered() if self.tensor else nullcontext(),
-            job.copies.gathered(Tensor.detach if fits else job.host_room(in_memory=False)),
+            self.tensor.gathered(keep) if self.tensor else nullcontext(),
+            job.copies.gathered(keep),
         ):
             yield
-
-    def full_value(self, weight: nn.Parameter) -> Tensor:
-        """Call it within the local view of tensor parallelism."""
-        own, placements = shard.read() if (shard := shard_of(weight)) else weight.detach(), self.job.placements
-        return placements.joined(weight, own) if placements.is_part(weight) else own
 
     def _room(self, device: torch.device) -> int:
         """Returns how much a rank may take on `device` for full tensors."""
@@ -399,20 +391,23 @@ class Session:
 
     def state_bytes(self) -> int:
         """Returns what weights, gradients and two moments take on this rank, by the ZeRO paper's formula."""
-        weights, ranks = list(self.job.model.parameters()), self.job.ranks.data.size
-        trained = sum(weight.nbytes for weight in weights if weight.requires_grad)
-        by_stage = (2 * trained, trained, sum(weight.nbytes for weight in weights))
+        with self.job.placements.local():
+            sizes = [(weight.nbytes, weight.requires_grad) for weight in self.job.model.parameters()]
+        trained, ranks = sum(count for count, is_trained in sizes if is_trained), self.backend.mesh.shard.size
+        by_stage = (2 * trained, trained, sum(count for count, _ in sizes))
         return sum(count // (ranks if self.settings.stage > index else 1) for index, count in enumerate(by_stage))
 
     def report(self) -> Report:
-        options = self.options
+        options, mesh = self.options, self.backend.mesh
         loss = self._loss.outcome() if self._loss else (False, options.chunked_loss_fallback or "chunked_loss=False")
         report = Report(self.blocks.reports(), self.settings.stage, self.settings.offload, *self.blocks.counts(), *loss)
         reason = "; ".join(filter(None, [self.backend.name and options.backend_reason, *self.backend.limits])) or None
+        shards = mesh.shard.size if self.is_sharded else 1
         return replace(
             report,
             zero_backend=self.backend.name,
             zero_backend_reason=reason,
             offloaded_state=self.backend.offloaded_bytes,
-            gloo_fallback=self.job.ranks.fallback,
+            gloo_fallback=mesh.fallback,
+            mesh=(mesh.data.size // shards, shards, mesh.tensor.size),
         )

@@ -5,6 +5,7 @@ layers: null
 recompute: null
 chunked_loss: true
 zero_stage: null
+zero_group_size: null
 zero_backend: null
 offload: null
 offload_path: null

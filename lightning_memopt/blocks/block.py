@@ -15,7 +15,7 @@ from lightning_memopt.autograd.saved_tensors import SavedBytes, can_hook_saved_t
 from lightning_memopt.blocks.autotune import Autotuner
 from lightning_memopt.blocks.huggingface import cache_deferral, without_own_checkpointing
 from lightning_memopt.blocks.on_engine import OnEngine
-from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, BlockWrapper, EngineUse, Gathering, Inner
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, BlockWrapper, EngineUse, Gathering, Inner, Peers
 from lightning_memopt.blocks.recompute.advice import RecomputeAdvice
 from lightning_memopt.blocks.recompute.first_step import FirstStepChecks
 from lightning_memopt.blocks.recompute.walk import WALKED
@@ -47,7 +47,10 @@ class BlockSetup:
     heap: Heap
     notices: Notices
     heads: Collection[nn.Module]  # of the chunked loss
+    peers: Peers
     gathering: Gathering | None = None
+    has_sharded_weights: bool = False
+    examine: Callable[[nn.Module, Forward, Args, Kwargs], None] | None = None  # sees each call before any wrapper
 
 
 class Block:
@@ -76,6 +79,7 @@ class Block:
             least_bytes=_WORTH_A_REPLAY * (is_added and not setup.has_budget),
             context=self._replaying,
             before_run=bool if setup.has_budget else setup.heap.limit,  # a budget has a thread for that
+            peers=setup.peers,
         )
         if self.is_head:
             self.recompute.obstacle = "it is a head, which saves only its input"
@@ -100,6 +104,8 @@ class Block:
         if self.is_suspended:
             return forward(*args, **kwargs)
         self.on_entry()
+        if self._setup.examine:
+            self._setup.examine(self.module, forward, args, kwargs)
         if self.segments:
             forward = partial(run_segments, self.module, self.segments, forward)
         return self._run(BlockCall(forward, args, kwargs), self.policy)

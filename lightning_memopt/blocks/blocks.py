@@ -140,7 +140,7 @@ class Blocks:
         with self.counting() as usage, self._stepping(is_training, guard):
             output = step()
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        kept = bytes_kept_for(loss) if isinstance(loss, Tensor) else 0
+        [kept] = self._setup.peers.highest([bytes_kept_for(loss) if isinstance(loss, Tensor) else 0])
         self._next = tuner.after_step({block.name: block.module for block in self._in_use}, usage, kept)
         if tuner.message:
             self._setup.notices.say("saves little", tuner.message)

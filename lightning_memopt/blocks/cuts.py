@@ -20,6 +20,7 @@ from lightning_memopt._compat.torch import (
     without_fake_tracebacks,
 )
 from lightning_memopt.blocks.huggingface import fresh_stand_in
+from lightning_memopt.blocks.parity import TENSOR_PARALLEL
 from lightning_memopt.blocks.rewind.snapshot import Snapshot
 from lightning_memopt.blocks.routing import Forward
 from lightning_memopt.errors import summary
@@ -179,7 +180,7 @@ class _Operations(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator.namespace == "prim":
             return operator(*args, **kwargs)
-        if operator.namespace != "aten":
+        if operator.namespace not in ("aten", TENSOR_PARALLEL):
             raise NoCut(f"nothing is known of `{operator.name()}`")
         if _draws(operator, args, kwargs):
             raise NoCut("it draws random numbers, and slices would get others")
@@ -190,6 +191,7 @@ class _Operations(TorchDispatchMode):
         dims: Any = next(
             (own for name in ("dim", "dims") if (own := named_argument(operator, name, args, kwargs)) is not None), []
         )
+        dims = -1 if operator.namespace == TENSOR_PARALLEL else dims  # they act on the features
         inputs = [tensor.shape for tensor in tensors_in((args, kwargs))]
         self.seen.append(_Operation(operator, inputs, [each.shape for each in outputs], flattened(dims)[0]))
         return result

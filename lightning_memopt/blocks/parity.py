@@ -24,7 +24,7 @@ from lightning_memopt.engine.gradients import is_compiled_as_unused
 from lightning_memopt.errors import summary
 
 _ENOUGH_BYTES = 1 << 18  # of the first input. Of a larger batch the leading rows will do
-_TENSOR_PARALLEL = "memopt_c10d"
+TENSOR_PARALLEL = "memopt_c10d"  # the namespace of its operators. By "c10d" the engine knows to leave them to PyTorch
 _CACHE_WRITES = "`_Recorder.writes`"
 
 
@@ -207,7 +207,7 @@ class _Watch(TorchDispatchMode):
         if self._group is None:
             return objection
         handle, device = self._group
-        count = getattr(torch.ops, _TENSOR_PARALLEL).all_reduce(
+        count = getattr(torch.ops, TENSOR_PARALLEL).all_reduce(
             torch.tensor([int(bool(objection))], device=device), handle
         )
         return objection or ("it differs from eager PyTorch on another rank" if count else None)
@@ -215,7 +215,7 @@ class _Watch(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(operator, OpOverload):
-            if operator.namespace == _TENSOR_PARALLEL:
+            if operator.namespace == TENSOR_PARALLEL:
                 self._group = args[1], args[0].device
             elif "c10d" in operator.namespace:
                 raise _Refused("it communicates with other ranks")

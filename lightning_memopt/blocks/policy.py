@@ -1,6 +1,6 @@
 """Says how a block is to run, and what its wrappers have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,6 +12,15 @@ from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs
 
 Gathering = Callable[[nn.Module], AbstractContextManager[None]]  # gives a block its full weights
+
+
+class Peers(Protocol):
+    """Are the ranks that run each block together, and so must treat it alike."""
+
+    @property
+    def process_group(self) -> Any: ...
+
+    def highest(self, numbers: Sequence[int]) -> list[int]: ...
 
 
 class EngineUse(Enum):

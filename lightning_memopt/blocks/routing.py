@@ -50,12 +50,23 @@ class OutsideBlocks(TorchFunctionMode):
 
 
 _watcher: ContextVar[OutsideBlocks | None] = ContextVar("watcher", default=None)
+_is_unrouted = ContextVar("is_unrouted", default=False)
+
+
+@contextmanager
+def unrouted() -> Iterator[None]:
+    """Within this context every module runs its own forward."""
+    token = _is_unrouted.set(True)
+    try:
+        yield
+    finally:
+        _is_unrouted.reset(token)
 
 
 @torch.compiler.disable
 def _unwatched(route: Route, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
     with without_function_mode(mode) if (mode := _watcher.get()) else nullcontext():
-        return route(forward, args, kwargs)
+        return forward(*args, **kwargs) if _is_unrouted.get() else route(forward, args, kwargs)
 
 
 class _RoutedMethod:

@@ -20,6 +20,7 @@ class Substitutes:
     def __init__(self, block: Block, setup: BlockSetup, taken: Collection[nn.Module], *, may_add_blocks: bool) -> None:
         """The modules that are `taken` are heads, or belong to another block too."""
         self._block, self._taken, self._is_needed = block, taken, True
+        self._may_walk = not setup.has_sharded_weights  # no layer's call would gather them
         self._methods: dict[str, Block] = {}
         self._parts: list[Substitutes] = []
         if may_add_blocks and not isinstance(module := block.module, nn.Sequential):
@@ -42,7 +43,7 @@ class Substitutes:
             return
         with ExitStack() as stack:
             stack.enter_context(attributes(block, on_entry=partial(self._end, stack)))
-            if isinstance(block.module, nn.Sequential):
+            if self._may_walk and isinstance(block.module, nn.Sequential):
                 stack.enter_context(Walk(block.module, block.start_walk).installed(self._taken))
             for name, method in self._methods.items():
                 route = partial(self._run_method, method)

@@ -11,6 +11,7 @@ from lightning_memopt._compat.torch import tensors_in
 from lightning_memopt.device import device_of, heap
 from lightning_memopt.device.footprint import MIB, Footprint
 from lightning_memopt.device.state_files import drop_pages, is_on_file
+from lightning_memopt.parallel.sharded_parameter import own_grad
 from lightning_memopt.parallel.sharded_tensor import local_of
 from lightning_memopt.session import Session
 
@@ -38,18 +39,16 @@ class Baseline:
 
     def gradients(self) -> int:
         """Returns the bytes of those that are in the device's memory now."""
-        with self._session.job.placements.full_views.local(state=True):
-            own = (weight.grad for weight in self._session.job.model.parameters() if weight.grad is not None)
-            return self._in_memory(map(local_of, [*self._session.backend.held().gradients, *own]))
+        own = (own_grad(weight) for weight in self._session.job.model.parameters())
+        return self._in_memory(map(local_of, [*self._session.backend.held().gradients, *tensors_in(list(own))]))
 
     def optimizer_state(self) -> int:
-        with self._session.job.placements.full_views.local(state=True):
-            states = [list(getattr(optimizer, "state", {}).values()) for optimizer in self._session.optimizers]
-            return self._in_memory(map(local_of, [*self._session.backend.held().optimizer, *tensors_in(states)]))
+        states = [list(getattr(optimizer, "state", {}).values()) for optimizer in self._session.optimizers]
+        return self._in_memory(map(local_of, [*self._session.backend.held().optimizer, *tensors_in(states)]))
 
     def _beyond_state(self, planned: Footprint) -> int:
         session, model = self._session, self._session.job.model
-        with session.job.placements.full_views.local(state=True):
+        with session.job.placements.local():
             counted = self._in_memory([*model.parameters(), *model.buffers(), *session.backend.held().weights])
         counted += min(self.gradients(), planned.gradients) + min(self.optimizer_state(), planned.optimizer)
         drop_pages()

@@ -27,6 +27,7 @@ from lightning_memopt.device.footprint import MIB, Footprint, size
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.device.watch import GpuWatch, MemoryWatch
 from lightning_memopt.optim.probe import is_per_parameter
+from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.session import Session
 
@@ -39,7 +40,7 @@ _MOST_RESHARDINGS = 4
 
 
 class Budgeting:
-    """Build it, and call its methods for set-up and training, on every rank. Ranks plan evaluation by themselves."""
+    """Build it, and call its methods for set-up and training, on every rank."""
 
     def __init__(self, loop: Loop, session: Session) -> None:
         options, job = session.options, session.job
@@ -92,11 +93,6 @@ class Budgeting:
     def host_room_for_activations(self) -> float:
         return self.host_room - cost_of(self.sharding, self.state, self.hardware).host_bytes()
 
-    @property
-    def is_in_lockstep(self) -> bool:
-        """Tells whether blocks communicate, so that all ranks need the same plan, for the usual blocks as a whole."""
-        return self._options.tensor_parallel > 1 or self.sharding.gathers(self.hardware)
-
     # Choosing ZeRO
 
     def before_optimizers(self) -> ZeroSettings:
@@ -125,7 +121,8 @@ class Budgeting:
             self.sharding = self.shardings[0]
         self._choose_by_state()
         budget = self._session.budget or 0
-        earlier = [each for each in self.shardings if each[:2] == (resumed.get("stage"), resumed.get("offload"))]
+        kind = resumed.get("stage"), resumed.get("offload"), bool(resumed.get("group_size"))
+        earlier = [each for each in self.shardings if each.kind == kind]
         if earlier and budget <= 1.05 * resumed.get("budget", 0):
             most = self.sharding.resident if self.sharding.offload else math.inf
             self.sharding = earlier[0]._replace(resident=int(min(resumed.get("resident", 0), most)))
@@ -153,15 +150,17 @@ class Budgeting:
     def _adopt(self, sharding: Sharding) -> None:
         """A run only ever moves to a sharding that holds less."""
         self.sharding = sharding._replace(resident=0) if sharding.is_mapped(self.hardware) else sharding
-        self.shardings = self.shardings[[each[:2] for each in self.shardings].index(sharding[:2]) :]
-        self.shardings = [each for each in self.shardings if each.offload or not sharding.offload]
+        later = self.shardings[[each.kind for each in self.shardings].index(sharding.kind) :]
+        self.shardings = [
+            each for each in later if each.stage >= sharding.stage and (each.offload or not sharding.offload)
+        ]
 
     def _settings(self) -> ZeroSettings:
         return zero.settings_for(self.sharding, self._options.zero)
 
     @property
     def can_move(self) -> bool:
-        return self._options.tensor_parallel == 1 and self._options.zero.backend != "deepspeed"
+        return self._options.zero.backend != "deepspeed"
 
     @property
     def may_reshard(self) -> bool:
@@ -193,7 +192,7 @@ class Budgeting:
         conditions = (self._loop.accumulation, self.updates(), self.may_offload) if is_training else self._conditions
         flags = [has_changed, history.is_due or conditions != self._conditions]
         flags += [not each.covers(shapes, history.limit) for each in history.measurements]
-        has_changed, is_due, *is_larger = map(bool, self._ranks.world.highest(flags) if is_training else flags)
+        has_changed, is_due, *is_larger = map(bool, self._planners(step).highest(flags))
         self._conditions = conditions
         if has_changed:
             self.state = self._state_of(self._session.optimizers)
@@ -214,8 +213,8 @@ class Budgeting:
 
     def learn(self, step: str, shapes: Shapes, candidates: Sequence[Candidate]) -> Solution:
         """Returns the plan that follows from a measured step. If none fits, it is the smallest."""
-        if step == TRAINING and self.is_in_lockstep:
-            candidates = [_for_all_ranks(self._ranks.gather(candidates[0]))]
+        peers = self._planners(step) if self.sharding.is_in_lockstep else self._ranks.tensor
+        candidates = [_for_all_ranks(each) for each in zip(*peers.gather(candidates), strict=False)]
         if step == TRAINING:
             self._model = self._model_now() | (self._model or set())  # frozen weights keep their state, and may thaw
         measurement = Measurement(shapes, candidates, self._solve(step, candidates))
@@ -264,7 +263,11 @@ class Budgeting:
         return self.held() + self.watch.overhead + self._beside_steps
 
     def gather(self, step: str) -> Callable[[Any], list[Any]]:
-        return self._ranks.gather if step == TRAINING else lambda value: [value]
+        return self._planners(step).gather
+
+    def _planners(self, step: str) -> Group:
+        """Returns the ranks that plan such a step together. Data-parallel ones may differ in their evaluation."""
+        return self._ranks.world if step == TRAINING else self._ranks.tensor
 
     def constraints(self, step: str, held: int | None = None) -> Constraints:
         is_training = step == TRAINING
@@ -289,11 +292,12 @@ class Budgeting:
 
     def _state_of(self, optimizers: Sequence[Optimizer]) -> ModelState:
         session = self._session
-        with self._ranks.failing_together(), session.job.placements.full_views.local():
+        with self._ranks.failing_together(), session.job.placements.local():
             blocks = (
                 session.blocks.usual if session.is_prepared else find_blocks(session.job.model, self._options.layers)
             )
             state = state_of(session.job.model, blocks, optimizers, self.hardware)
+        state = self._ranks.tensor.gather(state)[-1]  # its part of a vocabulary is the largest
         return state if self.hardware.is_training else replace(state, trainable=0)
 
     def note(self, line: str) -> None:
@@ -314,4 +318,5 @@ def _for_all_ranks(candidates: Sequence[Candidate]) -> Candidate:
     modes: dict[str, Sequence[str]] = {}
     for name, own in (item for each in candidates for item in each.modes.items()):
         modes[name] = [mode for mode in modes.get(name, own) if mode in own]
-    return Candidate([each.profiles[0] for each in candidates], modes)
+    measured = dict(item for each in candidates for item in each.measured.items())
+    return Candidate([each.profiles[0] for each in candidates], modes, measured, candidates[0].finer)

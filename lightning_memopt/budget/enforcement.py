@@ -49,7 +49,7 @@ _REQUEST = re.compile(r"ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 
 
 class Enforcement:
-    """Build it on every rank. It uses collectives only through `Budgeting`, and only for training."""
+    """Build it on every rank. It uses collectives only through `Budgeting` and a measured step."""
 
     def __init__(self, loop: Loop, session: Session, budgeting: Budgeting, reshard: Callable[[], None]) -> None:
         """`reshard` moves the run to `budgeting.next_sharding`, if there is one."""
@@ -119,8 +119,8 @@ class Enforcement:
             self._prepare_measured()
         self.watch.fullest = 0
         offload = self._offload if budgeting.may_offload else None
-        # A replay that gathers weights would be this rank's alone.
-        may_recompute = kind == TRAINING and session.options.recompute is None and not session.has_sharded_weights
+        is_alone = not (session.tensor or budgeting.sharding.is_in_lockstep)  # else others would have to replay too
+        may_recompute = kind == TRAINING and session.options.recompute is None and is_alone
         entries = solution.needs[1] if solution else {}
         guard = self._guard = MemoryGuard(self.watch, entries, offload, may_recompute=may_recompute and bool(solution))
         self._guard_gradients()  # the step may take gradients itself
@@ -190,7 +190,7 @@ class Enforcement:
     def _block_tree(self) -> BlockTree:
         options = self._session.options
         is_on_engine = options.engine_is_chosen and options.engine != "torch"
-        is_fixed = bool(options.layers) or is_on_engine or self._budgeting.is_in_lockstep
+        is_fixed = bool(options.layers) or is_on_engine or self._budgeting.sharding.is_in_lockstep
         self._tree = self._tree or BlockTree(self._session, is_fixed=is_fixed)
         return self._tree
 

@@ -79,7 +79,9 @@ class Loop:
         lightning.package_of(self._trainer).utilities.rank_zero_info(line)
 
 
-def hardware_for(trainer: Trainer, options: Options) -> Hardware:
+def hardware_for(trainer: Trainer, options: Options, mesh: tuple[int, int, int] | None = None) -> Hardware:
+    """`mesh` is for hardware that the Trainer does not have."""
+    replicas, shards, tensor_ranks = mesh or options.mesh_shape(trainer.world_size, trainer.num_nodes)
     if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
         raise PlanningError(f"Memory can be planned for a CPU and for CUDA, but not for {device}.")
     with trainer.precision_plugin.forward_context():  # it depends on Lightning's release
@@ -88,7 +90,9 @@ def hardware_for(trainer: Trainer, options: Options) -> Hardware:
         device=device,
         engine=options.engine,
         precision=str(trainer.precision),
-        ranks=trainer.world_size // options.tensor_parallel,
+        ranks=replicas * shards,
+        group_ranks=shards if replicas > 1 else 0,
+        tensor_ranks=tensor_ranks,
         accumulation=trainer.accumulate_grad_batches,
         caches_casts=caches_casts,
         chunked_loss=options.chunked_loss,

@@ -70,7 +70,9 @@ class Measuring:
         if session.mapped:
             self._sharding = self._sharding._replace(resident=resident)
         self._cost = cost_of(self._sharding, budgeting.state, budgeting.hardware)
-        recompute = (options.recompute or ("layer" if budgeting.is_in_lockstep else None)) if is_training else "off"
+        recompute = (
+            (options.recompute or ("layer" if budgeting.sharding.is_in_lockstep else None)) if is_training else "off"
+        )
         modes = dict.fromkeys(tree.modules, recompute or "layer")
         session.use_plan(tree.modules, modes, SMALLEST_ROWS, resident, budgeting.watch, has_room=False)
         self._gradients, optimizer = budgeting.baseline.gradients(), budgeting.baseline.optimizer_state()
@@ -79,10 +81,11 @@ class Measuring:
         rules = Rules(
             {parent: [block_of(tree.modules[name]) for name in own] for parent, own in tree.parts.items()},
             recompute,
-            may_slice=not budgeting.is_in_lockstep and (not is_training or recompute in (None, "layer")),
+            may_slice=not budgeting.sharding.is_in_lockstep and (not is_training or recompute in (None, "layer")),
             to_come=self.missing_state + max(budgeting.state.trainable - self._gradients, 0),
             most_offloaded=float("inf") if budgeting.hardware.is_on_host else budgeting.host_room_for_activations / 4,
             is_strict=is_strict,
+            peers=session.job.ranks.tensor,
         )
         self.meter, self.most_offloaded = Meter(rules, budgeting.watch, offload), rules.most_offloaded
         self.meter.optimizer = optimizer
@@ -100,7 +103,8 @@ class Measuring:
             for optimizer in filter(takes_hooks, session.optimizers):  # under manual optimization it steps meanwhile
                 stack.enter_context(optimizer.register_step_post_hook(after_update))
             self._walks = stack.enter_context(session.blocks.counting(meter))
-            stack.enter_context(meter.recording(list(session.job.model.parameters()) if self._is_training else ()))
+            with session.job.placements.local():
+                stack.enter_context(meter.recording(list(session.job.model.parameters()) if self._is_training else ()))
             yield
 
     def candidates(self) -> Sequence[Candidate]:

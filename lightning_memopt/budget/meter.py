@@ -30,7 +30,7 @@ from lightning_memopt.autograd.graph import upstream
 from lightning_memopt.autograd.saved_tensors import is_within_checkpoint
 from lightning_memopt.blocks.activation_offload import ActivationOffload
 from lightning_memopt.blocks.block import Block
-from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, Inner, Usage
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, Inner, Peers, Usage
 from lightning_memopt.blocks.slicing import SLICED
 from lightning_memopt.budget.batches import batch_tensors
 from lightning_memopt.device.footprint import MIB
@@ -108,6 +108,7 @@ class Rules:
     to_come: int  # the gradients and the optimizer's state that are not there yet
     most_offloaded: float
     is_strict: bool  # an allocation has failed, so the budget says nothing of the room that there is
+    peers: Peers
 
 
 class Meter:
@@ -211,7 +212,12 @@ class Meter:
         if is_settled and any(each.mode != "off" for each in (self._forward.lineage() if self._forward else ())):
             return block.mode
         room = 0 if rules.is_strict else self._watch.budget - self._watch.level() - rules.to_come
-        is_tight = expected > _NEGLIGIBLE and 2 * min(expected, bound) > room
+        offload = self._offload
+        is_tight, must_stay, must_drop = map(bool, rules.peers.highest([
+            expected > _NEGLIGIBLE and 2 * min(expected, bound) > room,
+            not (offload and offload.is_usable and offload.away < rules.most_offloaded),
+            self._kept + expected / _WORKING > _NEGLIGIBLE + MAY_KEEP * max(room, 0),
+        ]))  # fmt: skip
         self.could_take_less |= expected > _NEGLIGIBLE and not is_tight
         is_tight &= not isinstance(call.forward, UnderCompiler)
         mode, has_parts = rules.recompute or "layer", False
@@ -222,12 +228,9 @@ class Meter:
         )
         if may_slice and self._can_slice(block, call, policy):
             mode = FINEST
-        elif is_tight:
-            has_parts, offload = True, self._offload
-            if not rules.recompute and offload and offload.is_usable and offload.away < rules.most_offloaded:
-                mode = "off"
-        elif not rules.recompute and self._kept + expected / _WORKING <= _NEGLIGIBLE + MAY_KEEP * max(room, 0):
-            mode = "off"
+        else:
+            has_parts = is_tight
+            mode = mode if rules.recompute or (must_stay if is_tight else must_drop) else "off"
         if not is_settled:
             self._decided[block] = has_parts
             for part in () if has_parts else self._undecided_within(block):

@@ -48,6 +48,8 @@ class Hardware:
     engine: str
     precision: str = "32-true"  # as Lightning names it
     ranks: int = 1  # data-parallel ones
+    group_ranks: int = 0  # of those in each, if `zero_group_size` or the nodes make several groups
+    tensor_ranks: int = 1
     accumulation: int = 1
     caches_casts: bool = False  # whether autocast keeps its 16-bit copy of each weight until the step ends
     chunked_loss: bool = True
@@ -62,6 +64,10 @@ class Hardware:
     @property
     def is_on_host(self) -> bool:
         return device_of(self.device).is_host
+
+    @property
+    def is_alone(self) -> bool:
+        return self.ranks * self.tensor_ranks == 1
 
     @property
     def rates(self) -> Rates:
@@ -106,6 +112,7 @@ class Sharding(NamedTuple):
     stage: int = 0
     offload: str | None = None
     backend: str | None = None
+    is_grouped: bool = False  # it shards within groups, and replicates across them
     resident: int = 0  # bytes of the offloaded state that stay on the device all the same
     update: str = WHOLE
 
@@ -114,9 +121,15 @@ class Sharding(NamedTuple):
         """Is 0 if the gradients stay for as long as under Lightning, and higher the sooner they are freed."""
         return max(UPDATES.index(self.update) - UPDATES.index(IN_PARTS), 0)
 
-    def gathers(self, hardware: Hardware) -> bool:
-        """Tells whether blocks gather their weights, so that they run whole, and in step with the other ranks'."""
-        return self.stage == 3 and not self.is_mapped(hardware)
+    @property
+    def kind(self) -> tuple[int, str | None, bool]:
+        """Is what takes another backend to change."""
+        return self.stage, self.offload, self.is_grouped
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Tells whether all ranks must run the usual blocks whole, and in one order."""
+        return self.stage == 3 and self.backend == "deepspeed"
 
     @property
     def is_divisible(self) -> bool:
@@ -125,7 +138,7 @@ class Sharding(NamedTuple):
 
     def is_mapped(self, hardware: Hardware) -> bool:
         """Tells whether the model computes on mapped files, so that nothing is gathered."""
-        return self.is_divisible and hardware.disk and hardware.is_on_host and hardware.ranks == 1
+        return self.is_divisible and hardware.disk and hardware.is_on_host and hardware.is_alone
 
 
 UNSHARDED = Sharding()

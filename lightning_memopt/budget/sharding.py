@@ -28,18 +28,20 @@ def as_set(options: Options) -> Sharding:
 
 
 def _sharding(zero: ZeroSettings, stage: int, offload: str | None) -> Sharding:
-    return Sharding(stage, offload, zero.backend if stage else None)
+    return Sharding(stage, offload, zero.backend if stage else None, bool(stage and zero.group_size))
 
 
 def settings_for(sharding: Sharding, zero: ZeroSettings) -> ZeroSettings:
     path = zero.offload_path if sharding.offload else None
+    zero = replace(zero, group_size=(zero.group_size or "node") if sharding.is_grouped else None)
     return replace(zero, stage=sharding.stage, offload=sharding.offload, offload_path=path, resident=sharding.resident)
 
 
 def open_shardings(options: Options, hardware: Hardware) -> list[Sharding]:
     """Returns those that agree with what the user set, and that can save memory on this hardware."""
     zero = options.zero
-    stages = range(zero.stage, 2 if options.tensor_parallel > 1 else 4) if options.stage_is_open else [zero.stage]
+    highest = 1 if options.tensor_parallel > 1 and zero.backend == "deepspeed" else 3
+    stages = range(zero.stage, highest + 1) if options.stage_is_open else [zero.stage]
     can_offload = zero.offload is None and hardware.can_offload
     shardings = []
     for stage in stages:
@@ -49,6 +51,9 @@ def open_shardings(options: Options, hardware: Hardware) -> list[Sharding]:
             # At stage 3 the PyTorch backend offloads as much as it must, of the weights too.
             kinds = ["optimizer"] * (stage < 3 or zero.backend != "torch") + ["all"] * (stage == 3)
             shardings += [_sharding(zero, stage, offload) for offload in kinds]
+    if not zero.group_size and hardware.group_ranks:  # it holds more, so it comes first
+        at = int(not zero.stage)
+        shardings[at:at] = [each._replace(is_grouped=True) for each in shardings[at:] if each.offload == zero.offload]
     return shardings
 
 

@@ -84,7 +84,7 @@ class Verdict:
         """Sets `next_sharding` if another is needed, or is much faster. Returns this rank's smallest solution."""
         budgeting, constraints = self._budgeting, self._budgeting.constraints(TRAINING)
         others = [
-            each for each in budgeting.shardings if each[:2] != budgeting.sharding[:2] or budgeting.sharding.resident
+            each for each in budgeting.shardings if each.kind != budgeting.sharding.kind or budgeting.sharding.resident
         ]
         solutions = [measurement.solution, *(self._under(each, measurement, constraints) for each in others)]
         everyone = budgeting.gather(TRAINING)(
@@ -106,7 +106,7 @@ class Verdict:
     def _under(self, sharding: Sharding, measurement: Measurement, constraints: Constraints) -> Solution:
         """Predicts a measured step under another sharding."""
         candidates = measurement.candidates
-        if sharding.gathers(constraints.hardware):
+        if sharding.is_in_lockstep:
             usual = self._session.blocks.usual
             candidates = [_limited(candidates[0], lambda name: MODES[: 3 if name in usual else 1])]
         constraints = replace(constraints, shardings=[sharding], most_resident=math.inf)

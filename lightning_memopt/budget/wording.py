@@ -28,7 +28,8 @@ def described(plan: Plan) -> str:
 
 def described_sharding(sharding: Sharding) -> str:
     kept = f", but for {size(sharding.resident)} of the state" * bool(sharding.resident)
-    return f"ZeRO stage {sharding.stage}" + f'; offload "{sharding.offload}"{kept}' * bool(sharding.offload)
+    stage = f"ZeRO stage {sharding.stage}{' within groups' * sharding.is_grouped}"
+    return stage + f'; offload "{sharding.offload}"{kept}' * bool(sharding.offload)
 
 
 def as_python(arguments: Mapping[str, Any]) -> str:

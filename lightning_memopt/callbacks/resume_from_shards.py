@@ -18,7 +18,7 @@ from lightning_memopt.errors import CheckpointError, ConfigurationError, Notices
 from lightning_memopt.optim.parameters import load_states
 from lightning_memopt.trainer import load, verifying
 from lightning_memopt.trainer.foreign import Fitter, KeyMap
-from lightning_memopt.trainer.optimizer_state import FullShape, restore_optimizers
+from lightning_memopt.trainer.optimizer_state import restore_optimizers
 from lightning_memopt.trainer.strategy import StrategyMixin
 
 _HOW_TO_ALLOW = "If you trust these classes, give them to `torch.serialization.add_safe_globals`."
@@ -83,10 +83,13 @@ class ResumeFromShardsMixin(CallbackBase):
 
     def _load(self, trainer: Trainer) -> Callable[[], None]:
         """Loads the weights, and returns what loads the rest."""
-        checkpoint, model, strategy = self._checkpoint(trainer), trainer.lightning_module, trainer.strategy
+        model, strategy = trainer.lightning_module, trainer.strategy
         if isinstance(strategy, StrategyMixin):
+            with strategy._run.session.job.placements.full_views():
+                checkpoint = self._checkpoint(trainer)
             strategy.load_model_state_dict(checkpoint, strict=False)
         else:
+            checkpoint = self._checkpoint(trainer)
             frozen.require_same_base(checkpoint, model)
             model.load_state_dict(checkpoint["state_dict"], strict=False)
         return partial(self._load_training_state, trainer, checkpoint)
@@ -98,7 +101,7 @@ class ResumeFromShardsMixin(CallbackBase):
         if isinstance(strategy, StrategyMixin):
             strategy.load_optimizer_state_dict(checkpoint)
         else:
-            restore_optimizers(trainer, checkpoint, load_states, _full_shape(strategy), self._notices)
+            restore_optimizers(trainer, checkpoint, load_states, self._notices)
         for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
             config.scheduler.load_state_dict(state)
         if state := checkpoint.get(type(precision).__qualname__):
@@ -114,7 +117,7 @@ class ResumeFromShardsMixin(CallbackBase):
             verifying.ahead(state._checksums if takes_optimizer else of_weights, strategy._run.ranks)
         kept = ("lr_schedulers", "MixedPrecision") if takes_optimizer else ()
         objects.restore_state(state, path, trusted=False, keys=kept, advice=_HOW_TO_ALLOW)
-        fitter = Fitter(model, _full_shape(strategy), self._notices, self._key_map)
+        fitter = Fitter(model, self._notices, self._key_map)
         state, base = fitter.fitted(state)
         left_out = frozen.left_out(state.trainer)
         if not takes_optimizer:
@@ -127,12 +130,6 @@ class ResumeFromShardsMixin(CallbackBase):
         left_out = {renamed: value for name, value in left_out.items() if (renamed := fitter.rename(name))}
         checkpoint["state_dict"] = load.with_ties(model, checkpoint["state_dict"])
         lacking = [name for name in model.state_dict() if any(fnmatchcase(name, glob) for glob in self._may_lack)]
-        load.require_fitting(model, checkpoint["state_dict"], _full_shape(strategy), {*lacking, *left_out, *base})
+        load.require_fitting(model, checkpoint["state_dict"], {*lacking, *left_out, *base})
         lightning_format.note(checkpoint, frozen=left_out)
         return checkpoint
-
-
-def _full_shape(strategy: object) -> FullShape:
-    if isinstance(strategy, StrategyMixin):
-        return strategy._full_shape
-    return lambda tensor: getattr(tensor, "ds_shape", tensor.shape)  # under Lightning's DeepSpeedStrategy

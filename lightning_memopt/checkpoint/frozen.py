@@ -1,7 +1,7 @@
 """Leaves frozen weights out of a checkpoint, and checks on loading that the model has the same."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,10 +11,8 @@ from lightning_memopt.checkpoint.formats.lightning import note, own_section
 from lightning_memopt.checkpoint.tensors import Cast, InMemory, raw_bytes
 from lightning_memopt.errors import CheckpointError, listed
 
-FullValue = Callable[[nn.Parameter], Tensor]
 
-
-def full_value(weight: nn.Parameter) -> Tensor:
+def _full(weight: nn.Parameter) -> Tensor:
     """A sharded weight is gathered once, and no other is copied."""
     return weight.full_tensor() if hasattr(weight, "full_tensor") else weight.detach()
 
@@ -23,11 +21,9 @@ def frozen_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
 
 
-def leave_out(
-    checkpoint: dict[str, Any], model: nn.Module, known: dict[str, str], full: FullValue = full_value
-) -> None:
+def leave_out(checkpoint: dict[str, Any], model: nn.Module, known: dict[str, str]) -> None:
     """Puts a fingerprint in place of each frozen weight. `known` keeps those from one save to the next."""
-    fingerprints = {name: known.get(name) or _fingerprint(full(each)) for name, each in frozen_weights(model).items()}
+    fingerprints = {name: known.get(name) or _fingerprint(_full(each)) for name, each in frozen_weights(model).items()}
     known.clear()
     known.update(fingerprints)
     for name in fingerprints:
@@ -40,12 +36,12 @@ def left_out(checkpoint: Mapping[str, Any]) -> dict[str, str]:
     return own_section(checkpoint).get("frozen", {})
 
 
-def require_same_base(checkpoint: Mapping[str, Any], model: nn.Module, full: FullValue = full_value) -> None:
+def require_same_base(checkpoint: Mapping[str, Any], model: nn.Module) -> None:
     live = dict(model.named_parameters(remove_duplicate=False))
     if others := [
         name
         for name, expected in left_out(checkpoint).items()
-        if name not in live or _fingerprint(full(live[name]), getattr(torch, expected.split(":")[0])) != expected
+        if name not in live or _fingerprint(_full(live[name]), getattr(torch, expected.split(":")[0])) != expected
     ]:
         raise CheckpointError(
             "The checkpoint holds only trainable weights, and was trained on another base model than this one: "

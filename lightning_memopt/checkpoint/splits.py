@@ -25,17 +25,16 @@ class Split:
         return 0 <= self.dim < len(shape) and shape[self.dim] % (sum(self.parts) * size) == 0
 
     def ranges(self, length: int, rank: int, size: int) -> list[tuple[int, int]]:
-        """The start and length along `dim` of each slice that `rank` has of the whole tensor."""
-        unit = length // (sum(self.parts) * size)
-        starts = accumulate(self.parts[:-1], initial=0)
-        pairs = zip(starts, self.parts, strict=True)
-        return [((start * size + part * rank) * unit, part * unit) for start, part in pairs]
+        """The start and length along `dim` of each slice that `rank` has. Uneven ones differ by one."""
+        lengths = [length // sum(self.parts) * part for part in self.parts]
+        return [
+            (start + own * rank // size, own * (rank + 1) // size - own * rank // size)
+            for start, own in zip(accumulate(lengths, initial=0), lengths, strict=False)
+        ]
 
-    def cut(self, whole: StoredTensor, rank: int, size: int, name: str) -> StoredTensor:
-        if not self.divides(whole.shape, size):
-            raise CheckpointError(f"{name} of shape {list(whole.shape)} does not divide among {size} ranks.")
+    def cut(self, whole: StoredTensor, rank: int, size: int) -> StoredTensor:
         ranges = self.ranges(whole.shape[self.dim], rank, size)
-        return concatenated([Narrowed(whole, self.dim, *span) for span in ranges], self.dim, name)
+        return concatenated([Narrowed(whole, self.dim, *span) for span in ranges], self.dim, "a tensor-parallel shard")
 
     def join(self, shards: Sequence[StoredTensor], name: str) -> StoredTensor:
         shape = shards[0].shape

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -62,18 +62,21 @@ def plan(config: DictConfig) -> str:
         raise ConfigurationError("`memopt plan` needs `strategy=memopt`.")
     device, devices = _hardware(config.trainer)
     options = strategy._options.usable_on(device)
-    ranks = devices * config.trainer.get("num_nodes", 1)
-    if ranks % options.tensor_parallel:
-        raise ConfigurationError(f"tensor_parallel={options.tensor_parallel} does not divide {ranks} devices.")
     here = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "logger": False, "enable_checkpointing": False}
     trainer = build(config.trainer, **here)
     options = options.with_backend(trainer.precision)
-    hardware = replace(hardware_for(trainer, options), device=device, ranks=ranks // options.tensor_parallel)
+    ranks = devices * (nodes := config.trainer.get("num_nodes", 1))
+    hardware = replace(hardware_for(trainer, options, options.mesh_shape(ranks, nodes)), device=device)
     model, batch = _without_weights(config, trainer)
-    split = as_one_rank(model, options.tensor_parallel_plan, options.tensor_parallel)
-    purpose = "traces of the step" + ", on batches up to the largest that fits" * bool(options.memory_budget)
-    with split if options.tensor_parallel > 1 else nullcontext(), waiting(purpose):
+
+    def split(*, even: bool) -> AbstractContextManager[None]:
+        size = options.tensor_parallel
+        return as_one_rank(model, options.tensor_parallel_plan, size, even=even) if size > 1 else nullcontext()
+
+    with split(even=options.zero.backend == "deepspeed"):
         dry_run = DryRun(model, options.layers, hardware)
+    purpose = "traces of the step" + ", on batches up to the largest that fits" * bool(options.memory_budget)
+    with split(even=True), waiting(purpose):
         sections = _sections(dry_run, batch, trainer, options, devices, OmegaConf.to_object(config.strategy))
     counted = getattr(model, "parameter_count", None)  # if some are packed, as 4-bit ones are
     parameters = counted() if counted else sum(weight.numel() for weight in model.parameters())
@@ -158,7 +161,7 @@ def _constraints(dry_run: DryRun, trainer: L.Trainer, options: Options) -> tuple
     reasons = {each: sharding.obstacle(each, options, hardware, *about) for each in others}
     shardings = [first, *(each for each in others if not reasons[each])]
     is_apart = optimizers and all(is_per_parameter(each, torch.device("cpu")) for each in optimizers)
-    updates = Loop(trainer).exact_updates(optimizers) if is_apart and hardware.ranks == 1 else (WHOLE,)
+    updates = Loop(trainer).exact_updates(optimizers) if is_apart and hardware.is_alone else (WHOLE,)
     updates = sharding.worthwhile(updates, dry_run.state)
     reason = next(filter(None, reasons.values()), None)
     constraints = Constraints(dry_run.state, hardware, shardings, _process(dry_run.hardware), updates=updates)
@@ -169,7 +172,7 @@ def _process(hardware: Hardware) -> int:
     """This process has imported what a training process would."""
     if hardware.is_on_host:
         return rounded(process_bytes(torch.device("cpu"), hardware.engine))
-    return _CONTEXT + _NCCL * (hardware.ranks > 1)
+    return _CONTEXT + _NCCL * (not hardware.is_alone)
 
 
 def _largest_batch(smallest_for: Callable[[int], Solution], fitting: int, budget: int, best: Solution) -> int:
@@ -214,7 +217,7 @@ def _alternatives(choice: Solution, budget: int) -> list[str]:
     """Lists the best plan of each other kind: with another sharding, other modes, or with or without offload."""
     search, best = choice.search, dict[Any, Plan]()
     for plan in (choice.plan, *search.all_that_fit(budget)):
-        best.setdefault((plan.sharding[:3], frozenset(plan.recompute.values()), bool(plan.offloaded)), plan)
+        best.setdefault((plan.sharding.kind, frozenset(plan.recompute.values()), bool(plan.offloaded)), plan)
     lines = [
         f"  {choice.seconds / search.seconds(plan):.2f}x  {described(plan)}"
         for plan in list(best.values())[1 : 1 + _ALTERNATIVES]
@@ -228,6 +231,7 @@ def _call(plan: Plan, options: Options, written: Any) -> str:
     defaults = MemOptStrategy.__init__.__kwdefaults__ or {}
     arguments = {name: value for name, value in written.items() if name in defaults and value != defaults[name]}
     arguments |= {"zero_stage": plan.sharding.stage or None, "offload": plan.sharding.offload}
+    arguments["zero_group_size"] = sharding.settings_for(plan.sharding, options.zero).group_size
     if plan.sharding.stage and not options.zero.stage:  # under bf16-true a stage that is set by hand chooses otherwise
         arguments["zero_backend"] = plan.sharding.backend
     return f"strategy = {as_python(arguments)}"

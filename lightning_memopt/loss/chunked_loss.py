@@ -13,7 +13,7 @@ from lightning_memopt.blocks.routing import Forward, routed
 from lightning_memopt.device import Device
 from lightning_memopt.errors import Notices, listed
 from lightning_memopt.loss.discovery import InLayer, InStep, linear_heads, vocabularies, vocabulary_weights
-from lightning_memopt.loss.head import Head, HeadSize
+from lightning_memopt.loss.head import Head, HeadSize, RowShard
 from lightning_memopt.loss.logits import explain_native_read, linear
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class ChunkedLoss:
         *,
         same_graph: bool = False,
         copy: Callable[[Tensor], Tensor] = Tensor.clone,
+        shard_of: Callable[[Tensor], RowShard | None] = lambda _: None,
     ) -> None:
         """Finds the heads. `copy` sets a weight's values aside.
 
@@ -41,7 +42,7 @@ class ChunkedLoss:
         blocks = set(blocks)
         inside = {module for block in blocks for module in block.modules() if module is not block}
         found, sizes = linear_heads(model), vocabularies(model)
-        head = partial(Head, device=device, copy=copy, notices=notices, same_graph=same_graph)
+        head = partial(Head, device=device, copy=copy, notices=notices, same_graph=same_graph, shard_of=shard_of)
         self._layers = {
             layer: head(name, (layer.out_features, layer.in_features), is_vocabulary=layer.out_features in sizes)
             for name, layer in found.items()

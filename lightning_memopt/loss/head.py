@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -52,6 +52,20 @@ class _Habits:
     read_in_full: bool = False
 
 
+class RowShard(Protocol):
+    """Stands for a weight whose rows are split over ranks."""
+
+    @property
+    def rows(self) -> slice:
+        """Are those that this rank holds."""
+
+    def part(self) -> Tensor:
+        """Returns them, with a gradient."""
+
+    def joined(self, part: Tensor) -> Tensor:
+        """Returns a new tensor with every rank's."""
+
+
 class Head:
     def __init__(
         self,
@@ -63,10 +77,11 @@ class Head:
         *,
         is_vocabulary: bool,
         same_graph: bool,
+        shard_of: Callable[[Tensor], RowShard | None] = lambda _: None,
     ) -> None:
         """A layer that is merely wide `is_vocabulary` only once a softmax has been taken of its output."""
         self.name, self.shape, self.is_vocabulary = name, shape, is_vocabulary
-        self.device, self.copy = device, copy
+        self.device, self.copy, self.shard_of = device, copy, shard_of
         self.tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # those that are deferred
         self.is_predictable = True  # whether the gradient of a cross-entropy has been the only one
         self.was_called = self.applied = self.is_small = False
@@ -101,7 +116,8 @@ class Head:
             return False
         if self.is_small:
             self.on_read("they fit in one piece", quietly=True)
-        if self.is_small or (self._earlier.read_in_full and not self.is_vocabulary):
+        # The ranks that split a weight must decide alike, whichever of them has read the logits.
+        if self.is_small or (self._earlier.read_in_full and not (self.is_vocabulary or self.shard_of(weight))):
             return False
         if self.deferred is None or rows > self.deferred.tokens:
             vocabulary, width = weight.shape

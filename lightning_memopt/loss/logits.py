@@ -200,7 +200,8 @@ def _on_copies(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 def linear(head: Head, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Takes the place of `F.linear` in a head."""
     head.on_call()
-    if not _are_ordinary(input, weight, bias):
+    like = torch.empty(weight.shape, dtype=weight.dtype, device="meta") if head.shard_of(weight) else weight
+    if not _are_ordinary(input, like, bias):
         head.on_read("the head got nested, quantized or transformed tensors", quietly=True)
     elif head.defers(input.shape[:-1].numel(), weight):
         return project(input, weight, bias, head, Logits)

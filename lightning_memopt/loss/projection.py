@@ -52,21 +52,23 @@ def form_of(rows: Rows) -> list[Any]:
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head | None, kind: type[Deferred]) -> Tensor:
     """Applies `F.linear`, and returns a `kind`, or without a `head` a plain tensor with the same autograd graph."""
-    rows = hidden.reshape(-1, hidden.shape[-1])
+    rows, shape = hidden.reshape(-1, hidden.shape[-1]), (*hidden.shape[:-1], weight.shape[0])
+    shard = head and head.shard_of(weight)
+    weight = shard.part() if shard else weight
     arguments: list[Any] = [rows, weight, bias]
     if torch.is_autocast_enabled(hidden.device.type) and weight.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(hidden.device.type)
         arguments = [None if tensor is None else tensor.to(dtype) for tensor in arguments]
     # The logits need the values of this moment. Only a copy keeps them: no hook sees a write through NumPy or by an
-    # extension. Autocast has made one.
+    # extension. Autocast has made one. So does gathering the weight, after which any rank can compute any logit alone.
     arguments[0] = rows.clone() if arguments[0] is rows else arguments[0]
-    is_cast, node = arguments[1] is not weight, None
+    is_copy, node = bool(shard) or arguments[1] is not weight, None
     if head:
-        own_weight = arguments[1].detach() if is_cast else head.copy(weight.detach())
+        copy = shard.joined if shard else Tensor.detach if is_copy else head.copy
         own_bias = None if bias is None else arguments[2].detach().clone()
-        node = Projection(arguments[0].detach(), own_weight, own_bias, head)
+        node = Projection(arguments[0].detach(), copy(arguments[1].detach()), own_bias, head)
     arguments[1] = arguments[1].view_as(weight)  # `F.linear` saves a view too, which `weight.data = ...` leaves alone
-    return _Linear.apply(*arguments, node, is_cast, kind, (*hidden.shape[:-1], len(weight)))
+    return _Linear.apply(*arguments, node, is_copy, shard and shard.rows, kind, shape)
 
 
 def projection_at(node: Any) -> Projection | None:
@@ -77,10 +79,11 @@ def projection_at(node: Any) -> Projection | None:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, node: Any, is_cast: bool, kind: Any, shape: Any
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, node: Any, is_copy: bool, own: Any, kind: Any, shape: Any
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        ctx.head, ctx.is_cast = node and node.head, is_cast
+        """`weight` may be only this rank's `own` rows of the node's."""
+        ctx.save_for_backward(hidden, node.weight if own else weight)
+        ctx.head, ctx.is_copy, ctx.own = node and node.head, is_copy, own or slice(None)
         if node is None:
             return F.linear(hidden, weight, bias).view(shape).detach()  # a view could not be written to
         ctx.projection = weakref.ref(node)  # a kept loss must not keep the weight
@@ -92,7 +95,7 @@ class _Linear(torch.autograd.Function):
         needed = ctx.needs_input_grad[:3]
         with Deferred.without_torch_function():
             if ctx.head and class_dim([grad], grad.ndim) == grad.ndim - 1 and not torch.is_grad_enabled():
-                return *_in_chunks(ctx, rows_of(grad, grad.shape, grad.ndim - 1), needed), *[None] * 4
+                return *_in_chunks(ctx, rows_of(grad, grad.shape, grad.ndim - 1), needed), *[None] * 5
             if ctx.head and isinstance(grad, Deferred) and torch.is_grad_enabled():
                 grad.compute("a second derivative needed them")
             elif ctx.head and not isinstance(grad, Deferred):
@@ -101,9 +104,9 @@ class _Linear(torch.autograd.Function):
         grad = grad.reshape(len(hidden), len(weight))
         return (
             grad @ weight if needed[0] else None,
-            grad.T @ hidden if needed[1] else None,
+            grad[:, ctx.own].T @ hidden if needed[1] else None,
             grad.sum(0) if needed[2] else None,
-            *[None] * 4,
+            *[None] * 5,
         )
 
 
@@ -118,7 +121,7 @@ def _in_chunks(ctx: Any, gradient: Rows, needed: Sequence[bool]) -> Gradients:
             del early
     # It is gone if the gradient does not depend on the logits.
     projection = projection_at(ctx) or Projection(hidden.detach(), weight.detach(), None, ctx.head)
-    return _gradients_of(projection, weight.detach(), gradient, needed)
+    return _gradients_of(projection, weight.detach(), gradient, needed, ctx.own)
 
 
 def can_be_early(node: Any) -> bool:
@@ -135,21 +138,23 @@ def can_be_early(node: Any) -> bool:
 
 def computed_early(node: Any, gradient: Rows) -> Early:
     projection = node.projection()
-    gradients = _gradients_of(projection, projection.weight, gradient, node.needs_input_grad[:3])
+    gradients = _gradients_of(projection, projection.weight, gradient, node.needs_input_grad[:3], node.own)
     return Early(form_of(gradient), projection.weight if _depends_on_later_weight(node) else None, gradients)
 
 
 def _depends_on_later_weight(node: Any) -> bool:
-    return node.needs_input_grad[0] and not node.is_cast
+    return node.needs_input_grad[0] and not node.is_copy
 
 
-def _gradients_of(projection: Projection, weight: Tensor, gradient: Rows, needed: Sequence[bool]) -> Gradients:
-    """Returns the gradients of a projection's arguments, given that of each of its rows."""
+def _gradients_of(
+    projection: Projection, weight: Tensor, gradient: Rows, needed: Sequence[bool], own: slice
+) -> Gradients:
+    """Returns the gradients of a projection's arguments, given each token's. The weight's is of its `own` rows."""
     hidden, dtype = projection.hidden, torch.promote_types(weight.dtype, torch.float32)
     with plainly(hidden.device):
         gradients = [
             on_huge_pages(torch.empty_like(tensor, dtype=dtype), projection.head.make_room).zero_() if wanted else None
-            for tensor, wanted in zip((hidden, weight, weight[:, 0]), needed, strict=True)
+            for tensor, wanted in zip((hidden, weight[own], weight[:, 0]), needed, strict=True)
         ]
         hidden_grad, weight_grad, bias_grad = gradients
         is_in_place = projection.head.device.is_asynchronous and weight.dtype == dtype  # which spares a kernel
@@ -161,11 +166,11 @@ def _gradients_of(projection: Projection, weight: Tensor, gradient: Rows, needed
             if hidden_grad is not None and is_in_place and isinstance(rows, slice):
                 torch.mm(grad, weight, out=hidden_grad[rows])
             elif hidden_grad is not None:
-                own = projection.hidden_gradient(grad, weight)
-                hidden_grad[rows] = own if isinstance(rows, slice) else own.to(dtype)
+                values = projection.hidden_gradient(grad, weight)
+                hidden_grad[rows] = values if isinstance(rows, slice) else values.to(dtype)
             if weight_grad is not None and weight.dtype == dtype:
-                weight_grad.addmm_(grad.T, hidden[rows])
+                weight_grad.addmm_(grad[:, own].T, hidden[rows])
             elif weight_grad is not None:
-                weight_grad += grad.T @ hidden[rows]
+                weight_grad += grad[:, own].T @ hidden[rows]
             del grad  # before the next chunk is computed
     return gradients

@@ -1,15 +1,16 @@
-"""Arranges the ranks in a mesh: neighbours split a model's tensors, and those with the same shard split the data."""
+"""Arranges the ranks in a mesh with the dimensions replicate, shard and tensor. Neighbours differ in the last."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_memopt._compat.scoped import attributes, environment
 from lightning_memopt.errors import ConfigurationError, first_line
@@ -25,9 +26,9 @@ class Group:
 
     members: range  # global ranks
     rank: int  # among the members
-    process_group: dist.ProcessGroup | None = None  # None for all ranks, and for a tensor group of one
-    host_group: dist.ProcessGroup | None = None
-    host_device: str = "cpu"  # where gloo cannot connect, `host_group` is NCCL's after all
+    process_group: dist.ProcessGroup | None = field(default=None, compare=False)  # None for all ranks, or for one
+    host_group: dist.ProcessGroup | None = field(default=None, compare=False)
+    host_device: str = field(default="cpu", compare=False)  # where gloo cannot connect, `host_group` is NCCL's
 
     @property
     def size(self) -> int:
@@ -58,38 +59,85 @@ class Group:
 
 
 class Mesh(NamedTuple):
+    """Has this rank's group along each dimension."""
+
+    replicate: Group  # holds the same shards
+    shard: Group  # holds one copy of what ZeRO shards
+    tensor: Group  # splits each layer
+    data: Group  # the first two together, whose ranks have different samples
     world: Group
-    data: Group
-    tensor: Group
     fallback: str | None = None  # why there is no group of gloo's
+
+    @property
+    def alone(self) -> Group:
+        return _alone(self.world.rank)
+
+    def flattened(self) -> "Mesh":
+        """Returns the mesh that shards over all data-parallel ranks."""
+        return self._replace(replicate=self.alone, shard=self.data)
+
+    def device_mesh(self, device: torch.device) -> DeviceMesh:
+        """Leaves out the other dimensions of size 1, which would each cost a process group."""
+        groups = {"replicate": self.replicate, "shard": self.shard, "tensor": self.tensor}
+        groups = {name: group for name, group in groups.items() if group.size > 1 or name == "shard"}
+        return DeviceMesh.from_group(
+            [group.process_group or dist.group.WORLD for group in groups.values()],  # type: ignore[misc]
+            device.type,
+            torch.arange(self.world.size, device="cpu").view([group.size for group in groups.values()]),
+            mesh_dim_names=tuple(groups),
+        )
+
+
+def mesh_shape(size: int, per_node: int, tensor_size: int, group_size: int | str | None) -> tuple[int, int, int]:
+    """Returns the sizes of the dimensions for `size` devices, `tensor_parallel` and `zero_group_size`."""
+    _require_divides("tensor_parallel", tensor_size, size, "devices")
+    data = size // tensor_size
+    if group_size == "node":
+        _require_divides("tensor_parallel", tensor_size, per_node, 'devices on a node, as zero_group_size="node" needs')
+    shards = per_node // tensor_size if isinstance(group_size, str) else group_size or data
+    _require_divides("zero_group_size", shards, data, "data-parallel ranks")
+    return data // shards, shards, tensor_size
+
+
+def divisors(count: int) -> list[int]:
+    return [each for each in range(1, count + 1) if count % each == 0]
+
+
+def _require_divides(option: str, size: int, count: int, of: str) -> None:
+    if count % size:
+        raise ConfigurationError(
+            f"{option}={size} does not divide the number of {of}, {count}. Sizes that do: "
+            f"{', '.join(map(str, divisors(count)))}."
+        )
+
+
+def _alone(rank: int) -> Group:
+    return Group(range(rank, rank + 1), 0)
 
 
 # Making a process group is costly, so later runs in the same world get the same ones.
-_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, timedelta], Mesh]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[Any, Mesh]] = WeakKeyDictionary()
 
 
-def mesh_of(rank: int, size: int, tensor_size: int, timeout: timedelta) -> Mesh:
-    """Returns the groups of this rank. Every rank must call it. One rank needs no process group."""
-    if size % tensor_size:
-        raise ConfigurationError(
-            f"tensor_parallel={tensor_size} does not divide the number of devices, {size}. "
-            "Change it, or the Trainer's `devices`."
-        )
-    everyone, alone = range(size), Group(range(rank, rank + 1), 0)
-    if size == 1:
-        return Mesh(alone, alone, alone)
+def mesh_of(rank: int, shape: tuple[int, int, int], timeout: timedelta) -> Mesh:
+    """Every rank must call it. One rank needs no process group."""
+    (replicas, shards, tensor_size), alone = shape, _alone(rank)
+    if (size := replicas * shards * tensor_size) == 1:
+        return Mesh(alone, alone, alone, alone, alone)
 
     assert dist.group.WORLD is not None
     made = _made.setdefault(dist.group.WORLD, {})
-    if (tensor_size, timeout) not in made:
-        groups = _Groups(Group(everyone, rank), timeout)
-        world = groups.of(everyone, None)
+    if (shape, timeout) not in made:
+        groups = _Groups(Group(range(size), rank), timeout)
+        world = groups.of(range(size), None)
         data, tensor = world, alone
         if tensor_size > 1:
-            data = groups.own([everyone[first::tensor_size] for first in range(tensor_size)])
-            tensor = groups.own([everyone[first : first + tensor_size] for first in everyone[::tensor_size]])
-        made[tensor_size, timeout] = Mesh(world, data, tensor, groups.fallback)
-    return made[tensor_size, timeout]
+            data, tensor = groups.along(replicas * shards, tensor_size), groups.along(tensor_size, 1)
+        replicate, shard = alone, data
+        if replicas > 1:
+            replicate, shard = groups.along(replicas, shards * tensor_size), groups.along(shards, tensor_size)
+        made[shape, timeout] = Mesh(replicate, shard, tensor, data, world, groups.fallback)
+    return made[shape, timeout]
 
 
 class _Groups:
@@ -100,7 +148,9 @@ class _Groups:
         self._world, self._timeout = world, timeout
         self._interface = None if dist.get_backend() == "gloo" else gloo_interface(world.gather)
 
-    def own(self, candidates: list[range]) -> Group:
+    def along(self, size: int, stride: int) -> Group:
+        firsts = (rank for rank in self._world.members if rank // stride % size == 0)
+        candidates = [range(first, first + size * stride, stride) for first in firsts]
         made = {members: dist.new_group(list(members), self._timeout) for members in candidates}
         [members] = [members for members in candidates if self._world.rank in members]
         return self.of(members, made[members])

@@ -43,9 +43,10 @@ _ADVICE = "Do not put it behind `is_global_zero` or `rank_zero_only`."
 class Ranks:
     """Build it on every rank, once the process group exists. One device has none."""
 
-    def __init__(self, rank: int, size: int, timeout: timedelta, tensor_size: int = 1) -> None:
-        self.rank, self.size, self._timeout = rank, size, timeout
-        self.world, self.data, self.tensor, self.fallback = mesh_of(rank, size, tensor_size, timeout)
+    def __init__(self, rank: int, shape: tuple[int, int, int], timeout: timedelta) -> None:
+        self.mesh = mesh = mesh_of(rank, shape, timeout)
+        self.world, self.data, self.tensor, self.fallback = mesh.world, mesh.data, mesh.tensor, mesh.fallback
+        self.rank, self.size, self._timeout = rank, (size := mesh.world.size), timeout
         self._watchdog: threading.Thread | None = None
         self._loss_of_store: dist.DistError | None = None
         self._held_notices: dict[str, str] = {}
@@ -55,8 +56,8 @@ class Ranks:
             self._store = Store(dist.PrefixStore(prefix, default_store()), timeout.total_seconds())
             groups = {
                 f"{role} {each.members} {kind}": group or dist.group.WORLD
-                for role, each in (("world", self.world), ("data", self.data), ("tensor", self.tensor))
-                if each.size > 1
+                for role, each in mesh._asdict().items()
+                if isinstance(each, Group) and each.size > 1
                 for kind, group in (("device", each.process_group), ("host", each.host_group))
             }
             self._barriers = {
@@ -68,6 +69,10 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's value, on every rank."""
         return self.world.gather(value)
+
+    def gather_replicas(self, value: Any) -> list[Any]:
+        """Returns one value for each data-parallel rank: that of the first in its tensor-parallel group."""
+        return self.gather(value)[:: self.tensor.size]
 
     def barrier(self, purpose: str, advice: str = _ADVICE, *, among: Group | None = None) -> None:
         """Waits for every rank, or for the tensor-parallel group. Raises once one has gone on to something else."""

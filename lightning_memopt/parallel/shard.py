@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_memopt._compat.torch import TensorWithoutData, as_ordinary_tensors
-from lightning_memopt.parallel.layout import FlatLayout, Layout
+from lightning_memopt.parallel.layout import Layout
 from lightning_memopt.parallel.ranks import Ranks
 
 ADVICE = (
@@ -53,12 +53,6 @@ class Shard:
         return self._local
 
     @property
-    def flat_layout(self) -> FlatLayout:
-        """Is the layout of a ZeRO shard."""
-        assert isinstance(self.layout, FlatLayout)
-        return self.layout
-
-    @property
     def full(self) -> Tensor | None:
         """Is the full tensor while this rank has it. Operators then act on that, and not on `local`."""
         return self._full
@@ -74,9 +68,14 @@ class Shard:
         """Returns the full tensor, or raises if the other ranks do not ask for it too."""
         if self.full is not None:
             return self.full
-        self.ranks.barrier(f"Reading {self.name}, which is sharded,", ADVICE)
+        self.require_ranks("Reading")
         with torch.inference_mode(False), torch.no_grad():
             return self.layout.join(self.local)
+
+    def require_ranks(self, use: str, layout: Layout | None = None) -> None:
+        """Other tensor-parallel groups may be elsewhere in their step, and count only if they hold a shard."""
+        among = self.ranks.tensor if (layout or self.layout).groups == (self.ranks.tensor,) else None
+        self.ranks.barrier(f"{use} {self.name}, which is sharded,", ADVICE, among=among)
 
     def write(self, full: Tensor) -> None:
         if self.full is None:

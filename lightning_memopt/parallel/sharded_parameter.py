@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import TensorWithoutData, only_inlined
@@ -17,9 +18,9 @@ from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.parallel.layout import Layout
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shard import DerivedShards, Shard, placeholder
-from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor
 
-_KEY = "_memopt_shard"
+_KEY = "_memopt_shards"  # those that wrap a Parameter, outermost first
 _OVERRIDDEN = {"contiguous", "data_ptr", "is_contiguous", "numpy", "tolist", "untyped_storage"}  # by ShardedTensor
 _VIEW_PROPERTIES = {"data", "H", "T", "imag", "mH", "mT", "real"}
 # These concern the Parameter itself and not its values, as do all other properties but its shape.
@@ -30,40 +31,54 @@ _OWN_METHODS = {
 
 
 class WeightShard(Shard):
-    """Backs a Parameter. A subclass says where the shard is, and what becomes of a gradient."""
+    """Backs a Parameter. A subclass says where the shard is, and what becomes of a gradient.
+
+    A weight that both tensor parallelism and ZeRO cut has two, each wrapped by itself. Operators see the outer one.
+    """
 
     def __init__(
         self, weight: nn.Parameter, local: Tensor, layout: Layout, name: str, ranks: Ranks, copies: DerivedShards
     ) -> None:
         super().__init__(local, layout, name, ranks, copies)
-        self.weight = weight
+        self.weight, self._own_class = weight, getattr(type(weight), "_own_class", type(weight))
+
+    @property
+    def is_wrapped(self) -> bool:
+        return self in vars(self.weight).get(_KEY, ())
 
     @property
     def full(self) -> Tensor | None:
-        is_full = not shard_of(self.weight) and self.weight.shape == self.layout.shape
-        return self.weight.data if is_full else None
+        return None if self.is_wrapped or (data := own_data(self.weight)).shape != self.layout.shape else data
 
     def wrap(self) -> None:
         """From now on the weight's own data is not what operators see."""
-        if not shard_of(self.weight):
-            self._own_class = type(self.weight)
-            self.weight.__class__ = _wrapper_subclass(self._own_class)
-        vars(self.weight)[_KEY] = self
+        self._set_shards([self, *self._others()])
 
     def unwrap(self) -> None:
-        if vars(self.weight).pop(_KEY, None):
-            self.weight.__class__ = self._own_class
+        self._set_shards(self._others())
+
+    def _others(self) -> list["WeightShard"]:
+        return [shard for shard in vars(self.weight).get(_KEY, ()) if shard is not self]
+
+    def _set_shards(self, shards: list["WeightShard"]) -> None:
+        vars(self.weight)[_KEY] = sorted(shards, key=lambda shard: -len(shard.layout.cuts))
+        self.weight.__class__ = _wrapper_subclass(self._own_class) if shards else self._own_class
+        if not shards:
+            del vars(self.weight)[_KEY]
 
     def drop_full(self, device: torch.device) -> None:
-        """FullViews the weight and frees its data."""
-        self.unwrap()
+        """Wraps the weight and frees its data."""
         with torch.inference_mode(False):
-            self.weight.data = placeholder(self.layout.shape, self.weight.dtype, device)
+            set_own_data(self.weight, placeholder(self.layout.shape, self.weight.dtype, device))
         self.wrap()
 
     def set_full(self, values: Tensor) -> None:
         self.unwrap()
-        self.weight.data = values
+        set_own_data(self.weight, values)
+
+    def applied(self, function: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        """Takes a call of `F.embedding` or `F.linear`, and returns its result if that needs no full weight."""
+        return None
 
     def own_gradient(self, gradient: Tensor) -> Tensor:
         """Converts the gradient of the full weight into what the Parameter accumulates."""
@@ -76,20 +91,22 @@ class WeightShard(Shard):
 
 def shard_of(weight: Any) -> WeightShard | None:
     """Returns None unless it is a wrapped Parameter."""
-    return vars(weight)[_KEY] if isinstance(weight, _WrapperSubclass) else None
+    return vars(weight)[_KEY][0] if isinstance(weight, _WrapperSubclass) else None
 
 
 @contextmanager
-def unwrapped(weights: Iterable[Any]) -> Iterator[None]:
-    """Within this context operators see the weights' own data."""
-    shards = list(filter(None, map(shard_of, weights)))
-    for shard in shards:
+def unwrapped(shards: Iterable[WeightShard | None]) -> Iterator[None]:
+    wrapped = [shard for shard in shards if shard and shard.is_wrapped]
+    for shard in wrapped:
         shard.unwrap()
     try:
         yield
     finally:
-        for shard in shards:
+        for shard in wrapped:
             shard.wrap()
+
+
+# These get past any wrapper.
 
 
 def own_data(weight: Tensor) -> Tensor:
@@ -97,9 +114,24 @@ def own_data(weight: Tensor) -> Tensor:
         return weight.data
 
 
+def set_own_data(weight: Tensor, values: Tensor) -> None:
+    with TensorWithoutData.without_torch_function():
+        weight.data = values
+
+
+def own_grad(weight: Tensor) -> Tensor | None:
+    with TensorWithoutData.without_torch_function():
+        return weight.grad
+
+
+def set_own_grad(weight: Tensor, gradient: Tensor | None) -> None:
+    with TensorWithoutData.without_torch_function():
+        weight.grad = gradient
+
+
 @cache
 def _wrapper_subclass(original: type) -> type[nn.Parameter]:
-    return type(original)(f"Sharded{original.__name__}", (_WrapperSubclass, original), {})
+    return type(original)(f"Sharded{original.__name__}", (_WrapperSubclass, original), {"_own_class": original})
 
 
 class _WrapperSubclass(nn.Parameter):
@@ -111,10 +143,10 @@ class _WrapperSubclass(nn.Parameter):
         return _call(function, args, kwargs or {})
 
     def full_tensor(self) -> Tensor:
-        return vars(self)[_KEY].read()
+        return vars(self)[_KEY][0].read()
 
     def to_local(self) -> Tensor:
-        return local_of(vars(self)[_KEY].local)
+        return vars(self)[_KEY][0].local
 
     def _ordinary(self) -> nn.Parameter:
         return nn.Parameter(self.full_tensor().clone(), self.requires_grad)
@@ -139,6 +171,9 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return function(*args, **kwargs)
     if name in ("dim", "numel", "size"):
         return function(_on_meta(args[0]), *args[1:], **kwargs)
+    matrix = shard_of(args[1]) if function in (F.embedding, F.linear) and len(args) > 1 else None
+    if matrix and (result := matrix.applied(function, *args, **kwargs)) is not None:
+        return result
     weights: dict[int, Tensor] = {}
 
     def substitute(value: Any) -> Any:
@@ -157,7 +192,7 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _access(function: Any, attribute: str, weight: nn.Parameter, *value: Any) -> Any:
-    shard: WeightShard = vars(weight)[_KEY]
+    shard: WeightShard = vars(weight)[_KEY][0]
     if attribute in _VIEW_PROPERTIES:
         values = _values(shard, differentiable=attribute != "data")
         return setattr(values, attribute, *value) if value else getattr(values, attribute)
@@ -171,7 +206,7 @@ def _access(function: Any, attribute: str, weight: nn.Parameter, *value: Any) ->
 
 
 def _on_meta(weight: nn.Parameter) -> Tensor:
-    return torch.empty(vars(weight)[_KEY].layout.shape, dtype=own_data(weight).dtype, device="meta")
+    return torch.empty(vars(weight)[_KEY][0].layout.shape, dtype=own_data(weight).dtype, device="meta")
 
 
 def _values(shard: WeightShard, *, differentiable: bool) -> Tensor:

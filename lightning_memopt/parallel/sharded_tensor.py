@@ -22,7 +22,7 @@ from lightning_memopt._compat.torch import (
 )
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.shard import ADVICE, Shard, placeholder
+from lightning_memopt.parallel.shard import Shard, placeholder
 
 aten = torch.ops.aten
 View = Callable[[Tensor], Tensor]
@@ -57,7 +57,7 @@ class ShardedTensor(TensorWithoutData):
 
     def to_local(self) -> Tensor:
         """Returns the elements that this rank holds."""
-        return local_of(self.shard.local)
+        return self.shard.local
 
     # What follows does not go through the dispatcher.
 
@@ -129,6 +129,13 @@ class ShardedTensor(TensorWithoutData):
 def local_of(tensor: Tensor) -> Tensor:
     """Returns what this rank holds of a tensor that may be sharded."""
     return tensor.to_local() if isinstance(tensor, ShardedTensor) else tensor
+
+
+def on_first_rank(tensor: Tensor) -> Tensor:
+    """Returns the full tensor on rank 0, and perhaps a meta tensor on the others. Every rank must call it."""
+    if is_sharded(tensor):
+        return tensor.shard.layout.on_first_rank(tensor.shard.local)
+    return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
 
 
 def with_full_tensors(value: Any, gather: Callable[[ShardedTensor], Tensor] = ShardedTensor.full_tensor) -> Any:
@@ -242,7 +249,7 @@ def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _one_by_one(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Placements a foreach operator, so that no more than one tensor is full at a time."""
+    """Splits a foreach operator, so that no more than one tensor is full at a time."""
     has_tensor_of_scalars = operator.overloadpacket.__name__.startswith("_foreach_addc") and isinstance(
         args[-1], Tensor
     )
@@ -260,21 +267,21 @@ def _norms(name: str, tensors: Any, order: Any = 2, *options: Any, dtype: Any = 
     members = tensors if name == "_foreach_norm" else [tensors]
     if any(options) or order <= 0 or not all(map(is_sharded, members)):
         return None
-    if len({(tensor.shard.layout.group, tensor.dtype) for tensor in members}) > 1:
+    if len({(tensor.shard.layout.groups, tensor.dtype) for tensor in members}) > 1:
         return None
     shard = members[0].shard
-    shard.ranks.barrier(f"The norm of {shard.name}, which is sharded,", ADVICE)
+    shard.require_ranks("The norm of")
     dtype = dtype or members[0].dtype
     precise = torch.promote_types(dtype, torch.float32)
     shards = [
         tensor.shard.local if tensor.shard.local.numel() else tensor.shard.local.new_zeros(1) for tensor in members
     ]
-    own = torch.stack([torch.linalg.vector_norm(local, order, dtype=precise).cpu() for local in shards])
-    own = own.to(shard.layout.group.host_device)
-    everyones = [own.clone() for _ in range(shard.layout.group.size)]
-    if len(everyones) > 1:
-        dist.all_gather(everyones, own, shard.layout.group.host_group)
-    norms = torch.linalg.vector_norm(torch.stack(everyones), order, dim=0).to(members[0].device, dtype)
+    norms = torch.stack([torch.linalg.vector_norm(local, order, dtype=precise).cpu() for local in shards])
+    for group in shard.layout.groups:
+        everyones = [norms.to(group.host_device, copy=True) for _ in group.members]
+        dist.all_gather(everyones, norms.to(group.host_device), group.host_group)
+        norms = torch.linalg.vector_norm(torch.stack(everyones), order, dim=0)
+    norms = norms.to(members[0].device, dtype)
     return [norm.clone() for norm in norms] if name == "_foreach_norm" else norms[0].clone()
 
 
@@ -288,6 +295,5 @@ def _unscale(operator: Any, gradients: Sequence[Tensor], found_inf: Tensor, inve
     for device, members in by_device.items():  # offloaded ones are on the host
         operator(members, found := found_inf.to(device, copy=True), inverse_scale.to(device))
         found_inf.copy_(found)
-    for group in dict.fromkeys(shard.layout.group for shard in shards):
-        if group.size > 1:
-            dist.all_reduce(found_inf, dist.ReduceOp.MAX, group.process_group)
+    for group in dict.fromkeys(group for shard in shards for group in shard.layout.groups):
+        dist.all_reduce(found_inf, dist.ReduceOp.MAX, group.process_group)

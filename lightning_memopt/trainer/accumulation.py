@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_memopt._compat.lightning import Trainer, TrainingLoop
 from lightning_memopt.device.paging import PagingOut
@@ -54,18 +54,17 @@ class Window:
     def note_step(self, optimizer: Any) -> None:
         self._waiting.pop(optimizer, None)
 
-    def gradients(self, keep: Callable[[nn.Parameter, Tensor], Tensor]) -> dict[str, Tensor]:
-        """Returns the mean over the ranks by name, as `keep` makes it whole. Every rank must call it."""
+    def gradients(self, keep: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Returns the mean over the ranks by name, as `keep` stores it. Every rank must call it."""
         names = weight_names(self._session.job.model)
         waiting = [weight for each in self._trainer.optimizers if each in self._waiting for weight in weights_of(each)]
         found = self._session.backend.accumulated_gradients([each for each in dict.fromkeys(waiting) if each in names])
-        return {names[weight]: keep(weight, gradient) for weight, gradient in found}
+        return {names[weight]: keep(gradient) for weight, gradient in found}
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         job = self._session.job
-        with job.placements.full_views.local(state=True), PagingOut(saved) if self._session.budget else nullcontext():
-            own = {**saved, **job.placements.cut_weights(job.model, saved)}
-            gradients = {each: own[name] for name, each in job.model.named_parameters() if name in own}
-            self._session.backend.load_gradients({each: gradients[each] for each in gradients if each.requires_grad})
+        weights = {name: each for name, each in job.model.named_parameters() if name in saved and each.requires_grad}
+        with PagingOut(saved) if self._session.budget else nullcontext():
+            self._session.backend.load_gradients({weight: saved[name] for name, weight in weights.items()})
         first = self._loop.total_batches - self._loop.batches % self._loop.accumulation
         self._waiting = dict.fromkeys(self._trainer.optimizers, first)

@@ -53,18 +53,17 @@ class DeepSpeedStep:
         return optimizer.step(closure=partial(self._step, optimizer, model, closure), **kwargs)
 
     def _step(self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any]) -> Any:
-        precision, zero, full_views = self._trainer.precision_plugin, self._zero, self._job.placements.full_views
+        precision, zero = self._trainer.precision_plugin, self._zero
         loss, scaler = closure(), getattr(precision, "scaler", None)
         zero.require_unchanged([optimizer])
-        with full_views.local():  # there is none if `training_step` returned None throughout
-            gradient = self._gradient = zero.reduce(scaler.get_scale() if scaler else 1) if zero.has_gradient else None
+        # There is none if `training_step` returned None throughout.
+        gradient = self._gradient = zero.reduce(scaler.get_scale() if scaler else 1) if zero.has_gradient else None
         lightning.run_hooks_and_clipping(precision, model, optimizer)
         if not gradient:
             return loss
         self._warn_about_gradient_hooks()
         is_dropped = scaler is not None and loss is None  # as Lightning's mixed precision does
-        with full_views.local(state=True):
-            zero.step(apply=gradient.is_finite and not is_dropped)
+        zero.step(apply=gradient.is_finite and not is_dropped)
         gradient.release()
         if scaler and not is_dropped:
             _update_scale(scaler, gradient.norm_before_clipping)

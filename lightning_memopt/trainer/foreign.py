@@ -11,7 +11,7 @@ from lightning_memopt.checkpoint.megatron import fitting, huggingface, names
 from lightning_memopt.checkpoint.megatron.arguments import Args
 from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.errors import CheckpointError, Notices, listed
-from lightning_memopt.trainer.optimizer_state import FullShape
+from lightning_memopt.trainer.optimizer_state import full_shape
 from lightning_memopt.trainer.pretrained_names import PretrainedNames
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
@@ -20,7 +20,6 @@ KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 @dataclass(frozen=True)
 class Fitter:
     model: nn.Module
-    full_shape: FullShape
     notices: Notices
     key_map: KeyMap | None = None
 
@@ -53,7 +52,7 @@ class Fitter:
         if not pretrained:
             embeddings = {self.rename(name) for name in state.weights if names.EMBEDDING.fullmatch(name)}
             live = [weight for name, weight in self.model.named_parameters() if name in embeddings]
-            return fitting.with_vocabulary(state, self.full_shape(live[0])[0]) if live else state
+            return fitting.with_vocabulary(state, full_shape(live[0])[0]) if live else state
         chosen = list(pretrained)
         if self.key_map is not None:
             probe = next(iter(huggingface.converted(state)[0].weights))

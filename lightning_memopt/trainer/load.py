@@ -11,7 +11,6 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import has_default_io
@@ -23,7 +22,7 @@ from lightning_memopt.checkpoint.formats import torch_file
 from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.paths import as_path, is_local, is_web_address
 from lightning_memopt.checkpoint.plain import loaded, replaced
-from lightning_memopt.checkpoint.state import LogicalState, OptimizerState
+from lightning_memopt.checkpoint.state import LogicalState
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.checkpoint.torch_reader import ZIP_MAGIC
 from lightning_memopt.device import state_files
@@ -37,7 +36,7 @@ from lightning_memopt.parallel.sharded_parameter import shard_of
 from lightning_memopt.parallel.shared_reading import Held, HeldFailure, ReadTogether
 from lightning_memopt.trainer import verifying
 from lightning_memopt.trainer.foreign import Fitter
-from lightning_memopt.trainer.optimizer_state import FullShape, raise_if_any, restore_optimizers
+from lightning_memopt.trainer.optimizer_state import full_shape, raise_if_any, restore_optimizers
 from lightning_memopt.trainer.run import Run
 
 
@@ -74,8 +73,8 @@ def _read(
         is_archive = reader is torch_file.read and starts_with(location, ZIP_MAGIC)
         # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.
         is_mapped = is_archive and is_local(location) and location.stat().st_size < psutil.virtual_memory().total
-        needs_all = not (run.session.is_sharded or run.session.budget)
-        is_fetched = is_archive and not is_local(location) and needs_all and run.ranks.tensor.size == 1
+        needs_all = not (run.session.is_sharded or run.session.budget or run.ranks.tensor.size > 1)
+        is_fetched = is_archive and not is_local(location) and needs_all
         state = None if is_mapped or is_fetched else detection.open_checkpoint(location)
         checksums = verification.checksums_of_file(location) if is_mapped else state._checksums if state else ()
     if weights_only is None and run.ranks.gather(is_ours)[0]:
@@ -94,8 +93,8 @@ def _read(
         objects.restore_state(state, location, trusted=weights_only is False)
         with describing(location):
             if "loops" not in state.trainer:
-                job = run.session.job
-                state = Fitter(job.model, job.placements.full_shape, run.notices).fitted(state)[0]
+                with run.session.job.placements.full_views():
+                    state = Fitter(run.session.job.model, run.notices).fitted(state)[0]
             saved = as_lazy_checkpoint(state)
     ranks = state.topology.get("world_size")
     lightning_format.note(saved, world_size=ranks and ranks // state.topology.get("tensor_parallel", 1))
@@ -139,31 +138,25 @@ def _loading(run: Run, saved: Any) -> Iterator[None]:
 
 def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
     job, saved = run.session.job, checkpoint["state_dict"]
-    model, placements = job.model, job.placements
-    left_out = frozen.left_out(checkpoint)
+    model, left_out = job.model, frozen.left_out(checkpoint)
     run.resumed_sharding = lightning_format.own_section(checkpoint).get("sharding") or {}
     run.session.materialize()
     failure = HeldFailure()
-    with placements.full_views.local():
-        frozen.require_same_base(checkpoint, model, run.session.full_value)
-        if left_out or any(map(placements.is_part, model.parameters())) or _is_lazy(saved):
-            saved = {
-                name: LazyTensor(Held(value.stored, failure)) if isinstance(value, LazyTensor) else value
-                for name, value in with_ties(model, saved).items()
-            }
+
+    def to_read(name: str, value: Any, sharded: Container[str]) -> Any:
+        if not isinstance(value, LazyTensor):
+            return value
+        held = Held(value.stored, failure)
+        return LazyTensor(held if run.ranks.size == 1 or name in sharded else ReadTogether(held, job.device))
+
+    with job.placements.full_views():
+        frozen.require_same_base(checkpoint, model)
+        sharded = {name for name, weight in model.named_parameters(remove_duplicate=False) if shard_of(weight)}
+        if left_out or (sharded and run.ranks.tensor.size > 1) or _is_lazy(saved):
+            saved = {name: to_read(name, value, sharded) for name, value in with_ties(model, saved).items()}
             if strict:
-                require_fitting(model, saved, placements.full_shape, may_lack=left_out)
-            sharded = {name for name, weight in model.named_parameters(remove_duplicate=False) if shard_of(weight)}
-            saved, strict = (
-                {
-                    name: LazyTensor(ReadTogether(value.stored, job.device))
-                    if isinstance(value, LazyTensor) and run.ranks.size > 1 and name not in sharded
-                    else value
-                    for name, value in saved.items()
-                }
-                | placements.cut_weights(model, saved),
-                False,
-            )
+                require_fitting(model, saved, may_lack=left_out)
+            strict = False
         with _loading(run, saved):
             with failure.holding():
                 model.load_state_dict(saved, strict=strict)
@@ -174,14 +167,9 @@ def weights(run: Run, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
 
 def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
     section, session = lightning_format.own_section(checkpoint), run.session
-    model, placements = session.job.model, session.job.placements
-
-    def load(states: Mapping[Optimizer, OptimizerState]) -> None:
-        own = {optimizer: placements.cut_moments(model, saved) for optimizer, saved in states.items()}
-        saved = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves them
-        session.backend.load_optimizers(own, {**saved, **placements.cut_weights(model, saved)})
-
-    with placements.full_views.local(state=True), _loading(run, checkpoint):
+    stored = checkpoint.get("current_model_state", checkpoint["state_dict"])  # WeightAveraging moves the weights
+    load = partial(session.backend.load_optimizers, weights=stored)
+    with session.job.placements.full_views(), _loading(run, checkpoint):
         if session.budget and not session.is_sharded and not _is_lazy(checkpoint["state_dict"]):
             # Under ZeRO a rank copies its shard out of the mapped file. Any other optimizer would keep the mapping.
             checkpoint = {**checkpoint, "optimizer_states": copy.deepcopy(checkpoint["optimizer_states"])}
@@ -189,7 +177,7 @@ def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
             for optimizer, state in zip(run.trainer.optimizers, checkpoint["optimizer_states"], strict=False):
                 optimizer.load_state_dict(state)  # whatever form the optimizer gave its state
         else:
-            restore_optimizers(run.trainer, checkpoint, load, placements.full_shape, run.notices)
+            restore_optimizers(run.trainer, checkpoint, load, run.notices)
     if "loops" in checkpoint and run.progress:
         run.progress.resume_from({"world_size": len(section.get("random_states", []))} | section)
 
@@ -223,9 +211,7 @@ def with_ties(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     return {**{name: by_weight[weight] for name, weight in live.items() if weight in by_weight}, **saved}
 
 
-def require_fitting(
-    model: nn.Module, saved: Mapping[str, Any], full_shape: FullShape, may_lack: Container[str] = ()
-) -> None:
+def require_fitting(model: nn.Module, saved: Mapping[str, Any], may_lack: Container[str] = ()) -> None:
     live = model.state_dict(keep_vars=True)
     shapes = {
         name: (list(saved[name].shape), list(full_shape(value)))

@@ -19,7 +19,10 @@ from lightning_memopt.errors import CheckpointError, Notices, listed
 from lightning_memopt.optim.parameters import parameter_names, weight_names
 from lightning_memopt.trainer import schedules
 
-FullShape = Callable[[Tensor], torch.Size]  # under tensor parallelism the model holds shards of what a checkpoint does
+
+def full_shape(weight: Tensor) -> torch.Size:
+    return getattr(weight, "ds_shape", weight.shape)  # under Lightning's DeepSpeedStrategy
+
 
 _SHOWN = 20
 _MARKS = {  # of the state of PyTorch's optimizers
@@ -40,12 +43,11 @@ def restore_optimizers(
     trainer: Trainer,
     checkpoint: Mapping[str, Any],
     load: Callable[[Mapping[Optimizer, OptimizerState]], None],
-    full_shape: FullShape,
     notices: Notices,
 ) -> None:
     """`load` gets each optimizer's state, laid out in that optimizer's own groups."""
     is_foreign, optimizers = "loops" not in checkpoint, trainer.optimizers
-    dealt = _dealt_out(trainer.lightning_module, optimizers, checkpoint, full_shape) if is_foreign else None
+    dealt = _dealt_out(trainer.lightning_module, optimizers, checkpoint) if is_foreign else None
     checkpoint = {**checkpoint, **(dealt or {})}
     if (count := len(checkpoint["optimizer_states"])) not in (0, len(optimizers)):
         raise CheckpointError(f"The checkpoint has {count} optimizers, and this run has {len(optimizers)}.")
@@ -60,10 +62,10 @@ def restore_optimizers(
         state_dict = checkpoint["optimizer_states"][index]
         names = lightning_format.parameter_names(checkpoint, index)
         if names is None and is_foreign:
-            names = _inferred_names(model, optimizer, state_dict, checkpoint["state_dict"], full_shape)
+            names = _inferred_names(model, optimizer, state_dict, checkpoint["state_dict"])
         names = _names_for(model, optimizer, state_dict, names, notices if is_foreign else None)
         saved = lightning_format.by_name(state_dict, names)
-        _require_fitting_optimizer(model, optimizer, saved, full_shape)
+        _require_fitting_optimizer(model, optimizer, saved)
         groups = _groups_for(model, optimizer, saved.groups, notices, with_rates=not replays_schedule)
         rates |= {name: group["lr"] for group in saved.groups if "lr" in group for name in group["params"]}
         states[optimizer] = OptimizerState(groups, _with_native_steps(optimizer, saved.state))
@@ -80,9 +82,7 @@ def restore_optimizers(
         checkpoint["lr_schedulers"][:] = map(or_, own, checkpoint["lr_schedulers"])
 
 
-def _dealt_out(
-    model: nn.Module, optimizers: list[Optimizer], checkpoint: Mapping[str, Any], full_shape: FullShape
-) -> dict[str, Any] | None:
+def _dealt_out(model: nn.Module, optimizers: list[Optimizer], checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     """Returns entries for `checkpoint` with a state for each of this run's optimizers, unless its own are that.
 
     Another trainer may have saved them in another order, or several as one.
@@ -116,7 +116,7 @@ def _dealt_out(
 
 
 def _inferred_names(
-    model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: Container[str], full_shape: FullShape
+    model: nn.Module, optimizer: Optimizer, state_dict: Mapping[str, Any], saved: Container[str]
 ) -> list[list[str]] | None:
     """Another trainer has numbered its own groups, which need not be this run's."""
     slots = positions.slots_of(state_dict["param_groups"], state_dict["state"])
@@ -156,9 +156,7 @@ def _names_for(
     return live
 
 
-def _require_fitting_optimizer(
-    model: LightningModule, optimizer: Optimizer, saved: OptimizerState, full_shape: FullShape
-) -> None:
+def _require_fitting_optimizer(model: LightningModule, optimizer: Optimizer, saved: OptimizerState) -> None:
     live = chain.from_iterable(group["params"] for group in optimizer.param_groups)
     weights = dict(zip(chain.from_iterable(parameter_names(model, optimizer)), live, strict=True))
     known = set(chain.from_iterable(saved.names))

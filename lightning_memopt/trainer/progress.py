@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_memopt._compat import lightning
 from lightning_memopt._compat.lightning import Stage, Trainer, TrainingLoop
@@ -92,11 +92,11 @@ class Progress:
 
     # Saving
 
-    def as_saved(self, keep: Callable[[nn.Parameter, Tensor], Tensor], *, has_gradients: bool) -> dict[str, Any]:
+    def as_saved(self, keep: Callable[[Tensor], Tensor], *, has_gradients: bool) -> dict[str, Any]:
         """Returns the entries for a checkpoint. Every rank must call it, and only the first gets the gradients."""
         ranks = self._ranks
         if self._obstacle:
-            return {"random_states": ranks.gather(random_state(self._device))[:: ranks.tensor.size]}
+            return {"random_states": ranks.gather_replicas(random_state(self._device))}
         is_waiting, is_torn = ranks.world.highest([self.window.has_gradients, self.window.is_torn])
         has_gradients = bool(has_gradients and is_waiting and not is_torn)
         with ranks.failing_together():
@@ -107,9 +107,9 @@ class Progress:
         if record.lost:
             self._notices.say("window", f"This checkpoint lacks the gradients of the last {record.lost} batches.")
         streams = record.random.as_saved(self._device) if record.random else random_state(self._device)
-        random_states, data, metrics = zip(*ranks.gather((streams, record.data, record.metrics)), strict=True)
+        random_states, data, metrics = zip(*ranks.gather_replicas((streams, record.data, record.metrics)), strict=True)
         by_rank = {"random_states": random_states, "metrics": metrics} | ({"data": data} if all(data) else {})
-        entries = {name: list(values[:: ranks.tensor.size]) for name, values in by_rank.items()}
+        entries = {name: list(values) for name, values in by_rank.items()}
         gradients = self.window.gradients(keep) if has_gradients else {}
         return entries | {"progress": record.progress, "gradients": gradients if ranks.rank == 0 else {}}
 

@@ -56,9 +56,9 @@ class Run:
         timeout: timedelta,
         process_group_backend: str | None,
     ) -> None:
-        place = (dist.get_rank(), dist.get_world_size()) if trainer.world_size > 1 else (0, 1)
+        rank, size = (dist.get_rank(), dist.get_world_size()) if trainer.world_size > 1 else (0, 1)
         self.trainer, self.notices = trainer, notices
-        self.ranks = Ranks(*place, timeout, options.tensor_parallel)
+        self.ranks = Ranks(rank, options.mesh_shape(size, trainer.num_nodes), timeout)
         if self.ranks.fallback:
             notices.say(
                 "gloo",
@@ -205,7 +205,7 @@ class Run:
     def _not_broadcasting_shards(self) -> AbstractContextManager[None]:
         """Outside `fit` Lightning gives rank 0's weights to all. A backend that shards them does that itself."""
         model, session = self.trainer.lightning_module, self.session
-        is_own = [session.settings.shards_weights or session.job.placements.of(each) for each in model.parameters()]
+        is_own = [session.settings.shards_weights or session.job.placements.cut_of(each) for each in model.parameters()]
         names = [name for (name, _), flag in zip(model.named_parameters(), is_own, strict=True) if flag]
         return lightning.not_broadcasting(model, names) if names and not self.is_fitting else nullcontext()
 

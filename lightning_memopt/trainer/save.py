@@ -28,9 +28,8 @@ from lightning_memopt.device.random import random_state
 from lightning_memopt.device.relocation import Spill
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.errors import CheckpointError, ConfigurationError, listed
-from lightning_memopt.optim.parameters import parameter_names, weights_of
-from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded, with_full_tensors
-from lightning_memopt.parallel.tensor.placements import Placements
+from lightning_memopt.optim.parameters import parameter_names
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor, on_first_rank, with_full_tensors
 from lightning_memopt.parallel.zero.interface import Activity, Job, ShardedSave
 from lightning_memopt.session import Session
 from lightning_memopt.trainer import probing
@@ -193,13 +192,12 @@ class Saver:
             return job.model.state_dict()
         session.backend.serve_all_gathers(Activity.PAUSED)
         job.ranks.barrier(_SAVING)
-        with job.placements.full_views.local(state=True):
-            if self._writes_shards:  # the Parameters stand for themselves until `save`
-                entries = job.model.state_dict(keep_vars=True)
-                return {name: value.detach() if type(value) is Tensor else value for name, value in entries.items()}
-            backend = session.backend if self.run.is_open and session.backend.has_sharded_weights else trained.backend
-            with gathering(job) as gatherer:
-                return gatherer.state_dict(job.model, backend.saved_value)
+        if self._writes_shards:  # the Parameters stand for themselves until `save`
+            entries = job.model.state_dict(keep_vars=True)
+            return {name: value.detach() if type(value) is Tensor else value for name, value in entries.items()}
+        backend = session.backend if self.run.is_open and session.backend.has_sharded_weights else trained.backend
+        with gathering(job) as gatherer, job.placements.full_views():
+            return gatherer.state_dict(job.model, backend.saved_value)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
         """Returns None unless it is spread over ranks."""
@@ -221,14 +219,16 @@ class Saver:
             names = [parameter_names(job.model, optimizer) for optimizer in trainer.optimizers]
             lightning_format.note(checkpoint, parameter_names=names, **self._progress())
             if (session := self._trained or self.run.session).options.memory_budget:
-                sharding = {name: getattr(session.settings, name) for name in ("stage", "offload", "resident")}
+                sharding = {
+                    name: getattr(session.settings, name) for name in ("stage", "offload", "resident", "group_size")
+                }
                 lightning_format.note(checkpoint, sharding=sharding | {"budget": session.budget})
-        with job.placements.full_views.local(state=True):
-            if self._trainable_only:
-                frozen.leave_out(checkpoint, job.model, self._fingerprints, self.run.session.full_value)
-            if self._writes_shards:
-                self._write_shards(checkpoint, path)
-                return
+        if self._trainable_only:
+            with job.placements.full_views():
+                frozen.leave_out(checkpoint, job.model, self._fingerprints)
+        if self._writes_shards:
+            self._write_shards(checkpoint, path)
+            return
         if self.run.session.is_sharded or ranks.tensor.size > 1:
             with gathering(job) as gatherer:
                 checkpoint = gatherer.with_full_tensors(checkpoint)  # what hooks and callbacks have added
@@ -237,7 +237,7 @@ class Saver:
     def _progress(self) -> dict[str, Any]:
         run, job = self.run, self.run.session.job
         if not (self._fit and self._fit.progress):
-            return {"random_states": run.ranks.gather(random_state(job.device))[:: run.ranks.tensor.size]}
+            return {"random_states": run.ranks.gather_replicas(random_state(job.device))}
         is_spread = run.session.is_sharded or run.ranks.tensor.size > 1  # then the gradients go with the run
         has_gradients = run is self._fit and (run.is_open or not is_spread)
         with gathering(job) as gatherer:
@@ -253,18 +253,18 @@ class Saver:
     def _write_shards(self, checkpoint: dict[str, Any], url: Any) -> None:
         session, token = self._trained, self.run.ranks.gather(uuid.uuid4().hex)[0]
         assert session
-        with session.job.placements.full_views.local(state=True), self.run.session.job.placements.as_parts():
-            self._require_no_partial_weights(checkpoint["state_dict"])
-            files = session.backend.rank_files(ShardedSave(checkpoint, self.run.trainer.optimizers, token))
+        self._require_no_partial_weights(checkpoint["state_dict"])
+        files = session.backend.rank_files(ShardedSave(checkpoint, self.run.trainer.optimizers, token))
         self._writing.shards(files, url, later=self._is_later, merging=self._merges)
 
     def _require_no_partial_weights(self, state_dict: Mapping[str, Any]) -> None:
         job = self.run.session.job
+        with job.placements.full_views():
+            shapes = {name: each.shape for name, each in job.model.named_parameters() if job.placements.cut_of(each)}
         if computed := [
             name
-            for name, weight in job.model.named_parameters()
-            if type(value := state_dict.get(name)) is Tensor
-            and value.shape == weight.shape != job.placements.full_shape(weight)
+            for name, shape in shapes.items()
+            if type(value := state_dict.get(name)) is Tensor and value.shape != shape
         ]:
             raise CheckpointError(
                 f"A hook computed {listed(computed)} from tensor-parallel shards. In a sharded save, "
@@ -275,8 +275,8 @@ class Saver:
 class Gatherer:
     """Keeps full tensors on rank 0 as they arrive. A failure waits for the end, since other ranks keep sending."""
 
-    def __init__(self, spill: Spill, rank: int, placements: Placements) -> None:
-        self._spill, self._rank, self._placements = spill, rank, placements
+    def __init__(self, spill: Spill, rank: int) -> None:
+        self._spill, self._rank = spill, rank
         self.failure: CheckpointError | None = None
 
     def state_dict(self, model: nn.Module, value_of: Callable[[nn.Parameter], Tensor]) -> dict[str, Any]:
@@ -285,23 +285,19 @@ class Gatherer:
         for name, value in state_dict.items():
             if isinstance(value, nn.Parameter):
                 if value not in kept:
-                    kept[value] = self.keep(value, value_of(value))
+                    kept[value] = self.keep(value_of(value))
                 state_dict[name] = kept[value]
             elif isinstance(value, Tensor):
                 state_dict[name] = value.detach()
         return state_dict
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        def full(weight: Tensor, value: Any) -> Any:
-            if is_sharded(value):
-                return self.keep(weight, value.shard.flat_layout.on_first_rank(value.shard.local))
-            value = value.full_tensor() if isinstance(value, ShardedTensor) else value
-            is_split = isinstance(value, Tensor) and value.ndim and self._placements.of(weight)
-            return self.keep(weight, value) if is_split else value
+        def full(value: Any) -> Any:
+            return self.keep(on_first_rank(value)) if isinstance(value, ShardedTensor) else value
 
-        state_dict, weights = optimizer.state_dict(), weights_of(optimizer)
+        state_dict = optimizer.state_dict()
         state = {
-            position: mapped(entries, partial(full, weights[position])) if type(position) is int else entries
+            position: mapped(entries, full)
             for position, entries in sorted(
                 state_dict["state"].items(), key=lambda item: (type(item[0]) is not int, item[0])
             )
@@ -313,13 +309,12 @@ class Gatherer:
 
         def gather(tensor: ShardedTensor) -> Tensor:
             if (key := (tensor.shard, tensor.view_of_full)) not in kept:
-                kept[key] = self.keep(None, tensor.full_tensor())
+                kept[key] = self.keep(tensor.full_tensor())
             return kept[key]
 
         return with_full_tensors(value, gather)
 
-    def keep(self, weight: Tensor | None, part: Tensor) -> Tensor:
-        tensor = self._placements.joined(weight, part)
+    def keep(self, tensor: Tensor) -> Tensor:
         if self._rank == 0 and is_on_file(tensor):
             return tensor
         if self._rank == 0 and not self.failure:
@@ -332,10 +327,7 @@ class Gatherer:
 
 @contextmanager
 def gathering(job: Job) -> Iterator[Gatherer]:
-    scratch, ranks, placements = job.scratch, job.ranks, job.placements
-    gatherer = Gatherer(Spill(scratch, _IN_MEMORY), ranks.rank, placements)
-    with placements.full_views.local(state=True), placements.as_parts():
-        yield gatherer
-    with ranks.failing_together():
+    yield (gatherer := Gatherer(Spill(job.scratch, _IN_MEMORY), job.ranks.rank))
+    with job.ranks.failing_together():
         if gatherer.failure:
             raise gatherer.failure

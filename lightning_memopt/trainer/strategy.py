@@ -45,13 +45,15 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         chunked_loss: A vocabulary projection that feeds cross-entropy is computed in pieces, and never whole.
         zero_stage: Partitions optimizer state (1), also gradients (2), also weights (3). By default the lowest
             that the other options need.
+        zero_group_size: Shards within groups of so many data-parallel ranks, or within each `"node"`, and replicates
+            across the groups. By default all ranks are one group.
         zero_backend: What runs ZeRO. By default PyTorch does; DeepSpeed with a `deepspeed_config`, or for a stage
             that is set by hand under `bf16-true`.
         offload: Keeps optimizer state, or with `"all"` the weights too, in host memory.
         offload_path: A folder to offload to instead of host memory. Under a budget a CPU's activations may go there.
         tensor_parallel: How many ranks split each layer, as in Megatron. The rest of the parallelism is over data.
         tensor_parallel_plan: Name globs mapped to `"column"`, `"row"`, the sizes of a fused column's parts,
-            `"shared"` or `"divide"`. GPT-2, BART and Hugging Face models that declare a plan need none.
+            `"vocabulary"`, `"shared"` or `"divide"`. GPT-2, BART and Hugging Face models with a plan need none.
         memory_budget: The most that the process may take of a device, as `"6GiB"`, `"80%"` or bytes. The strategy
             measures the first step, chooses the fastest plan among the options left unset, and holds the run to it.
         sharded_checkpoints: Each rank writes its own shard into a folder, instead of rank 0 one ordinary file.
@@ -71,6 +73,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
         recompute: Literal["off", "selective", "layer", False] | None = None,
         chunked_loss: bool = True,
         zero_stage: Literal[0, 1, 2, 3] | None = None,
+        zero_group_size: int | Literal["node"] | None = None,
         zero_backend: Literal["deepspeed", "torch"] | None = None,
         offload: Literal["optimizer", "all"] | None = None,
         offload_path: PathLike | None = None,
@@ -89,6 +92,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
             recompute=recompute,
             chunked_loss=chunked_loss,
             zero_stage=zero_stage,
+            zero_group_size=zero_group_size,
             zero_backend=zero_backend,
             offload=offload,
             offload_path=offload_path,
@@ -167,7 +171,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Surrounds `configure_model`, and is a part of `trainer.init_module()`."""
         session = self._current.session if self._current else None
-        if session and session.shards_as_it_builds:
+        if session and session.settings.is_in_lockstep:
             spilling = None
         else:
             spilling = self._building(Path(session.job.scratch if session else ".").absolute())
@@ -325,6 +329,3 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
             load.optimizers(self._checkpoints.run, checkpoint)
         else:
             super().load_optimizer_state_dict(checkpoint)
-
-    def _full_shape(self, tensor: Tensor) -> torch.Size:
-        return self._run.session.job.placements.full_shape(tensor)

@@ -13,7 +13,7 @@ def test_a_shard_is_its_slice_of_every_part(dim, parts):
     pieces = whole.split([12 // sum(parts) * part for part in parts], dim)
     shards = [torch.cat([piece.chunk(2, dim)[rank] for piece in pieces], dim) for rank in range(2)]
     for rank, shard in enumerate(shards):
-        assert torch.equal(torch.cat(list(split.cut(InMemory(whole), rank, 2, "w").chunks(37))), shard.flatten())
+        assert torch.equal(torch.cat(list(split.cut(InMemory(whole), rank, 2).chunks(37))), shard.flatten())
     assert torch.equal(split.join([InMemory(shard) for shard in shards], "w").read(), whole)
 
 

@@ -89,7 +89,7 @@ def test_gloo_waits_for_a_slow_rank_longer_than_for_its_connection(ranks):
         with_device_backend()
         dist.barrier()
         with mock.patch.object(mesh, "_TIME_TO_CONNECT", timedelta(seconds=2)):
-            groups = mesh.mesh_of(*world(), 1, timedelta(seconds=60))
+            groups = mesh.mesh_of(world()[0], (1, 2, 1), timedelta(seconds=60))
         time.sleep(2.5 * world()[0])
         return groups.fallback, groups.world.sums([1])
 

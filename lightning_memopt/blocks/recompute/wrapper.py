@@ -20,7 +20,7 @@ from lightning_memopt._compat.torch import (
 from lightning_memopt.autograd.saved_tensors import can_hook_saved_tensors, count_as_saved, is_within_checkpoint
 from lightning_memopt.blocks.guard import MemoryGuard
 from lightning_memopt.blocks.huggingface import without_own_checkpointing
-from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, Inner, Usage
+from lightning_memopt.blocks.policy import BlockCall, BlockPolicy, Inner, Peers, Usage
 from lightning_memopt.blocks.recompute.replay import OTHER_VALUES, Mismatch, RecordedCall
 from lightning_memopt.blocks.rewind.snapshot import Snapshot
 from lightning_memopt.blocks.routing import Args, Forward, Kwargs
@@ -49,8 +49,10 @@ class Recompute:
         least_bytes: int = 0,
         context: Callable[[BlockPolicy], AbstractContextManager[Any]] = nullcontext,
         before_run: Callable[[], object] = bool,
+        peers: Peers | None = None,
     ) -> None:
         """A call that saves under `least_bytes` keeps them. The first run is within `context`, and so is the replay."""
+        self._collectives = partial(all_collectives_issued, peers and peers.process_group)  # peers replay together
         self.obstacle: str | None = None
         self.has_dropped = False
         self._name, self._block, self._is_required, self._least_bytes = name, block, is_required, least_bytes
@@ -87,7 +89,7 @@ class Recompute:
         """Begins a first run that `forward(*args, **kwargs)` will repeat, unless it is not to be recomputed."""
         if policy.recompute == "off" or self.obstacle:
             return None
-        collectives = all_collectives_issued() if policy.is_optional else []
+        collectives = self._collectives() if policy.is_optional else []
         weights = [weight for weight in self._block.parameters() if id(weight) not in self._written]
         # A write through `.data` shows only in the values, which are too costly to compare each time.
         suspects = [] if self._calls or is_compiled else weights
@@ -109,7 +111,7 @@ class Recompute:
             ]
             if any(version_of(tensor) != versions[id(tensor)] for tensor in inputs):
                 self.refuse("it overwrites one of its inputs", policy)
-            elif collectives and collectives != all_collectives_issued():
+            elif collectives and collectives != self._collectives():
                 self.refuse("it communicates with other ranks", policy)
             elif missed or snapshot.written_beyond():  # this call keeps its activations, and the next one copies these
                 self._written |= {id(weight): weight for weight in missed if weight.grad_fn is None}

@@ -67,7 +67,8 @@ class DeepSpeedCost(ShardingCost):
         moved = self._masters / hardware.accumulation * (2 + 2 * state.update.state) * bool(offload)
         moved += 3 * state.weights / hardware.ranks * (offload == "all")
         rate = hardware.rates.disk_bytes if hardware.disk else hardware.rates.host_bytes
-        return self._on_network(crossing + each_update * state.trainable / hardware.accumulation) + moved / rate
+        crossing += each_update * state.trainable / hardware.accumulation
+        return self._on_network(crossing, hardware.ranks) + moved / rate
 
     def host_bytes(self) -> int:
         state, ranks, (stage, offload, *_) = self.state, self.hardware.ranks, self.sharding

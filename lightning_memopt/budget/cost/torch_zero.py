@@ -13,6 +13,7 @@ _IMPORT = 24 << 20  # FSDP2, DTensor and DCP, on a CPU
 
 # How often the trained weights cross the network in a micro-batch, and once more in an update.
 _TRAFFIC = {1: (0, 3.0), 2: (1.6, 1.6), 3: (4.5, 0)}
+_BETWEEN_NODES = 2  # how much longer that takes than within one, at the least
 
 
 class TorchCost(ShardingCost):
@@ -21,9 +22,14 @@ class TorchCost(ShardingCost):
         return self.sharding.stage < 2 and not self.sharding.offload
 
     @property
+    def _ranks(self) -> int:
+        """Counts those that hold one copy between them."""
+        return self.hardware.group_ranks * self.sharding.is_grouped or self.hardware.ranks
+
+    @property
     def _shard(self) -> int:
         """Is this rank's shard of the trained weights. A rank that owns full tensors may have one more than others."""
-        state, ranks = self.state, self.hardware.ranks
+        state, ranks = self.state, self._ranks
         is_by_rows = not self.has_full_gradients and state.update.is_elementwise
         return (
             state.trainable // ranks
@@ -40,10 +46,10 @@ class TorchCost(ShardingCost):
         weights = state.weights
         if self.sharding.stage == 3:
             gathered = state.outside_blocks + state.largest_block * (1 if hardware.is_on_host else 2)
-            weights = gathered + on_device * state.weights // hardware.ranks
+            weights = gathered + on_device * state.weights // self._ranks
         # The gradients of the weights outside the blocks come first or last, and a bucket is copied to be sent.
         waiting = min(state.outside_blocks, state.trainable)
-        gradients = on_device * state.trainable // hardware.ranks + waiting
+        gradients = on_device * state.trainable // self._ranks + waiting
         return Footprint(weights, gradients, optimizer, 0, 2 * bucket + _IMPORT * hardware.is_on_host)
 
     def updating(self) -> Footprint:
@@ -65,7 +71,11 @@ class TorchCost(ShardingCost):
         state, hardware, stage = self.state, self.hardware, self.sharding.stage
         each_batch, each_update = _TRAFFIC[1 if self.has_full_gradients else max(stage, 2)]
         crossing = each_batch * (state.weights if stage == 3 else state.trainable)
-        return self._on_network(crossing + each_update * state.trainable / hardware.accumulation)
+        within = self._on_network(crossing + each_update * state.trainable / hardware.accumulation, self._ranks)
+        if not self.sharding.is_grouped:
+            return within * (_BETWEEN_NODES if hardware.group_ranks else 1)
+        shards = 2 * state.trainable / self._ranks / hardware.accumulation
+        return within + self._on_network(shards, hardware.ranks // self._ranks)
 
 
 class OffloadCost(TorchCost):
@@ -78,7 +88,7 @@ class OffloadCost(TorchCost):
     @property
     def _movable(self) -> Footprint:
         """Is what offload can take off this rank's device."""
-        state, ranks = self.state, self.hardware.ranks
+        state, ranks = self.state, self._ranks
         trainable = state.trainable - state.small_trainable
         weights = (state.weights - state.small) * self._streams_weights
         return Footprint(weights // ranks, trainable // ranks, int(state.update.state * trainable) // ranks)
@@ -106,7 +116,7 @@ class OffloadCost(TorchCost):
         """Returns what rests on the device with all offloaded."""
         state, least = self.state, super().resting()
         is_mapped = self.sharding.is_mapped(self.hardware)
-        staying = state.weights // self.hardware.ranks * (self.sharding.stage == 3 and not self._streams_weights)
+        staying = state.weights // self._ranks * (self.sharding.stage == 3 and not self._streams_weights)
         small = Footprint(state.small, state.small_trainable, int(state.update.state * state.small_trainable))
         if is_mapped:
             return replace(small, weights=staying or small.weights)
@@ -135,7 +145,7 @@ class OffloadCost(TorchCost):
         return gathering + moved * (1 - self._resident_share) / rate + _CALLS / hardware.rates.operators
 
     def host_bytes(self) -> int:
-        state, ranks, offloaded = self.state, self.hardware.ranks, 1 - self._resident_share
+        state, ranks, offloaded = self.state, self._ranks, 1 - self._resident_share
         largest = state.largest_weight // ranks
         shards = int(state.weights // ranks * offloaded) * (not self._streams_weights)
         updating = int((3 + state.update.state) * self._part("cpu")) + self._temporaries_in_parts("cpu")

@@ -52,7 +52,7 @@ class ShardingCost:
     def seconds(self) -> float:
         """Returns the time of a micro-batch's communication, with its fraction of the update's."""
         in_parts = UPDATES.index(self.sharding.update) / self.hardware.rates.operators  # so that it must earn its place
-        return self._on_network(2 * self.state.trainable / self.hardware.accumulation) + in_parts
+        return self._on_network(2 * self.state.trainable / self.hardware.accumulation, self.hardware.ranks) + in_parts
 
     def host_bytes(self) -> int:
         """Returns what a GPU's rank keeps in host memory, beyond what the process holds before the model is sharded."""
@@ -87,8 +87,8 @@ class ShardingCost:
         """A slice's first state is made apart, and then copied."""
         return int((self.state.update.temporaries + self.state.update.state) * self._part(device))
 
-    def _on_network(self, crossing: float) -> float:
-        ranks, rates = self.hardware.ranks, self.hardware.rates
+    def _on_network(self, crossing: float, ranks: int) -> float:
+        rates = self.hardware.rates
         return crossing * (
             (ranks - 1) / ranks / rates.collective_bytes + bool(self.sharding.stage) / rates.memory_bytes
         )

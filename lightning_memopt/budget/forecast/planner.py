@@ -42,9 +42,7 @@ class Forecaster:
         blocks: Mapping[str, nn.Module] | None = self._dry_run.blocks
         assert blocks is not None
         solutions = [solve([self._candidate(blocks, constraints, rows)], constraints, limit)]
-        # A block that gathers its weights or is split between ranks must run in step with theirs, and whole.
-        shardings = [each for each in constraints.shardings if not each.gathers(hardware)]
-        if not shardings or options.tensor_parallel > 1:
+        if not (shardings := [each for each in constraints.shardings if not each.is_in_lockstep]):
             return solutions[0]
         constraints = replace(constraints, shardings=shardings, hardware=replace(hardware, may_slice=True))
         floor = solve([Candidate.of_state_alone(0, constraints.state)], constraints, 0).peak

@@ -53,7 +53,11 @@ def shard(name: str, model: Model, rank: int, tp: int, hints: Hints) -> Bundle:
     """Returns what a tensor-parallel rank has of a weight of the merged `model`."""
     bundle = model[name]
     rule = hints.rule(name, bundle.weight.shape, names.known_rule(name, model)) if tp > 1 else None
-    return bundle.map(partial(rule.cut, rank=rank, size=tp, name=name)) if isinstance(rule, Split) else bundle
+    if not isinstance(rule, Split):
+        return bundle
+    if not rule.divides(bundle.weight.shape, tp):
+        raise CheckpointError(f"{name} of shape {list(bundle.weight.shape)} does not divide among {tp} ranks.")
+    return bundle.map(partial(rule.cut, rank=rank, size=tp))
 
 
 def _holders(parts: Sequence[Model]) -> dict[str, list[Model]]:

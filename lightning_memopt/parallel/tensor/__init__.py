@@ -1,1 +1,1 @@
-"""Placements layers over ranks, as Megatron does."""
+"""Splits layers over ranks, as Megatron does."""

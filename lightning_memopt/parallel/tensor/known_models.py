@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.tensor.rules import Rule, Style, targets
+from lightning_memopt.parallel.tensor.rules import Rule, Style, UndividedError, can_split_vocabulary, targets
 
 _COLUMN, _ROW, _DIVIDE = Rule(Style.COLUMN), Rule(Style.ROW), Rule(Style.DIVIDE)
 
@@ -49,6 +50,8 @@ def known_rules(model: nn.Module, size: int) -> dict[str, Rule]:
         own = _of_class(module)
         if _is_hugging_face(module, "PreTrainedModel") and module.tp_plan:
             own = dict(_declared(module)) or dict(_gated_mlps(module)) or dict(_projections(module, size))
+        if _is_hugging_face(module, "PreTrainedModel"):
+            own = own | dict.fromkeys(_vocabularies(module, size), Rule(Style.VOCABULARY))
         rules |= {f"{prefix}.{name}".lstrip("."): rule for name, rule in own.items()}
     for name in [name for name, rule in rules.items() if rule.style is Style.COLUMN]:
         prefix, _, child = name.rpartition(".")
@@ -91,10 +94,19 @@ def _declared(module: Any) -> Iterator[tuple[str, Rule]]:
             yield name, Rule(_STYLES[style])
 
 
+def _vocabularies(model: Any, size: int) -> list[str]:
+    """Returns the names of the token embedding and of the head."""
+    layers = [model.get_output_embeddings()]
+    with suppress(NotImplementedError):
+        layers.append(model.get_input_embeddings())
+    found = (each for each in model.named_modules() if each[1] in layers and can_split_vocabulary(each[1]))
+    return [name for name, layer in found if len(layer.weight) >= size]
+
+
 def _gated_mlps(model: nn.Module) -> Iterator[tuple[str, Rule]]:
     """Yields rules for the gated MLPs of a model whose plan names nothing but its vocabulary."""
     for prefix, module in model.named_modules():
-        owners = {name.rpartition(".")[0] for name, _ in module.named_parameters()}
+        owners = {name.partition(".")[0] for name, _ in module.named_parameters()}
         if owners == _GATED_MLP.keys():
             yield from ((f"{prefix}.{name}", rule) for name, rule in _GATED_MLP.items())
 
@@ -107,10 +119,7 @@ def _projections(model: nn.Module, size: int) -> Iterator[tuple[str, Rule]]:
 
 
 def _replicated_weights(model: Any) -> set[nn.Parameter]:
-    """Returns the weights that are not sharded, chiefly the vocabulary's.
-
-    The loss needs every logit, and the vocabulary's size need not divide.
-    """
+    """Returns the weights for which the declared plan does not count: chiefly embeddings and the head."""
     owners = [model.get_output_embeddings()]
     owners += [
         each for each in model.modules() if isinstance(each, nn.Embedding) or _is_hugging_face(each, _NEEDS_ALL_HEADS)
@@ -124,7 +133,4 @@ def _require_heads_divide(name: str, parent: nn.Module, child: str, size: int) -
     head = getattr(parent, "head_dim", None) or getattr(parent, "head_size", None)
     head = head and 3 * head if child == "query_key_value" else head
     if head and child.startswith(("q", "k", "v")) and width % head == 0 and width // head % size:
-        raise ConfigurationError(
-            f"tensor_parallel={size} does not divide the {width // head} attention heads of {name}. "
-            "Choose a size that does."
-        )
+        raise UndividedError(f"the {width // head} attention heads of {name}")

@@ -1,138 +1,147 @@
 """A model for the length of one tensor-parallel run. Its modules, names and parameter objects stay the same."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
-import torch
-from torch import nn
-from torch.optim import Optimizer
+from torch import Tensor, nn
 
-from lightning_memopt._compat.ddp import ignored_by_ddp
 from lightning_memopt._compat.scoped import attributes
+from lightning_memopt.blocks.block import BlockSetup
 from lightning_memopt.blocks.policy import Gathering
-from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.optim.hooks import around_update
-from lightning_memopt.optim.parameters import weight_names
-from lightning_memopt.optim.probe import why_not_elementwise
+from lightning_memopt.device.state_files import is_on_file
+from lightning_memopt.parallel.layout import TensorCut
 from lightning_memopt.parallel.mesh import Group
-from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.shard import ADVICE, DerivedShards
-from lightning_memopt.parallel.sharded_parameter import unwrapped
+from lightning_memopt.parallel.shard import ADVICE
 from lightning_memopt.parallel.tensor import operators
 from lightning_memopt.parallel.tensor.layers import SplitLayer
-from lightning_memopt.parallel.tensor.placements import Placements, holding
+from lightning_memopt.parallel.tensor.placements import Keep, holding, resize
 from lightning_memopt.parallel.tensor.plan import make_plan
+from lightning_memopt.parallel.tensor.plan_check import PlanCheck, Views
 from lightning_memopt.parallel.tensor.random import RandomStreams
-from lightning_memopt.parallel.tensor.replicas import GradientCheck, broadcast_model
+from lightning_memopt.parallel.tensor.replicas import GradientCheck, common_values
 from lightning_memopt.parallel.tensor.rules import Rule
+from lightning_memopt.parallel.tensor.vocabulary import VocabularyWeight
+from lightning_memopt.parallel.zero.interface import Job
 
 
 @contextmanager
-def as_one_rank(model: nn.Module, globs: Mapping[str, Rule] | None, size: int) -> Iterator[None]:
-    """Gives a model on the meta device the shapes and layers that it has on one of `size` ranks, for a trace."""
-    plan = make_plan(model, globs, size)
+def as_one_rank(model: nn.Module, globs: Mapping[str, Rule] | None, size: int, *, even: bool) -> Iterator[None]:
+    """Gives a model on the meta device the shapes and layers that it has on one of `size` ranks.
+
+    Only an `even` one can be traced. It keeps its vocabulary whole.
+    """
+    plan, group = make_plan(model, globs, size), Group(range(size), size - 1)
+    splits = {weight: split for weight, split in plan.splits.items() if not (even and weight in plan.vocabularies)}
     with ExitStack() as stack:
         for module, rule in plan.layers.items():
             stack.enter_context(SplitLayer(module, rule, -1, size).installed())
         for (module, name), count in plan.counts.items():
             stack.enter_context(attributes(module, **{name: count // size}))
-        stack.enter_context(holding({weight: weight.data for weight in plan.splits}))  # undoes the split
-        Placements(Group(range(size), 0), torch.device("meta")).split(plan.splits)
+        stack.enter_context(holding({weight: weight.data for weight in splits}))  # undoes the split
+        for weight, split in splits.items():
+            resize(weight, TensorCut(weight.shape, split, group, weight.device).cut(weight.data))
         yield
+
+
+def _unsharded(_: nn.Module) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 class SplitModel:
     """Build it, and call each method, on every rank."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        globs: Mapping[str, Rule] | None,
-        placements: Placements,
-        ranks: Ranks,
-        device: torch.device,
-    ) -> None:
-        group = ranks.tensor
+    def __init__(self, job: Job, globs: Mapping[str, Rule] | None, keep: Keep, *, even: bool) -> None:
+        """`keep` places this rank's part of a weight."""
+        model, ranks, group = job.model, job.ranks, job.ranks.tensor
         with ranks.failing_together():
-            self._plan = make_plan(model, globs, group.size)
-        self.streams = RandomStreams(device, group.rank)
-        self._placements, self._ranks, self._device = placements, ranks, device
+            self._plan = make_plan(model, globs, group.size, even=even)
+        self.streams = RandomStreams(job.device, group.rank)
+        self._model, self._placements, self._ranks = model, job.placements, ranks
         self.is_gathered = self._is_in_step = False
-        self._model = model
-        self._check: GradientCheck | None = None
         self._changes = ExitStack()
-        broadcast_model(model, ranks, device, self._plan.splits)
-        placements.split(self._plan.splits)
+        self._check: GradientCheck | None = None
+        for tensor, value in common_values(model, ranks, job.device, self._plan.splits):
+            if split := self._plan.splits.get(tensor):
+                job.placements.split(
+                    tensor, split, value, keep if is_on_file(tensor) else partial(Tensor.to, device=tensor.device)
+                )
+            elif value.data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(value)
         self._handle = self._changes.enter_context(operators.registered(group, self.streams))
         self._layers = [
-            SplitLayer(module, rule, self._handle, group.size, self._require_group)
+            SplitLayer(module, rule, self._handle, group.size, self._running)
             for module, rule in self._plan.layers.items()
         ]
         for layer in self._layers:
             self._changes.enter_context(layer.installed())
         for (module, name), count in self._plan.counts.items():
             self._changes.enter_context(attributes(module, **{name: count // group.size}))
+        self._sharding: Gathering = _unsharded
+        self._plan_check = PlanCheck(job, self._layers, self._comparing)
+        self._changes.enter_context(self._plan_check.installed())
         for weight in self._plan.shared:
             self._sum_gradient_of(weight)
-
-    def require_splittable(self, optimizers: Sequence[Optimizer], stepped_on: torch.device) -> None:
-        for optimizer in optimizers:
-            if reason := why_not_elementwise(optimizer, stepped_on, f"tensor_parallel={self._ranks.tensor.size}"):
-                raise ConfigurationError(
-                    f"{reason}. Use an element-wise optimizer such as AdamW or SGD, or set tensor_parallel=1."
-                )
-
-    def watch(self, optimizers: Sequence[Optimizer], *, is_fitting: bool) -> None:
-        """Has the optimizers step the shards, and checks the plan against the first backward pass."""
-        self._placements.full_views.optimizers = optimizers
-        for optimizer in optimizers:
-            self._changes.enter_context(
-                around_update(optimizer, partial(self._placements.full_views.local, state=True))
-            )
-        if is_fitting:
-            own = ignored_by_ddp(self._model).not_reduced
-            weights = ((name, each) for name, each in self._model.named_parameters() if each not in own)
-            replicated = {name: each for name, each in weights if each.requires_grad and not self._placements.of(each)}
-            self._check = GradientCheck(replicated, self._ranks)
+        if job.training.is_fitting:
+            own = job.ignored().not_reduced
+            weights = ((name, each) for name, each in model.named_parameters() if each not in own)
+            replicated = {
+                name: each for name, each in weights if each.requires_grad and not job.placements.cut_of(each)
+            }
+            self._check = GradientCheck(replicated, ranks)
             self._changes.callback(self._check.close)
 
-    def wrap(self, copies: DerivedShards) -> None:
-        """From now on the user's code sees full weights."""
-        self._placements.full_views.apply(self._placements.layouts(), weight_names(self._model), self._ranks, copies)
+    def wrap(self, setup: BlockSetup) -> BlockSetup:
+        """From now on the user's code sees full weights. Returns the setup under which blocks see their parts."""
+        sharding = self._sharding = setup.gathering or _unsharded
 
-    def close(self, *, in_step: bool) -> None:
+        @contextmanager
+        def gathering(block: nn.Module) -> Iterator[None]:
+            with self._running(block), sharding(block):
+                yield
+
+        for shard in self._placements.wrap(dict.fromkeys(self._plan.vocabularies, VocabularyWeight)).values():
+            if isinstance(shard, VocabularyWeight):
+                shard.handle, shard.require_group = self._handle, self._require_group
+        return replace(setup, gathering=gathering, examine=self._plan_check.examine)
+
+    def close(self, keep: Callable[[], Keep], *, in_step: bool) -> None:
         """Leaves an ordinary model, unless the ranks are no longer `in_step` and so cannot exchange their parts."""
         self.streams.forget()
         self._changes.close()
         if in_step:
-            self._placements.make_whole()
+            self._placements.make_whole(keep())
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
+    def gathered(self, keep: Keep) -> Iterator[None]:
         """Within this context it is the ordinary model, which a rank can run by itself."""
         with ExitStack() as stack:
             if not self.is_gathered:
                 self._ranks.barrier("Under tensor_parallel, `gathered_weights()`")
-                stack.enter_context(self._placements.full_views.local())
-                stack.enter_context(self._placements.gathered())
+                stack.enter_context(self._placements.gathered(keep))
                 stack.enter_context(attributes(self, is_gathered=True))
                 for layer in self._layers:
                     stack.enter_context(attributes(layer, is_split=False))
-                for (module, name), count in self._plan.counts.items():
-                    stack.enter_context(attributes(module, **{name: count}))
+                stack.enter_context(self._unsplit_counts())
             yield
 
-    def gathering(self, inner: Gathering | None) -> Gathering:
-        """Returns the context for a block to run in, where its layers see their shards."""
+    @contextmanager
+    def _unsplit_counts(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for (module, name), count in self._plan.counts.items():
+                stack.enter_context(attributes(module, **{name: count}))
+            yield
 
-        @contextmanager
-        def running(block: nn.Module) -> Iterator[None]:
-            self._require_group()
-            with unwrapped(block.parameters()), inner(block) if inner else nullcontext():
-                yield
+    @contextmanager
+    def _comparing(self, module: nn.Module) -> Iterator[Views]:
+        self._require_group()
+        with self.stepping(), self._sharding(module):
+            yield Views(self._unsplit_counts, partial(self._running, module))
 
-        return running
+    def _running(self, module: nn.Module) -> AbstractContextManager[None]:
+        self._require_group()
+        return self._placements.local(each for each in module.parameters() if each not in self._plan.vocabularies)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Says that the whole group runs the code within."""

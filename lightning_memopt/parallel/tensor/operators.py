@@ -13,10 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.library import custom_op
 
+from lightning_memopt.blocks.parity import TENSOR_PARALLEL
 from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.tensor.random import RandomStreams
-
-_NAMESPACE = "memopt_c10d"  # by its "c10d" the engine knows to leave these to PyTorch
 
 # An operator's arguments can only be tensors and numbers.
 _handles = itertools.count()
@@ -39,7 +38,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@custom_op(f"{_NAMESPACE}::all_reduce", mutates_args=())
+@custom_op(f"{TENSOR_PARALLEL}::all_reduce", mutates_args=())
 def all_reduce(tensor: Tensor, handle: int) -> Tensor:
     """Returns the sum over the group. It has no gradient."""
     result = _copy(tensor)
@@ -47,21 +46,28 @@ def all_reduce(tensor: Tensor, handle: int) -> Tensor:
     return result
 
 
-@custom_op(f"{_NAMESPACE}::begin_split", mutates_args=())
+@custom_op(f"{TENSOR_PARALLEL}::begin_split", mutates_args=())
 def begin_split(tensor: Tensor, handle: int) -> Tensor:
     """Returns a copy of the tensor, and switches to this rank's own random stream."""
     _streams[handle].use_own()
     return _copy(tensor)
 
 
-@custom_op(f"{_NAMESPACE}::end_split", mutates_args=())
+@custom_op(f"{TENSOR_PARALLEL}::pause_split", mutates_args=())
+def pause_split(tensor: Tensor, handle: int) -> Tensor:
+    """Returns a copy of the tensor, and switches to the shared random stream."""
+    _streams[handle].use_shared()
+    return _copy(tensor)
+
+
+@custom_op(f"{TENSOR_PARALLEL}::end_split", mutates_args=())
 def end_split(tensor: Tensor, handle: int) -> Tensor:
     """Returns the sum over the group, and switches to the shared random stream."""
     _streams[handle].use_shared()
     return all_reduce(tensor, handle)
 
 
-@custom_op(f"{_NAMESPACE}::gather", mutates_args=())
+@custom_op(f"{TENSOR_PARALLEL}::gather", mutates_args=())
 def gather(tensor: Tensor, handle: int, size: int) -> Tensor:
     """Returns the full tensor, with every rank's shard of the features side by side."""
     shards = [tensor.new_empty(tensor.shape) for _ in range(size)]
@@ -69,7 +75,7 @@ def gather(tensor: Tensor, handle: int, size: int) -> Tensor:
     return torch.cat(shards, -1)
 
 
-@custom_op(f"{_NAMESPACE}::scatter", mutates_args=())
+@custom_op(f"{TENSOR_PARALLEL}::scatter", mutates_args=())
 def scatter(tensor: Tensor, handle: int, size: int) -> Tensor:
     """Returns this rank's shard of the features."""
     return _copy(tensor.chunk(size, -1)[_groups[handle].rank])
@@ -79,9 +85,9 @@ def _keep_group(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.group = inputs[1:]
 
 
-for _operator in (all_reduce, begin_split, end_split):
+for _operator in (all_reduce, begin_split, pause_split, end_split):
     _operator.register_fake(lambda tensor, handle: tensor.new_empty(tensor.shape))
-for _operator in (begin_split, end_split):
+for _operator in (begin_split, pause_split, end_split):
     _operator.register_autograd(lambda ctx, gradient: (gradient, None))
 gather.register_fake(lambda tensor, handle, size: tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] * size))
 scatter.register_fake(lambda tensor, handle, size: tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] // size))

@@ -1,7 +1,7 @@
 """Keeps equal what the ranks of a tensor-parallel group each have a copy of: weights, batches and gradients."""
 
 import zlib
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat.ddp import ignored_by_ddp
 from lightning_memopt.checkpoint.tensors import raw_bytes
+from lightning_memopt.device.state_files import drop_pages, is_on_file
 from lightning_memopt.errors import ConfigurationError, listed
+from lightning_memopt.parallel.layout import start_broadcast
 from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.tensor.placements import marked_split
@@ -22,8 +24,10 @@ _SAMPLED = 64  # elements of each gradient
 _DEPTH = 6  # of containers in a batch
 
 
-def broadcast_model(model: nn.Module, ranks: Ranks, device: torch.device, split: Container[Tensor]) -> None:
-    """Gives all ranks the same initial weights and buffers. DDP and ZeRO do so only among data-parallel ranks."""
+def common_values(
+    model: nn.Module, ranks: Ranks, device: torch.device, split: Container[Tensor]
+) -> Iterator[tuple[Any, Tensor]]:
+    """Yields each weight and buffer with the first rank's value. DDP and ZeRO share it only among their own ranks."""
     own = ignored_by_ddp(model).not_broadcast
     to_split = [(name, weight) for name, weight in model.named_parameters() if weight in own and weight in split]
     differing = [name for name, weight in to_split if not is_same(weight, ranks.tensor)]
@@ -33,12 +37,12 @@ def broadcast_model(model: nn.Module, ranks: Ranks, device: torch.device, split:
             "tensor-parallel group would split it, and have different values. Initialize it by the rank in "
             "`trainer.distributed_sampler_kwargs`, or leave it out of `tensor_parallel_plan`."
         )
-    for tensor in (each for each in (*model.parameters(), *model.buffers()) if each not in own):
-        value = tensor.detach().to(device).contiguous()
-        group = ranks.data.process_group if marked_split(tensor) else None
-        dist.broadcast(value.view(-1).view(torch.uint8), group=group, group_src=0)
-        if value.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(value)
+    for tensor in (*model.parameters(), *model.buffers()):
+        value = tensor.detach().to(device, copy=is_on_file(tensor)).contiguous()
+        if tensor not in own:
+            start_broadcast(value, 0, ranks.data if marked_split(tensor) else ranks.world)()
+        yield tensor, value
+        drop_pages()
 
 
 def from_first(value: Any, group: Group) -> Any:

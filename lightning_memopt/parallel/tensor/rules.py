@@ -15,10 +15,21 @@ class Style(Enum):
     ROW = auto()  # each rank has some of the input features, and the results are summed
     SHARED = auto()  # replicated weights that act on sharded activations, so their gradients are all-reduced
     DIVIDE = auto()  # an integer attribute, such as a count of heads
+    VOCABULARY = auto()  # each rank has some rows of an embedding or a head
     # Only in the plans of Hugging Face:
     GATHERED_COLUMN = auto()  # a column whose output is all-gathered
     SCATTERED_ROW = auto()  # a row whose input is the full tensor
     SHARED_TAIL = auto()  # a replicated layer, the second of whose two outputs goes to every rank's heads
+    # Only within LoRA's layers:
+    COLUMN_DROPOUT = auto()  # of a column's input, with one mask for all ranks
+    ROW_DROPOUT = auto()  # of a row's input, with this rank's share of the mask that one device would draw
+
+
+DROPOUTS = (Style.COLUMN_DROPOUT, Style.ROW_DROPOUT)
+
+
+class UndividedError(ConfigurationError):
+    """Names what the size of the group does not divide."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,8 @@ class Rule:
     parts: tuple[int, ...] = (1,)  # the relative sizes of fused outputs
 
 
-_BY_NAME = {style.name.lower(): Rule(style) for style in (Style.COLUMN, Style.ROW, Style.SHARED, Style.DIVIDE)}
+_FOR_USERS = (Style.COLUMN, Style.ROW, Style.VOCABULARY, Style.SHARED, Style.DIVIDE)
+_BY_NAME = {style.name.lower(): Rule(style) for style in _FOR_USERS}
 
 
 def parse(plan: Any) -> dict[str, Rule]:
@@ -58,6 +70,13 @@ def targets(model: nn.Module) -> Iterator[tuple[str, Any]]:
         integers = ((name, value) for name, value in vars(module).items() if type(value) is int)
         for name, value in (*module.named_parameters(recurse=False), *integers):
             yield f"{prefix}.{name}".lstrip("."), value
+
+
+def can_split_vocabulary(target: Any) -> bool:
+    if isinstance(target, nn.Embedding) and (target.sparse or target.scale_grad_by_freq or target.max_norm is not None):
+        return False
+    weight = target.weight if isinstance(target, nn.Embedding | nn.Linear) else target
+    return type(weight) is nn.Parameter and weight.ndim == 2 and weight.is_floating_point()
 
 
 def is_transposed(module: nn.Module) -> bool:

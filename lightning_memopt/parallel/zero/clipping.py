@@ -1,5 +1,6 @@
 """Takes the norm of a gradient that is spread over ranks, and clips by it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 
@@ -8,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_memopt.parallel.layout import start_broadcast
-from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
+from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.sharded_tensor import is_sharded, local_of
 from lightning_memopt.parallel.zero.interface import Job
 from lightning_memopt.parallel.zero.lazy_scaling import UntouchedGradient
 
@@ -19,25 +20,19 @@ _NORM_CHUNK = 1 << 20
 def grad_norm(weights: Iterable[nn.Parameter], job: Job) -> Tensor:
     """Returns the 2-norm of the full gradient. As under DDP, that includes those of this rank's own weights."""
     ignored, weights = job.ignored().not_reduced, list(weights)
-    gradients = _gradients((each for each in weights if each not in ignored), job)
-    if job.ranks.tensor.size == 1 and not any(isinstance(each, ShardedTensor) for each in gradients):
-        norm = _norm(gradients)
-    else:
-        own = [each for each in gradients if isinstance(each, ShardedTensor) or job.ranks.data.rank == 0]
-        norm = norm_over_ranks([local_of(gradient).detach() for gradient in own], job.ranks, job.device)
+    with job.placements.full_views():
+        shared = _gradients(each for each in weights if each not in ignored)
+        own = _gradients(each for each in weights if each in ignored)
+    is_spread = job.ranks.tensor.size > 1 or any(map(is_sharded, shared))
+    norm = norm_over_ranks(shared, job.ranks.world, job.device, are_copies=True) if is_spread else _norm(shared)
     if not ignored:
         return norm
-    square = _norm(_gradients((each for each in weights if each in ignored), job)).to(job.device, torch.float64) ** 2
-    if job.ranks.tensor.size > 1:
-        dist.all_reduce(square, group=job.ranks.tensor.process_group)
-    return (norm.to(square) ** 2 + square).sqrt().to(norm.dtype)
+    return torch.hypot(norm, norm_over_ranks(own, job.ranks.tensor, job.device, are_copies=True).to(norm))
 
 
-def _gradients(weights: Iterable[nn.Parameter], job: Job) -> list[Tensor]:
-    """A weight that a tensor-parallel group replicates counts once."""
-    with job.placements.full_views.local():
-        gradients = [each.grad for each in weights if each.grad is not None and not job.placements.is_copy(each)]
-    return [each.known_norm if type(each) is UntouchedGradient else each for each in gradients]
+def _gradients(weights: Iterable[nn.Parameter]) -> list[Tensor]:
+    gradients = (each.grad for each in weights)
+    return [each.known_norm if type(each) is UntouchedGradient else each for each in gradients if each is not None]
 
 
 def _norm(gradients: Sequence[Tensor]) -> Tensor:
@@ -82,15 +77,19 @@ def share_overflow(job: Job) -> None:
     _scale(own if has_own else list(job.model.parameters()), torch.where(norm.isfinite(), 1.0, torch.nan))
 
 
-def norm_over_ranks(shards: Sequence[Tensor], ranks: Ranks, device: torch.device) -> Tensor:
-    """Returns the 2-norm of all ranks' shards together."""
-    values = [shard.coalesce().values() if shard.is_sparse else shard for shard in shards]
-    # In chunks: over a large tensor a CPU's float32 sum loses digits, and a float64 one needs a copy.
-    chunks = [chunk for each in values for chunk in (each.reshape(-1).split(_NORM_CHUNK) if each.is_cpu else [each])]
-    norms = [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in chunks]
+def norm_over_ranks(tensors: Sequence[Tensor], group: Group, device: torch.device, *, are_copies: bool) -> Tensor:
+    """Returns the 2-norm of all ranks' tensors together. The ordinary ones among them `are_copies`, or else shards."""
+    norms: dict[tuple[torch.device, int], list[Tensor]] = defaultdict(list)  # by place, and by how many ranks have each
+    for tensor in tensors:
+        copies = group.size // tensor.shard.layout.ranks if is_sharded(tensor) else group.size if are_copies else 1
+        values = tensor.coalesce().values() if tensor.is_sparse else local_of(tensor).detach()
+        # In chunks: over a large tensor a CPU's float32 sum loses digits, and a float64 one needs a copy.
+        for chunk in values.reshape(-1).split(_NORM_CHUNK) if values.is_cpu else [values]:
+            norm = torch.linalg.vector_norm(chunk, dtype=torch.promote_types(chunk.dtype, torch.float32))
+            norms[norm.device, copies].append(norm)
     square = torch.zeros((), dtype=torch.float64, device=device)
-    for place in {norm.device for norm in norms}:
-        square += torch.stack([norm for norm in norms if norm.device == place]).double().square().sum().to(device)
-    if ranks.size > 1:
-        dist.all_reduce(square)
+    for (_, copies), alike in norms.items():
+        square += torch.stack(alike).double().square().sum().to(device) / copies
+    if group.size > 1:
+        dist.all_reduce(square, group=group.process_group)
     return square.sqrt().to(torch.promote_types(torch.get_default_dtype(), torch.float32))

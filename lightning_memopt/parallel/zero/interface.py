@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.ddp import Ignored, ignored_by_ddp
 from lightning_memopt._compat.torch import broadcast_together
 from lightning_memopt.blocks.policy import Gathering
-from lightning_memopt.checkpoint.lazy import as_stored
 from lightning_memopt.checkpoint.rank_files import RankFiles
 from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.device.heap import Heap
@@ -24,8 +23,8 @@ from lightning_memopt.errors import CheckpointError, ConfigurationError, Notices
 from lightning_memopt.optim.parameters import load_states, weight_names
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shard import DerivedShards, is_placeholder
-from lightning_memopt.parallel.sharded_parameter import shard_of
-from lightning_memopt.parallel.sharded_tensor import is_sharded
+from lightning_memopt.parallel.sharded_parameter import own_data, own_grad, set_own_grad
+from lightning_memopt.parallel.sharded_tensor import is_sharded, on_first_rank
 from lightning_memopt.parallel.tensor.placements import Placements
 from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
 
@@ -116,6 +115,7 @@ class Backend:
 
     def __init__(self, settings: ZeroSettings, job: Job) -> None:
         self.settings, self.job = settings, job
+        self.mesh = job.ranks.mesh if settings.group_size else job.ranks.mesh.flattened()
         self.gathering: Gathering | None = None  # a context that a block must run in, also when it is recomputed
         self.has_sharded_weights = False
         self.offloaded_bytes = 0
@@ -151,9 +151,8 @@ class Backend:
         return Held()
 
     def saved_value(self, weight: nn.Parameter) -> Tensor:
-        """Returns what a checkpoint should hold of it. Only the first data-parallel rank need get the values."""
-        shard = shard_of(weight)
-        return shard.flat_layout.on_first_rank(shard.local) if shard else weight.detach()
+        """Returns what a checkpoint should hold of it. Only the first rank need get the values."""
+        return on_first_rank(weight.detach())
 
     def rank_files(self, save: ShardedSave) -> RankFiles:
         raise NotImplementedError
@@ -165,29 +164,29 @@ class Backend:
     def accumulated_gradients(self, weights: Sequence[nn.Parameter]) -> Iterator[tuple[nn.Parameter, Tensor]]:
         """Yields the mean over the ranks of each gradient that any has, between two batches of an optimizer step.
 
-        Only the first data-parallel rank need get the values.
+        Only the first rank need get the values.
         """
         data, device = self.job.ranks.data, self.job.device
-        are_there = self.job.ranks.world.highest([weight.grad is not None for weight in weights])
+        are_there = self.job.ranks.world.highest([own_grad(weight) is not None for weight in weights])
         for weight in (weight for weight, is_there in zip(weights, are_there, strict=True) if is_there):
-            gradient = weight.grad
-            if gradient is None or is_sharded(gradient):  # which is reduced already
-                own = torch.zeros(weight.shape, dtype=weight.dtype, device=device)
+            gradient = own_grad(weight)
+            if gradient is None or is_sharded(gradient):  # which is reduced already, within its group
+                own = torch.zeros(own_data(weight).shape, dtype=weight.dtype, device=device)
                 if gradient is not None:
-                    gradient.shard.layout.cut(own).copy_(gradient.shard.local)
+                    gradient.shard.layout.cut(own).copy_(gradient.shard.local).div_(self.mesh.replicate.size)
             else:
                 own = gradient.detach().to_dense()
                 own = own if data.size == 1 else own.to(device).contiguous() / data.size
             if data.size > 1:
                 dist.all_reduce(own, group=data.process_group)
-            yield weight, own
+            yield weight, self.job.placements.on_first_rank(weight, own)
 
     def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
         """Gives each rank the mean, to which its next batches add."""
         sparse = self.job.sparse_weights()
         for weight, saved in gradients.items():
-            gradient = torch.empty_like(weight).copy_(as_stored(saved).read())
-            weight.grad = gradient.to_sparse(1) if weight in sparse else gradient
+            gradient = torch.empty_like(own_data(weight)).copy_(self.job.placements.part_of(weight, saved))
+            set_own_grad(weight, gradient.to_sparse(1) if weight in sparse else gradient)
 
     def _sync_buffers(self, kind: StepKind, *, accumulating: bool) -> None:
         """Broadcasts them when DDP would: before a forward that follows a synchronized training step."""

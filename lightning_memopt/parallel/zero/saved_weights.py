@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat.torch import base_of
 from lightning_memopt.autograd.saved_tensors import outer_hooks, saving_with
+from lightning_memopt.parallel.sharded_parameter import own_data
 
 
 class WeightSource(Protocol):
@@ -35,7 +36,7 @@ def saving_weights_by_reference(source: WeightSource) -> Iterator[None]:
         # A view as complex numbers, or a conjugate, is more than strides. It keeps the weight, which is seldom large.
         is_strided = not (tensor.is_conj() or tensor.is_neg())
         if is_strided and (viewed := source.viewed_by(tensor)) is not None and viewed.dtype == dtype:
-            offset -= viewed.storage_offset()
+            offset -= own_data(viewed).storage_offset()
             return lambda: (full := source.fetch(viewed)).as_strided(shape, strides, full.storage_offset() + offset)
         if (cast := _cast_weight(tensor, source)) is not None:
             return lambda: source.fetch(cast).to(dtype).as_strided(shape, strides, offset)

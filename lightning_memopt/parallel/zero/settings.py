@@ -20,10 +20,16 @@ class ZeroSettings:
     user_config: Mapping[str, Any] | None = None
     backend: str | None = None
     resident: int = 0  # bytes of the offloaded state that a memory budget keeps on the device all the same
+    group_size: int | str | None = None  # of the ranks that share one copy of the state. By default all do
 
     @property
     def shards_weights(self) -> bool:
         return self.stage == 3
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """DeepSpeed shards weights as they are built, and then needs all ranks to run the same modules in turn."""
+        return self.shards_weights and self.backend == "deepspeed"
 
     def offloads_weights(self, device: torch.device) -> bool:
         """On the PyTorch backend, FSDP2 takes a GPU's sharded weights to the host along with the optimizer."""

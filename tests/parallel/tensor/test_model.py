@@ -185,8 +185,8 @@ def tied_layers():
     return model
 
 
-def with_adafactor():
-    return Task(llama(), lambda model: torch.optim.Adafactor(model.parameters()))
+def with_lbfgs():
+    return Task(llama(), lambda model: torch.optim.LBFGS(model.parameters()))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def with_adafactor():
         (Stack, {"tensor_parallel_plan": {"*.upp": "column"}}, r"'\*.upp', which matches no module"),
         (Stack, {"tensor_parallel_plan": {"*.norm": "row"}}, "net.blocks.0.norm is a LayerNorm"),
         (tied_layers, {"tensor_parallel_plan": {"*.0.up": "column"}}, "0.up.weight, net.blocks.1.up.weight are one"),
-        (with_adafactor, {"stage": 0}, "Adafactor is not element-wise.*tensor_parallel=2"),
+        (with_lbfgs, {"stage": 0}, "LBFGS does not update each weight on its own, which tensor_parallel=2"),
         (
             attending,
             {"tensor_parallel_plan": {glob: how for glob, how in Attending.PLAN.items() if how != "shared"}},

@@ -149,7 +149,11 @@ class DeepSpeedBackend(Backend):
         self.optimizer.has_gradient = True
         if self.settings.stage > 1 and self.job.ranks.size > 1:
             self.optimizer.use.require_same_graph(loss, self.settings.stage)
-        with attributes(self.optimizer.use, is_expected=True), self._weights.collectively():
+        with (
+            attributes(self.optimizer.use, is_expected=True),
+            self._weights.collectively(),
+            self.job.placements.local(),
+        ):
             yield
 
     def _evaluate(self, step: Callable[[], Any]) -> Any:
@@ -213,14 +217,16 @@ class DeepSpeedBackend(Backend):
 
     def rank_files(self, save: ShardedSave) -> RankFiles:
         assert self._shards
-        if self.optimizer:
-            self.optimizer.adopt_changes()
-        return saving.rank_files(save, self._shards, self._weights, self.settings.stage, self.job)
+        with self.job.placements.as_parts(self.job.model.parameters()):
+            if self.optimizer:
+                self.optimizer.adopt_changes()
+            return saving.rank_files(save, self._shards, self._weights, self.settings.stage, self.job)
 
     def saved_value(self, weight: nn.Parameter) -> Tensor:
         """A 16-bit weight is saved as its float32 master, which `load_state_dict` rounds back."""
-        full = self._weights.full_value(weight)
-        return self._shards.precise(weight, full) if self._shards else full
+        with self.job.placements.as_parts([weight]):
+            part = self._weights.full_value(weight)
+        return self.job.placements.on_first_rank(weight, self._shards.precise(weight, part) if self._shards else part)
 
     def accumulated_gradients(self, weights: Sequence[nn.Parameter]) -> Iterator[tuple[nn.Parameter, Tensor]]:
         assert self.optimizer
@@ -237,11 +243,12 @@ class DeepSpeedBackend(Backend):
             load_state(optimizer, OptimizerState(saved.groups))
             self.optimizer.load_state(saved.state)
         if precise := {
-            weight: as_stored(weights[name])
+            weight: as_stored(self.job.placements.part_of(weight, weights[name]))
             for weight, name in self.optimizer.names.items()
             if name in weights and weights[name].dtype != weight.dtype and weights[name].shape == weight.shape
         }:
-            self.optimizer.update_masters(precise)
+            with self.job.placements.as_parts(self.job.model.parameters()):
+                self.optimizer.update_masters(precise)
 
 
 def _sizes(module: nn.Module) -> list[int]:

@@ -52,7 +52,7 @@ class ZeroOptimizer:
         self.shards = Shards(self.engine, self.names, job)
         self._shown: list[Any] = []
         self._earlier: dict[nn.Parameter, Tensor] = {}  # this rank's share of gradients that DeepSpeed does not have
-        self._copies = set(filter(job.placements.is_copy, job.model.parameters()))
+        self._copies = {each for each in self._trained if job.ranks.tensor.rank and not job.placements.cut_of(each)}
 
     def require_unchanged(self, optimizers: Sequence[Optimizer]) -> None:
         """DeepSpeed lays out the weights only once."""
@@ -82,10 +82,10 @@ class ZeroOptimizer:
         return ShardedGradient(shards, counted, self._job, loss_scale)
 
     def _reduced(self, *, of_all: bool) -> list[Tensor]:
-        if self.engine.stage == 1:  # ranks may have used different weights
-            for weight in self._trained:
+        with self._job.placements.local():
+            for weight in self._trained if self.engine.stage == 1 else ():  # ranks may have used different weights
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        shards = self.engine.reduce_gradients(of_all=of_all)
+            shards = self.engine.reduce_gradients(of_all=of_all)
         for weight, own in by_weight(shards, self.engine.partitions).items() if self._earlier else ():
             if weight in self._earlier:
                 own.add_(self._earlier.pop(weight).to(own))
@@ -99,12 +99,12 @@ class ZeroOptimizer:
             self.has_gradient, keep = False, self._job.host_room()
             views = by_weight(self._reduced(of_all=True), self.engine.partitions)
             self._earlier = {weight: keep(own) for weight, own in views.items()}
-            with self._weights.collectively():
+            with self._weights.collectively(), self._job.placements.local():
                 self.engine.step(apply=False)
         for weight in self._trained:
             own = self._earlier.get(weight, torch.zeros(0)).float()
-            layout = self.shards.layouts[weight]
-            yield weight, layout.on_first_rank(own if own.numel() else torch.zeros(layout.span[1] - layout.span[0]))
+            own = own if own.numel() else torch.zeros(self.shards.cuts[weight].local_shape.numel())
+            yield weight, self.shards.layouts[weight].on_first_rank(own)
 
     def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
         keep, layouts = self._job.host_room(), self.shards.layouts
@@ -113,8 +113,8 @@ class ZeroOptimizer:
         self.use.note_earlier(shares)
 
     def step(self, *, apply: bool) -> None:
-        self.adopt_changes()
-        with self._weights.collectively():
+        with self._weights.collectively(), self._job.placements.local():
+            self.adopt_changes()
             self.engine.step(apply=apply)
         self.has_stepped = True
         self._show_state()

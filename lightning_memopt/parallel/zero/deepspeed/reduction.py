@@ -47,7 +47,7 @@ class ShardedGradient:
             shard.mul_(factor)
 
     def _norm(self) -> Tensor:
-        return norm_over_ranks(self._counted, self._job.ranks, self._job.device)
+        return norm_over_ranks(self._counted, self._job.ranks.world, self._job.device, are_copies=False)
 
 
 def by_weight(shards: list[Tensor], partitions: Sequence[Partition]) -> dict[nn.Parameter, Tensor]:

@@ -46,7 +46,7 @@ def rank_files(save: ShardedSave, shards: Shards, weights: PartitionedWeights, s
         },
         tensor_rank=ranks.tensor.rank,
         tensor_size=ranks.tensor.size,
-        splits={name: split for weight, name in names.items() if (split := job.placements.of(weight))},
+        splits={name: cut.split for weight, name in names.items() if (cut := job.placements.cut_of(weight))},
     )
     with ranks.failing_together():
         return deepspeed_writer.rank_files(checkpoint, shard)

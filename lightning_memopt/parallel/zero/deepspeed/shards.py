@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat.deepspeed import Slice, ZeroEngine
 from lightning_memopt.checkpoint.formats.deepspeed_writer import FlatPartition
-from lightning_memopt.checkpoint.lazy import as_stored
+from lightning_memopt.checkpoint.lazy import LazyTensor
 from lightning_memopt.checkpoint.tensors import StoredTensor
 from lightning_memopt.errors import ConfigurationError, listed
-from lightning_memopt.parallel.layout import FlatLayout
+from lightning_memopt.parallel.layout import FlatCut, Layout
 from lightning_memopt.parallel.shard import Shard
-from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded
+from lightning_memopt.parallel.sharded_tensor import ShardedTensor, is_sharded, with_full_tensors
 from lightning_memopt.parallel.zero.interface import Job
 
 Contents = tuple[Tensor, dict[str, Any]]  # master weights, and the optimizer's state for them
@@ -51,10 +51,11 @@ class Shards:
             each.parameter: (index, each) for index, one in enumerate(self.partitions) for each in one.slices
         }
         spans = job.ranks.data.gather([(each.start, each.stop) for _, each in self._places.values()])
-        self.layouts = {
-            weight: FlatLayout(weight.shape, own, job.ranks.data, job.device)
+        self.cuts = {
+            weight: FlatCut(weight.shape, own, job.ranks.data, job.device)
             for weight, own in zip(self._places, zip(*spans, strict=True), strict=True)
         }
+        self.layouts = {weight: Layout.of(job.placements.cut_of(weight), cut) for weight, cut in self.cuts.items()}
         self._tensors: dict[tuple[nn.Parameter, str], ShardedTensor] = {}
 
     def detach_from_engine(self) -> None:
@@ -84,7 +85,7 @@ class Shards:
         if not self._is_more_precise or weight not in self._places:
             return full
         index, own = self._places[weight]
-        return refined(full, self.layouts[weight].on_first_rank(own.within(self._read(index)[0])))
+        return refined(full, self.cuts[weight].gather(own.within(self._read(index)[0]), 0))
 
     def flat_partitions(self) -> list[FlatPartition]:
         """Returns them as a sharded checkpoint stores them. After `fit` the model's weights are what counts."""
@@ -144,8 +145,8 @@ class Shards:
             if is_sharded(value := entry.get(key)) and value.shard.layout == self.layouts[each.parameter]:
                 each.within(flat).copy_(value.shard.local)
             elif value is not None:
-                full = value.full_tensor() if isinstance(value, ShardedTensor) else value
-                each.within(flat).copy_(as_stored(full).read_flat(each.start, each.stop))
+                full = LazyTensor(value) if isinstance(value, StoredTensor) else with_full_tensors(value)
+                each.within(flat).copy_(self.layouts[each.parameter].cut(full))
         return flat
 
     def _read(self, index: int) -> Contents:

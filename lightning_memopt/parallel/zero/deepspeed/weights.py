@@ -15,7 +15,7 @@ from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import version_of
 from lightning_memopt.device import device_of, heap
 from lightning_memopt.errors import ConfigurationError
-from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
+from lightning_memopt.parallel.layout import FlatCut, Layout, start_broadcast
 from lightning_memopt.parallel.shard import ADVICE
 from lightning_memopt.parallel.sharded_parameter import WeightShard
 from lightning_memopt.parallel.zero.interface import Job
@@ -60,8 +60,7 @@ class _Partitioned(WeightShard):
 
     @property
     def local(self) -> Tensor:
-        start, stop = self.flat_layout.span
-        return deepspeed.partition_of(self.weight)[: stop - start]
+        return deepspeed.partition_of(self.weight)[: self.layout.cuts[0].local_shape.numel()]
 
     def read(self, *, to_write: bool = False) -> Tensor:
         if self.full is not None:
@@ -81,7 +80,7 @@ class _Partitioned(WeightShard):
     def cut(self, full: Tensor) -> Tensor:
         if self.owner.is_building:  # ranks may be seeded differently
             full = full.to(self.weight.device, copy=True)
-            start_broadcast(full, 0, self.layout.group)()
+            start_broadcast(full, 0, self.ranks.data)()
         return super().cut(full)
 
     def note_change(self) -> None:
@@ -96,7 +95,7 @@ class _Partitioned(WeightShard):
 
 
 class PartitionedWeights:
-    """FullViews each weight whenever DeepSpeed releases it, and keeps what was written to it while it was full."""
+    """Wraps each weight whenever DeepSpeed releases it, and keeps what was written to it while it was full."""
 
     def __init__(self, job: Job, *, is_on_disk: bool) -> None:
         self.is_building = False
@@ -117,7 +116,7 @@ class PartitionedWeights:
                     (min(rank * size, shape.numel()), min((rank + 1) * size, shape.numel()))
                     for rank in range(group.size)
                 )
-                layout = FlatLayout(shape, spans, group, job.device)
+                layout = Layout.of(FlatCut(shape, spans, group, job.device))
                 self.shards[weight] = shard = _Partitioned(weight, torch.empty(0), layout, name, job.ranks, job.copies)
                 shard.owner = self
                 deepspeed.intercept(

@@ -1,8 +1,7 @@
 """One run under ZeRO on PyTorch's own engines, from sharding the model to giving it back."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -13,29 +12,26 @@ from torch.optim import Optimizer
 from lightning_memopt._compat.ddp import Ignored, ignored_by_ddp
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.checkpoint.rank_files import RankFiles
-from lightning_memopt.checkpoint.state import OptimizerState
 from lightning_memopt.device import device_of, heap
 from lightning_memopt.device.relocation import Spill
-from lightning_memopt.optim.hooks import around_update
-from lightning_memopt.optim.parameters import load_state, weight_names
-from lightning_memopt.optim.probe import is_per_parameter
-from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
-from lightning_memopt.parallel.sharded_parameter import WeightShard, shard_of
+from lightning_memopt.optim.parameters import weight_names
+from lightning_memopt.parallel.layout import FlatCut, Layout, start_broadcast
+from lightning_memopt.parallel.sharded_parameter import WeightShard, own_data, shard_of
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor
 from lightning_memopt.parallel.zero.clipping import share_overflow
-from lightning_memopt.parallel.zero.interface import Activity, Backend, Held, Job, ShardedSave, StepKind
+from lightning_memopt.parallel.zero.interface import Activity, Held, Job, ShardedSave, StepKind
 from lightning_memopt.parallel.zero.saved_weights import saving_weights_by_reference
 from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.parallel.zero.torch import saving
 from lightning_memopt.parallel.zero.torch.buckets import Bucket, ReplicatedBucket, in_buckets
 from lightning_memopt.parallel.zero.torch.fsdp import Fsdp, ShardedBucket, can_shard
 from lightning_memopt.parallel.zero.torch.optimizer import ShardedOptimizer
-from lightning_memopt.parallel.zero.torch.placement import OffloadPlacement
 from lightning_memopt.parallel.zero.torch.reducer import Reducer
+from lightning_memopt.parallel.zero.torch.step import ShardedStepBackend
 from lightning_memopt.parallel.zero.torch.weights import ShardedWeights
 
 
-class TorchBackend(Backend):
+class TorchBackend(ShardedStepBackend):
     """Treats a weight that FSDP2 cannot take, or that is added during the run, as stage 1 does.
 
     One that DDP is told to ignore stays full and on the device, and each rank steps its own.
@@ -47,20 +43,16 @@ class TorchBackend(Backend):
     def __init__(self, settings: ZeroSettings, job: Job) -> None:
         super().__init__(settings, job)
         self._is_needed = job.ranks.data.size > 1 or settings.offload is not None  # else there is nothing to shard
-        self._placement = OffloadPlacement(settings, job.device, job.ranks.data.size)
         self._fsdp: Fsdp | None = None
         self._weights: ShardedWeights | None = None  # at stage 3
         self._buckets: list[Bucket] = []
-        self._sharded: dict[nn.Parameter, ShardedBucket] = {}
         self._known: set[nn.Parameter] = set()
         self._reducer = Reducer(
-            job.ranks.data, self._before_reducing, lambda: self._fsdp.finish_reductions() if self._fsdp else None
+            self.mesh, self._before_reducing, lambda: self._fsdp.finish_reductions() if self._fsdp else None
         )
-        self._optimizers: dict[Optimizer, ShardedOptimizer | None] = {}
-        self._owners: dict[nn.Parameter, int] = {}
         self._copies: list[WeightShard] = []
         self._running: Sequence[nn.Parameter] = ()
-        self._hooks, self._until_backward = ExitStack(), ExitStack()
+        self._until_backward = ExitStack()
         self._is_mixed = job.training.precision.endswith("-mixed")
         self._is_gathered = False
 
@@ -78,7 +70,7 @@ class TorchBackend(Backend):
         if self._weights or (self._is_mixed and not device_of(job.device).is_asynchronous):
             self.gathering = self._running_block
         self.follow(optimizers)
-        for average in averages if job.ranks.tensor.size == 1 else ():
+        for average in averages:
             self._shard_average(average)
         self.has_sharded_weights = bool(self._weights or self._copies)
         heap.trim()
@@ -86,9 +78,9 @@ class TorchBackend(Backend):
     def _shard_with_fsdp(self, blocks: Sequence[nn.Module]) -> None:
         job, names = self.job, weight_names(self.job.model)
         self._hooks.enter_context(job.process_group())
-        fsdp = self._fsdp = Fsdp(job, self._placement, self.settings.offloads_weights(job.device))
+        fsdp = self._fsdp = Fsdp(job, self.mesh, self._placement, self.settings.offloads_weights(job.device))
         if self.settings.shards_weights:
-            self._weights = ShardedWeights(job, prefetches=device_of(job.device).is_asynchronous)
+            self._weights = ShardedWeights(job, self.mesh.shard, prefetches=device_of(job.device).is_asynchronous)
 
         def bucket_of(weights: list[nn.Parameter]) -> ShardedBucket:
             self._buckets.append(bucket := ShardedBucket(weights, names, fsdp))
@@ -127,41 +119,20 @@ class TorchBackend(Backend):
         alone = [[weight] for weight in new if weight in self._reducer.sparse]
         together = in_buckets(weight for weight in new if weight not in self._reducer.sparse)
         self._buckets[:0] = [ReplicatedBucket(weights, job.ranks.data) for weights in (*alone, *together)]
-        for optimizer in optimizers if self._is_needed else ():
-            if optimizer not in self._optimizers:
-                self._optimizers[optimizer] = self._take_over(optimizer)
-
-    def _take_over(self, optimizer: Optimizer) -> ShardedOptimizer | None:
-        if not self._is_per_parameter(optimizer):
-            return None
-        sharded = ShardedOptimizer(optimizer, self.job, self._sharded, self._owners, self._placement)
-        sharded.shard_state()
-        self._hooks.enter_context(around_update(optimizer, self._update_context(optimizer, sharded)))
-        return sharded
-
-    def _update_context(
-        self, optimizer: Optimizer, sharded: ShardedOptimizer
-    ) -> Callable[[], AbstractContextManager[None]]:
-        return partial(self._updating, sharded)
-
-    def _is_per_parameter(self, optimizer: Optimizer) -> bool:
-        stepped_on = self.settings.optimizer_device(self.job.device)
-        if not (is_apart := all(self.job.ranks.gather(is_per_parameter(optimizer, stepped_on)))):
-            limit = (
-                f"{type(optimizer).__name__} does not update each weight on its own, so every rank runs all of its step"
-            )
-            self.limits.append(limit)
-            self.job.notices.say(limit, f"{limit}. That learns the same, but is slow and may keep its state unsharded.")
-        return is_apart
+        if self._is_needed or job.ranks.tensor.size > 1:
+            super().follow(optimizers)
 
     def _shard_average(self, average: nn.Module) -> None:
+        """Gives each copy the layout that its weight has at stage 3, so that their update needs no other rank."""
         job = self.job
         own = {each for module in average.modules() if job.ranks.size > 1 for each in ignored_by_ddp(module).tensors}
+        cuts = {f"module.{name}": job.placements.cut_of(weight) for name, weight in job.model.named_parameters()}
         for name, weight in average.named_parameters() if self._is_needed else ():
-            if can_shard(weight) and weight not in own:
-                start_broadcast(full := weight.detach().to(job.device), 0, job.ranks.data)()
-                layout = FlatLayout.by_rows(weight.shape, job.ranks.data, job.device)
-                local = layout.cut(full).to(weight.device, copy=True)
+            cut = cuts.get(name)
+            if can_shard(weight) and weight not in own and (not cut or cut.shape == weight.shape):
+                start_broadcast(full := weight.detach().to(job.device), 0, job.ranks.world)()
+                rows = FlatCut.by_rows(cut.local_shape if cut else weight.shape, self.mesh.shard, job.device)
+                local = (layout := Layout.of(cut, rows)).cut(full).to(weight.device, copy=True)
                 local = files.keep(local) if (files := self._placement.files) and local.is_cpu else local
                 self._copies.append(WeightShard(weight, local, layout, f"the average of {name}", job.ranks, job.copies))
                 self._copies[-1].drop_full(weight.device)
@@ -183,7 +154,7 @@ class TorchBackend(Backend):
         fsdp, self._fsdp, self._weights = self._fsdp, None, None
         self._buckets, self._copies, self.has_sharded_weights = [], [], False
         self._sharded.clear()
-        self._hooks.close()
+        super().close(in_step=in_step)
         if fsdp and in_step:
             fsdp.close()
 
@@ -211,7 +182,9 @@ class TorchBackend(Backend):
         buckets = [bucket for bucket in self._buckets if isinstance(bucket, ShardedBucket) or not accumulating]
         with (
             self._weights.stepping() if self._weights else nullcontext(),
-            self._reducer.reducing(loss, buckets) if self._is_needed and buckets else nullcontext(),
+            self._reducer.reducing(loss, buckets, is_last=not accumulating)
+            if self._is_needed and buckets
+            else nullcontext(),
         ):
             yield
         if self.job.training.precision == "16-mixed" and not accumulating:
@@ -256,7 +229,7 @@ class TorchBackend(Backend):
         return (weight for weight in self._running if not shard_of(weight))
 
     def fetch(self, weight: nn.Parameter) -> Tensor:
-        return self._weights.fetch(weight) if self._weights and weight in self._sharded else weight.detach()
+        return self._weights.fetch(weight) if self._weights and weight in self._sharded else own_data(weight)
 
     # Full weights
 
@@ -291,14 +264,11 @@ class TorchBackend(Backend):
     def rank_files(self, save: ShardedSave) -> RankFiles:
         return saving.rank_files(save, self.job, self.settings.stage)
 
-    def load_optimizers(self, states: Mapping[Optimizer, OptimizerState], weights: Mapping[str, Any]) -> None:
-        for optimizer, saved in states.items():
-            sharded.load(saved) if (sharded := self._optimizers.get(optimizer)) else load_state(optimizer, saved)
-
     def load_gradients(self, gradients: Mapping[nn.Parameter, Tensor]) -> None:
         super().load_gradients({weight: saved for weight, saved in gradients.items() if weight not in self._sharded})
         for weight in filter(self._sharded.__contains__, gradients):
-            self._reducer.publish(weight, self._sharded[weight].as_gradient(weight, gradients[weight]))
+            part = self.job.placements.part_of(weight, gradients[weight])
+            self._reducer.publish(weight, self._sharded[weight].as_gradient(weight, part))
 
 
 def _by_block(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:

@@ -1,6 +1,6 @@
 """Groups weights into buckets, each of which takes one collective to reduce or to gather."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,8 +17,11 @@ BUCKET_BYTES = 1 << 24  # unless one weight is larger
 class Bucket(Protocol):
     weights: list[nn.Parameter]
 
-    def start_reduction(self, gradients: Tensors, earlier: Mapping[nn.Parameter, Tensor]) -> None:
-        """Begins to average this rank's full `gradients`, which it empties, and to add them to `earlier` ones."""
+    def start_reduction(self, gradients: Tensors, earlier: Tensors, *, is_last: bool) -> None:
+        """Begins to average this rank's full `gradients`, which it empties, and to add them to `earlier` ones.
+
+        Only one that `is_last` before the update need cover all groups.
+        """
 
     def reduced(self) -> Tensors:
         """Returns what `.grad` should be for the weights of the latest reduction."""
@@ -42,10 +45,10 @@ class ReplicatedBucket:
     def __init__(self, weights: Sequence[nn.Parameter], group: Group) -> None:
         self.weights, self._group = list(weights), group
         self._results: Tensors = {}
-        self._earlier: Mapping[nn.Parameter, Tensor] = {}
+        self._earlier: Tensors = {}
         self._waits: list[Callable[[], Any]] = []
 
-    def start_reduction(self, gradients: Tensors, earlier: Mapping[nn.Parameter, Tensor]) -> None:
+    def start_reduction(self, gradients: Tensors, earlier: Tensors, *, is_last: bool) -> None:
         self._earlier = earlier
         if len(gradients) == 1:
             [(weight, gradient)] = gradients.items()

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.overrides import TorchFunctionMode
 
@@ -32,8 +31,10 @@ from lightning_memopt.device import device_of
 from lightning_memopt.device.pinning import pin_together
 from lightning_memopt.device.relocation import relocate
 from lightning_memopt.device.state_files import can_stream
-from lightning_memopt.parallel.layout import FlatLayout, start_broadcast
+from lightning_memopt.parallel.layout import FlatCut, Layout, start_broadcast
+from lightning_memopt.parallel.mesh import Mesh
 from lightning_memopt.parallel.shard import Shard
+from lightning_memopt.parallel.sharded_parameter import own_data
 from lightning_memopt.parallel.sharded_tensor import ShardedTensor, local_of
 from lightning_memopt.parallel.zero.interface import Job
 from lightning_memopt.parallel.zero.torch import gloo
@@ -70,12 +71,13 @@ class _OffloadingInto(TorchFunctionMode):
 class Fsdp:
     """Owns the buckets of one model, which share FSDP2's streams."""
 
-    def __init__(self, job: Job, placement: OffloadPlacement, offloads_weights: bool) -> None:
+    def __init__(self, job: Job, mesh: Mesh, placement: OffloadPlacement, offloads_weights: bool) -> None:
         FSDP.require()
-        self.job, self.placement = job, placement
+        self.job, self.mesh, self.placement = job, mesh, placement
+        self.crosses_groups = False  # whether the reduction that starts next does
         self._offloads_weights = offloads_weights
-        group: Any = job.ranks.data.process_group or dist.group.WORLD
-        self._mesh = DeviceMesh.from_group(group, job.device.type)
+        # FSDP2's own hybrid mode keeps what has not crossed the groups out of `.grad`, and out of a checkpoint.
+        self._mesh = mesh.device_mesh(job.device)["shard"]
         self._root = _BucketModule()
         self.pinned_shards: dict[nn.Parameter, torch.UntypedStorage] = {}
         self.pinned_gradients: dict[nn.Parameter, torch.UntypedStorage] = {}
@@ -87,7 +89,7 @@ class Fsdp:
             return
         offloaded = list(filter(self.placement.is_offloaded, weights))
         trained = [weight for weight in offloaded if weight.requires_grad and job.training.is_fitting]
-        ranks = job.ranks.data.size
+        ranks = self.mesh.shard.size
         try:
             storages = pin_together([each.nbytes // len(each) * -(-len(each) // ranks) for each in offloaded + trained])
         except OSError as error:
@@ -111,8 +113,14 @@ class Fsdp:
         if dist.get_backend() == "gloo":
             module.set_custom_all_gather(gloo.AllGather())
             module.set_custom_reduce_scatter(gloo.ReduceScatter())
+        if self.mesh.replicate.size > 1:
+            module.set_all_reduce_hook(self._average_over_replicas)
         self._root.add_module(f"bucket{len(list(self._root.children()))}", module)
         return module
+
+    def _average_over_replicas(self, shards: Tensor) -> None:
+        if self.crosses_groups:
+            dist.all_reduce(shards.div_(self.mesh.replicate.size), group=self.mesh.replicate.process_group)
 
     def start(self) -> None:
         """Follows the last `add`."""
@@ -138,7 +146,7 @@ class ShardedBucket:
     def __init__(self, weights: Sequence[nn.Parameter], names: Mapping[nn.Parameter, str], fsdp: Fsdp) -> None:
         job = fsdp.job
         self.weights, self._names, self._fsdp = list(weights), names, fsdp
-        self.layouts = {weight: FlatLayout.by_rows(weight.shape, job.ranks.data, job.device) for weight in weights}
+        self.cuts = {weight: FlatCut.by_rows(weight.shape, fsdp.mesh.shard, job.device) for weight in weights}
         self._strides = {weight: torch.empty_like(weight, device="meta").stride() for weight in weights}
         values = [weight.detach().to(job.device) for weight in weights]
         for wait in [start_broadcast(value, 0, job.ranks.data) for value in values]:
@@ -198,7 +206,7 @@ class ShardedBucket:
 
     def to_update(self, weight: nn.Parameter) -> Tensor:
         """Returns this rank's rows of a full weight, where the optimizer steps them."""
-        rows = self.layouts[weight].cut(weight.detach())
+        rows = self.cuts[weight].cut(weight.detach())
         return self.local(weight).copy_(rows) if self._is_offloaded and not rows.is_cpu else rows
 
     def publish(self, updated: Mapping[nn.Parameter, Tensor]) -> None:
@@ -213,9 +221,14 @@ class ShardedBucket:
 
     # Reducing
 
-    def start_reduction(self, gradients: Tensors, earlier: Mapping[nn.Parameter, Tensor]) -> None:
-        self._reducing, fresh = list(gradients), gradients.keys() - earlier.keys()
+    def start_reduction(self, gradients: Tensors, earlier: Tensors, *, is_last: bool) -> None:
+        mesh = self._fsdp.mesh
+        self._fsdp.crosses_groups = is_last and mesh.replicate.size > 1
         with torch.no_grad():
+            for weight in list(earlier) if self._fsdp.crosses_groups else ():  # so that it crosses with the rest
+                full = gradients[weight] = gradients[weight].contiguous()
+                self.cuts[weight].cut(full).add_(local_of(earlier.pop(weight)).to(full.device), alpha=mesh.shard.size)
+            self._reducing, fresh = list(gradients), gradients.keys() - earlier.keys()
             for weight in self._reducing:
                 self._unsharded[weight].grad = gradients.pop(weight).detach()
                 self._sharded[weight].grad = self._to_add_to(weight, earlier.get(weight))
@@ -248,9 +261,9 @@ class ShardedBucket:
     def as_gradient(self, weight: nn.Parameter, full: Tensor) -> Tensor:
         """Returns this rank's rows of a gradient that is reduced already, where a reduction would leave them."""
         files, like = self._fsdp.placement.files_for(weight), self._sharded[weight].to_local()
-        local = self.layouts[weight].cut(full).to(like.device, like.dtype, copy=True)
+        local = self.cuts[weight].cut(full).to(like.device, like.dtype, copy=True)
         return self._gradient(weight, files.copy_of(local) if files and can_stream(local) else local)
 
     def _gradient(self, weight: nn.Parameter, local: Tensor) -> Tensor:
         name = f"the gradient of {self._names[weight]}"
-        return ShardedTensor(Shard(local, self.layouts[weight], name, self._fsdp.job.ranks), weight)
+        return ShardedTensor(Shard(local, Layout.of(self.cuts[weight]), name, self._fsdp.job.ranks), own_data(weight))

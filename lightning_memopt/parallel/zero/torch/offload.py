@@ -11,6 +11,7 @@ from lightning_memopt._compat.torch import running_backward
 from lightning_memopt.device.state_files import StateFiles, can_stream, is_on_file, loading
 from lightning_memopt.optim.chunked_step import ChunkedStep
 from lightning_memopt.optim.probe import moments_of
+from lightning_memopt.parallel.sharded_parameter import own_data
 from lightning_memopt.parallel.zero.interface import Job
 from lightning_memopt.parallel.zero.settings import ZeroSettings
 from lightning_memopt.parallel.zero.torch.backend import TorchBackend
@@ -48,7 +49,7 @@ class OffloadBackend(TorchBackend):
         job, moments = self.job, self._placement.moments
         for weight in job.model.parameters():
             rows = len(weight) if weight.ndim else 1
-            own = weight.nbytes // max(rows, 1) * -(-rows // job.ranks.data.size)
+            own = weight.nbytes // max(rows, 1) * -(-rows // self.mesh.shard.size)
             if self.settings.offloads_weights(job.device) and (self._is_needed or not is_on_file(weight)):
                 yield own
             if weight.requires_grad and job.training.is_fitting:
@@ -89,7 +90,7 @@ class OffloadBackend(TorchBackend):
     @contextmanager
     def _running_block(self, block: nn.Module) -> Iterator[None]:
         if (first := next(block.parameters(), None)) is not None:
-            self._read_ahead(first, sum(weight.nbytes for weight in block.parameters()))
+            self._read_ahead(first, sum(own_data(weight).nbytes for weight in block.parameters()))
         with super()._running_block(block):
             yield
 

@@ -11,6 +11,7 @@ from lightning_memopt.device.footprint import MIB
 from lightning_memopt.device.relocation import to_files
 from lightning_memopt.device.state_files import StateFiles, can_stream, is_on_file
 from lightning_memopt.optim.chunked_step import StatePlacement
+from lightning_memopt.parallel.sharded_parameter import own_data
 from lightning_memopt.parallel.zero.lazy_scaling import UntouchedGradient
 from lightning_memopt.parallel.zero.settings import ZeroSettings
 
@@ -26,6 +27,7 @@ class OffloadPlacement(StatePlacement):
         self.resident: set[nn.Parameter] = set()
         self.room = settings.resident  # in bytes, for more resident weights
         self._settings, self._device, self._ranks = settings, device, ranks
+        self.offloads = settings.offload is not None
         self._expected: set[nn.Parameter] = set()
 
     def admit(self, weights: Sequence[nn.Parameter]) -> None:
@@ -40,7 +42,7 @@ class OffloadPlacement(StatePlacement):
         return int(weight.nbytes * copies) // self._ranks
 
     def is_offloaded(self, weight: nn.Parameter) -> bool:
-        return self._settings.offload is not None and weight not in self.resident
+        return self.offloads and weight not in self.resident
 
     def files_for(self, weight: nn.Parameter) -> StateFiles | None:
         return self.files if self.is_offloaded(weight) else None
@@ -97,6 +99,6 @@ def first_bytes(weights: Iterable[nn.Parameter], count: int) -> list[nn.Paramete
     for weight in weights:
         if count <= 0:
             break
-        count -= weight.nbytes * bool(taken)
+        count -= own_data(weight).nbytes * bool(taken)
         taken.append(weight)
     return taken

@@ -16,8 +16,10 @@ from lightning_memopt._compat.torch import active_saved_tensor_hooks, storage_id
 from lightning_memopt.autograd.saved_tensors import saving_with
 from lightning_memopt.device import heap
 from lightning_memopt.device.state_files import is_on_file
+from lightning_memopt.parallel.layout import Layout
+from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.shard import ADVICE
-from lightning_memopt.parallel.sharded_parameter import WeightShard
+from lightning_memopt.parallel.sharded_parameter import WeightShard, own_data
 from lightning_memopt.parallel.zero.interface import Activity, Job
 from lightning_memopt.parallel.zero.torch.buckets import Tensors
 from lightning_memopt.parallel.zero.torch.fsdp import ShardedBucket
@@ -55,11 +57,12 @@ class _FsdpShard(WeightShard):
 
 
 class ShardedWeights:
-    def __init__(self, job: Job, *, prefetches: bool) -> None:
+    def __init__(self, job: Job, ranks: Group, *, prefetches: bool) -> None:
         self.is_in_step = False  # so the other ranks serve its all-gathers
         self.shards: dict[nn.Parameter, _FsdpShard] = {}
-        self._job, self._prefetches = job, prefetches
+        self._job, self._ranks, self._prefetches = job, ranks, prefetches
         self._groups: dict[nn.Module, _Group] = {}
+        self._needed: dict[nn.Module, list[_Group]] = {job.model: []}
         self._by_address: dict[int, nn.Parameter] = {}
         self._latest: tuple[_Group, Tensors] | None = None
         self._recent: tuple[_Group | None, _Group | None] = (None, None)
@@ -70,11 +73,13 @@ class ShardedWeights:
     def add(self, module: nn.Module, buckets: Iterable[ShardedBucket], names: Mapping[nn.Parameter, str]) -> None:
         """Frees each bucket's full weights before it takes the next. The model stands for what is in no block."""
         job, group = self._job, self._groups.setdefault(module, _Group([]))
+        if module is job.model:
+            self._needed[module] = [group]
         for bucket in buckets:
             group.buckets = [*group.buckets, bucket]
-            for weight, layout in bucket.layouts.items():
+            for weight, cut in bucket.cuts.items():
                 shard = self.shards[weight] = _FsdpShard(
-                    weight, torch.empty(0), layout, names[weight], job.ranks, job.copies
+                    weight, torch.empty(0), Layout.of(cut), names[weight], job.ranks, job.copies
                 )
                 shard.group, shard.bucket, shard.owner = group, bucket, self
                 shard.drop_full(job.device)
@@ -84,10 +89,18 @@ class ShardedWeights:
 
     @contextmanager
     def using(self, module: nn.Module) -> Iterator[None]:
-        """Within this context the weights of a block, or the model's other ones, are ordinary Parameters."""
-        if (group := self._groups.get(module)) is None or group.is_full:
+        """Within this context the weights of a module, or for the model those in no block, are ordinary Parameters."""
+        if module not in self._needed:
+            own = {self.shards[weight].group for weight in module.parameters() if weight in self.shards}
+            self._needed[module] = [group for group in self._groups.values() if group in own]
+        with ExitStack() as stack:
+            for group in self._needed[module]:
+                if not group.is_full:
+                    stack.enter_context(self._using(group))
             yield
-            return
+
+    @contextmanager
+    def _using(self, group: _Group) -> Iterator[None]:
         self._set_full(group, self._fetch(group))
         # A checkpoint's replay would keep a frozen Parameter itself, which is empty again when its turn comes.
         hooks = active_saved_tensor_hooks() if torch.is_grad_enabled() else None
@@ -139,12 +152,12 @@ class ShardedWeights:
     def _set_full(self, group: _Group, values: Tensors) -> None:
         for shard in group.shards:
             shard.set_full(values[shard.weight])
-            self._by_address[shard.weight.untyped_storage().data_ptr()] = shard.weight
+            self._by_address[storage_id(own_data(shard.weight))] = shard.weight
         group.is_full = True
 
     def _drop_full(self, group: _Group) -> Tensors:
         """Keeps what was written to the weights. Nothing tells of a write through `.data`, so it copies them all."""
-        values = {shard.weight: shard.weight.data for shard in group.shards}
+        values = {shard.weight: own_data(shard.weight) for shard in group.shards}
         for shard in group.shards:
             self._job.require_values(shard.weight)
             shard.drop_full(self._job.device)
@@ -159,12 +172,12 @@ class ShardedWeights:
     def viewed_by(self, tensor: Tensor) -> nn.Parameter | None:
         weight = self._by_address.get(address := storage_id(tensor))
         # After `weight.data = ...` the old address is free, and an activation may get it.
-        is_viewed = weight is not None and weight.dtype == tensor.dtype and storage_id(weight) == address
+        is_viewed = weight is not None and weight.dtype == tensor.dtype and storage_id(own_data(weight)) == address
         return weight if is_viewed else None
 
     def fetch(self, weight: nn.Parameter) -> Tensor:
         group = self.shards[weight].group
-        return weight.detach() if group.is_full else self._fetch(group)[weight]
+        return own_data(weight) if group.is_full else self._fetch(group)[weight]
 
     # The all-gather schedule
 
@@ -201,7 +214,7 @@ class ShardedWeights:
     def _gather_wanted(self, activity: Activity, wanted: _Group | None = None) -> int:
         groups = self._groups.values()
         with torch.inference_mode(False):
-            busiest, is_stale, *votes = self._job.ranks.data.highest(
+            busiest, is_stale, *votes = self._ranks.highest(
                 [activity, self._is_prefetch_stale, *(group is wanted for group in groups)]
             )
         for group in (group for group, vote in zip(groups, votes, strict=True) if vote):

@@ -200,7 +200,7 @@ def test_channels_last(ranks):
 def test_prefetching_as_on_a_gpu(ranks):
     def check():
         usual = backend.ShardedWeights
-        backend.ShardedWeights = lambda job, prefetches: usual(job, prefetches=True)
+        backend.ShardedWeights = lambda *args, prefetches: usual(*args, prefetches=True)
         try:
             for build in (ByRank, Gan, lambda: Teaching("step"), lambda: Stack([Renormalizing(), Renormalizing()])):
                 like_ddp(build, layouts=[(3, None)])
