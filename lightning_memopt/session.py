@@ -36,10 +36,10 @@ from lightning_memopt.optim.parameters import weights_of
 from lightning_memopt.options import Options
 from lightning_memopt.parallel import meta
 from lightning_memopt.parallel.mesh import one_process_group
+from lightning_memopt.parallel.placements import Placements
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shard import DerivedShards
 from lightning_memopt.parallel.tensor.model import SplitModel
-from lightning_memopt.parallel.tensor.placements import Placements
 from lightning_memopt.parallel.tensor.vocabulary import vocabulary_shard
 from lightning_memopt.parallel.zero import selection
 from lightning_memopt.parallel.zero.deepspeed import config, support

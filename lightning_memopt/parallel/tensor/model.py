@@ -13,10 +13,10 @@ from lightning_memopt.blocks.policy import Gathering
 from lightning_memopt.device.state_files import is_on_file
 from lightning_memopt.parallel.layout import TensorCut
 from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.placements import Keep, holding, resize
 from lightning_memopt.parallel.shard import ADVICE
 from lightning_memopt.parallel.tensor import operators
 from lightning_memopt.parallel.tensor.layers import SplitLayer
-from lightning_memopt.parallel.tensor.placements import Keep, holding, resize
 from lightning_memopt.parallel.tensor.plan import make_plan
 from lightning_memopt.parallel.tensor.plan_check import PlanCheck, Views
 from lightning_memopt.parallel.tensor.random import RandomStreams

@@ -11,9 +11,9 @@ from torch import nn
 
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.errors import ConfigurationError, listed
+from lightning_memopt.parallel.placements import marked_split
 from lightning_memopt.parallel.tensor import lora
 from lightning_memopt.parallel.tensor.known_models import known_rules
-from lightning_memopt.parallel.tensor.placements import marked_split
 from lightning_memopt.parallel.tensor.rules import (
     DROPOUTS,
     Rule,

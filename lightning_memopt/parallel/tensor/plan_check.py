@@ -1,4 +1,4 @@
-"""Compares each kind of split block once with its unsplit self, on the first input that it gets.
+"""Compares each split block once with its unsplit self, on the first input that it gets.
 
 The unsplit self gathers no weight: each column's output is joined, and each row takes its share of the full input.
 """
@@ -46,8 +46,7 @@ class PlanCheck:
         self._job, self._group, self._comparing = job, job.ranks.tensor, comparing
         self._layers = {layer.module: layer for layer in layers}
         self._names = {module: name or type(module).__name__ for name, module in job.model.named_modules()}
-        self._pending: dict[nn.Module, Any] = {}  # the smallest modules that hold a column and a row, with their kinds
-        self._routes: dict[nn.Module, ExitStack] = {}
+        self._pending: dict[nn.Module, ExitStack] = {}  # the smallest modules that hold a column and a row
         self._find_pairs(job.model)
 
     def _find_pairs(self, module: nn.Module) -> set[Style]:
@@ -56,9 +55,7 @@ class PlanCheck:
         styles = own.union(*map(self._find_pairs, module.children()))
         if not ({Style.COLUMN, Style.ROW} <= styles and has_forward(module)):
             return styles
-        self._pending[module] = tuple(
-            (type(each), each in self._layers and self._layers[each].rule) for each in module.modules()
-        )
+        self._pending[module] = ExitStack()
         return styles - {Style.COLUMN}
 
     @contextmanager
@@ -70,20 +67,18 @@ class PlanCheck:
             return forward(*args, **kwargs)
 
         with ExitStack() as stack:
-            for module in self._pending:
-                self._routes[module] = stack.enter_context(ExitStack())
-                self._routes[module].enter_context(routed(module, partial(route, module)))
+            for module, routing in self._pending.items():
+                stack.enter_context(routing).enter_context(routed(module, partial(route, module)))
             yield
 
     def examine(self, block: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> None:
-        """Raises on every rank of the group if the block is of a new kind, and splitting changes what it computes."""
-        kinds = self._pending and {self._pending[each] for each in block.modules() if each in self._pending}
-        if not kinds or is_within_function_transform() or not all(each.is_split for each in self._layers.values()):
+        """Raises on every rank of the group if splitting changes what the block computes. Later calls cost nothing."""
+        new = self._pending and [module for module in block.modules() if module in self._pending]
+        if not new or is_within_function_transform() or not all(each.is_split for each in self._layers.values()):
             return
         with self._comparing(block) as views, unrouted(), torch.no_grad(), _unobserved(block):
-            for module in [module for module, kind in self._pending.items() if kind in kinds]:
-                del self._pending[module]
-                self._routes.pop(module).close()
+            for module in new:
+                self._pending.pop(module).close()
             difference = self._difference(block, forward, (args, kwargs), views)
         if difference := next(filter(None, self._group.gather(difference)), None):
             raise ConfigurationError(
@@ -133,7 +128,9 @@ class PlanCheck:
                 break
         if isinstance(expected, Exception):
             message = f"{self._names.get(block, 'A block')} could not be compared with its unsplit self"
-            self._job.notices.say(message, f"{message} ({summary(expected)}), so check its `tensor_parallel_plan`.")
+            self._job.notices.say(
+                ("plan", type(block)), f"{message} ({summary(expected)}), so check its `tensor_parallel_plan`."
+            )
             return None
         if isinstance(actual := run(views.split, split, dims), Exception):
             return f"it runs unsplit, and split it raises {summary(actual)}"

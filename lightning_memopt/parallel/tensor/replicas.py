@@ -17,8 +17,8 @@ from lightning_memopt.device.state_files import drop_pages, is_on_file
 from lightning_memopt.errors import ConfigurationError, listed
 from lightning_memopt.parallel.layout import start_broadcast
 from lightning_memopt.parallel.mesh import Group
+from lightning_memopt.parallel.placements import marked_split
 from lightning_memopt.parallel.ranks import Ranks
-from lightning_memopt.parallel.tensor.placements import marked_split
 
 _SAMPLED = 64  # elements of each gradient
 _DEPTH = 6  # of containers in a batch

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.parallel.layout import TensorCut
+from lightning_memopt.parallel.placements import SplitWeight
 from lightning_memopt.parallel.sharded_parameter import shard_of, unwrapped
 from lightning_memopt.parallel.tensor.operators import SumGradient, end_split
-from lightning_memopt.parallel.tensor.placements import SplitWeight
 
 
 class VocabularyWeight(SplitWeight):

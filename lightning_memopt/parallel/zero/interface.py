@@ -21,11 +21,11 @@ from lightning_memopt.device.heap import Heap
 from lightning_memopt.device.relocation import Spill
 from lightning_memopt.errors import CheckpointError, ConfigurationError, Notices
 from lightning_memopt.optim.parameters import load_states, weight_names
+from lightning_memopt.parallel.placements import Placements
 from lightning_memopt.parallel.ranks import Ranks
 from lightning_memopt.parallel.shard import DerivedShards, is_placeholder
 from lightning_memopt.parallel.sharded_parameter import own_data, own_grad, set_own_grad
 from lightning_memopt.parallel.sharded_tensor import is_sharded, on_first_rank
-from lightning_memopt.parallel.tensor.placements import Placements
 from lightning_memopt.parallel.zero.settings import Training, ZeroSettings
 
 StepKind = Literal["training", "evaluation", "prediction"]
