@@ -129,7 +129,7 @@ class PlanCheck:
         if isinstance(expected, Exception):
             message = f"{self._names.get(block, 'A block')} could not be compared with its unsplit self"
             self._job.notices.say(
-                ("plan", type(block)), f"{message} ({summary(expected)}), so check its `tensor_parallel_plan`."
+                f"plan of {type(block)}", f"{message} ({summary(expected)}), so check its `tensor_parallel_plan`."
             )
             return None
         if isinstance(actual := run(views.split, split, dims), Exception):
