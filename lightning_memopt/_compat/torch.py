@@ -867,8 +867,8 @@ def device_collectives_issued() -> list[int]:
     return collectives_issued(_device_groups())
 
 
-def all_collectives_issued(besides: Any = None) -> list[int]:
-    return collectives_issued([group for group in _process_groups() if group is not besides])
+def all_collectives_issued(*besides: Any) -> list[int]:
+    return collectives_issued([group for group in _process_groups() if group not in besides])
 
 
 def collectives_issued(groups: Sequence[Any]) -> list[int]:

@@ -70,6 +70,7 @@ def _sharding(ranks: int) -> Iterator[Check]:
         yield Check(f"sharding/zero{stage}", "sharding", own, alone, ranks)
         yield Check(f"sharding/zero{stage}-deepspeed", "sharding", own | on_deepspeed, deepspeed, ranks)
     yield Check("sharding/tensor-parallel", "sharding", {"tensor_parallel": 2}, alone, ranks)
+    yield Check("sharding/replicas", "sharding", {"zero_stage": 3, "zero_group_size": 1}, alone, ranks)
     yield Check("offload/optimizer", "sharding", {"zero_stage": 2, "offload": "optimizer"}, None, ranks)
     yield Check("offload/all", "sharding", {"offload": "all"}, None, ranks)
     yield Check("offload/all-deepspeed", "sharding", {"offload": "all", **on_deepspeed}, deepspeed, ranks)

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memopt._compat.scoped import attributes
-from lightning_memopt._compat.torch import flattened, forward_hook_tables, is_within_function_transform, tensors_in
+from lightning_memopt._compat.torch import (
+    all_collectives_issued,
+    flattened,
+    forward_hook_tables,
+    is_within_function_transform,
+    tensors_in,
+)
 from lightning_memopt.blocks.cuts import is_ordinary
 from lightning_memopt.blocks.discovery import has_forward
 from lightning_memopt.blocks.rewind.snapshot import Snapshot, is_equal
@@ -22,6 +28,7 @@ from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.device.failures import failed_allocation
 from lightning_memopt.errors import ConfigurationError, MemOptError, summary
 from lightning_memopt.parallel.layout import TensorCut
+from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.tensor.layers import SplitLayer
 from lightning_memopt.parallel.tensor.rules import Style
 from lightning_memopt.parallel.zero.interface import Job
@@ -50,13 +57,13 @@ class PlanCheck:
         self._find_pairs(job.model)
 
     def _find_pairs(self, module: nn.Module) -> set[Style]:
-        """Returns the styles within the module, without the columns that have found their row."""
+        """Returns the styles within the module, without the columns and rows that have found each other."""
         own = {layer.rule.style} if (layer := self._layers.get(module)) else set()
         styles = own.union(*map(self._find_pairs, module.children()))
         if not ({Style.COLUMN, Style.ROW} <= styles and has_forward(module)):
             return styles
         self._pending[module] = ExitStack()
-        return styles - {Style.COLUMN}
+        return styles - {Style.COLUMN, Style.ROW}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -122,10 +129,13 @@ class PlanCheck:
             differing.extend([f"the input of {self._names[layer.module]} differs"] * _differ(input, expected))
             return output
 
+        before = self._own_collectives()
         for dims in range(len(_ENOUGH), -1, -1):
             rows.clear()
             if not isinstance(expected := run(views.unsplit, unsplit, dims), Exception):
                 break
+        if before != self._own_collectives():  # it was written for the split, and has no unsplit self
+            return None
         if isinstance(expected, Exception):
             message = f"{self._names.get(block, 'A block')} could not be compared with its unsplit self"
             self._job.notices.say(
@@ -137,6 +147,11 @@ class PlanCheck:
         # A result of another shape is itself split, as the attention weights of this rank's heads are.
         pairs = (pair for pair in zip(actual, expected, strict=False) if pair[0].shape == pair[1].shape)
         return next(iter(differing), "its result differs" if any(_differ(*pair) for pair in pairs) else None)
+
+    def _own_collectives(self) -> list[int]:
+        """Counts those of the user's code."""
+        groups = [group for group in self._job.ranks.mesh if isinstance(group, Group) and group.process_group]
+        return all_collectives_issued(*(each for group in groups for each in (group.process_group, group.host_group)))
 
     def _joined(self, part: Tensor, parts: tuple[int, ...]) -> Tensor:
         shape = torch.Size([*part.shape[:-1], part.shape[-1] * self._group.size])

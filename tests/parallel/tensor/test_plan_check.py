@@ -3,6 +3,7 @@
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -100,6 +101,20 @@ def test_layers_that_the_step_calls_itself(ranks):
 
 def test_a_size_that_only_the_unsplit_block_has(ranks):
     refused(ranks, lambda: Stack([Mlp(lambda x: x * x.new_ones(32))]), "it runs unsplit, and split it raises")
+
+
+def test_a_block_that_communicates_by_itself_is_trusted(ranks):
+    def centered(x):
+        total = x.detach().sum(-1, keepdim=True)
+        if dist.is_initialized():
+            dist.all_reduce(total)
+        return x - total / 32
+
+    def build():
+        return Stack([Mlp(centered), Mlp()])
+
+    results = ranks.run(2, lambda: outcome(fit(build, tensor_parallel(0, tensor_parallel_plan=PLAN))))
+    assert_like_one_process(results, fit(build, "auto"))
 
 
 def test_a_right_plan_leaves_no_trace(ranks):
