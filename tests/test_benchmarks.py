@@ -30,6 +30,7 @@ TINY = {
     "gpu_loss": "--sequences 1",
     "growth": "--window 1 --lengths 32",
     "logits": "--width 16 --tokens 512 --steps 1 --uses cross-entropy",
+    "mesh": "tensor --layers 1 --width 128",
     "offload": "--families ResNet --steps 1",
     "report_cost": "--turns 1",
     "saving": "--layers 1 --saves 1 --budget 2GiB --rows 2 3 4 13",
@@ -62,8 +63,8 @@ def _published_models():
 @pytest.mark.usefixtures("_published_models")
 @pytest.mark.parametrize("name", TINY)
 def test_it_prints_a_table(name):
-    if (name == "gpu_loss") != IS_EMULATED:
-        pytest.skip("`gpu_loss` runs on the emulator, and the others on a CPU")
+    if (name in ("gpu_loss", "mesh")) != IS_EMULATED:
+        pytest.skip("`gpu_loss` and `mesh` run on the emulator, and the others on a CPU")
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-m", f"benchmarks.{name}", *TINY[name].split()]
     environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
