@@ -159,6 +159,11 @@ class Session:
         return self.settings.shards_weights or bool(self.settings.stage and self.job.training.is_fitting)
 
     @property
+    def is_spread(self) -> bool:
+        """Tells whether ranks hold different parts of the state, by ZeRO or by tensor parallelism."""
+        return self.is_sharded or self.job.ranks.tensor.size > 1
+
+    @property
     def _keeps_weights_apart(self) -> bool:
         """Tells whether the backend takes the full weights out of memory."""
         settings, job = self.settings, self.job
@@ -195,7 +200,7 @@ class Session:
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Comes before each batch, since hooks may unfreeze weights, add some, or replace an optimizer."""
-        for weight in self.job.model.parameters() if self.is_sharded or self.tensor else ():
+        for weight in self.job.model.parameters() if self.is_spread else ():
             self.job.require_values(weight)
         with self.job.placements.local():
             self.backend.follow(optimizers)

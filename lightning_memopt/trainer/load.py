@@ -73,7 +73,7 @@ def _read(
         is_archive = reader is torch_file.read and starts_with(location, ZIP_MAGIC)
         # The kernel refuses `torch.load` a mapping that is larger than the machine's memory.
         is_mapped = is_archive and is_local(location) and location.stat().st_size < psutil.virtual_memory().total
-        needs_all = not (run.session.is_sharded or run.session.budget or run.ranks.tensor.size > 1)
+        needs_all = not (run.session.is_spread or run.session.budget)
         is_fetched = is_archive and not is_local(location) and needs_all
         state = None if is_mapped or is_fetched else detection.open_checkpoint(location)
         checksums = verification.checksums_of_file(location) if is_mapped else state._checksums if state else ()
@@ -184,7 +184,7 @@ def optimizers(run: Run, checkpoint: Mapping[str, Any]) -> None:
 
 def _loads_as_it_is(run: Run, checkpoint: Mapping[str, Any]) -> bool:
     """Tells whether it is an ordinary file with the parameters in this run's order, and each rank needs all of it."""
-    if run.session.is_sharded or run.ranks.tensor.size > 1 or _is_lazy(checkpoint["state_dict"]):
+    if run.session.is_spread or _is_lazy(checkpoint["state_dict"]):
         return False
     live = [parameter_names(run.session.job.model, optimizer) for optimizer in run.trainer.optimizers]
     return lightning_format.own_section(checkpoint).get("parameter_names", live) == live

@@ -148,7 +148,7 @@ class Run:
             enter(lightning.around_closures(trainer, self.enforcement.surviving))
         if self._tensor:
             enter(self._tensor.adapting())
-        if session.is_sharded or self._tensor:
+        if session.is_spread:
             enter(self._routing_gradients())
             enter(callbacks.serving_full_weights(trainer, session))
         if session.deepspeed and session.deepspeed.optimizer:

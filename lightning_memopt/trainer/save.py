@@ -188,7 +188,7 @@ class Saver:
     def state_dict(self) -> dict[str, Any]:
         session = self.run.session
         job, trained = session.job, self._trained or session
-        if not (session.is_sharded or trained.is_sharded) and job.ranks.tensor.size == 1:
+        if not (session.is_spread or trained.is_spread):
             return job.model.state_dict()
         session.backend.serve_all_gathers(Activity.PAUSED)
         job.ranks.barrier(_SAVING)
@@ -201,7 +201,7 @@ class Saver:
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
         """Returns None unless it is spread over ranks."""
-        if not self._fit or not (self._fit.session.is_sharded or self._fit.ranks.tensor.size > 1):
+        if not (self._fit and self._fit.session.is_spread):
             return None
         if self._writes_shards:
             return optimizer.state_dict()
@@ -229,7 +229,7 @@ class Saver:
         if self._writes_shards:
             self._write_shards(checkpoint, path)
             return
-        if self.run.session.is_sharded or ranks.tensor.size > 1:
+        if self.run.session.is_spread:
             with gathering(job) as gatherer:
                 checkpoint = gatherer.with_full_tensors(checkpoint)  # what hooks and callbacks have added
         self._writing.file(checkpoint, path, storage_options, later=self._is_later)
@@ -238,8 +238,7 @@ class Saver:
         run, job = self.run, self.run.session.job
         if not (self._fit and self._fit.progress):
             return {"random_states": run.ranks.gather_replicas(random_state(job.device))}
-        is_spread = run.session.is_sharded or run.ranks.tensor.size > 1  # then the gradients go with the run
-        has_gradients = run is self._fit and (run.is_open or not is_spread)
+        has_gradients = run is self._fit and (run.is_open or not run.session.is_spread)  # those go with the run
         with gathering(job) as gatherer:
             return self._fit.progress.as_saved(gatherer.keep, has_gradients=has_gradients)
 

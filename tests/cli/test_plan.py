@@ -57,8 +57,15 @@ def test_without_a_budget_it_predicts_the_recipe_as_it_is(capsys):
     whole = figures(printed := capsys.readouterr().out)
     assert printed.endswith('strategy = MemOptStrategy(recompute="selective")\n')
     assert main(["plan", *GPUS, "trainer.devices=2", "strategy.tensor_parallel=2"]) == 0
-    blocks = 2 * (4 * 4096 * 4096 + 3 * 4096 * 11008) * 4 / 2**30
-    assert whole["weights"] - figures(capsys.readouterr().out)["weights"] == pytest.approx(blocks / 2, abs=0.02)
+    assert figures(capsys.readouterr().out)["weights"] == pytest.approx(whole["weights"] / 2, abs=0.02)
+
+
+def test_on_several_nodes_it_shards_within_each(capsys):
+    mesh = ["trainer.devices=8", "trainer.num_nodes=2", "strategy.tensor_parallel=2", "strategy.zero_stage=3"]
+    assert main(["plan", *GPUS, *mesh, "strategy.zero_group_size=node"]) == 0
+    parameters = int((printed := capsys.readouterr().out).split()[0].replace(",", ""))
+    assert figures(printed)["optimizer"] == pytest.approx(8 * parameters / 8 / 2**30, abs=0.01)
+    assert "ZeRO stage 3 within groups" in printed and 'zero_group_size="node"' in printed
 
 
 @pytest.mark.parametrize(
@@ -66,6 +73,7 @@ def test_without_a_budget_it_predicts_the_recipe_as_it_is(capsys):
     [
         pytest.param(["strategy.memory_budget=80%"], "a share of a GPU that is not here", marks=pytest.mark.cpu),
         (["strategy.memory_budget=1GiB", "data.batch_size=1"], "The smallest that fits is"),
+        (["trainer.devices=6", "strategy.zero_stage=3", "strategy.zero_group_size=4"], "Sizes that do: 1, 2, 3, 6"),
         (["strategy.memory_buget=1GiB"], "Did you mean `strategy.memory_budget`"),
         pytest.param(["trainer.devices=auto"], "Set `trainer.devices`", marks=pytest.mark.cpu),
     ],

@@ -88,11 +88,13 @@ def test_the_first_recipes_keep_a_constant_rate_and_export_nothing(recipe):
 
 @pytest.mark.slow
 @needs_two_devices
-def test_lora_under_zero_3_exports_the_merged_model_and_the_adapter_and_changes_no_base_weight(ranks):
+@pytest.mark.parametrize("option", ["zero_stage=3", "tensor_parallel=2"])
+@pytest.mark.exhaustive_but("zero_stage=3")
+def test_sharded_lora_exports_the_merged_model_and_the_adapter_and_changes_no_base_weight(ranks, option):
     base = build(composed("model=tiny").model).net.eval()
     base.save_pretrained("base")
     from_base = ["model=distilgpt2", "model.pretrained=base", "data.tokenizer=null", "data.validation_share=0.015"]
-    ranks.run(2, run, "lora_tiny", *ON_TEXT[:2], *from_base, "strategy.zero_stage=3", "trainer.devices=2")
+    ranks.run(2, run, "lora_tiny", *ON_TEXT[:2], *from_base, f"strategy.{option}", "trainer.devices=2")
 
     assert all("lora_" in name for name in torch.load("run/checkpoints/last.ckpt")["state_dict"])
     assert LoraCausalLM.load_from_checkpoint("run/checkpoints/last.ckpt")  # which compares the base's fingerprints
