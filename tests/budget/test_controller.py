@@ -272,20 +272,20 @@ def test_zero_is_chosen_without_disturbing_the_data(ranks, tmp_path):
     assert step == 8
 
 
-def one_rank_gets_a_long_batch(stage):
+def one_rank_gets_a_long_batch(options):
     batches = tokens([(8, 8), (8, 64 if world()[0] else 8)])
-    limit = 0.7 * peak_with(dropping, tokens([(8, 64)]), zero_stage=stage)
-    run = fit_like_plain(dropping, budget(limit, zero_stage=stage), batches)
+    limit = 0.7 * peak_with(dropping, tokens([(8, 64)]), **options)
+    run = fit_like_plain(dropping, budget(limit, **options), batches)
     return modes(run), run.notices
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.exhaustive_but("3")
-def test_ranks_that_gather_weights_get_the_same_plan(ranks, stage):
-    first, second = ranks.run(2, on_ranks, one_rank_gets_a_long_batch, stage)
-    assert first == second or not stage
-    assert set(second[0]) != {"off"}
-    assert first[1] == second[1] == []
+@pytest.mark.parametrize(("stage", "backend"), [(0, None), (3, "torch"), (3, "deepspeed")])
+@pytest.mark.exhaustive_but("3-torch")
+def test_a_rank_plans_for_its_own_batch_unless_deepspeed_gathers_the_weights(ranks, stage, backend):
+    short, long = ranks.run(2, on_ranks, one_rank_gets_a_long_batch, {"zero_stage": stage, "zero_backend": backend})
+    assert set(long[0]) != {"off"}
+    assert short[0] == (long[0] if backend == "deepspeed" else ["off"] * 4)
+    assert short[1] == long[1] == []
 
 
 def test_a_correction_on_one_rank_reaches_all(ranks):
