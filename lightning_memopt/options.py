@@ -179,7 +179,7 @@ def resolve(
     zero = _zero_settings(zero_stage, offload, _path("offload_path", offload_path), config, sharded_checkpoints)
     zero = replace(zero, backend=zero_backend, group_size=zero_group_size)
     if zero_group_size and not (zero.stage or (budget and zero_stage is None)):
-        raise ConfigurationError("`zero_group_size` has no effect by itself. Also set `zero_stage`, or a budget.")
+        raise ConfigurationError("`zero_group_size` has no effect without ZeRO. Set `zero_stage` to 1, 2 or 3.")
     if offload_path and not (zero.offload or budget):
         raise ConfigurationError('`offload_path` has no effect by itself. Also set offload="optimizer" or "all".')
     _check_tensor_parallel(tensor_parallel, zero)

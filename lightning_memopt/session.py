@@ -326,9 +326,9 @@ class Session:
     def _stepping(self) -> AbstractContextManager[None]:
         return self.tensor.stepping() if self.tensor else nullcontext()
 
-    def after_backward(self) -> None:
+    def after_backward(self, loss: Tensor) -> None:
         if self.tensor:
-            self.tensor.after_backward()
+            self.tensor.after_backward(loss)
         if self._loss:
             self._loss.compute_kept_gradients()
         # The engine keeps its memory for the next step, unless the update's temporaries would come on top.

@@ -372,6 +372,13 @@ def is_graph_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_in_custom_backward() -> bool:
+    """Whether an `autograd.Function`, such as a compiled graph, is computing gradients, and not recomputing."""
+    return not torch.is_grad_enabled() and isinstance(
+        torch._C._current_autograd_node(), torch.autograd.function.FunctionCtx
+    )
+
+
 def running_backward() -> str | None:
     """Returns the name of the autograd node that is running, if one is."""
     node = torch._C._current_autograd_node()

@@ -29,6 +29,7 @@ class SplitWeight(WeightShard):
 
     tensor_cut: TensorCut
     inner: WeightShard | None
+    is_local_in_backward = True
 
     def cover(self, cut: TensorCut) -> None:
         self.tensor_cut, self.inner = cut, shard_of(self.weight)

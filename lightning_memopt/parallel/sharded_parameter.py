@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import TensorWithoutData, only_inlined
+from lightning_memopt._compat.torch import TensorWithoutData, is_in_custom_backward, only_inlined, tensors_in
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.parallel.layout import Layout
 from lightning_memopt.parallel.ranks import Ranks
@@ -35,6 +35,8 @@ class WeightShard(Shard):
 
     A weight that both tensor parallelism and ZeRO cut has two, each wrapped by itself. Operators see the outer one.
     """
+
+    is_local_in_backward = False  # whether a backward that has saved the Parameter expects its own data
 
     def __init__(
         self, weight: nn.Parameter, local: Tensor, layout: Layout, name: str, ranks: Ranks, copies: DerivedShards
@@ -163,6 +165,11 @@ class _WrapperSubclass(nn.Parameter):
 
 @torch.compiler.disable
 def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if is_in_custom_backward():
+        shards = filter(None, map(shard_of, tensors_in((args, kwargs))))
+        if saved := [shard for shard in shards if shard.is_local_in_backward]:
+            with unwrapped(saved):
+                return function(*args, **kwargs)
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         return _access(function, getattr(function.__self__, "__name__", ""), *args)

@@ -279,7 +279,7 @@ class StrategyMixin(DataParallelCollectives, OnAnyDevices):
 
     def post_backward(self, closure_loss: Tensor) -> None:
         super().post_backward(closure_loss)
-        self._run.session.after_backward()
+        self._run.session.after_backward(closure_loss)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         return self._run.update(optimizer, closure, partial(super().optimizer_step, optimizer, model=model, **kwargs))

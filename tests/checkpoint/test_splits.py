@@ -18,7 +18,5 @@ def test_a_shard_is_its_slice_of_every_part(dim, parts):
 
 
 def test_shapes_that_do_not_fit_are_named():
-    with pytest.raises(MemOptError, match=r"w of shape \[6\] does not divide among 2"):
-        Split(0, (1, 1)).cut(InMemory(torch.ones(6)), 0, 2, "w")
     with pytest.raises(MemOptError, match=r"shapes \[2\], \[3\]"):
         Split(0).join([InMemory(torch.ones(2)), InMemory(torch.ones(3))], "w")

@@ -10,7 +10,7 @@ from torch import nn
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.tensor.rules import Rule, Style, UndividedError, can_split_vocabulary, targets
 
-_COLUMN, _ROW, _DIVIDE = Rule(Style.COLUMN), Rule(Style.ROW), Rule(Style.DIVIDE)
+_COLUMN, _ROW, _SHARED, _DIVIDE = map(Rule, (Style.COLUMN, Style.ROW, Style.SHARED, Style.DIVIDE))
 
 _STYLES = {
     "colwise": Style.COLUMN,
@@ -59,7 +59,8 @@ def known_rules(model: nn.Module, size: int) -> dict[str, Rule]:
         _require_heads_divide(name, parent, child, size)
         rules |= {f"{prefix}.{count}": _DIVIDE for count in _HEAD_COUNTS if type(vars(parent).get(count)) is int}
         if isinstance(getattr(parent, follower := _ACTS_ON_OUTPUT_OF.get(child, ""), None), nn.Module):
-            rules[f"{prefix}.{follower}"] = Rule(Style.SHARED)
+            is_by_head = getattr(getattr(getattr(parent, follower), "weight", None), "ndim", 1) == 2  # as Cohere's
+            rules |= {f"{prefix}.{follower}.weight": _COLUMN} if is_by_head else {f"{prefix}.{follower}": _SHARED}
     return rules
 
 

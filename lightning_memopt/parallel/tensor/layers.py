@@ -1,8 +1,8 @@
-"""The forward of a linear layer of which each rank holds a part. It stands in for the module's own during a run."""
+"""Has the forwards that stand in during a run for those of split layers, and of modules with "shared" weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -12,11 +12,62 @@ from torch import Tensor, nn
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.errors import ConfigurationError
 from lightning_memopt.parallel.sharded_parameter import shard_of
-from lightning_memopt.parallel.tensor.operators import SumGradient, begin_split, end_split, gather, pause_split, scatter
+from lightning_memopt.parallel.tensor.operators import (
+    SumGradient,
+    begin_split,
+    end_split,
+    gather,
+    pause_split,
+    scatter,
+    share,
+)
 from lightning_memopt.parallel.tensor.rules import DROPOUTS, Rule, Style, is_transposed
 
 
-class SplitLayer:
+class StandIn:
+    module: Any
+    is_split = True  # False while the weights are gathered
+
+    def _standing_in(self, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Takes a function: Dynamo tells other callables apart by identity, which would compile every block."""
+        return attributes(self.module, forward=forward, __reduce_ex__=self._reduce_module)
+
+    def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        """A copy or pickle is the ordinary layer."""
+        if self.is_split:
+            raise ConfigurationError(
+                "Under tensor_parallel a copy or pickle of the model would hold one rank's part of it. Make it before "
+                "`fit`, in `setup`, or inside `trainer.strategy.gathered_weights()`."
+            )
+        usual: Any = type(self.module).__reduce_ex__
+        build, arguments, state, *_ = usual(self.module, protocol)
+        return build, arguments, {name: state[name] for name in state if name not in ("forward", "__reduce_ex__")}
+
+
+class SharedWeights(StandIn):
+    """Sums the gradient of their uses in the module's forward. Any other, such as a penalty, is whole on each rank."""
+
+    def __init__(self, module: nn.Module, weights: Container[nn.Parameter], handle: int) -> None:
+        self.module, self._handle = module, handle
+        own = ((owner, *each) for owner in module.modules() for each in owner.named_parameters(recurse=False))
+        self._weights = [(owner, name, weight) for owner, name, weight in own if weight in weights]
+
+    def installed(self) -> AbstractContextManager[None]:
+        @wraps(self.module.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            weights = [each for each in self._weights if self.is_split and each[1] not in each[0].__dict__]
+            for owner, name, weight in weights:
+                owner.__dict__[name] = share(weight.clone() if shard_of(weight) else weight, self._handle)
+            try:
+                return type(self.module).forward(self.module, *args, **kwargs)
+            finally:
+                for owner, name, _ in weights:
+                    del owner.__dict__[name]
+
+        return self._standing_in(forward)
+
+
+class SplitLayer(StandIn):
     def __init__(
         self,
         module: nn.Module,
@@ -26,13 +77,10 @@ class SplitLayer:
         running: Callable[[nn.Module], AbstractContextManager[None]] = nullcontext,  # type: ignore[assignment]
     ) -> None:
         """`running` shows the layer its parts, where no block has done so."""
-        self.is_split = True  # False while the weights are gathered
-        self.module: Any = module
-        self.rule, self._handle, self._size, self._running = rule, handle, size, running
+        self.module, self.rule, self._handle, self._size, self._running = module, rule, handle, size, running
         self._is_transposed = is_transposed(module)
 
     def installed(self) -> AbstractContextManager[None]:
-        # Dynamo tells functions apart by their code, and other callables by identity, which would compile every block.
         def forward(input: Tensor) -> Tensor:
             if self.rule.style in DROPOUTS:
                 return self._dropout(input)
@@ -41,7 +89,7 @@ class SplitLayer:
             with self._running(self.module):
                 return self._forward(input)
 
-        return attributes(self.module, forward=forward, __reduce_ex__=self._reduce_module)
+        return self._standing_in(forward)
 
     def _dropout(self, input: Tensor) -> Tensor:
         dropout = partial(type(self.module).forward, self.module)
@@ -78,14 +126,3 @@ class SplitLayer:
     def _product(self, input: Tensor, bias: Tensor | None) -> Tensor:
         weight = self.module.weight
         return F.linear(input, weight.t() if self._is_transposed else weight, bias)
-
-    def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
-        """A copy or pickle is the ordinary layer."""
-        if self.is_split:
-            raise ConfigurationError(
-                "Under tensor_parallel a copy or pickle of the model would hold one rank's part of it. Make it before "
-                "`fit`, in `setup`, or inside `trainer.strategy.gathered_weights()`."
-            )
-        usual: Any = type(self.module).__reduce_ex__
-        build, arguments, state, *_ = usual(self.module, protocol)
-        return build, arguments, {name: state[name] for name in state if name not in ("forward", "__reduce_ex__")}

@@ -19,6 +19,10 @@ _ADAPTED = {
 def inner_rules(name: str, target: Any, rule: Rule) -> Iterator[tuple[str, Rule]]:
     """Yields the rules for the modules of a LoRA layer, and for anything else the rule itself."""
     kind = type(target)
+    if kind.__module__.startswith("peft.") and kind.__name__ == "ModulesToSaveWrapper":
+        copies = (f"{name}.modules_to_save.{adapter}" for adapter in target.modules_to_save)
+        yield from ((each, rule) for each in (f"{name}.original_module", *copies))
+        return
     if not (kind.__module__.startswith("peft.") and hasattr(target, "base_layer")) or rule.style is Style.SHARED:
         yield name, rule
         return

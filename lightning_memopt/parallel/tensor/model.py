@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from torch import Tensor, nn
+from torch.backends import mha
 
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt.blocks.block import BlockSetup
@@ -16,7 +17,7 @@ from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.placements import Keep, holding, resize
 from lightning_memopt.parallel.shard import ADVICE
 from lightning_memopt.parallel.tensor import operators
-from lightning_memopt.parallel.tensor.layers import SplitLayer
+from lightning_memopt.parallel.tensor.layers import SharedWeights, SplitLayer
 from lightning_memopt.parallel.tensor.plan import make_plan
 from lightning_memopt.parallel.tensor.plan_check import PlanCheck, Views
 from lightning_memopt.parallel.tensor.random import RandomStreams
@@ -61,7 +62,6 @@ class SplitModel:
         self._model, self._placements, self._ranks = model, job.placements, ranks
         self.is_gathered = self._is_in_step = False
         self._changes = ExitStack()
-        self._check: GradientCheck | None = None
         for tensor, value in common_values(model, ranks, job.device, self._plan.splits):
             if split := self._plan.splits.get(tensor):
                 job.placements.split(
@@ -69,28 +69,25 @@ class SplitModel:
                 )
             elif value.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(value)
-        self._handle = self._changes.enter_context(operators.registered(group, self.streams))
-        self._layers = [
-            SplitLayer(module, rule, self._handle, group.size, self._running)
-            for module, rule in self._plan.layers.items()
-        ]
-        for layer in self._layers:
-            self._changes.enter_context(layer.installed())
+        self._check = GradientCheck(job, set().union(*self._plan.shared.values()))
+        self._changes.callback(self._check.close)
+        self._handle = self._changes.enter_context(operators.registered(group, self.streams, self._check.note_share))
+        layers = [SplitLayer(*each, self._handle, group.size, self._running) for each in self._plan.layers.items()]
+        users = [SharedWeights(user, each, self._handle) for user, each in self._plan.shared.items() if user]
+        self._stand_ins: list[SplitLayer | SharedWeights] = [*layers, *users]
+        for stand_in in self._stand_ins:
+            self._changes.enter_context(stand_in.installed())
+        # PyTorch's fused path for its own Transformer layers reads their weights, and does not call them.
+        self._changes.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         for (module, name), count in self._plan.counts.items():
             self._changes.enter_context(attributes(module, **{name: count // group.size}))
         self._sharding: Gathering = _unsharded
-        self._plan_check = PlanCheck(job, self._layers, self._comparing)
+        self._plan_check = PlanCheck(job, layers, self._comparing)
         self._changes.enter_context(self._plan_check.installed())
-        for weight in self._plan.shared:
-            self._sum_gradient_of(weight)
-        if job.training.is_fitting:
-            own = job.ignored().not_reduced
-            weights = ((name, each) for name, each in model.named_parameters() if each not in own)
-            replicated = {
-                name: each for name, each in weights if each.requires_grad and not job.placements.cut_of(each)
-            }
-            self._check = GradientCheck(replicated, ranks)
-            self._changes.callback(self._check.close)
+        for weight in model.parameters():
+            if weight in self._plan.shared[None]:
+                self._sum_gradient_of(weight)
 
     def wrap(self, setup: BlockSetup) -> BlockSetup:
         """From now on the user's code sees full weights. Returns the setup under which blocks see their parts."""
@@ -121,8 +118,8 @@ class SplitModel:
                 self._ranks.barrier("Under tensor_parallel, `gathered_weights()`")
                 stack.enter_context(self._placements.gathered(keep))
                 stack.enter_context(attributes(self, is_gathered=True))
-                for layer in self._layers:
-                    stack.enter_context(attributes(layer, is_split=False))
+                for stand_in in self._stand_ins:
+                    stack.enter_context(attributes(stand_in, is_split=False))
                 stack.enter_context(self._unsplit_counts())
             yield
 
@@ -151,11 +148,9 @@ class SplitModel:
         if not (self._is_in_step or self.is_gathered):
             self._ranks.barrier("Running a model that tensor parallelism has split", ADVICE, among=self._ranks.tensor)
 
-    def after_backward(self) -> None:
+    def after_backward(self, loss: Tensor) -> None:
         self.streams.use_shared()  # a recompute may stop between a column and its row
-        check, self._check = self._check, None
-        if check:
-            check.finish()
+        self._check.after_backward(loss)
 
     def _sum_gradient_of(self, weight: nn.Parameter) -> None:
         is_trained = weight.requires_grad

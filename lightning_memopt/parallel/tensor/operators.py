@@ -4,7 +4,7 @@ Each is an operator whose result the next layer reads, so a captured graph keeps
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,17 +21,18 @@ from lightning_memopt.parallel.tensor.random import RandomStreams
 _handles = itertools.count()
 _groups: dict[int, Group] = {}
 _streams: dict[int, RandomStreams] = {}
+_watchers: dict[int, Callable[[Tensor, Tensor], None]] = {}
 
 
 @contextmanager
-def registered(group: Group, streams: RandomStreams) -> Iterator[int]:
-    """Makes a group and its random streams known to the operators, and yields the `handle` that they take."""
+def registered(group: Group, streams: RandomStreams, watcher: Callable[[Tensor, Tensor], None]) -> Iterator[int]:
+    """Yields the `handle` that the operators take. `watcher` sees each share of a weight's gradient, and their sum."""
     handle = next(_handles)
-    _groups[handle], _streams[handle] = group, streams
+    _groups[handle], _streams[handle], _watchers[handle] = group, streams, watcher
     try:
         yield handle
     finally:
-        del _groups[handle], _streams[handle]
+        del _groups[handle], _streams[handle], _watchers[handle]
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -40,10 +41,22 @@ def _copy(tensor: Tensor) -> Tensor:
 
 @custom_op(f"{TENSOR_PARALLEL}::all_reduce", mutates_args=())
 def all_reduce(tensor: Tensor, handle: int) -> Tensor:
-    """Returns the sum over the group. It has no gradient."""
+    """Returns the sum over the group."""
     result = _copy(tensor)
     dist.all_reduce(result, group=_groups[handle].process_group)
     return result
+
+
+@custom_op(f"{TENSOR_PARALLEL}::share", mutates_args=())
+def share(weight: Tensor, handle: int) -> Tensor:
+    """Returns a copy of a replicated weight for use on split features. Its gradient is summed over the group."""
+    return _copy(weight)
+
+
+@custom_op(f"{TENSOR_PARALLEL}::sum_shares", mutates_args=())
+def sum_shares(gradient: Tensor, handle: int) -> Tensor:
+    _watchers[handle](gradient, total := all_reduce(gradient, handle))
+    return total
 
 
 @custom_op(f"{TENSOR_PARALLEL}::begin_split", mutates_args=())
@@ -85,10 +98,15 @@ def _keep_group(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.group = inputs[1:]
 
 
-for _operator in (all_reduce, begin_split, pause_split, end_split):
+for _operator in (all_reduce, share, sum_shares, begin_split, pause_split, end_split):
     _operator.register_fake(lambda tensor, handle: tensor.new_empty(tensor.shape))
-for _operator in (begin_split, pause_split, end_split):
+for _operator in (begin_split, pause_split):
     _operator.register_autograd(lambda ctx, gradient: (gradient, None))
+for _operator in (all_reduce, sum_shares, end_split):  # only a second derivative sums here
+    _operator.register_autograd(
+        lambda ctx, gradient: (SumGradient.apply(gradient, *ctx.group), None), setup_context=_keep_group
+    )
+share.register_autograd(lambda ctx, gradient: (sum_shares(gradient, *ctx.group), None), setup_context=_keep_group)
 gather.register_fake(lambda tensor, handle, size: tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] * size))
 scatter.register_fake(lambda tensor, handle, size: tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] // size))
 gather.register_autograd(lambda ctx, gradient: (scatter(gradient, *ctx.group), None, None), setup_context=_keep_group)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_memopt.blocks.discovery import has_forward
 from lightning_memopt.checkpoint.splits import Split
 from lightning_memopt.errors import ConfigurationError, listed
 from lightning_memopt.parallel.placements import marked_split
@@ -35,7 +36,8 @@ class SplitPlan:
     layers: dict[nn.Module, Rule] = field(default_factory=dict)  # those that get another forward
     splits: dict[nn.Parameter, Split] = field(default_factory=dict)
     vocabularies: set[nn.Parameter] = field(default_factory=set)  # of those, the embeddings and heads
-    shared: dict[nn.Parameter, None] = field(default_factory=dict)  # replicated, with partial gradients
+    # Replicated weights with partial gradients, by the module in whose forward that is so. None stands for anywhere.
+    shared: dict[nn.Module | None, set[nn.Parameter]] = field(default_factory=dict)
     counts: dict[tuple[nn.Module, str], int] = field(default_factory=dict)  # attributes, with their undivided values
 
 
@@ -57,10 +59,8 @@ def make_plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int, *, 
 def _plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int, even: bool) -> SplitPlan:
     named = dict(targets(model))
     rules = _matching(named, globs) if globs else known_rules(model, size)
-    plan = SplitPlan(
-        shared={weight: None for weight in model.parameters() if getattr(weight, "sequence_parallel", False)}
-    )
-    splits: dict[str, Split] = {}
+    plan = SplitPlan(shared={None: {each for each in model.parameters() if getattr(each, "sequence_parallel", False)}})
+    splits, shared = dict[str, Split](), dict[str, set[nn.Parameter]]()
     for name, rule in chain(*(lora.inner_rules(outer, named[outer], rules[outer]) for outer in rules)):
         target = named[name]
         if rule.style is Style.DIVIDE:
@@ -69,7 +69,7 @@ def _plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int, even: b
             owner, _, attribute = name.rpartition(".")
             plan.counts[model.get_submodule(owner), attribute] = target
         elif rule.style is Style.SHARED:
-            plan.shared |= dict.fromkeys(target.parameters() if isinstance(target, nn.Module) else [target])
+            shared[name] = set(target.parameters() if isinstance(target, nn.Module) else [target])
         elif rule.style is Style.VOCABULARY:
             plan.vocabularies |= set() if even else {_vocabulary(name, target, size)}
         elif isinstance(target, nn.Parameter):
@@ -80,6 +80,9 @@ def _plan(model: nn.Module, globs: Mapping[str, Rule] | None, size: int, even: b
     for name, split in splits.items():
         _check(name, named[name], split, size)
         plan.splits[named[name]] = split
+    for name, weights in shared.items():
+        if weights := weights - plan.shared[None]:
+            plan.shared.setdefault(_user_of(name, named, plan), set()).update(weights)
     _require_ties_agree(model, plan, splits)
     if not (plan.splits or (globs and plan.vocabularies) or any(map(marked_split, model.parameters()))):
         raise ConfigurationError(
@@ -105,6 +108,17 @@ def _matching(named: Mapping[str, Any], globs: Mapping[str, Rule]) -> dict[str, 
             )
         rules |= dict.fromkeys(names, rule)
     return rules
+
+
+def _user_of(name: str, named: Mapping[str, Any], plan: SplitPlan) -> nn.Module | None:
+    """Returns a shared module itself, and for a parameter the smallest module around it with a column and a row."""
+    for depth in range(name.count(".") + 1):
+        module = named[name.rsplit(".", depth)[0]]
+        if isinstance(module, nn.Module) and has_forward(module) and "forward" not in vars(module):
+            styles = {plan.layers[each].style for each in module.modules() if each in plan.layers}
+            if not depth or {Style.COLUMN, Style.ROW} <= styles:
+                return module
+    return None
 
 
 def _of_layer(name: str, module: Any, rule: Rule) -> dict[str, Split]:

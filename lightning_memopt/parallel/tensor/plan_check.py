@@ -54,7 +54,11 @@ class PlanCheck:
         self._layers = {layer.module: layer for layer in layers}
         self._names = {module: name or type(module).__name__ for name, module in job.model.named_modules()}
         self._pending: dict[nn.Module, ExitStack] = {}  # the smallest modules that hold a column and a row
-        self._find_pairs(job.model)
+        if self._find_pairs(job.model) & {Style.COLUMN, Style.ROW}:  # some lack a partner
+            paired = {each for module in self._pending for each in module.modules()}
+            for module in filter(has_forward, job.model.modules()):
+                if any(each in self._layers and each not in paired for each in module.children()):
+                    self._pending[module] = ExitStack()
 
     def _find_pairs(self, module: nn.Module) -> set[Style]:
         """Returns the styles within the module, without the columns and rows that have found each other."""
@@ -92,9 +96,11 @@ class PlanCheck:
                 f"tensor_parallel={self._group.size} would change what {self._names.get(block, 'a block')} computes: "
                 f"{difference}. Between a column and its row each feature or head must be computed by itself, which "
                 'rules out a softmax or norm across them. In `tensor_parallel_plan`, "divide" each count of heads, '
-                "give a fused column its parts, or leave these layers out."
+                "give a fused column its parts and each column a row, or leave these layers out. An input that has "
+                "every head, such as the cache of prefix tuning, cannot be split."
             )
 
+    @torch.compiler.disable
     def _difference(self, block: nn.Module, forward: Forward, arguments: Any, views: Views) -> str | None:
         snapshot, rows, differing = Snapshot(block, *arguments), deque[tuple[Tensor, Tensor]](), list[str]()
 

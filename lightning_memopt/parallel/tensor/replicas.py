@@ -19,6 +19,7 @@ from lightning_memopt.parallel.layout import start_broadcast
 from lightning_memopt.parallel.mesh import Group
 from lightning_memopt.parallel.placements import marked_split
 from lightning_memopt.parallel.ranks import Ranks
+from lightning_memopt.parallel.zero.interface import Job
 
 _SAMPLED = 64  # elements of each gradient
 _DEPTH = 6  # of containers in a batch
@@ -74,35 +75,85 @@ def _contents(value: Any) -> Iterable[Any]:
 
 
 class GradientCheck:
-    """Watches one backward pass. If a replicated weight's gradient differs between ranks, the plan is wrong."""
+    """Watches the first backward pass. The loss and the replicated weights' gradients must be the same on all ranks.
 
-    def __init__(self, weights: Mapping[str, nn.Parameter], ranks: Ranks) -> None:
-        self._ranks = ranks
+    A weight whose gradient is still zero is watched again, ever more rarely.
+    """
+
+    def __init__(self, job: Job, shared: Container[nn.Parameter]) -> None:
+        own, cut_of = job.ignored().not_reduced, job.placements.cut_of
+        weights = job.model.named_parameters() if job.training.is_fitting else ()
+        self._weights = {
+            name: each for name, each in weights if each.requires_grad and not (each in own or cut_of(each))
+        }
+        self._shared = {name: each.shape for name, each in self._weights.items() if each in shared}
+        self._group, self._is_half = job.ranks.tensor, "16" in job.training.precision
         self._samples: dict[str, Tensor] = {}
-        self._hooks = ExitStack()
-        for name, weight in weights.items():
-            self._hooks.enter_context(weight.register_hook(partial(self._sample, name)))
+        self._not_partial: set[torch.Size] = set()
+        self._passes, self._hooks = 0, ExitStack()
+        self._watch()
 
     def close(self) -> None:
         self._hooks.close()
 
-    def finish(self) -> None:
-        """Raises if the sampled gradients differ between the ranks of a group. Every rank must call it."""
+    def note_share(self, own: Tensor, total: Tensor) -> None:
+        if self._passes or not own.any() or not total.isfinite().all():
+            return
+        may_be_chance = self._is_half and own.unique().numel() < 3
+        if not may_be_chance and torch.allclose(own * self._group.size, total, rtol=1e-6, atol=0):
+            self._not_partial.add(own.shape)
+
+    def after_backward(self, loss: Tensor) -> None:
+        """Raises on every rank of the group."""
+        self._passes += 1
+        if self._passes == 1:
+            self._compare_first(float(loss.detach().sum()))
+        if self._weights and self._passes.bit_count() == 1:
+            self._compare_gradients()
+        if (self._passes + 1).bit_count() == 1:
+            self._watch()
+
+    def _watch(self) -> None:
+        for name, weight in self._weights.items():
+            if weight.requires_grad:
+                self._hooks.enter_context(weight.register_hook(partial(self._sample, name)))
+
+    def _compare_first(self, loss: float) -> None:
+        losses, shapes = zip(*self._group.gather((loss, self._not_partial)), strict=True)
+        if max(losses) - min(losses) > (0.02 if self._is_half else 1e-4) * max(0.01, *map(abs, losses)):
+            raise ConfigurationError(
+                f"The ranks of a tensor-parallel group got different losses, {min(losses):.6g} and {max(losses):.6g}. "
+                "What lies between a column and its row, such as attention weights, is each rank's share, so the loss "
+                "cannot read it. In `tensor_parallel_plan` a row must follow every column."
+            )
+        if whole := [name for name, shape in self._shared.items() if shape in set.intersection(*shapes)]:
+            raise ConfigurationError(
+                f'Of the "shared" weights {listed(whole)}, some act on features that are not split, so the sum would '
+                f'multiply their gradient by {self._group.size}. Keep "shared" for those between a column and its row.'
+            )
+
+    def _compare_gradients(self) -> None:
         self.close()
-        firsts = from_first(self._samples, self._ranks.tensor)
+        firsts, *others = self._group.gather(self._samples)
         # Kernels that are not deterministic leave noise, which is all there is to a gradient that should be zero.
         noise = 1e-4 * max((float(sample.norm()) for sample in firsts.values()), default=0)
-        differing = [
-            name
-            for name, sample in self._samples.items()
+        differing = {
+            name: None
+            for samples in others
+            for name, sample in samples.items()
             if name not in firsts or (sample - firsts[name]).norm() > 0.02 * sample.norm() + noise
-        ]
-        if differing := next(filter(None, self._ranks.gather(differing)), []):
+        }
+        if differing:
             raise ConfigurationError(
-                f"The ranks of a tensor-parallel group got different gradients for {listed(differing)}, which each "
-                "holds whole. In `tensor_parallel_plan` a row must follow every column, a weight that acts between "
-                'the two must be "shared", and nothing else may depend on the rank.'
+                f"The ranks of a tensor-parallel group got different gradients for {listed(list(differing))}, which "
+                "each holds whole. In `tensor_parallel_plan` a row must follow every column, and a weight that acts "
+                'between the two must be "shared", by its own name if its module is not called. No other activation '
+                "may join in there, and nothing may depend on the rank."
             )
+        self._weights = {
+            name: each for name, each in self._weights.items() if not (name in firsts and firsts[name].any())
+        }
+        self._samples = {}
 
     def _sample(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None and not gradient.is_sparse:

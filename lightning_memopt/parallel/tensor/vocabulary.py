@@ -20,6 +20,7 @@ from lightning_memopt.parallel.tensor.operators import SumGradient, end_split
 class VocabularyWeight(SplitWeight):
     handle: int  # of the group, for the operators
     require_group: Callable[[], None]
+    is_local_in_backward = False  # no forward sees it unwrapped
 
     @property
     def rows(self) -> slice:
@@ -53,7 +54,7 @@ class VocabularyWeight(SplitWeight):
     def _linear(self, hidden: Tensor, _: Tensor, bias: Tensor | None = None) -> Tensor:
         group, shape = self.tensor_cut.group, torch.Size([*hidden.shape[:-1], self.layout.shape[0]])
         own = F.linear(SumGradient.apply(hidden, self.handle), self.part())
-        logits = _Join.apply(own, TensorCut(shape, Split(len(shape) - 1), group, self.tensor_cut.device))
+        logits = _Join.apply(own, TensorCut(shape, Split(len(shape) - 1), group, self.tensor_cut.device), self.handle)
         return logits if bias is None else logits + bias.to(logits.dtype)
 
 
@@ -63,10 +64,10 @@ def vocabulary_shard(weight: Tensor) -> VocabularyWeight | None:
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, cut: TensorCut) -> Tensor:
-        ctx.cut = cut
+    def forward(ctx: Any, part: Tensor, cut: TensorCut, handle: int) -> Tensor:
+        ctx.cut, ctx.handle = cut, handle
         return cut.join(part).detach()  # a view could not be written to
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.cut.cut(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.cut.cut(SumGradient.apply(gradient, ctx.handle)), None, None
