@@ -29,7 +29,7 @@ from tests.support.training import fit
         ({"tensor_parallel": 0}, "tensor_parallel=0"),
         ({"tensor_parallel": 2, "zero_stage": 2, "zero_backend": "deepspeed"}, "tensor_parallel=2 with zero_stage=2"),
         ({"zero_group_size": 2, "deepspeed_config": {}}, 'DeepSpeed cannot run zero_group_size=2.*"torch"'),
-        ({"zero_group_size": 2}, "`zero_group_size` has no effect by itself"),
+        ({"zero_group_size": 2}, "`zero_group_size` has no effect without ZeRO"),
         ({"zero_group_size": "nodes", "zero_stage": 3}, 'Give a number of ranks, or "node"'),
         ({"zero_group_size": 0, "zero_stage": 3}, "zero_group_size=0 is not valid"),
         ({"tensor_parallel": 2, "ddp_comm_hook": print}, "`ddp_comm_hook`.*tensor_parallel=2"),

@@ -161,6 +161,8 @@ SHARDING = Feature(
     (
         *_DISPATCH,
         *_SAVED_TENSORS,
+        "torch._guards:CompileContext",
+        "torch:_C._current_autograd_node",
         "torch:Tensor._base",
         "torch:Tensor._make_subclass",
         "torch:UntypedStorage._cdata",
@@ -696,6 +698,11 @@ def with_graph_break(route: Callable[..., Any], function: Callable[..., Any]) ->
         return run(None if obstacle else torch._C._dynamo.eval_frame.get_eval_frame_callback(), args, kwargs)
 
     return torch.compiler.disable(enter, recursive=False)
+
+
+def is_being_compiled() -> bool:
+    """Whether Dynamo itself is the caller. `torch.compiler.is_compiling` says so only in the newest releases."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def only_inlined(handler: _Function) -> _Function:

@@ -13,7 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_memopt._compat.torch import TensorWithoutData, is_in_custom_backward, only_inlined, tensors_in
+from lightning_memopt._compat.torch import (
+    TensorWithoutData,
+    is_being_compiled,
+    is_in_custom_backward,
+    only_inlined,
+    tensors_in,
+)
 from lightning_memopt.checkpoint.plain import mapped
 from lightning_memopt.parallel.layout import Layout
 from lightning_memopt.parallel.ranks import Ranks
@@ -171,11 +177,11 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             with unwrapped(saved):
                 return function(*args, **kwargs)
     name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        return _access(function, getattr(function.__self__, "__name__", ""), *args)
-    if name in _OWN_METHODS:
+    if name in _OWN_METHODS or is_being_compiled():  # Dynamo's guards will see the Parameter's own data
         with TensorWithoutData.without_torch_function():
             return function(*args, **kwargs)
+    if name in ("__get__", "__set__", "__delete__"):
+        return _access(function, getattr(function.__self__, "__name__", ""), *args)
     if name in ("dim", "numel", "size"):
         return function(_on_meta(args[0]), *args[1:], **kwargs)
     matrix = shard_of(args[1]) if function in (F.embedding, F.linear) and len(args) > 1 else None

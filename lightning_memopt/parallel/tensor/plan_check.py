@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_memopt._compat.scoped import attributes
 from lightning_memopt._compat.torch import (
+    UnderCompiler,
     all_collectives_issued,
     flattened,
     forward_hook_tables,
@@ -87,6 +88,7 @@ class PlanCheck:
         new = self._pending and [module for module in block.modules() if module in self._pending]
         if not new or is_within_function_transform() or not all(each.is_split for each in self._layers.values()):
             return
+        forward = forward.function if isinstance(forward, UnderCompiler) else forward
         with self._comparing(block) as views, unrouted(), torch.no_grad(), _unobserved(block):
             for module in new:
                 self._pending.pop(module).close()
@@ -100,7 +102,6 @@ class PlanCheck:
                 "every head, such as the cache of prefix tuning, cannot be split."
             )
 
-    @torch.compiler.disable
     def _difference(self, block: nn.Module, forward: Forward, arguments: Any, views: Views) -> str | None:
         snapshot, rows, differing = Snapshot(block, *arguments), deque[tuple[Tensor, Tensor]](), list[str]()
 
@@ -166,8 +167,9 @@ class PlanCheck:
 
 @contextmanager
 def _unobserved(block: nn.Module) -> Iterator[None]:
-    """Within this context the block is in eval mode, and no hook sees its calls."""
+    """Within this context the block is in eval mode, and neither a hook nor a compiler sees its calls."""
     with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in block.modules():
             stack.enter_context(attributes(module, training=False))
         for hooks in forward_hook_tables(block.modules()):

@@ -38,8 +38,9 @@ def test_two_by_two_matches_one_process_and_resumes_there(ranks, name, stage):
         {"lora_bias": True, "use_rslora": True},
         {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
         {"target_modules": ["down_proj"], "modules_to_save": ["lm_head", "embed_tokens"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["down_proj"]},
     ],
-    ids=["dropout", "bias", "vocabulary", "saved modules"],
+    ids=["dropout", "bias", "vocabulary", "saved modules", "a saved row"],
 )
 def test_its_options(ranks, settings):
     def train():

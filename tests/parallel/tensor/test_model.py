@@ -81,6 +81,7 @@ LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_h
     ("kind", "settings"),
     [
         ("qwen3", {"head_dim": 4}),  # norms on each head
+        ("cohere", {"use_qk_norm": True}),  # with weights of its own for each
         ("phi3", {}),  # gathered columns and scattered rows
         ("deepseek_v3", LATENT),  # a rotary key that all heads share
         ("gpt_neox", {}),  # queries, keys and values interleaved by head

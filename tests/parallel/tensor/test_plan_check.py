@@ -40,13 +40,13 @@ class Other(Mlp):
         nn.init.zeros_(self.down.weight)
 
 
-def refused(ranks, build, message, size=2, stage=0, batches=None, precision="32-true", **options):
+def refused(ranks, build, message, size=2, stage=0, batches=None, precision="32-true", plan=PLAN, **options):
     def attempt():
         torch.manual_seed(0)
         model = build()
         before = {name: value.clone() for name, value in model.state_dict().items()}
         with pytest.raises(MemOptError, match=message):
-            strategy = tensor_parallel(stage, tensor_parallel_plan=PLAN, **options)
+            strategy = tensor_parallel(stage, tensor_parallel_plan=plan, **options)
             fit(lambda: model, strategy, batches, precision=precision)
         torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0, check_device=False)
 
@@ -101,6 +101,38 @@ def test_layers_that_the_step_calls_itself(ranks):
 
 def test_a_size_that_only_the_unsplit_block_has(ranks):
     refused(ranks, lambda: Stack([Mlp(lambda x: x * x.new_ones(32))]), "it runs unsplit, and split it raises")
+
+
+@pytest.mark.parametrize("glob", PLAN)
+def test_a_layer_without_its_partner(ranks, glob):
+    refused(ranks, lambda: Stack([Mlp(), Mlp()]), "would change what net.blocks.0 computes", plan={glob: PLAN[glob]})
+
+
+def test_a_shared_module_that_also_acts_on_whole_features(ranks):
+    class Twice(Mlp):
+        def forward(self, x):
+            return self.between(super().forward(x))
+
+    message = 'Of the "shared" weights net.blocks.0.between.weight, some act on features that are not split'
+    refused(ranks, lambda: Stack([Twice(nn.PReLU())]), message, plan=PLAN | {"*.between": "shared"})
+
+
+def test_a_loss_that_reads_a_split_activation(ranks):
+    class Sparse(Task):
+        def loss(self, batch):
+            seen = []
+            with self.net.blocks[0].up.register_forward_hook(lambda *call: seen.append(call[-1])):
+                return super().loss(batch) + seen[0].abs().mean()
+
+    refused(ranks, lambda: Sparse(Stack([Mlp()])), "got different losses")
+
+
+def test_a_weight_that_is_not_shared_and_at_first_has_no_gradient(ranks):
+    def attempt():
+        with pytest.raises(MemOptError, match="different gradients for net.blocks.0.between.weight"):
+            fit(lambda: Stack([Other(nn.PReLU())]), tensor_parallel(0, tensor_parallel_plan=PLAN))
+
+    ranks.run(2, attempt)
 
 
 def test_a_block_that_communicates_by_itself_is_trusted(ranks):
