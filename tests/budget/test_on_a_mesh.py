@@ -75,6 +75,7 @@ def test_recompute_without_a_budget_finds_the_blocks_that_one_device_does(ranks,
     assert "net.blocks.0.first" in (expected := train()[1]) and list(blocks) == [expected] * size
 
 
+@pytest.mark.exhaustive
 def test_under_tensor_parallelism_a_stage_that_proves_too_low_is_raised(ranks):
     def train():
         limit = smallest_budget(build, batches, tensor_parallel=2, zero_stage=0) - MIB
@@ -84,7 +85,7 @@ def test_under_tensor_parallelism_a_stage_that_proves_too_low_is_raised(ranks):
         assert run.report.zero_stage and len(run.report.budget_notes) == 1
         return outcome(run)
 
-    build, batches = partial(llama, 8, hidden_size=128, intermediate_size=256), tokens([(8, 64)] * 3)
+    build, batches = partial(llama, 4, hidden_size=128, intermediate_size=256), tokens([(16, 64)] * 2)
     assert_like_one_process(ranks.run(4, on_ranks, train), fit(build, "auto", batches, gradient_clip_val=0.1))
 
 

@@ -129,7 +129,7 @@ def test_a_loss_that_reads_a_split_activation(ranks):
 
 def test_a_weight_that_is_not_shared_and_at_first_has_no_gradient(ranks):
     def attempt():
-        with pytest.raises(MemOptError, match="different gradients for net.blocks.0.between.weight"):
+        with pytest.raises(MemOptError, match=r"different gradients for net\.blocks\.0\.between\.weight"):
             fit(lambda: Stack([Other(nn.PReLU())]), tensor_parallel(0, tensor_parallel_plan=PLAN))
 
     ranks.run(2, attempt)
