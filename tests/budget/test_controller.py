@@ -35,6 +35,7 @@ from tests.support.training import (
 
 KIB = 1 << 10
 LONG = ((8, 64),) * 3
+WHOLE = {"chunked_loss": False}  # on a GPU, smaller chunks would make room before any recompute
 
 
 def tensors_only():
@@ -114,7 +115,7 @@ def test_a_larger_batch_brings_more_recompute(small):
 
     batches = tokens([(4, 64), (2, 64), (8, 64), (4, 64)])
     expected = fit(dropping, plain(), batches)
-    run = fit(dropping, budget(peak_with(dropping, batches) * 1.4), batches, callbacks=[Watch()])
+    run = fit(dropping, budget(peak_with(dropping, batches, **WHOLE) * 1.4, **WHOLE), batches, callbacks=[Watch()])
     assert_same_training(run, expected)
     assert seen[0] == seen[1] == seen[3] == 4 > seen[2]
 
@@ -194,7 +195,7 @@ def test_manual_optimization_with_two_optimizers(small):
             return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.net.blocks, self.net.head)]
 
     batches = tokens(LONG)
-    run = fit_like_plain(Manual, budget(0.8 * peak_with(Manual, batches)), batches)
+    run = fit_like_plain(Manual, budget(0.8 * peak_with(Manual, batches, **WHOLE), **WHOLE), batches)
     assert run.notices == []
     assert set(modes(run)) != {"off"}
 
