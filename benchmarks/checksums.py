@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 from unittest import mock
 
-from benchmarks.checkpoints import LAYER, RANKS, save_on_all_ranks, timed
+from benchmarks.checkpoints import LAYER, RANKS, save_on_all_ranks
 from benchmarks.harness import print_table
 from lightning_memopt.checkpoint import aggregate, checksums, open_checkpoint, streaming
 
@@ -45,7 +46,7 @@ def merge(source: Path, destination: Path) -> tuple[float, float]:
     with ExitStack() as stack:
         for owner, name in _CHECKSUM_WORK:
             stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
-        seconds = timed(lambda: aggregate(source, destination))
+        seconds = timeit(lambda: aggregate(source, destination), number=1)
     destination.unlink()
     return seconds, sum(spent)
 
@@ -57,7 +58,7 @@ def measure(source: Path, folder: Path, rounds: int) -> list[str]:
         merges.append(statistics.median(seconds for seconds, _ in results))
         cells.append(f"{statistics.median(own / seconds for seconds, own in results):.1%} of {merges[-1]:.2f} s")
     everything = open_checkpoint(source)._checksums
-    share = timed(lambda: checksums.verify(checksums.share_of(everything, 0, RANKS)))
+    share = timeit(lambda: checksums.verify(checksums.share_of(everything, 0, RANKS)), number=1)
     return [*cells, f"{share:.2f} s, or {share / merges[0]:.1%} of a merge"]
 
 
@@ -73,7 +74,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=".") as name:
             folder, title = Path(name).absolute(), str(source)
             if not args.sources:
-                save_on_all_ranks(source, args.layers, folder, rounds=0)
+                save_on_all_ranks(source, args.layers, folder)
                 title = f"Stage {source}, {args.layers * LAYER[0] * LAYER[1] / 1e6:.0f}M parameters"
             rows.append(
                 [title, *measure(source if args.sources else folder / "sharded/last.ckpt", folder, args.rounds)]

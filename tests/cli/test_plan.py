@@ -29,7 +29,7 @@ def test_the_manuals_7b_plan_is_what_it_prints(capsys):
     strategy = eval(printed.rpartition("strategy = ")[2], {"MemOptStrategy": MemOptStrategy})
     assert strategy._options.zero.stage == 3
 
-    assert main([*words, "trainer.devices=8"]) == 0
+    assert main([*words, "trainer.devices=8", "strategy.memory_budget=32GiB"]) == 0
     # By the ZeRO paper: a rank has an eighth of Adam's two moments.
     share = 6_738_415_616 * 4 / 8 / 2**30
     assert figures(capsys.readouterr().out)["optimizer"] == pytest.approx(2 * share, abs=0.01)
@@ -42,7 +42,7 @@ def test_the_largest_batch_is_the_largest(capsys):
         "recipe=pretrain_tiny",
         "trainer.accelerator=cuda",
         "trainer.devices=1",
-        "strategy.memory_budget=90MiB",
+        "strategy.memory_budget=688MiB",  # most of it is for the CUDA context
     ]
     assert main(tiny) == 0
     printed = capsys.readouterr().out
