@@ -40,6 +40,7 @@ def left_here():
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.exhaustive_but("True")
 def test_two_ranks_are_killed_in_a_save_and_one_carries_on_in_an_empty_folder(bucket, monkeypatch, sharded):
     settings = ["strategy.zero_stage=3", f"strategy.sharded_checkpoints={sharded}", "save_every_minutes=0"]
     settings.append(f"run_dir={bucket}/run")

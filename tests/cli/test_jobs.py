@@ -84,6 +84,7 @@ def test_forked_ranks():
     assert_as_if_unbroken()
 
 
+@pytest.mark.exhaustive
 def test_torchrun_has_one_time_stamped_folder():
     make_project()
     result = shell(f"torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --no-python {TRAIN} {STAMPED}")

@@ -197,13 +197,13 @@ SEEDS = range(int(os.environ.get("MEMOPT_TEST_SEEDS", 22)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.exhaustive_but("2", "4", "5", "8", "10", "11", "18", "20")
+@pytest.mark.exhaustive_but("2", "5", "8", "10", "18", "20")
 def test_on_one_device(seed):
     resumes_from_everywhere(Job.generated(seed, LOADERS))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.exhaustive_but("3", "9", "13", "19")
+@pytest.mark.exhaustive_but("3", "13", "19")
 def test_on_two_ranks(ranks, seed):
     ranks.run(2, resumes_from_everywhere, Job.generated(100 + seed, LOADERS))
 
